@@ -1,0 +1,1 @@
+"""LangChain's and LangGraph's interfaces, translated to sessions."""

@@ -1,0 +1,1 @@
+"""Checkpoints stored as windows, and changes made from outside the graph."""

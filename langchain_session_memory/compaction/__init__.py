@@ -1,0 +1,1 @@
+"""What a model is sent: summaries, truncation, tool pairs and token counts."""

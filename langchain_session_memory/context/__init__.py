@@ -1,0 +1,1 @@
+"""Context blocks, the system prompt that they form, and their tools."""

@@ -1,0 +1,55 @@
+"""Every error that the package raises."""
+
+
+class SessionMemoryError(Exception):
+    """The base of all errors of this package."""
+
+
+class InvalidInputError(SessionMemoryError, ValueError):
+    """An argument, a setting or a run's config is wrong. Nothing was written."""
+
+
+class MissingExtraError(SessionMemoryError, ImportError):
+    """A feature needs a package that is not installed."""
+
+    @classmethod
+    def of(cls, feature: str, extra: str) -> "MissingExtraError":
+        return cls(
+            f"{feature} needs the '{extra}' extra: pip install 'langchain-session-memory[{extra}]'"
+        )
+
+
+class NotFoundError(SessionMemoryError, LookupError):
+    """No message, node, session or block has the given id."""
+
+
+class NoCheckpointError(NotFoundError):
+    """No checkpoint ends at the given message."""
+
+
+class OwnershipError(SessionMemoryError):
+    """The session belongs to another user."""
+
+
+class SessionBusyError(SessionMemoryError):
+    """The graph is paused at an interrupt, and the change would discard the pause."""
+
+
+class RefusedError(SessionMemoryError, ValueError):
+    """A block declined a request. The text says what to do next; tools show it to the model."""
+
+
+class ProviderError(SessionMemoryError):
+    """A block's provider failed, or did not answer in time."""
+
+
+class CompactionError(SessionMemoryError):
+    """The summariser gave no usable summary. Nothing was stored."""
+
+
+class StorageError(SessionMemoryError):
+    """The database cannot be opened, read or written."""
+
+
+class SearchUnavailableError(StorageError):
+    """The search index is off, damaged or out of date."""

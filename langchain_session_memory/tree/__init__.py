@@ -1,0 +1,1 @@
+"""The message tree: bodies, windows, and aligning a message list with them."""
