@@ -1,0 +1,36 @@
+# Needs only Python 3.11+ and make: each target installs what it uses into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+INSTALL := "$(BIN)/python" -m pip install --quiet
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.has-package
+	"$(BIN)/python" cookbook/quickstart.py $(ARGS)
+
+test: $(VENV)/.has-group-test
+	"$(BIN)/python" -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.has-group-lint
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+bench: $(VENV)/.has-group-bench
+	"$(BIN)/python" -m benchmarks $(ARGS)
+
+$(VENV)/.has-pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11+ is needed: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) 'pip>=25.1'
+	@touch $@
+
+$(VENV)/.has-package: pyproject.toml $(VENV)/.has-pip
+	$(INSTALL) $(PIP_ARGS) --editable .
+	@touch $@
+
+$(VENV)/.has-group-%: pyproject.toml $(VENV)/.has-pip
+	$(INSTALL) $(PIP_ARGS) --editable '.[cli,postgres,s3]' --group $*
+	@touch $@

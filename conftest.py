@@ -1,0 +1,10 @@
+"""Keeps the tests, and the processes that they start, off the network."""
+
+import os
+
+# tiktoken downloads its vocabulary with `requests`, which refuses an HTTPS request before any
+# look-up or connection when this file is missing. A copy in TIKTOKEN_CACHE_DIR is still used;
+# without one, tokens are estimated.
+os.environ["REQUESTS_CA_BUNDLE"] = "/tests-never-download"
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -1,0 +1,82 @@
+"""Real databases and a real object store. Under xdist, each worker starts its own servers."""
+
+import os
+import uuid
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+
+from integration_tests.servers import Minio, NotInstalledError, PgBouncer, Postgres
+
+
+def running(server):
+    try:
+        with server:
+            yield server
+    except NotInstalledError as error:
+        if os.environ.get("CI") == "true":
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    yield from running(Postgres())
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres):
+    yield from running(PgBouncer(postgres))
+
+
+@pytest.fixture(scope="session")
+def minio():
+    yield from running(Minio())
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """The URL of a new, empty PostgreSQL database."""
+    url = postgres.create_database()
+    yield url
+    postgres.drop_database(url)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def url(request, tmp_path):
+    """The URL of a new, empty database of each kind."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path / 'memory.db'}"
+    return request.getfixturevalue("postgres_url")
+
+
+@pytest.fixture
+def bucket(minio):
+    """The name of a new, empty bucket."""
+    name = f"bucket-{uuid.uuid4().hex}"
+    with closing(minio.client()) as client:
+        client.create_bucket(Bucket=name)
+    return name
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    folder = os.environ.get("SESSION_MEMORY_DATA")
+    if not folder:
+        pytest.skip("SESSION_MEMORY_DATA does not name the folder of real conversations and skills")
+    return Path(folder)
+
+
+@pytest.fixture
+def open_memory(url):
+    """Opens the test's database; calling it again stands for a restart or a second process."""
+    from langchain_session_memory import SessionMemory
+
+    with ExitStack() as opened:
+        yield lambda **kwargs: opened.enter_context(closing(SessionMemory(url, **kwargs)))
+
+
+@pytest.fixture
+def memory(open_memory):
+    return open_memory()
