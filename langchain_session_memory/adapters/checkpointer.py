@@ -1,0 +1,196 @@
+"""LangGraph's checkpointer interface."""
+
+import builtins
+import copy
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any, Self
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+    get_checkpoint_id,
+    get_checkpoint_metadata,
+)
+from langgraph.checkpoint.serde.base import SerializerProtocol, maybe_add_typed_methods
+
+from langchain_session_memory.checkpoints import copying, deleting, delta, pruning
+from langchain_session_memory.checkpoints.loading import config_of, load_checkpoint
+from langchain_session_memory.checkpoints.run import user_of
+from langchain_session_memory.checkpoints.saving import Address, save_checkpoint, save_writes
+from langchain_session_memory.checkpoints.store import LockedTree, Store
+from langchain_session_memory.checkpoints.updates import next_version
+from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.ids import check_id, check_text
+from langchain_session_memory.storage import checkpoints
+from langchain_session_memory.storage.codec import Codec
+from langchain_session_memory.threads import in_worker, twin
+
+_STRATEGIES: dict[str, pruning.Choice] = {
+    "keep_latest": lambda links: links[:-1],
+    "delete": lambda links: links,
+}
+
+
+def _locate(config: RunnableConfig) -> tuple[str, Address]:
+    configurable = config.get("configurable") or {}
+    if configurable.get("thread_id") is None:
+        raise InvalidInputError(
+            'The run has no thread_id. Pass config={"configurable": {"thread_id": ...}}.'
+        )
+    ns = check_text(configurable.get("checkpoint_ns") or "", "checkpoint namespace")
+    checkpoint_id = configurable.get("checkpoint_id")
+    address = Address(ns, check_id(checkpoint_id, "checkpoint id") if checkpoint_id else None)
+    return check_id(configurable["thread_id"], "thread_id"), address
+
+
+def _ids(values: Sequence[str], what: str) -> list[str]:
+    return [check_id(value, what) for value in ([values] if isinstance(values, str) else values)]
+
+
+class SessionCheckpointer(BaseCheckpointSaver[str]):
+    """Stores each checkpoint as a window on its session's message tree."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def __copy__(self) -> Self:
+        # `with_allowlist` sets another serde on a copy, which must not reach the original.
+        return type(self)(copy.copy(self.store))
+
+    @property
+    def serde(self) -> SerializerProtocol:
+        return self.store.codec.serde
+
+    @serde.setter
+    def serde(self, serde: SerializerProtocol) -> None:
+        self.store.codec = Codec(maybe_add_typed_methods(serde), self.store.codec.max_bytes)
+
+    def get_next_version(self, current: str | None, channel: None = None) -> str:
+        version: str = next_version(current)
+        return version
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        session_id, address = _locate(config)
+        return self.store.read(session_id, lambda tree: load_checkpoint(tree, address))
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        """Newest first. A filter's values must equal those in the metadata."""
+        equal = {}
+        if config and config.get("configurable"):
+            equal["session"], address = _locate(config)
+            if config["configurable"].get("checkpoint_ns") is not None:
+                equal["ns"] = address.ns
+            if address.id:
+                equal["id"] = address.id
+        limit = None if limit is None else max(limit, 0)
+        bound = get_checkpoint_id(before) if before else None
+        found = self.store.database.read(
+            lambda tx: checkpoints.addresses(tx, equal, bound, None if filter else limit)
+        )
+        loaded = (
+            self.store.read(session, partial(load_checkpoint, address=Address(*at), where=filter))
+            for session, *at in found
+        )
+        yield from islice(builtins.filter(None, loaded), limit)
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        items = self.list(config, filter=filter, before=before, limit=limit)
+        while page := await in_worker(lambda: builtins.list(islice(items, 8)), slow=False):
+            for item in page:
+                yield item
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        session_id, parent = _locate(config)
+        user_id, merged = user_of(config), get_checkpoint_metadata(config, metadata)
+
+        def work(tree: LockedTree) -> None:
+            # Like any other checkpointer this one refuses nobody, so a group can share a thread.
+            tree.session.user_id = tree.session.user_id or user_id
+            save_checkpoint(tree, self.store.messages_key, parent, checkpoint, merged)
+
+        self.store.write(session_id, work)
+        return config_of(config["configurable"]["thread_id"], parent.ns, checkpoint["id"])
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        session_id, at = _locate(config)
+        key = self.store.messages_key
+        self.store.write(session_id, lambda t: save_writes(t, key, at, writes, task_id, task_path))
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        session_id, address = _locate(config)
+        return self.store.read(session_id, lambda tree: delta.history(tree, *address, channels))
+
+    def delete_thread(self, thread_id: str) -> None:
+        """Delete the whole session: its checkpoints, messages, summaries and blocks."""
+        self._change([check_id(thread_id, "thread_id")], deleting.delete_session)
+
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """Copy the whole session. The target must not exist."""
+        source, target = _ids([source_thread_id, target_thread_id], "thread_id")
+        self._change([source], lambda tree: copying.copy_session(self.store, tree, target))
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """Drop checkpoints. The messages stay, in the transcript and in search."""
+        if strategy not in _STRATEGIES:
+            raise InvalidInputError(f"The strategy is 'keep_latest' or 'delete', not {strategy!r}.")
+        work = partial(pruning.drop, choose=_STRATEGIES[strategy])
+        self._change(_ids(thread_ids, "thread_id"), work)
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """Drop the runs' checkpoints. Their messages stay in the tree."""
+        runs = _ids(run_ids, "run id")
+        wanted = set(runs)
+        self._change(
+            self.store.database.read(lambda tx: checkpoints.sessions_of_runs(tx, runs)),
+            lambda tree: pruning.drop(
+                tree, lambda links: [k for k in links if k.run_id in wanted], roll_back=True
+            ),
+        )
+
+    def _change(self, session_ids: Sequence[str], work: Callable[[LockedTree], object]) -> None:
+        for session_id in session_ids:
+            self.store.write_existing(session_id, work)
+
+    aget_tuple = twin(get_tuple, slow=False)
+    aput = twin(put, slow=False)
+    aput_writes = twin(put_writes, slow=False)
+    aget_delta_channel_history = twin(get_delta_channel_history, slow=False)
+    adelete_thread = twin(delete_thread)
+    acopy_thread = twin(copy_thread)
+    aprune = twin(prune)
+    adelete_for_runs = twin(delete_for_runs)

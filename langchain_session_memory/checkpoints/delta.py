@@ -1,0 +1,101 @@
+"""DeltaChannel, which stores a value only now and then, and otherwise replays its writes."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from langchain_core.messages import RemoveMessage
+from langgraph.checkpoint.base import DeltaChannelHistory
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+
+from langchain_session_memory.checkpoints.delta_types import get_overwrite
+from langchain_session_memory.checkpoints.record import channel_values, packed_write, record_of
+from langchain_session_memory.checkpoints.values import unpack
+from langchain_session_memory.storage import checkpoints
+from langchain_session_memory.storage.checkpoints import CheckpointRow, Link
+from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.messages import OTHER, id_of
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.window import Contents, Window
+
+
+def follow(tree: Tree, ns: str, parent_id: str, channel: str, before: Contents) -> list[Any] | None:
+    """The list after the parent's writes to the channel, or None if there are none.
+
+    The graph's reducer is unknown here, so this applies the rules that LangGraph's and deep
+    agents' share. It only keeps the tree current: the graph replays the writes themselves.
+    """
+    rows = checkpoints.writes_at(tree.tx, tree.key, ns, [parent_id], [channel])
+    if not rows:
+        return None
+    items = [entry[0].value for entry in before.entries]
+    ids = [entry[0].id for entry in before.entries]
+    for write in unpack(tree, ns, [packed_write(tree, row) for row in rows], _coerced):
+        overwrites, value = get_overwrite(write)
+        if overwrites:
+            items, ids, write = [], [], value or []
+        for item in write if isinstance(write, list) else [write]:
+            known, removes = id_of(item), isinstance(item, RemoveMessage)
+            if removes and known == REMOVE_ALL_MESSAGES:
+                items, ids = [], []
+            elif known and known in ids:
+                place = ids.index(known)
+                items[place] = item
+                if removes:
+                    del items[place], ids[place]
+            elif not removes:
+                items.append(item)
+                ids.append(known)
+    return items
+
+
+def _coerced(body: Body) -> Any:
+    return body.copy() if body.role == OTHER else body.message()
+
+
+def replayed(
+    start: Link | CheckpointRow, channels: Iterable[str], parent_of: Callable[[str], Link | None]
+) -> Iterator[tuple[Link, set[str], set[str]]]:
+    """The ancestors that rebuild the channels, newest first.
+
+    With each come the channels whose writes there count, and those that it seeds.
+    """
+    child, remaining = start, set(channels)
+    while remaining and child.parent and (link := parent_of(child.parent)):
+        seeded = remaining.intersection(json.loads(link.channels))
+        yield link, set() if child.outside else remaining, seeded
+        child, remaining = link, remaining - seeded
+
+
+def history(
+    tree: Tree, ns: str, checkpoint_id: str | None, channels: Sequence[str]
+) -> dict[str, DeltaChannelHistory]:
+    result: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
+    target = checkpoints.get(tree.tx, tree.key, ns, checkpoint_id)
+    if target is None:
+        return result
+    links: dict[str, Link] = {}
+
+    def parent_of(parent_id: str) -> Link | None:
+        if parent_id not in links:
+            page = checkpoints.links_from(tree.tx, tree.key, ns, parent_id, 128 + len(links))
+            links.update((link.id, link) for link in page)
+        return links.get(parent_id)
+
+    # The target's window has most of the bodies that the seed and the writes need.
+    tree.open(Window(target.leaf, target.overlays), ns, remember=True)
+    counted: dict[str, set[str]] = {}
+    for link, written, seeded in replayed(target, channels, parent_of):
+        counted[link.id] = written
+        if seeded and (row := checkpoints.get(tree.tx, tree.key, ns, link.id)):
+            values = {name: v for name, v in record_of(tree, row).values.items() if name in seeded}
+            for name, seed in channel_values(tree, row, values, remember=False).items():
+                result[name]["seed"] = seed
+    age = {link_id: index for index, link_id in enumerate(counted)}
+    rows = checkpoints.writes_at(tree.tx, tree.key, ns, list(counted), list(channels))
+    rows = [row for row in rows if row.channel in counted[row.checkpoint]]
+    rows.sort(key=lambda row: -age[row.checkpoint])
+    writes = unpack(tree, ns, [packed_write(tree, row) for row in rows])
+    for write, value in zip(rows, writes, strict=True):
+        result[write.channel]["writes"].append((write.task_id, write.channel, value))
+    return result

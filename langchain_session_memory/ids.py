@@ -1,0 +1,44 @@
+"""Checks on the ids and numbers that callers pass."""
+
+import re
+from uuid import UUID
+
+from langchain_session_memory.errors import InvalidInputError
+
+MAX_ID_BYTES = 1024
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+
+Id = str | int | UUID
+
+
+def check_text(value: str, what: str) -> str:
+    """Refuse text that a database cannot hold in a plain column."""
+    if _UNSTORABLE.search(value):
+        raise InvalidInputError(f"The {what} {value[:80]!r} holds a NUL or a lone surrogate.")
+    return value
+
+
+def check_id(value: object, what: str) -> str:
+    """The id as text."""
+    if not isinstance(value, Id) or value == "":
+        raise InvalidInputError(
+            f"The {what} must be a non-empty string, an int or a UUID, not {value!r}."
+        )
+    text = check_text(str(value), what)
+    if len(text.encode()) > MAX_ID_BYTES:
+        raise InvalidInputError(f"The {what} {text[:40]!r}… is longer than {MAX_ID_BYTES} bytes.")
+    return text
+
+
+def check_user(value: object) -> str | None:
+    return None if value is None else check_id(value, "user id")
+
+
+def check_count(value: object, what: str, minimum: int = 1) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < minimum:
+        raise InvalidInputError(f"{what} must be a whole number, {minimum} or more, not {value!r}.")
+
+
+def storable(text: str) -> str:
+    """Text that only serves as a lookup key, made safe for any column or index."""
+    return _UNSTORABLE.sub("\ufffd", text[:256])

@@ -1,0 +1,72 @@
+"""SQL for what is stored by digest: message bodies, their content, and other channels' values."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, delete, select
+
+from langchain_session_memory.storage.database import MissingRowError
+from langchain_session_memory.storage.schema import blobs
+from langchain_session_memory.storage.sql import among, insert_new, matching
+from langchain_session_memory.storage.transaction import Transaction
+
+CONTENT, VALUE = "content", "value"
+"""The kinds that are not bodies. A body's kind is its role."""
+
+
+class BlobRow(NamedTuple):
+    digest: str
+    kind: str
+    message_id: str | None
+    content: str | None
+    data: bytes
+
+
+class BodyLabel(NamedTuple):
+    digest: str
+    kind: str
+    message_id: str | None
+    content: str | None
+
+
+_mine = matching(blobs, "session")
+_named = [*_mine, among(blobs.c.digest, "digests")]
+_INSERT = insert_new(blobs)
+_GET = select(*blobs.c[BlobRow._fields]).where(*_named)
+_PRESENT = select(blobs.c.digest).where(*_named)
+_DELETE = delete(blobs).where(*_named)
+_OF_KIND = select(blobs.c.digest).where(*_mine, blobs.c.kind == bindparam("kind"))
+_LABELS = select(*blobs.c[BodyLabel._fields]).where(
+    *_mine, blobs.c.kind != CONTENT, blobs.c.kind != VALUE
+)
+
+
+def add(tx: Transaction, session: int, rows: Iterable[BlobRow]) -> None:
+    tx.run_many(_INSERT, ({"session": session, **row._asdict()} for row in rows))
+
+
+def get(tx: Transaction, session: int, digests: Iterable[str]) -> dict[str, BlobRow]:
+    wanted = list(set(digests))
+    rows = tx.rows(_GET, session=session, digests=wanted) if wanted else []
+    found = {row[0]: BlobRow(*row) for row in rows}
+    if missing := [digest for digest in wanted if digest not in found]:
+        raise MissingRowError(f"Row ({session}, {missing[0]!r}) of {blobs.name} is missing.")
+    return found
+
+
+def present(tx: Transaction, session: int, digests: list[str]) -> set[str]:
+    return set(tx.column(_PRESENT, session=session, digests=digests))
+
+
+def of_kind(tx: Transaction, session: int, kind: str) -> set[str]:
+    return set(tx.column(_OF_KIND, session=session, kind=kind))
+
+
+def labels(tx: Transaction, session: int) -> list[BodyLabel]:
+    """Every body of the session, without its data."""
+    return [BodyLabel(*row) for row in tx.rows(_LABELS, session=session)]
+
+
+def remove(tx: Transaction, session: int, digests: Iterable[str]) -> None:
+    if unwanted := list(digests):
+        tx.run(_DELETE, session=session, digests=unwanted)

@@ -1,0 +1,174 @@
+"""SQL for blocks: the revisions of a text, and the entries of a collection."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, delete, func, select, update
+
+from langchain_session_memory.storage.schema import block_revisions, blocks, entries
+from langchain_session_memory.storage.sql import among, insert_new, matching, next_number, upsert
+from langchain_session_memory.storage.transaction import Transaction
+
+
+class BlockName(NamedTuple):
+    scope: str
+    owner: str
+    """The session's or the user's id; empty for a global block."""
+    label: str
+
+
+class BlockRow(NamedTuple):
+    key: int
+    scope: str
+    owner: str
+    label: str
+    leased_until: int
+    unindexed: bool
+
+
+class BlockRevisionRow(NamedTuple):
+    number: int
+    call: str
+    """Names the write, so that repeating it changes nothing."""
+    message_id: str | None
+    anchor: int | None
+    """The head's leaf when a message wrote this. None if the write holds on every branch."""
+    data: bytes
+    created_at: int
+
+
+class EntryRow(NamedTuple):
+    number: int
+    key: str
+    description: bytes
+    data: bytes
+
+
+_FIND = select(blocks).where(*matching(blocks, *BlockName._fields))
+_LOCK = _FIND.with_for_update()
+_OWNED = select(blocks).where(*matching(blocks, "scope", "owner")).order_by(blocks.c.key)
+_ALL = select(blocks).order_by(blocks.c.key)
+_CREATE = insert_new(blocks, omit="key")
+_SAVE = (
+    update(blocks)
+    .where(blocks.c.key == bindparam("at"))
+    .values({name: bindparam(name) for name in ("leased_until", "unindexed")})
+)
+_DELETE = (
+    delete(blocks).where(blocks.c.key == bindparam("block")),
+    delete(block_revisions).where(*matching(block_revisions, "block")),
+    delete(entries).where(*matching(entries, "block")),
+)
+
+_r = block_revisions.c
+_ADD_REVISION = insert_new(block_revisions)
+_NEXT_REVISION = select(next_number(_r.number)).where(*matching(block_revisions, "block"))
+_HAS_CALL = select(_r.number).where(*matching(block_revisions, "block", "call"))
+_REVISIONS = (
+    select(*_r[BlockRevisionRow._fields])
+    .where(*matching(block_revisions, "block"), _r.number < bindparam("before"))
+    .order_by(_r.number.desc())
+    .limit(16)
+)
+_DELETE_FOLLOWING = delete(block_revisions).where(
+    *matching(block_revisions, "block"), _r.anchor.is_not(None)
+)
+
+_of_block = matching(entries, "block")
+_entries = select(*entries.c[EntryRow._fields]).where(*_of_block)
+_PUT_ENTRY = upsert(entries)
+_ENTRY = _entries.where(*matching(entries, "key"))
+_NUMBERED = _entries.where(among(entries.c.number, "numbers"))
+_ENTRIES = _entries.where(entries.c.number > bindparam("after")).order_by("number").limit(100)
+_NEXT_ENTRY = select(next_number(entries.c.number)).where(*_of_block)
+_COUNT = select(func.count()).where(*_of_block)
+_DESCRIPTIONS = select(entries.c.key, entries.c.description).where(*_of_block)
+
+
+def find(tx: Transaction, name: BlockName, *, lock: bool = False) -> BlockRow | None:
+    rows = tx.rows(_LOCK if lock else _FIND, **name._asdict())
+    return BlockRow(*rows[0]) if rows else None
+
+
+def lock_or_create(tx: Transaction, name: BlockName) -> BlockRow:
+    while (row := find(tx, name, lock=True)) is None:
+        tx.run(_CREATE, **name._asdict(), leased_until=0, unindexed=False)
+    return row
+
+
+def owned_by(tx: Transaction, scope: str, owner: str) -> list[BlockRow]:
+    return [BlockRow(*row) for row in tx.rows(_OWNED, scope=scope, owner=owner)]
+
+
+def every(tx: Transaction) -> list[BlockRow]:
+    return [BlockRow(*row) for row in tx.rows(_ALL)]
+
+
+def save(tx: Transaction, row: BlockRow) -> None:
+    tx.run(_SAVE, at=row.key, leased_until=row.leased_until, unindexed=row.unindexed)
+
+
+def mark_unindexed(tx: Transaction) -> None:
+    tx.run(update(blocks).values(unindexed=True))
+
+
+def remove(tx: Transaction, block: int) -> None:
+    for statement in _DELETE:
+        tx.run(statement, block=block)
+
+
+def next_revision(tx: Transaction, block: int) -> int:
+    return int(tx.value(_NEXT_REVISION, block=block))
+
+
+def add_revisions(tx: Transaction, block: int, rows: Iterable[BlockRevisionRow]) -> None:
+    tx.run_many(_ADD_REVISION, ({"block": block, **row._asdict()} for row in rows))
+
+
+def has_call(tx: Transaction, block: int, call: str) -> bool:
+    return bool(tx.rows(_HAS_CALL, block=block, call=call))
+
+
+def revisions(tx: Transaction, block: int) -> Iterator[BlockRevisionRow]:
+    """Newest first, fetched as they are needed."""
+    before = 2**31 - 1
+    while rows := tx.rows(_REVISIONS, block=block, before=before):
+        yield from (BlockRevisionRow(*row) for row in rows)
+        before = rows[-1][0]
+
+
+def remove_following(tx: Transaction, block: int) -> None:
+    """Delete the revisions that follow a branch."""
+    tx.run(_DELETE_FOLLOWING, block=block)
+
+
+def entry(tx: Transaction, block: int, key: str) -> EntryRow | None:
+    rows = tx.rows(_ENTRY, block=block, key=key)
+    return EntryRow(*rows[0]) if rows else None
+
+
+def numbered_entries(tx: Transaction, block: int, numbers: list[int]) -> dict[int, EntryRow]:
+    return {row[0]: EntryRow(*row) for row in tx.rows(_NUMBERED, block=block, numbers=numbers)}
+
+
+def all_entries(tx: Transaction, block: int) -> Iterator[EntryRow]:
+    after = 0
+    while rows := tx.rows(_ENTRIES, block=block, after=after):
+        yield from (EntryRow(*row) for row in rows)
+        after = rows[-1][0]
+
+
+def next_entry(tx: Transaction, block: int) -> int:
+    return int(tx.value(_NEXT_ENTRY, block=block))
+
+
+def put_entry(tx: Transaction, block: int, row: EntryRow) -> None:
+    tx.run(_PUT_ENTRY, block=block, **row._asdict())
+
+
+def count_entries(tx: Transaction, block: int) -> int:
+    return int(tx.value(_COUNT, block=block))
+
+
+def descriptions(tx: Transaction, block: int) -> list[tuple[str, bytes]]:
+    return list(map(tuple, tx.rows(_DESCRIPTIONS, block=block)))

@@ -1,0 +1,155 @@
+"""SQL for checkpoints and their pending writes."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from sqlalchemy import Integer, bindparam, delete, not_, select, true, update
+
+from langchain_session_memory.storage.schema import checkpoints, sessions, writes
+from langchain_session_memory.storage.sql import among, insert_new, matching, upsert
+from langchain_session_memory.storage.transaction import Transaction
+
+
+class CheckpointRow(NamedTuple):
+    ns: str
+    id: str
+    parent: str | None
+    source: str | None
+    run_id: str | None
+    leaf: int
+    overlays: bytes
+    channels: str
+    """A JSON list: the channels that have a value here."""
+    outside: bool
+    """Made outside the graph, so without the pending writes of its parent."""
+    pruned: bool
+    """Invisible, and kept only because a DeltaChannel replays its writes."""
+    data: bytes
+
+
+class Link(NamedTuple):
+    """A checkpoint's place among the others."""
+
+    ns: str
+    id: str
+    parent: str | None
+    source: str | None
+    run_id: str | None
+    leaf: int
+    channels: str
+    outside: bool
+    pruned: bool
+
+
+class WriteRow(NamedTuple):
+    # The first three fields are the order in which LangGraph applies a step's writes.
+    task_path: str
+    task_id: str
+    idx: int
+    ns: str
+    checkpoint: str
+    channel: str
+    data: bytes
+
+
+_c = checkpoints.c
+_limit = bindparam("limit", type_=Integer)
+_rows = select(*_c[CheckpointRow._fields]).where(*matching(checkpoints, "session", "ns"))
+_links = select(*_c[Link._fields]).where(*matching(checkpoints, "session"))
+_chosen = [_c.session == bindparam("of"), _c.ns == bindparam("within"), among(_c.id, "ids")]
+_PUT = upsert(checkpoints)
+_GET = _rows.where(*matching(checkpoints, "id"))
+_NEWEST = _rows.where(not_(_c.pruned)).order_by(_c.id.desc()).limit(1)
+_LINKS = _links.order_by(_c.ns, _c.id)
+_LINKS_AT = _links.where(*matching(checkpoints, "ns", "leaf"), not_(_c.pruned)).order_by(_c.id)
+_LINKS_FROM = (
+    _links.where(*matching(checkpoints, "ns"), _c.id <= bindparam("id"))
+    .order_by(_c.id.desc())
+    .limit(_limit)
+)
+_OVERLAYS = select(_c.leaf, _c.overlays).where(*matching(checkpoints, "session")).distinct()
+_DELETE = delete(checkpoints).where(*_chosen)
+_MARK_PRUNED = update(checkpoints).where(*_chosen).values(pruned=true())
+_OF_RUNS = (
+    select(sessions.c.id).where(sessions.c.key == _c.session, among(_c.run_id, "runs")).distinct()
+)
+
+_at = [*matching(writes, "session", "ns"), among(writes.c.checkpoint, "ids")]
+_writes = select(*writes.c[WriteRow._fields])
+_ADD_WRITE = insert_new(writes)
+_REPLACE_WRITE = upsert(writes)
+_WRITES = _writes.where(*_at)
+_CHANNEL_WRITES = _WRITES.where(among(writes.c.channel, "channels"))
+_ALL_WRITES = _writes.where(*matching(writes, "session"))
+_DELETE_WRITES = delete(writes).where(*_at)
+
+
+def put(tx: Transaction, session: int, row: CheckpointRow) -> None:
+    tx.run(_PUT, session=session, **row._asdict())
+
+
+def get(tx: Transaction, session: int, ns: str, checkpoint_id: str | None) -> CheckpointRow | None:
+    """The checkpoint with that id, even if pruned; with no id, the newest."""
+    rows = tx.rows(_GET if checkpoint_id else _NEWEST, session=session, ns=ns, id=checkpoint_id)
+    return CheckpointRow(*rows[0]) if rows else None
+
+
+def links(tx: Transaction, session: int) -> list[Link]:
+    """All of them, oldest first within each namespace."""
+    return [Link(*row) for row in tx.rows(_LINKS, session=session)]
+
+
+def links_at(tx: Transaction, session: int, leaf: int) -> list[Link]:
+    """The root checkpoints that end at a node, oldest first."""
+    return [Link(*row) for row in tx.rows(_LINKS_AT, session=session, ns="", leaf=leaf)]
+
+
+def links_from(tx: Transaction, session: int, ns: str, newest: str, limit: int) -> list[Link]:
+    rows = tx.rows(_LINKS_FROM, session=session, ns=ns, id=newest, limit=limit)
+    return [Link(*row) for row in rows]
+
+
+def windows(tx: Transaction, session: int) -> list[tuple[int, bytes]]:
+    return [(leaf, overlays) for leaf, overlays in tx.rows(_OVERLAYS, session=session)]
+
+
+def addresses(
+    tx: Transaction, equal: dict[str, str], before: str | None, limit: int | None
+) -> list[tuple[str, str, str]]:
+    """(session id, namespace, id) of the checkpoints that match, newest first."""
+    columns: dict[str, Any] = {"session": sessions.c.id, "ns": _c.ns, "id": _c.id}
+    query = select(*columns.values()).where(sessions.c.key == _c.session, not_(_c.pruned))
+    query = query.where(*(columns[name] == value for name, value in equal.items()))
+    if before:
+        query = query.where(_c.id < before)
+    return list(map(tuple, tx.rows(query.order_by(_c.id.desc()).limit(limit))))
+
+
+def sessions_of_runs(tx: Transaction, run_ids: list[str]) -> list[str]:
+    return tx.column(_OF_RUNS, runs=run_ids)
+
+
+def remove(tx: Transaction, session: int, ns: str, ids: list[str]) -> None:
+    tx.run(_DELETE, of=session, within=ns, ids=ids)
+    tx.run(_DELETE_WRITES, session=session, ns=ns, ids=ids)
+
+
+def mark_pruned(tx: Transaction, session: int, ns: str, ids: list[str]) -> None:
+    tx.run(_MARK_PRUNED, of=session, within=ns, ids=ids)
+
+
+def add_writes(tx: Transaction, session: int, rows: Iterable[WriteRow], *, replace: bool) -> None:
+    params = ({"session": session, **row._asdict()} for row in rows)
+    tx.run_many(_REPLACE_WRITE if replace else _ADD_WRITE, params)
+
+
+def writes_at(
+    tx: Transaction, session: int, ns: str, ids: list[str], channels: list[str] | None = None
+) -> list[WriteRow]:
+    statement = _WRITES if channels is None else _CHANNEL_WRITES
+    rows = tx.rows(statement, session=session, ns=ns, ids=ids, channels=channels)
+    return sorted(WriteRow(*row) for row in rows)
+
+
+def all_writes(tx: Transaction, session: int) -> list[WriteRow]:
+    return [WriteRow(*row) for row in tx.rows(_ALL_WRITES, session=session)]

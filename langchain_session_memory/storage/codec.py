@@ -1,0 +1,105 @@
+"""Values to stored bytes and back, through the checkpointer's serializer."""
+
+import base64
+import hashlib
+import threading
+from typing import Any
+
+import zstandard
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+from langchain_session_memory.errors import InvalidInputError, StorageError
+
+_PLAIN, _ZSTD = b"\x00", b"\x01"
+_COMPRESS_FROM = 200
+_PROBE = "Is this text stored in the clear?"
+
+
+class _Contexts(threading.local):
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=1)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_contexts = _Contexts()
+
+
+def compress(data: bytes) -> bytes:
+    if len(data) >= _COMPRESS_FROM:
+        smaller = _contexts.compressor.compress(data)
+        if len(smaller) < len(data):
+            return _ZSTD + smaller
+    return _PLAIN + data
+
+
+def decompress(data: bytes) -> bytes:
+    if data[:1] == _ZSTD:
+        return _contexts.decompressor.decompress(data[1:])
+    if data[:1] != _PLAIN:
+        raise ValueError(f"unknown format {data[:1]!r}")
+    return data[1:]
+
+
+def digest_of(*parts: bytes) -> str:
+    """120 bits, as 20 characters."""
+    hasher = hashlib.blake2b(digest_size=15)
+    for part in parts:
+        hasher.update(part)
+    return base64.urlsafe_b64encode(hasher.digest()).decode()
+
+
+class Codec:
+    def __init__(self, serde: SerializerProtocol, max_bytes: int) -> None:
+        self.serde = serde
+        self.max_bytes = max_bytes
+        probe = serde.dumps_typed(_PROBE)
+        self.opaque = _PROBE.encode() not in probe[1]
+        """Whether the serializer hides text, as an encrypting one does."""
+        # Encryption gives new bytes each time, so digests are taken of the clear form.
+        self._clear: SerializerProtocol | None = None
+        if isinstance(serde, EncryptedSerializer):
+            self._clear = serde.serde
+        elif serde.dumps_typed(_PROBE) != probe:
+            self._clear = JsonPlusSerializer(pickle_fallback=True)
+
+    def serialize(self, value: Any) -> bytes:
+        kind, data = self.serde.dumps_typed(value)
+        return b"%b\x00%b" % (kind.encode(), data)
+
+    def digested(self, value: Any, salt: str) -> tuple[str, bytes]:
+        """The value's digest and its serialized form. Refuses a value that is too large."""
+        data = self.serialize(value)
+        self.check_size(len(data))
+        clear = self._clear.dumps_typed(value)[1] if self._clear else data
+        return digest_of(salt.encode(), b"\x00", clear), data
+
+    def check_size(self, size: int) -> None:
+        if size > self.max_bytes:
+            raise InvalidInputError(
+                f"A message or value of {size:,} bytes is above the limit of {self.max_bytes:,}. "
+                "Store it elsewhere and pass a reference, or raise max_message_bytes."
+            )
+
+    def deserialize(self, data: bytes) -> Any:
+        kind, _, payload = data.partition(b"\x00")
+        return self.serde.loads_typed((kind.decode(), payload))
+
+    def dump(self, value: Any) -> bytes:
+        return compress(self.serialize(value))
+
+    def load(self, data: bytes, row: str) -> Any:
+        """`row` names where the bytes came from, for the error."""
+        return self.load_sized(data, row)[0]
+
+    def load_sized(self, data: bytes, row: str) -> tuple[Any, int]:
+        """The value and the length of its serialized form."""
+        try:
+            serialized = decompress(data)
+            return self.deserialize(serialized), len(serialized)
+        except Exception as error:
+            raise StorageError(
+                f"Cannot decode {row}: {error!r}. The row is damaged, or was written with "
+                "another serde or key."
+            ) from error

@@ -1,0 +1,171 @@
+"""A database: first use, transactions, reconnection, and driver errors turned into ours."""
+
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+from sqlalchemy import Engine, StaticPool
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+
+from langchain_session_memory.errors import InvalidInputError, StorageError
+from langchain_session_memory.ids import check_id
+from langchain_session_memory.storage import migrations
+from langchain_session_memory.storage.batching import Batcher
+from langchain_session_memory.storage.engine import BUSY_SECONDS, Location, open_engine
+from langchain_session_memory.storage.transaction import Statements, Transaction
+from langchain_session_memory.threads import told_of_forks
+
+T = TypeVar("T")
+Work = Callable[[Transaction], T]
+
+_REMEDIES = {
+    "not a database": "Name a SQLite file, or a path where a new one can be made.",
+    "permission denied": "A role with more rights can apply `session-memory migrate --sql`.",
+    "connection": "Check the URL, and that the server is running.",
+}
+
+
+class MissingRowError(StorageError):
+    """A row that another one points to is not there."""
+
+
+class Database:
+    """Work is a function of a transaction. It may run twice, so it must be safe to repeat."""
+
+    def __init__(self, location: Location, schema: str | None = None) -> None:
+        self.engine = open_engine(location)
+        self.is_sqlite = self.engine.name == "sqlite"
+        if schema is not None and (self.is_sqlite or len(check_id(schema, "schema").encode()) > 63):
+            raise InvalidInputError("schema= names a PostgreSQL schema, in at most 63 bytes.")
+        self.schema = schema
+        self._owned = not isinstance(location, Engine)
+        self._one_connection = isinstance(self.engine.pool, StaticPool)
+        self._statements = Statements()
+        self._ready = False
+        self._new_locks()
+        _databases.add(self)
+
+    def read(self, work: Work[T]) -> T:
+        self._prepare()
+        try:
+            return self.inspect(work)
+        except MissingRowError:
+            # Reads on PostgreSQL take no snapshot, so a deletion can fall between two of them.
+            return self.inspect(work)
+
+    def write(self, session_id: str | None, work: Work[T]) -> T:
+        """Run in a write transaction, which other work on the same session may share."""
+        self._prepare()
+        result: T = self._batcher.run(None if self.is_sqlite else session_id, work)
+        return result
+
+    def inspect(self, work: Work[T]) -> T:
+        """Read, without migrating first."""
+        result: T = self._run([work], "BEGIN" if self.is_sqlite else None)[0]
+        return result
+
+    def same_as(self, other: "Database") -> bool:
+        if self is other or self._one_connection:
+            return self.engine.pool is other.engine.pool
+        return (self.engine.url, self.schema) == (other.engine.url, other.schema)
+
+    def empty_log(self) -> None:
+        """Move SQLite's write-ahead log into the file, so that no old page stays in it."""
+        if self.is_sqlite:
+            self._run([lambda tx: tx.script("PRAGMA wal_checkpoint(TRUNCATE)")], None)
+
+    def close(self) -> None:
+        if self._owned:
+            self.engine.dispose()
+            self._ready = False
+
+    def _prepare(self) -> None:
+        if self._ready:
+            return
+        with self._preparing:
+            if self._ready:
+                return
+            version = self.inspect(migrations.stored_version)
+            if version == 0:
+                self.inspect(migrations.warn_of_official_tables)
+            if self.is_sqlite and self._owned:
+                self._run([_enable_wal], None)
+            if version < migrations.LATEST:
+                self._commit([migrations.migrate])
+            self._ready = True
+
+    def _commit(self, works: Sequence[Work[Any]]) -> list[Any]:
+        begin = "BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN ISOLATION LEVEL READ COMMITTED"
+        return self._run(works, begin)
+
+    def _run(self, works: Sequence[Work[Any]], begin: str | None) -> list[Any]:
+        try:
+            try:
+                return self._attempt(works, begin)
+            except DBAPIError as error:
+                if not error.connection_invalidated:
+                    raise
+                return self._attempt(works, begin)
+        except (SQLAlchemyError, sqlite3.Error) as error:
+            cause = getattr(error, "orig", None) or error
+            text = str(cause).strip().partition("\n")[0]
+            remedy = next((fix for sign, fix in _REMEDIES.items() if sign in text), "")
+            where = self.engine.url.database or ":memory:"
+            # Not chained to SQLAlchemy's error, which prints the parameters: users' messages.
+            raise StorageError(f"Database {where}: {text}. {remedy}".strip()) from cause
+
+    def _attempt(self, works: Sequence[Work[Any]], begin: str | None) -> list[Any]:
+        with self._exclusive, self.engine.connect() as connection:
+            tx = Transaction(connection, self.schema, self._statements)
+            driver: Any = connection.connection.driver_connection
+            if self.is_sqlite and not self._owned:
+                # A user's engine may begin a deferred transaction of its own.
+                connection.begin()
+                driver.rollback()
+            try:
+                if begin:
+                    tx.script(begin)
+                results = [work(tx) for work in works]
+                if begin:
+                    tx.script("COMMIT")
+            except BaseException:
+                connection.rollback()
+                raise
+        for callback in tx.on_success:
+            callback()
+        return results
+
+    def _new_locks(self) -> None:
+        self._preparing = threading.Lock()
+        self._batcher = Batcher(self._commit)
+        self._exclusive: AbstractContextManager[Any] = (
+            threading.Lock() if self._one_connection else nullcontext()
+        )
+
+    def before_fork(self) -> None:
+        # SQLite's locks break if a child inherits an open file, even one that it never uses.
+        if self._owned and self.is_sqlite and not self._one_connection:
+            self.engine.dispose()
+
+    def after_fork(self) -> None:
+        self._new_locks()
+        if self._owned and not self._one_connection:
+            self.engine.dispose(close=False)
+
+
+def _enable_wal(tx: Transaction) -> None:
+    # This pragma does not wait for the busy timeout when several processes issue it at once.
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            return tx.script("PRAGMA journal_mode=WAL")
+        except DBAPIError as error:
+            if "locked" not in str(error.orig) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+_databases = told_of_forks(after=Database.after_fork, before=Database.before_fork)

@@ -1,0 +1,80 @@
+"""Forward-only changes to the schema, and the ledger of those applied."""
+
+import warnings
+import zlib
+from collections.abc import Callable
+
+from sqlalchemy import ClauseElement, Dialect, func, inspect, select
+from sqlalchemy.schema import CreateIndex, CreateTable
+
+from langchain_session_memory.errors import StorageError
+from langchain_session_memory.storage import schema as tables
+from langchain_session_memory.storage.sql import Compiled
+from langchain_session_memory.storage.transaction import Transaction
+
+
+def quoted_prefix(schema: str | None) -> str:
+    return '"{}".'.format(schema.replace('"', '""')) if schema else ""
+
+
+def _initial(dialect: Dialect, schema: str | None) -> list[str]:
+    statements = []
+    for table in tables.metadata.tables.values():
+        indexes = sorted(table.indexes, key=lambda index: str(index.name))
+        creates: list[ClauseElement] = [CreateTable(table), *map(CreateIndex, indexes)]
+        for create in creates:
+            # A script has no parameters, so the driver would not undo the doubling of "%".
+            statements.append(Compiled(create, dialect, schema).sql.strip().replace("%%", "%"))
+    for name in (tables.MESSAGE_INDEX, tables.ENTRY_INDEX):
+        statements += tables.index_ddl(dialect.name, quoted_prefix(schema), name)
+    return statements
+
+
+# Version n is the nth entry. The SQL of a released entry never changes; a test holds a copy of it.
+MIGRATIONS: dict[str, Callable[[Dialect, str | None], list[str]]] = {"initial": _initial}
+LATEST = len(MIGRATIONS)
+
+
+def migration_sql(dialect: Dialect, schema: str | None, version: int = 0) -> list[str]:
+    """The statements that take a database from `version` to the latest."""
+    ledger = quoted_prefix(schema) + tables.migrations.name
+    statements = []
+    for number, (name, migration) in list(enumerate(MIGRATIONS.items(), 1))[version:]:
+        statements += migration(dialect, schema)
+        statements.append(f"INSERT INTO {ledger} (version, name) VALUES ({number}, '{name}')")
+    return statements
+
+
+def stored_version(tx: Transaction) -> int:
+    """0 for a database that has none of our tables."""
+    if not inspect(tx.connection).has_table(tables.migrations.name, tx.schema):
+        return 0
+    version: int = tx.value(select(func.max(tables.migrations.c.version))) or 0
+    if version > LATEST:
+        raise StorageError(
+            f"The database has schema version {version}, from a newer release; this one reads up "
+            f"to version {LATEST}. Upgrade langchain-session-memory."
+        )
+    return version
+
+
+def warn_of_official_tables(tx: Transaction) -> None:
+    names = set(inspect(tx.connection).get_table_names(tx.schema))
+    if "checkpoints" in names and names & {"writes", "checkpoint_writes"}:
+        warnings.warn(
+            "This database holds the threads of LangGraph's SqliteSaver or PostgresSaver. They are "
+            "left untouched, and are not visible until you run `session-memory import`.",
+            stacklevel=2,
+        )
+
+
+def migrate(tx: Transaction) -> None:
+    """Bring the schema up to date. `tx` is a write transaction, which on SQLite is the lock."""
+    if tx.dialect == "postgresql":
+        lock = zlib.crc32(f"langchain-session-memory {tx.schema}".encode())
+        tx.script(f"SELECT pg_advisory_xact_lock({lock})")
+        # IF NOT EXISTS would need the right to create schemas even when this one exists.
+        if tx.schema and not inspect(tx.connection).has_schema(tx.schema):
+            tx.script(f"CREATE SCHEMA {quoted_prefix(tx.schema)[:-1]}")
+    for statement in migration_sql(tx.connection.dialect, tx.schema, stored_version(tx)):
+        tx.script(statement)

@@ -1,0 +1,108 @@
+"""SQL for the nodes of the tree and their revisions."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, select, union_all, update
+
+from langchain_session_memory.storage.schema import nodes, revisions
+from langchain_session_memory.storage.sql import among, insert_new, matching
+from langchain_session_memory.storage.transaction import Transaction
+
+
+class NodeRow(NamedTuple):
+    seq: int
+    parent: int
+    run: int
+    """The first node of the run that this one is in. In a run, each node's parent is seq - 1."""
+    depth: int
+    body: str
+    latest: str
+    message_id: str | None
+    hidden: bool
+    """Not part of the conversation: so far only a subgraph or a summariser has seen it."""
+    created_at: int
+
+
+class RevisionRow(NamedTuple):
+    seq: int
+    number: int
+    body: str
+
+
+ROOT = NodeRow(0, 0, 0, 0, "", "", None, False, 0)
+"""The parent of a session's first messages. It has no row."""
+
+_all = select(*nodes.c[NodeRow._fields]).where(*matching(nodes, "session"))
+_INSERT = insert_new(nodes)
+_GET = _all.where(among(nodes.c.seq, "seqs"))
+_BETWEEN = _all.where(nodes.c.seq.between(bindparam("low"), bindparam("high"))).order_by("seq")
+_BY_MESSAGE = _all.where(among(nodes.c.message_id, "ids"))
+_CHILDREN = union_all(
+    _all.where(nodes.c.seq == bindparam("next"), nodes.c.run != nodes.c.seq),
+    _all.where(*matching(nodes, "parent"), nodes.c.run == nodes.c.seq),
+)
+_UPDATE = (
+    update(nodes)
+    .where(nodes.c.session == bindparam("of"), nodes.c.seq == bindparam("at"))
+    .values({name: bindparam(name) for name in ("latest", "message_id", "hidden")})
+)
+_ADD_REVISION = insert_new(revisions)
+_REVISIONS = select(*revisions.c[RevisionRow._fields]).where(
+    *matching(revisions, "session"), among(revisions.c.seq, "seqs")
+)
+
+_end, _start = nodes.alias("run_end"), nodes.alias("run_start")
+_run = select(_end.c.run, _end.c.seq, _start.c.parent).where(
+    _end.c.session == bindparam("session"),
+    _start.c.session == bindparam("session"),
+    _start.c.seq == _end.c.run,
+)
+_runs = _run.where(_end.c.seq == bindparam("leaf")).cte("runs", recursive=True)
+_runs = _runs.union_all(
+    _run.where(_end.c.seq == _runs.c.parent, _runs.c.parent >= bindparam("floor"))
+)
+_RUNS = select(_runs.c.run, _runs.c.seq)
+
+
+def add(tx: Transaction, session: int, rows: Iterable[NodeRow]) -> None:
+    tx.run_many(_INSERT, ({"session": session, **row._asdict()} for row in rows))
+
+
+def save(tx: Transaction, session: int, rows: Iterable[NodeRow]) -> None:
+    """Write what can change: the latest revision, and whether the node is hidden."""
+    tx.run_many(_UPDATE, ({"of": session, "at": row.seq, **row._asdict()} for row in rows))
+
+
+def get(tx: Transaction, session: int, seqs: Iterable[int]) -> list[NodeRow]:
+    return [NodeRow(*row) for row in tx.rows(_GET, session=session, seqs=list(seqs))]
+
+
+def between(tx: Transaction, session: int, low: int, high: int) -> list[NodeRow]:
+    return [NodeRow(*row) for row in tx.rows(_BETWEEN, session=session, low=low, high=high)]
+
+
+def by_message_id(tx: Transaction, session: int, ids: Iterable[str]) -> list[NodeRow]:
+    """Oldest first. Hidden nodes are left out."""
+    rows = (NodeRow(*row) for row in tx.rows(_BY_MESSAGE, session=session, ids=list(ids)))
+    return sorted(row for row in rows if not row.hidden)
+
+
+def children(tx: Transaction, session: int, parent: int) -> list[NodeRow]:
+    rows = tx.rows(_CHILDREN, session=session, parent=parent, next=parent + 1)
+    return sorted(NodeRow(*row) for row in rows)
+
+
+def runs(tx: Transaction, session: int, leaf: int, floor: int) -> list[tuple[int, int]]:
+    """The path to `leaf` as ascending (first, last) runs, from node `floor` on at least."""
+    return sorted(map(tuple, tx.rows(_RUNS, session=session, leaf=leaf, floor=floor)))
+
+
+def add_revisions(tx: Transaction, session: int, rows: Iterable[RevisionRow]) -> None:
+    tx.run_many(_ADD_REVISION, ({"session": session, **row._asdict()} for row in rows))
+
+
+def revisions_of(tx: Transaction, session: int, seqs: Iterable[int]) -> list[RevisionRow]:
+    wanted = list(seqs)
+    rows = tx.rows(_REVISIONS, session=session, seqs=wanted) if wanted else []
+    return sorted(RevisionRow(*row) for row in rows)

@@ -1,0 +1,220 @@
+"""The tables. docs/schema.md describes each column."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
+
+metadata = MetaData()
+
+# Ids compare by bytes, whatever the database's locale: checkpoints are ordered by id.
+_Name = Text().with_variant(Text(collation="C"), "postgresql")
+_Serial = BigInteger().with_variant(Integer, "sqlite")
+
+
+def _key(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _required(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+migrations = Table(
+    "sm_migrations",
+    metadata,
+    _key("version", Integer),
+    _required("name", Text),
+)
+
+sessions = Table(
+    "sm_sessions",
+    metadata,
+    Column("key", _Serial, primary_key=True),
+    Column("id", _Name, nullable=False, unique=True),
+    Column("user_id", _Name),
+    Column("title", LargeBinary),
+    _required("title_node", Integer),
+    _required("epoch", BigInteger),
+    _required("last_node", Integer),
+    Column("checkpoint", _Name),
+    _required("leaf", Integer),
+    _required("overlays", LargeBinary),
+    _required("message_count", Integer),
+    _required("erased", Boolean),
+    _required("unindexed", Boolean),
+    _required("created_at", BigInteger),
+    _required("updated_at", BigInteger),
+    # There is no index on updated_at: it changes with every checkpoint.
+    Index("sm_sessions_user", "user_id"),
+    sqlite_autoincrement=True,
+)
+
+blobs = Table(
+    "sm_blobs",
+    metadata,
+    _key("session", BigInteger),
+    _key("digest", _Name),
+    _required("kind", _Name),
+    Column("message_id", _Name),
+    Column("content", _Name),
+    _required("data", LargeBinary),
+)
+
+nodes = Table(
+    "sm_nodes",
+    metadata,
+    _key("session", BigInteger),
+    _key("seq", Integer),
+    _required("parent", Integer),
+    _required("run", Integer),
+    _required("depth", Integer),
+    _required("body", _Name),
+    _required("latest", _Name),
+    Column("message_id", _Name),
+    _required("hidden", Boolean),
+    _required("created_at", BigInteger),
+    # A child is the next node unless it starts a run, so only the starts need an index.
+    Index(
+        "sm_nodes_branch",
+        "session",
+        "parent",
+        sqlite_where=text("run = seq"),
+        postgresql_where=text("run = seq"),
+    ),
+    Index("sm_nodes_message", "session", "message_id"),
+    sqlite_with_rowid=False,
+)
+
+revisions = Table(
+    "sm_revisions",
+    metadata,
+    _key("session", BigInteger),
+    _key("seq", Integer),
+    _key("number", Integer),
+    _required("body", _Name),
+    sqlite_with_rowid=False,
+)
+
+checkpoints = Table(
+    "sm_checkpoints",
+    metadata,
+    _key("session", BigInteger),
+    _key("ns", _Name),
+    _key("id", _Name),
+    Column("parent", _Name),
+    Column("source", _Name),
+    Column("run_id", _Name),
+    _required("leaf", Integer),
+    _required("overlays", LargeBinary),
+    _required("channels", Text),
+    _required("outside", Boolean),
+    _required("pruned", Boolean),
+    _required("data", LargeBinary),
+    Index(
+        "sm_checkpoints_run",
+        "run_id",
+        sqlite_where=text("run_id IS NOT NULL"),
+        postgresql_where=text("run_id IS NOT NULL"),
+    ),
+    sqlite_with_rowid=False,
+)
+
+writes = Table(
+    "sm_writes",
+    metadata,
+    _key("session", BigInteger),
+    _key("ns", _Name),
+    _key("checkpoint", _Name),
+    _key("task_id", _Name),
+    _key("idx", Integer),
+    _required("task_path", _Name),
+    _required("channel", _Name),
+    _required("data", LargeBinary),
+    sqlite_with_rowid=False,
+)
+
+summaries = Table(
+    "sm_summaries",
+    metadata,
+    _key("session", BigInteger),
+    _key("last", Integer),
+    _key("first", Integer),
+    _required("width", Integer),
+    _required("body", _Name),
+    _required("created_at", BigInteger),
+    sqlite_with_rowid=False,
+)
+
+prompts = Table(
+    "sm_prompts",
+    metadata,
+    _key("session", BigInteger),
+    _required("data", LargeBinary),
+)
+
+blocks = Table(
+    "sm_blocks",
+    metadata,
+    Column("key", _Serial, primary_key=True),
+    _required("scope", _Name),
+    _required("owner", _Name),
+    _required("label", _Name),
+    _required("leased_until", BigInteger),
+    _required("unindexed", Boolean),
+    Index("sm_blocks_name", "scope", "owner", "label", unique=True),
+    sqlite_autoincrement=True,
+)
+
+block_revisions = Table(
+    "sm_block_revisions",
+    metadata,
+    _key("block", BigInteger),
+    _key("number", Integer),
+    _required("call", _Name),
+    Column("message_id", _Name),
+    Column("anchor", Integer),
+    _required("data", LargeBinary),
+    _required("created_at", BigInteger),
+    Index("sm_block_revisions_call", "block", "call", unique=True),
+)
+
+entries = Table(
+    "sm_entries",
+    metadata,
+    _key("block", BigInteger),
+    _key("number", Integer),
+    _required("key", _Name),
+    _required("description", LargeBinary),
+    _required("data", LargeBinary),
+    Index("sm_entries_key", "block", "key", unique=True),
+)
+
+SESSION_TABLES = (blobs, nodes, revisions, checkpoints, writes, summaries, prompts)
+MESSAGE_INDEX = "sm_message_index"
+ENTRY_INDEX = "sm_entry_index"
+
+
+def index_ddl(dialect: str, prefix: str, name: str) -> list[str]:
+    """Create a search index. `prefix` is the quoted schema and its dot, if any."""
+    if dialect == "sqlite":
+        return [
+            f"CREATE VIRTUAL TABLE {name} USING "
+            "fts5(terms, tokenize='ascii', detail='none', columnsize=0)"
+        ]
+    return [
+        f"CREATE TABLE {prefix}{name} (shelf BIGINT NOT NULL, item INTEGER NOT NULL, "
+        "terms TEXT NOT NULL, lexemes TSVECTOR NOT NULL GENERATED ALWAYS AS "
+        "(array_to_tsvector(string_to_array(terms, ' '))) STORED, PRIMARY KEY (shelf, item))",
+        f"CREATE INDEX {name}_lexemes ON {prefix}{name} USING gin (lexemes)",
+    ]

@@ -1,0 +1,138 @@
+"""SQL for the session rows. A session's row is also its write lock."""
+
+import secrets
+from dataclasses import dataclass
+from functools import cache
+from types import EllipsisType
+from typing import Any
+
+from sqlalchemy import ColumnElement, Select, bindparam, delete, func, select, tuple_, update
+
+from langchain_session_memory.errors import OwnershipError
+from langchain_session_memory.storage.schema import SESSION_TABLES, prompts, sessions
+from langchain_session_memory.storage.sql import insert_new, matching, now
+from langchain_session_memory.storage.transaction import Transaction
+
+Owner = str | None | EllipsisType
+"""A user's id, None for no owner, or ... for everyone."""
+
+
+@dataclass
+class SessionRow:
+    key: int
+    id: str
+    user_id: str | None = None
+    title: bytes | None = None
+    title_node: int = 0
+    epoch: int = 0
+    last_node: int = 0
+    checkpoint: str | None = None
+    leaf: int = 0
+    overlays: bytes = b""
+    message_count: int = 0
+    erased: bool = False
+    unindexed: bool = False
+    created_at: int = 0
+    updated_at: int = 0
+
+    def invalidate_caches(self) -> None:
+        # Random, so that a database restored from a backup cannot repeat an epoch.
+        self.epoch = secrets.randbits(62)
+
+    def admit(self, user_id: str | None) -> None:
+        if user_id is not None and self.user_id not in (None, user_id):
+            raise OwnershipError(f"Session {self.id!r} belongs to another user than {user_id!r}.")
+
+
+_FIND = select(sessions).where(*matching(sessions, "id"))
+_LOCK = _FIND.with_for_update()
+_BY_KEY = select(sessions).where(*matching(sessions, "key"))
+_CREATE = insert_new(sessions, omit="key")
+_DELETE = delete(sessions).where(*matching(sessions, "key"))
+_EMPTY = {table: delete(table).where(*matching(table, "session")) for table in SESSION_TABLES}
+
+
+def find(tx: Transaction, session_id: str, *, lock: bool = False) -> SessionRow | None:
+    rows = tx.rows(_LOCK if lock else _FIND, id=session_id)
+    return SessionRow(*rows[0]) if rows else None
+
+
+def by_key(tx: Transaction, key: int) -> SessionRow | None:
+    rows = tx.rows(_BY_KEY, key=key)
+    return SessionRow(*rows[0]) if rows else None
+
+
+def lock_or_create(tx: Transaction, session_id: str) -> SessionRow:
+    while (row := find(tx, session_id, lock=True)) is None:
+        new = SessionRow(0, session_id, created_at=now(), updated_at=now())
+        new.invalidate_caches()
+        tx.run(_CREATE, **vars(new))
+    return row
+
+
+@cache
+def _update(names: tuple[str, ...]) -> Any:
+    values: dict[str, Any] = {name: bindparam(name) for name in names}
+    return update(sessions).where(sessions.c.key == bindparam("at")).values(values)
+
+
+def save(tx: Transaction, row: SessionRow, before: dict[str, Any]) -> None:
+    """Write the fields that differ from `before`."""
+    if changed := {name: value for name, value in vars(row).items() if value != before[name]}:
+        tx.run(_update(tuple(changed)), at=row.key, **changed)
+
+
+def empty(tx: Transaction, key: int) -> None:
+    """Delete the session's rows in every table that is keyed by session."""
+    for statement in _EMPTY.values():
+        tx.run(statement, session=key)
+
+
+def remove(tx: Transaction, key: int) -> None:
+    tx.run(_DELETE, key=key)
+
+
+def copy_rows(tx: Transaction, source: int, target: int) -> None:
+    for table in SESSION_TABLES:
+        if table is not prompts:
+            rest = [column for column in table.c if column.name != "session"]
+            rows = select(bindparam("target", type_=sessions.c.key.type), *rest)
+            rows = rows.where(*matching(table, "session"))
+            tx.run(table.insert().from_select(list(table.c), rows), session=source, target=target)
+
+
+def owned_by(owner: Owner) -> list[ColumnElement[bool]]:
+    if owner is ...:
+        return []
+    return [sessions.c.user_id.is_(None) if owner is None else sessions.c.user_id == owner]
+
+
+def newest(
+    tx: Transaction, owner: Owner, limit: int, before: tuple[int, int] | None
+) -> list[SessionRow]:
+    """`before` is a time of last change and a key."""
+    query: Select[Any] = select(sessions).where(*owned_by(owner))
+    if before:
+        time, key = (bindparam(None, part, type_=sessions.c.key.type) for part in before)
+        query = query.where(tuple_(sessions.c.updated_at, sessions.c.key) < tuple_(time, key))
+    query = query.order_by(sessions.c.updated_at.desc(), sessions.c.key.desc()).limit(limit)
+    return [SessionRow(*row) for row in tx.rows(query)]
+
+
+def ids(tx: Transaction, owner: Owner = ..., idle_since: int | None = None) -> list[str]:
+    query = select(sessions.c.id).where(*owned_by(owner)).order_by(sessions.c.key)
+    if idle_since is not None:
+        query = query.where(sessions.c.updated_at < idle_since)
+    return tx.column(query)
+
+
+def totals(tx: Transaction, owner: Owner) -> tuple[int, bool]:
+    """How many nodes the sessions have, and whether any is missing from the index."""
+    unindexed = func.count().filter(sessions.c.unindexed)
+    query = select(func.sum(sessions.c.last_node), unindexed).where(*owned_by(owner))
+    nodes, stale = tx.rows(query)[0]
+    return int(nodes or 0), bool(stale)
+
+
+def mark_unindexed(tx: Transaction) -> None:
+    tx.run(update(sessions).values(unindexed=True))

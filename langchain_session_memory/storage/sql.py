@@ -1,0 +1,102 @@
+"""Statements that read the same on both databases, and their compilation."""
+
+import json
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from sqlalchemy import ClauseElement, ColumnElement, Dialect, Insert, Table, bindparam, func
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import Function
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def now() -> int:
+    """Times are stored as microseconds since 1970."""
+    return time.time_ns() // 1000
+
+
+def to_datetime(micros: int) -> datetime:
+    return _EPOCH + micros * _MICROSECOND
+
+
+def to_micros(moment: datetime) -> int:
+    return (moment.astimezone(UTC) - _EPOCH) // _MICROSECOND
+
+
+def matching(table: Table, *names: str) -> list[ColumnElement[bool]]:
+    """Each named column equals the parameter of the same name."""
+    return [table.c[name] == bindparam(name) for name in names]
+
+
+class _Among(Function[bool]):
+    inherit_cache = False
+
+
+def among(column: ColumnElement[Any], name: str) -> ColumnElement[bool]:
+    """The column is in the list parameter `name`. The SQL is the same for any length."""
+    return _Among("among", column, bindparam(name))
+
+
+@compiles(_Among)
+def _compile_among(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+    column, values = (compiler.process(part, **options) for part in element.clauses)
+    if compiler.dialect.name == "sqlite":
+        return f"{column} IN (SELECT value FROM json_each({values}))"
+    return f"{column} = ANY({values})"
+
+
+class _Merge(Insert):
+    inherit_cache = False
+    on_conflict = "DO NOTHING"
+
+
+@compiles(_Merge)
+def _compile_merge(element: _Merge, compiler: Any, **options: Any) -> str:
+    return f"{compiler.visit_insert(element, **options)} ON CONFLICT {element.on_conflict}"
+
+
+def insert_new(table: Table, *, omit: str = "") -> _Merge:
+    """Insert a row unless its key is taken."""
+    values: dict[str, Any] = {
+        column.name: bindparam(column.name) for column in table.c if column.name != omit
+    }
+    return _Merge(table).values(values).inline()
+
+
+def upsert(table: Table) -> Insert:
+    insert = insert_new(table)
+    key = ", ".join(f'"{column.name}"' for column in table.primary_key)
+    rest = ", ".join(f'"{c.name}" = excluded."{c.name}"' for c in table.c if not c.primary_key)
+    insert.on_conflict = f"({key}) DO UPDATE SET {rest}"
+    return insert
+
+
+def next_number(column: ColumnElement[int]) -> ColumnElement[int]:
+    return func.coalesce(func.max(column), 0) + 1
+
+
+class Compiled:
+    """A statement's SQL, made once: building it anew would cost more than running it."""
+
+    def __init__(self, statement: ClauseElement, dialect: Dialect, schema: str | None) -> None:
+        options: dict[str, Any] = {}
+        if schema:
+            options = {"schema_translate_map": {None: schema}, "render_schema_translate": True}
+        compiled: Any = statement.compile(dialect=dialect, **options)
+        self.sql: str = compiled.string
+        names = getattr(compiled, "bind_names", {})
+        self._constants = {name: bind.value for bind, name in names.items() if not bind.required}
+        self._order: list[str] | None = getattr(compiled, "positiontup", None)
+
+    def bind(self, params: Mapping[str, Any]) -> Any:
+        """The parameters as the driver takes them."""
+        merged = {**self._constants, **params}
+        if self._order is None:
+            return merged
+        values = map(merged.__getitem__, self._order)
+        return tuple([json.dumps(v) if type(v) is list else v for v in values])

@@ -1,0 +1,87 @@
+"""Aligning a message list, one to one, with the entries of a window."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.messages import id_of
+from langchain_session_memory.tree.window import Entry
+
+
+class Pair(NamedTuple):
+    """An item of the list, and the entry that it is, unchanged or edited. None if it is new."""
+
+    body: Body
+    entry: Entry | None
+
+    @property
+    def seq(self) -> int:
+        return self.entry.seq if self.entry else 0
+
+    @property
+    def is_edit(self) -> bool:
+        """A node with new content. Gaining an id is not an edit."""
+        if self.entry is None or not self.entry.seq:
+            return False
+        return self.body.digest != self.entry.body.digest and self.body.id == self.entry.body.id
+
+
+def shared_prefix(entries: Sequence[Entry], items: Sequence[Any]) -> int:
+    """How many leading items are certainly unchanged."""
+    for count, (entry, item) in enumerate(zip(entries, items, strict=False)):
+        if not entry[0].matches(item):
+            return count
+    return min(len(entries), len(items))
+
+
+def bodies_of(
+    items: Sequence[Any], entries: Sequence[Entry], encode: Callable[[Any], Body]
+) -> list[Body]:
+    """The items' bodies. Only those that no entry holds are encoded."""
+    known = {entry.body.id: entry.body for entry in entries}
+    return [
+        body if (body := known.get(id_of(item))) and body.matches(item) else encode(item)
+        for item in items
+    ]
+
+
+def align(entries: Sequence[Entry], bodies: Sequence[Body]) -> list[Pair]:
+    places: list[int | None] = [None] * len(bodies)
+    by_digest: dict[str, deque[int]] = defaultdict(deque)
+    for place, entry in enumerate(entries):
+        by_digest[entry.body.digest].append(place)
+
+    cursor = -1
+    for index, body in enumerate(bodies):
+        equal = by_digest[body.digest]
+        # Without an id only order tells a repeated "yes" from the earlier one, moved.
+        while equal and not body.has_own_id and equal[0] < cursor:
+            equal.popleft()
+        if equal:
+            places[index] = cursor = equal.popleft()
+
+    free = set(range(len(entries))).difference(places)
+    by_id: dict[str | None, deque[int]] = defaultdict(deque)
+    for place in sorted(free):
+        if entries[place].body.id is not None:
+            by_id[entries[place].body.id].append(place)
+
+    cursor = -1
+    for index, body in enumerate(bodies):
+        found = places[index]
+        if found is None and by_id[body.id]:
+            found = by_id[body.id].popleft()
+        elif found is None and cursor + 1 in free and _gained_id(entries[cursor + 1].body, body):
+            found = cursor + 1
+        if found is not None:
+            places[index] = cursor = found
+            free.discard(found)
+    return [
+        Pair(body, None if place is None else entries[place])
+        for body, place in zip(bodies, places, strict=True)
+    ]
+
+
+def _gained_id(old: Body, new: Body) -> bool:
+    return not old.has_own_id and (old.role, old.content) == (new.role, new.content)

@@ -1,0 +1,78 @@
+"""Saving and loading one session's blobs, within one transaction."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from langchain_session_memory.storage import blobs
+from langchain_session_memory.storage.blobs import VALUE, BlobRow
+from langchain_session_memory.storage.codec import Codec, compress
+from langchain_session_memory.storage.sessions import SessionRow
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.tree import body as bodies
+from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.cache import Cache
+from langchain_session_memory.tree.messages import id_of
+
+_ASK_FIRST_FROM = 8192
+"""For a blob of this size, asking whether it is stored costs less than sending it again."""
+
+
+class Bodies:
+    def __init__(self, tx: Transaction, session: SessionRow, codec: Codec, recent: Cache) -> None:
+        self._tx = tx
+        self._session = session
+        self._codec = codec
+        self._recent = recent
+        self._encoded: dict[str, list[BlobRow]] = {}
+        self._kept: dict[str, BlobRow] = {}
+
+    def cache_key(self, name: Hashable) -> Hashable:
+        return (self._session.key, self._session.epoch, self._codec, name)
+
+    def encode(self, item: Any, salt: str = "") -> Body:
+        """The item's body. It is stored only if it is then passed to `keep`."""
+        # A message is met several times in a row: as input, as a write, in the list.
+        recent: Body | None = self._recent.get(self.cache_key(id_of(item)))
+        if recent and recent.matches(item):
+            return recent
+        body, rows = bodies.encode(self._codec, item, salt)
+        # A run that began before an erasure still holds the text, and must not bring it back.
+        if self._session.erased and blobs.present(self._tx, self._session.key, [body.digest]):
+            return self.load([body.digest])[body.digest]
+        self._encoded[body.digest] = rows
+        return body
+
+    def keep(self, body: Body) -> Body:
+        if rows := self._encoded.pop(body.digest, None):
+            self._kept.update((row.digest, row) for row in rows)
+            key = self.cache_key(body.id)
+            self._tx.on_success.append(lambda: self._recent.put(key, body, body.size))
+        return body
+
+    def keep_value(self, digest: str, data: bytes) -> None:
+        self._kept[digest] = BlobRow(digest, VALUE, None, None, data)
+
+    def flush(self) -> None:
+        rows, self._kept = self._kept, {}
+        large = [digest for digest, row in rows.items() if len(row.data) >= _ASK_FIRST_FROM]
+        stored = blobs.present(self._tx, self._session.key, large) if large else ()
+        new = [row for digest, row in rows.items() if digest not in stored]
+        if new:
+            packed = (row._replace(data=compress(row.data)) for row in new)
+            blobs.add(self._tx, self._session.key, packed)
+
+    def load(self, digests: Iterable[str], known: Iterable[Body] = ()) -> dict[str, Body]:
+        """The bodies by digest. Those among `known` are not read again."""
+        found = {body.digest: body for body in known}
+        if missing := set(digests).difference(found):
+            self.flush()
+            rows = blobs.get(self._tx, self._session.key, missing)
+            wanted = (row.content for row in rows.values() if row.content)
+            contents = blobs.get(self._tx, self._session.key, wanted)
+            for digest, row in rows.items():
+                found[digest] = bodies.decode(self._codec, row, contents.get(row.content or ""))
+        return found
+
+    def load_value(self, digest: str) -> Any:
+        row = blobs.get(self._tx, self._session.key, [digest])[digest]
+        return self._codec.load(row.data, f"row {digest!r} of sm_blobs")

@@ -1,0 +1,117 @@
+"""A body: one item of a message list, as stored.
+
+Its content is a blob of its own, so that the raw form that a run was given and the message that
+it became share their text.
+"""
+
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+
+from langchain_session_memory.errors import StorageError
+from langchain_session_memory.ids import storable
+from langchain_session_memory.storage.blobs import CONTENT, BlobRow
+from langchain_session_memory.storage.codec import Codec
+from langchain_session_memory.tree.messages import OTHER, SUMMARY, as_message, id_of, role_of
+from langchain_session_memory.tree.snapshot import Snapshot, is_plain
+
+DERIVED_ID = "raw-"
+"""Starts the id that a raw form without one is known by."""
+
+_OBJECT_BYTES = 2500
+
+
+class Body(Snapshot):
+    __slots__ = ("content", "digest", "id", "role", "size")
+
+    def __init__(self, row: BlobRow, envelope: Any, content: Any, size: int) -> None:
+        super().__init__(with_content(envelope, content) if row.content else envelope)
+        self.digest = row.digest
+        self.role = row.kind
+        self.content = row.content
+        self.id = _known_id(self.value, row.digest)
+        self.size = _OBJECT_BYTES + size
+        """Roughly the memory that it takes."""
+
+    @property
+    def is_speech(self) -> bool:
+        """Whether it can be a node."""
+        return self.role not in (SUMMARY, OTHER)
+
+    @property
+    def has_own_id(self) -> bool:
+        return self.id is not None and not self.id.startswith(DERIVED_ID)
+
+    def message(self) -> BaseMessage:
+        """A copy, as a message whatever its form."""
+        item = self.copy()
+        message = as_message(item)
+        if message is None:
+            raise StorageError(f"The row of sm_blobs with digest {self.digest!r} is not a message.")
+        if message is not item:
+            message.id = self.id
+        return message
+
+
+def _known_id(item: Any, digest: str) -> str | None:
+    return id_of(item) or (None if isinstance(item, BaseMessage) else DERIVED_ID + digest)
+
+
+def _content_of(item: Any) -> Any:
+    if isinstance(item, BaseMessage):
+        # A subclass's validators may depend on the content, so it is stored whole.
+        stock = type(item).__module__.startswith("langchain_core.messages.")
+        content = item.content if stock else None
+    elif type(item) is dict:
+        content = item.get("content")
+    else:
+        content = item[1] if type(item) in (list, tuple) and len(item) == 2 else item
+    if type(content) is list and all(type(b) in (str, dict) and is_plain(b) for b in content):
+        return content
+    return content if type(content) is str else None
+
+
+def with_content(item: Any, content: Any) -> Any:
+    if isinstance(item, BaseMessage):
+        return item.model_copy(update={"content": content})
+    if isinstance(item, dict):
+        return {**item, "content": content}
+    return content if isinstance(item, str) else type(item)((item[0], content))
+
+
+def encode(codec: Codec, item: Any, salt: str = "") -> tuple[Body, list[BlobRow]]:
+    """The item as it will read back, and its rows, not yet compressed.
+
+    `salt` keeps apart raw forms that are equal and have no id.
+    """
+    role = role_of(as_message(item))
+    content = _content_of(item) if role != OTHER else None
+    rows, content_digest = [], None
+    if content:
+        if isinstance(content, str):
+            codec.check_size(len(content))
+        content_digest, data = codec.digested(content, CONTENT)
+        rows.append(BlobRow(content_digest, CONTENT, None, None, data))
+        item, content = with_content(item, ""), codec.deserialize(data)
+    if isinstance(item, BaseMessage) or id_of(item):
+        salt = ""
+    digest, data = codec.digested(item, f"{content_digest} {salt}")
+    known_id = _known_id(item, digest)
+    rows.append(BlobRow(digest, role, known_id and storable(known_id), content_digest, data))
+    size = sum(len(row.data) for row in rows)
+    codec.check_size(size)
+    return Body(rows[-1], codec.deserialize(data), content, _weight(size, len(data))), rows
+
+
+def decode(codec: Codec, row: BlobRow, content_row: BlobRow | None) -> Body:
+    envelope, size = codec.load_sized(row.data, f"row {row.digest!r} of sm_blobs")
+    content, content_size = None, 0
+    if content_row:
+        where = f"row {content_row.digest!r} of sm_blobs (message {row.message_id!r})"
+        content, content_size = codec.load_sized(content_row.data, where)
+    return Body(row, envelope, content, _weight(size + content_size, size))
+
+
+def _weight(total: int, envelope: int) -> int:
+    # Fields are many small objects, held twice; content is mostly one string.
+    return total + 3 * min(envelope, 4000)

@@ -1,0 +1,201 @@
+"""One session's tree, as one transaction sees it."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+from langchain_session_memory.errors import NotFoundError
+from langchain_session_memory.ids import storable
+from langchain_session_memory.storage import nodes
+from langchain_session_memory.storage.codec import Codec
+from langchain_session_memory.storage.database import MissingRowError
+from langchain_session_memory.storage.nodes import ROOT, NodeRow
+from langchain_session_memory.storage.sessions import SessionRow
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.tree.bodies import Bodies
+from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.cache import Cache
+from langchain_session_memory.tree.window import EMPTY, Contents, Entry, Overlay, Window, unpack
+
+T = TypeVar("T")
+
+NODE_PREFIX = "node:"
+_PAGE = 256
+
+
+def pages(items: Iterable[T]) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while page := list(islice(iterator, _PAGE)):
+        yield page
+
+
+class Path(NamedTuple):
+    """The nodes from the root to a leaf, as ascending runs."""
+
+    runs: list[tuple[int, int]]
+
+    def holds(self, seq: int) -> bool:
+        index = bisect_right(self.runs, seq, key=lambda run: run[0])
+        return seq == 0 or (index > 0 and seq <= self.runs[index - 1][1])
+
+    def after(self, seq: int) -> int:
+        """The first node of the path that is later than `seq`."""
+        return next(max(first, seq + 1) for first, last in self.runs if last > seq)
+
+
+class Caches(NamedTuple):
+    windows: Cache
+    """The last window of each namespace."""
+    recent: Cache
+    """Bodies that were just saved, by message id."""
+
+
+class Tree:
+    def __init__(self, tx: Transaction, session: SessionRow, codec: Codec, caches: Caches) -> None:
+        self.tx = tx
+        self.session = session
+        self.key = session.key
+        self.codec = codec
+        self.bodies = Bodies(tx, session, codec, caches.recent)
+        self.spoken: list[tuple[int, Body]] = []
+        """Nodes that joined the conversation or were revised, for the title and the index."""
+        self._windows = caches.windows
+        self._opened: dict[str, Contents] = {}
+        self._nodes = {0: ROOT}
+
+    def node_id(self, seq: int) -> str:
+        return f"{NODE_PREFIX}{self.key}:{seq}"
+
+    def node(self, seq: int) -> NodeRow:
+        if seq not in self._nodes:
+            if len(self._nodes) > 8 * _PAGE:
+                self._nodes = {0: ROOT}
+            page = nodes.between(self.tx, self.key, seq - _PAGE + 1, seq)
+            self._nodes.update((row.seq, row) for row in page)
+        if seq not in self._nodes:
+            raise MissingRowError(f"Row ({self.key}, {seq}) of sm_nodes is missing.")
+        return self._nodes[seq]
+
+    def save_nodes(self, rows: list[NodeRow]) -> None:
+        nodes.save(self.tx, self.key, rows)
+        self._nodes.update((row.seq, row) for row in rows)
+
+    def walk(self, leaf: int, stop: int = 0) -> Iterator[NodeRow]:
+        """The path upwards from `leaf`, as far as the node after `stop`."""
+        while leaf > stop:
+            row = self.node(leaf)
+            yield row
+            leaf = row.parent
+
+    def path(self, leaf: int, floor: int = 1) -> Path:
+        """The path to `leaf`. It may lack the nodes before `floor`."""
+        return Path(nodes.runs(self.tx, self.key, leaf, max(floor, 1)) if leaf else [])
+
+    def children(self, seq: int) -> list[NodeRow]:
+        return nodes.children(self.tx, self.key, seq) if seq < self.session.last_node else []
+
+    def with_bodies(self, rows: Iterable[NodeRow]) -> Iterator[tuple[NodeRow, Body]]:
+        """Each node with its latest revision, read a page at a time."""
+        for page in pages(rows):
+            bodies = self.bodies.load(row.latest for row in page)
+            yield from ((row, bodies[row.latest]) for row in page)
+
+    def named(self, name: str) -> list[NodeRow]:
+        """The nodes with this node id or message id, oldest first."""
+        if not name.startswith(NODE_PREFIX):
+            return nodes.by_message_id(self.tx, self.key, [storable(name)])
+        key, _, seq = name.removeprefix(NODE_PREFIX).partition(":")
+        if key != str(self.key) or not seq.isdecimal() or len(seq) > 9:
+            return []
+        return [row for row in nodes.get(self.tx, self.key, [int(seq)]) if not row.hidden]
+
+    def find(self, name: str) -> NodeRow:
+        """A message id means its last node on the current branch, else its newest."""
+        rows = self.named(name) if isinstance(name, str) else []
+        if not rows:
+            raise NotFoundError(f"Session {self.session.id!r} has no message or node {name!r}.")
+        if len(rows) > 1:
+            path = self.path(self.session.leaf, rows[0].seq)
+            rows = [row for row in rows if path.holds(row.seq)] or rows
+        return rows[-1]
+
+    @property
+    def head_window(self) -> Window:
+        return Window(self.session.leaf, self.session.overlays)
+
+    def head(self) -> Contents:
+        return self.open(self.head_window, remember=True)
+
+    def move_head(self, window: Window, depth: int) -> None:
+        self.session.leaf, self.session.overlays = window
+        self.session.message_count = depth
+
+    def cached(self, ns: str) -> Contents:
+        return self._opened.get(ns) or self._windows.get(self.bodies.cache_key(ns)) or EMPTY
+
+    def remember(self, ns: str, contents: Contents) -> None:
+        if contents is self.cached(ns):
+            return
+        self._opened[ns] = contents
+        key = self.bodies.cache_key(ns)
+        size = 500 + sum([entry[0].size for entry in contents.entries])
+        self.tx.on_success.append(lambda: self._windows.put(key, contents, size))
+
+    def open(self, window: Window, ns: str = "", *, remember: bool = False) -> Contents:
+        """Read a window. What it shares with the namespace's last one is not read again."""
+        known = self.cached(ns)
+        if known.window == window:
+            return known
+        if window == EMPTY.window:
+            return EMPTY
+        leaf = known.leaf if window.leaf == known.leaf.seq else self.node(window.leaf)
+        near = known.entries or self.cached("").entries
+        contents = Contents(window, leaf, self.read(window.leaf, unpack(window.overlays), near))
+        if remember:
+            self.remember(ns, contents)
+        return contents
+
+    def read(self, leaf: int, overlays: list[Overlay], near: Sequence[Entry]) -> list[Entry]:
+        plain = {entry.seq: entry for entry in near if not entry.revision}
+        # Newest first: an entry, or the digest, node, parent and revision to make one from.
+        found: list[Entry | tuple[str, int, int, int]] = []
+        revised = [s[0] for o in overlays for s in o.shown if not isinstance(s, str) and s[1]]
+        revisions = {(s, n): body for s, n, body in nodes.revisions_of(self.tx, self.key, revised)}
+        for overlay in reversed([Overlay(0, 0, []), *overlays]):
+            while leaf > overlay.last:
+                if entry := plain.get(leaf):
+                    found.append(entry)
+                    leaf = entry.parent
+                else:
+                    row = self.node(leaf)
+                    found.append((row.body, leaf, row.parent, 0))
+                    leaf = row.parent
+            for shown in reversed(overlay.shown):
+                if isinstance(shown, str):
+                    found.append((shown, 0, 0, 0))
+                    continue
+                row = self.node(shown[0])
+                if shown[1] and shown not in revisions:
+                    raise MissingRowError(f"Row {(self.key, *shown)} of sm_revisions is missing.")
+                found.append((revisions.get(shown, row.body), row.seq, row.parent, shown[1]))
+            leaf = overlay.after
+        digests = [item[0] for item in found if not isinstance(item, Entry)]
+        bodies = self.bodies.load(digests, (entry.body for entry in near)) if digests else {}
+        return [
+            item if isinstance(item, Entry) else Entry(bodies[item[0]], *item[1:])
+            for item in reversed(found)
+        ]
+
+    def latest(self, leaf: int, stop: int = 0) -> list[Entry]:
+        """The path after `stop`, through `leaf`, each node in its latest revision."""
+        rows = list(self.walk(leaf, stop))[::-1]
+        revised = nodes.revisions_of(self.tx, self.key, (r.seq for r in rows if r.latest != r.body))
+        numbers = {(seq, body): number for seq, number, body in revised}
+        bodies = self.bodies.load(
+            (r.latest for r in rows), (e.body for e in self.cached("").entries)
+        )
+        return [
+            Entry(bodies[row.latest], row.seq, row.parent, numbers.get((row.seq, row.latest), 0))
+            for row in rows
+        ]

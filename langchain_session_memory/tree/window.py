@@ -1,0 +1,112 @@
+"""Windows: what a messages channel held, as a leaf and the overlays on the path to it."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from langchain_session_memory.errors import StorageError
+from langchain_session_memory.storage.codec import compress, decompress
+from langchain_session_memory.storage.nodes import ROOT, NodeRow
+from langchain_session_memory.tree.body import Body
+
+_VERSION = 1
+
+
+class Window(NamedTuple):
+    leaf: int
+    overlays: bytes
+
+
+class Overlay(NamedTuple):
+    """Shows the path after node `after`, through node `last`, as other messages."""
+
+    after: int
+    last: int
+    shown: list[str | tuple[int, int]]
+    """The digest of a body that is not a node, or a node and its revision number."""
+
+
+class Entry(NamedTuple):
+    """One message of a window. `seq` is 0 if it is not a node."""
+
+    body: Body
+    seq: int = 0
+    parent: int = 0
+    revision: int = 0
+
+
+class Contents(NamedTuple):
+    """A window, read."""
+
+    window: Window
+    leaf: NodeRow
+    entries: Sequence[Entry]
+
+    @classmethod
+    def of(cls, leaf: NodeRow, entries: Sequence[Entry]) -> "Contents":
+        return cls(Window(leaf.seq, pack(overlays_of(leaf.seq, entries))), leaf, entries)
+
+
+EMPTY = Contents(Window(0, b""), ROOT, ())
+
+
+def overlays_of(leaf: int, entries: Iterable[Entry]) -> list[Overlay]:
+    """The overlays that turn the path to `leaf` into these entries. No two are adjacent."""
+    overlays = []
+    previous = 0
+    shown: list[str | tuple[int, int]] = []
+    for body, seq, parent, revision in entries:
+        if seq <= previous or revision:
+            shown.append((seq, revision) if seq else body.digest)
+            continue
+        if shown or parent != previous:
+            overlays.append(Overlay(previous, parent, shown))
+            shown = []
+        previous = seq
+    if shown or previous != leaf:
+        overlays.append(Overlay(previous, leaf, shown))
+    return overlays
+
+
+def pack(overlays: list[Overlay]) -> bytes:
+    # Nodes are written as differences, so that a graph that revises every answer compresses well.
+    if not overlays:
+        return b""
+    packed: list[object] = [_VERSION]
+    position = 0
+    for after, last, shown in overlays:
+        items: list[object] = []
+        previous = after
+        for item in shown:
+            if isinstance(item, str):
+                items.append(item)
+            else:
+                items.append([item[0] - previous, item[1]])
+                previous = item[0]
+        packed.append([after - position, last - after, *items])
+        position = last
+    return compress(json.dumps(packed, separators=(",", ":")).encode())
+
+
+def unpack(data: bytes) -> list[Overlay]:
+    if not data:
+        return []
+    try:
+        version, *packed = json.loads(decompress(data))
+        if version != _VERSION:
+            raise ValueError(f"unknown version {version}")
+    except Exception as error:
+        raise StorageError(f"Cannot decode the overlays {data[:40]!r}: {error!r}.") from error
+    overlays = []
+    position = 0
+    for gap, width, *items in packed:
+        after = previous = position + gap
+        shown: list[str | tuple[int, int]] = []
+        for item in items:
+            if not isinstance(item, str):
+                previous += item[0]
+                item = (previous, item[1])
+            shown.append(item)
+        position = after + width
+        overlays.append(Overlay(after, position, shown))
+    return overlays
