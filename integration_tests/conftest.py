@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from integration_tests.servers import Minio, NotInstalledError, PgBouncer, Postgres
+from langchain_session_memory import SessionMemory
 
 
 def running(server):
@@ -71,10 +72,8 @@ def data_dir():
 @pytest.fixture
 def open_memory(url):
     """Opens the test's database; calling it again stands for a restart or a second process."""
-    from langchain_session_memory import SessionMemory
-
     with ExitStack() as opened:
-        yield lambda **kwargs: opened.enter_context(closing(SessionMemory(url, **kwargs)))
+        yield lambda **kwargs: opened.enter_context(SessionMemory(url, **kwargs))
 
 
 @pytest.fixture

@@ -1,3 +1,74 @@
 """Conversation memory for LangChain and LangGraph agents."""
 
+from langchain_session_memory.compaction.settings import Compaction, Truncation
+from langchain_session_memory.compaction.summary import Summary
+from langchain_session_memory.compaction.truncation import truncate_older_messages
+from langchain_session_memory.context.blocks import (
+    Block,
+    ContextProvider,
+    DatabaseSearch,
+    DatabaseSkills,
+    SearchProvider,
+    SkillProvider,
+    WritableProvider,
+)
+from langchain_session_memory.context.providers.directory import DirectorySkills
+from langchain_session_memory.context.providers.s3 import S3Skills, S3Text
+from langchain_session_memory.context.providers.vector_store import VectorStoreSearch
+from langchain_session_memory.context.revisions import BlockRevision
+from langchain_session_memory.errors import (
+    CompactionError,
+    InvalidInputError,
+    MissingExtraError,
+    NoCheckpointError,
+    NotFoundError,
+    OwnershipError,
+    ProviderError,
+    RefusedError,
+    SearchUnavailableError,
+    SessionBusyError,
+    SessionMemoryError,
+    StorageError,
+)
 from langchain_session_memory.memory import SessionMemory
+from langchain_session_memory.search.messages import Hit
+from langchain_session_memory.session.records import Node, SessionInfo
+from langchain_session_memory.session.session import Session
+from langchain_session_memory.tree.messages import is_summary
+
+__all__ = [
+    "Block",
+    "BlockRevision",
+    "Compaction",
+    "CompactionError",
+    "ContextProvider",
+    "DatabaseSearch",
+    "DatabaseSkills",
+    "DirectorySkills",
+    "Hit",
+    "InvalidInputError",
+    "MissingExtraError",
+    "NoCheckpointError",
+    "Node",
+    "NotFoundError",
+    "OwnershipError",
+    "ProviderError",
+    "RefusedError",
+    "S3Skills",
+    "S3Text",
+    "SearchProvider",
+    "SearchUnavailableError",
+    "Session",
+    "SessionBusyError",
+    "SessionInfo",
+    "SessionMemory",
+    "SessionMemoryError",
+    "SkillProvider",
+    "StorageError",
+    "Summary",
+    "Truncation",
+    "VectorStoreSearch",
+    "WritableProvider",
+    "is_summary",
+    "truncate_older_messages",
+]

@@ -1,26 +1,192 @@
+"""`SessionMemory`: the wiring of all the parts."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Self
+
+from langchain.agents.middleware import AgentMiddleware
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import Runnable
+from langchain_core.tools import StructuredTool
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.serde.base import SerializerProtocol, maybe_add_typed_methods
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
+from langchain_session_memory.adapters import runnables
 from langchain_session_memory.adapters.checkpointer import SessionCheckpointer
+from langchain_session_memory.adapters.middleware import CompactingMiddleware, SessionMiddleware
+from langchain_session_memory.checkpoints import deleting, indexing, retention
+from langchain_session_memory.checkpoints.searching import search_sessions
 from langchain_session_memory.checkpoints.store import Store
+from langchain_session_memory.compaction.settings import Compaction, Truncation
+from langchain_session_memory.context.blocks import Block
+from langchain_session_memory.context.frozen import Refresh
+from langchain_session_memory.context.recall import Recall
+from langchain_session_memory.ids import Id, check_count, check_id, check_user
+from langchain_session_memory.search.messages import Hit
+from langchain_session_memory.session.parts import Parts
+from langchain_session_memory.session.records import SessionInfo, newest_sessions
+from langchain_session_memory.session.session import Session
 from langchain_session_memory.storage.database import Database
+from langchain_session_memory.storage.engine import Location
+from langchain_session_memory.storage.sessions import Owner
+from langchain_session_memory.threads import in_worker, twin
+
+if TYPE_CHECKING:
+    from langchain_core.chat_history import BaseChatMessageHistory
+
+_TRUNCATION = Truncation()
+
+
+def _owner(user_id: Id | EllipsisType | None) -> Owner:
+    return ... if user_id is ... else check_user(user_id)
 
 
 class SessionMemory:
-    def __init__(self, database, *, serde=None, schema=None):
+    """Conversation memory in one SQL database. Tables are made on first use.
+
+    One object serves any number of sessions, threads and event loops.
+
+    Args:
+        database: A file path, a SQLite or PostgreSQL URL, or a SQLAlchemy `Engine`.
+        blocks: The sections of the system prompt, in order.
+        compaction: When and how to summarise. None never does.
+        truncation: How to shorten old messages in the view. None never does.
+        recall: What `search_history` and `read_message` reach. None leaves them out.
+        token_counter: From text to a count. The default is tiktoken's `o200k_base`.
+        serde: The serializer of all stored text. An encrypting one turns search off.
+        schema: The PostgreSQL schema for the tables.
+        messages_key: The channel of the graph's state that holds the conversation.
+        max_message_bytes: A larger message or channel value is refused.
+        cache_bytes: The bound on decoded messages that this object keeps in memory.
+        provider_timeout: The seconds that a call to a block's provider may take.
+    """
+
+    def __init__(
+        self,
+        database: Location = "session_memory.db",
+        *,
+        blocks: Iterable[Block] = (),
+        compaction: Compaction | None = None,
+        truncation: Truncation | None = _TRUNCATION,
+        recall: Recall | None = "session",
+        token_counter: Callable[[str], int] | None = None,
+        serde: SerializerProtocol | None = None,
+        schema: str | None = None,
+        messages_key: str = "messages",
+        max_message_bytes: int = 64 * 2**20,
+        cache_bytes: int = 128 * 2**20,
+        provider_timeout: float = 20,
+    ) -> None:
+        check_count(max_message_bytes, "max_message_bytes")
+        check_count(cache_bytes, "cache_bytes", 0)
         self._store = Store(
             Database(database, schema),
-            serde or JsonPlusSerializer(),
-            messages_key="messages",
-            max_message_bytes=64 << 20,
-            cache_bytes=128 << 20,
+            maybe_add_typed_methods(serde or JsonPlusSerializer()),
+            messages_key=check_id(messages_key, "messages_key"),
+            max_message_bytes=max_message_bytes,
+            cache_bytes=cache_bytes,
         )
-        self.checkpointer = SessionCheckpointer(self._store)
+        self._parts = Parts(
+            self._store,
+            self.session,
+            blocks=blocks,
+            compaction=compaction,
+            truncation=truncation,
+            recall=recall,
+            token_counter=token_counter,
+            provider_timeout=provider_timeout,
+        )
+        self.checkpointer: BaseCheckpointSaver[str] = SessionCheckpointer(self._store)
+        """The LangGraph checkpointer, for sync and async graphs alike."""
 
-    def close(self):
+    def session(self, session_id: Id, user_id: Id | None = None) -> Session:
+        """A handle on the session with this thread id. Nothing is stored until a write."""
+        return Session(self._parts, session_id, user_id)
+
+    def chat_history(self, session_id: Id, user_id: Id | None = None) -> "BaseChatMessageHistory":
+        """The session as a chat history. Its `messages` are the session's `history()`."""
+        from langchain_session_memory.adapters.chat_history import SessionChatHistory
+
+        return SessionChatHistory(self.session(session_id, user_id))
+
+    def middleware(self, *, refresh: Refresh = "compaction") -> AgentMiddleware[Any, Any]:
+        """For `create_agent`: the prompt, the tools, the view and compaction in one.
+
+        `refresh` says when the frozen prompt is rendered again.
+        """
+        kind = CompactingMiddleware if self._parts.compactor else SessionMiddleware
+        return kind(self._parts, refresh)
+
+    def tools(self) -> list[StructuredTool]:
+        """The tools that the blocks and `recall` need. They find their session in the config."""
+        return self._parts.tools(self._parts.catalog.declared())
+
+    def prompt(self, *, refresh: Refresh = "compaction") -> Runnable[Any, list[BaseMessage]]:
+        """From a state or a message list to the system message and the view. Compacts if due."""
+        return runnables.prompt(self._parts, refresh)
+
+    def compaction_node(self) -> Runnable[Any, dict[str, Any] | None]:
+        """A node for between turns. It compacts if due, and folds the summary into the state."""
+        return runnables.compaction_node(self._parts)
+
+    def sessions(
+        self,
+        *,
+        user_id: Id | EllipsisType | None = ...,
+        limit: int = 50,
+        before: SessionInfo | Id | datetime | None = None,
+    ) -> list[SessionInfo]:
+        """The sessions that changed last. For the next page, pass the last one as `before`.
+
+        Without `user_id` they are everyone's; None means those with no owner.
+        """
+        return newest_sessions(self._store, _owner(user_id), limit, before)
+
+    def search(
+        self, query: str, *, user_id: Id | EllipsisType | None = ..., limit: int = 10
+    ) -> list[Hit]:
+        """The best matches in many sessions, chosen by `user_id` as in `sessions`."""
+        store, owner = self._store, _owner(user_id)
+        return store.database.read(lambda tx: search_sessions(store, tx, owner, query, limit))
+
+    def delete_user(self, user_id: Id) -> None:
+        """Destroy the user's sessions and user-scoped blocks."""
+        deleting.delete_user(self._store, check_id(user_id, "user id"))
+
+    def prune_checkpoints(self, *, keep: int = 1, dry_run: bool = False) -> int:
+        """Drop all but each session's newest checkpoints, and count them. Messages stay."""
+        return retention.prune_checkpoints(self._store, keep, dry_run)
+
+    def prune_sessions(self, idle_for: timedelta, *, dry_run: bool = False) -> list[str]:
+        """Destroy the sessions whose messages have not changed for so long. Returns their ids."""
+        return retention.prune_sessions(self._store, idle_for, dry_run)
+
+    def reindex(self) -> int:
+        """Build the search index anew, while agents go on. Returns the number of sessions."""
+        return indexing.reindex(self._store)
+
+    def close(self) -> None:
+        """Close the connections. An `Engine` that was passed in stays as it is."""
         self._store.database.close()
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *a):
+    def __exit__(self, *_: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await in_worker(self.close)
+
+    asessions = twin(sessions)
+    asearch = twin(search)
+    adelete_user = twin(delete_user)
+    aprune_checkpoints = twin(prune_checkpoints)
+    aprune_sessions = twin(prune_sessions)
+    areindex = twin(reindex)
+    aclose = twin(close)

@@ -33,6 +33,7 @@ def delete_user(store: Store, user_id: str) -> None:
     for session_id in store.database.read(lambda tx: sessions.ids(tx, user_id)):
         store.write_existing(session_id, delete_session, user_id)
     store.transaction(None, lambda tx, indexer: _delete_blocks(tx, indexer, "user", user_id))
+    store.database.empty_log()
 
 
 def _delete_blocks(tx: Transaction, indexer: Indexer, scope: str, owner: str) -> None:

@@ -17,11 +17,11 @@ from langchain_session_memory.checkpoints.values import Packed, skeleton_of, slo
 from langchain_session_memory.errors import NotFoundError
 from langchain_session_memory.ids import storable
 from langchain_session_memory.search.index import MESSAGES
-from langchain_session_memory.search.messages import ERASED
 from langchain_session_memory.storage import blobs, checkpoints, nodes, summaries
 from langchain_session_memory.storage.blobs import BlobRow, BodyLabel
 from langchain_session_memory.tree.body import Body, with_content
 from langchain_session_memory.tree.messages import (
+    ERASED,
     OTHER,
     SUMMARY,
     SUMMARY_KEY,

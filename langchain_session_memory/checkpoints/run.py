@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
 from langchain_session_memory.checkpoints.saving import Address, contents_of
@@ -11,9 +13,12 @@ from langchain_session_memory.checkpoints.store import Store
 from langchain_session_memory.checkpoints.updates import save_update
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.ids import check_id, check_user
+from langchain_session_memory.storage import summaries
+from langchain_session_memory.tree.folding import folded
+from langchain_session_memory.tree.messages import SUMMARY, SummaryMark, mark_of
 from langchain_session_memory.tree.recorder import Mode, Recorder
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import Contents
+from langchain_session_memory.tree.window import Contents, Entry
 
 _RUNTIME, _CHECKPOINTER = "__pregel_runtime", "__pregel_checkpointer"
 
@@ -29,6 +34,40 @@ def user_of(config: RunnableConfig) -> str | None:
     if user is None:
         user = field_of(getattr(configurable.get(_RUNTIME), "context", None), "user_id")
     return None if user is None or user == "" else check_user(str(user))
+
+
+class Tip(NamedTuple):
+    """How far a conversation had got: its newest node, and a message that may have had none."""
+
+    node: int
+    message_id: str | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The messages at hand, with the stored summary applied. Each has the entry at its place."""
+
+    messages: Sequence[BaseMessage]
+    entries: Sequence[Entry]
+    leaf: int
+    summary: tuple[int, SummaryMark] | None
+    """The place and the mark of the summary."""
+    folds: bool
+    """Whether applying the summary changed the list."""
+    epoch: int
+    owner: str | None
+
+    @cached_property
+    def ids(self) -> set[str | None]:
+        return {message.id for message in self.messages}
+
+    def count_through(self, tip: Tip) -> int:
+        """How many of the messages were there at the tip."""
+        for index in reversed(range(len(self.entries))):
+            body, seq, _, _ = self.entries[index]
+            if 0 < seq <= tip.node or (tip.message_id and body.id == tip.message_id):
+                return index + 1
+        return 0
 
 
 @dataclass(frozen=True)
@@ -61,21 +100,41 @@ class Run:
         foreign = info is not None and not ours
         return cls(check_id(session_id, "thread_id"), user_id, address, foreign)
 
-    def locate(self, tree: Tree, messages: Sequence[Any]) -> Contents:
-        """The messages at hand, each with its node if it has one. Nothing is written."""
-        return Recorder(tree, Mode.DRY).record(self._base(tree), messages)
+    def read(self, store: Store, messages: Sequence[BaseMessage] | None) -> Reading:
+        """Place the messages in the tree, or with None read the head. Nothing is written."""
+        return store.read(self.session_id, lambda tree: self.locate(tree, messages), self.user_id)
 
-    def record(self, tree: Tree, messages_key: str, messages: Sequence[Any]) -> Contents:
+    def locate(self, tree: Tree, messages: Sequence[BaseMessage] | None) -> Reading:
+        if messages is None:
+            contents = tree.head()
+        else:
+            contents = Recorder(tree, Mode.DRY).record(self._base(tree), messages)
+        entries = folded(tree, contents)
+        folds = entries is not contents.entries
+        if messages is None or folds:
+            given = dict(zip(map(id, contents.entries), messages or (), strict=False))
+            entries = [entry for entry in entries if entry.body.is_message or id(entry) in given]
+            messages = [given.get(id(entry)) or entry.body.message() for entry in entries]
+        session = tree.session
+        summary = _summary_among(tree, entries)
+        owner = self.user_id or session.user_id
+        return Reading(messages, entries, contents.leaf.seq, summary, folds, session.epoch, owner)
+
+    def record(self, store: Store, messages: Sequence[BaseMessage]) -> None:
         """Give every message at hand a node.
 
         Our checkpointer or chat history will adopt the nodes. With neither, the head moves now.
         """
-        if self.address.ns or not self.foreign:
-            return Recorder(tree, Mode.HIDDEN).record(self._base(tree), messages)
-        contents = Recorder(tree).record(tree.head(), messages)
-        if contents.window != tree.head_window:
-            save_update(tree, messages_key, contents, keep_tasks=False)
-        return contents
+
+        def work(tree: Tree) -> None:
+            if self.address.ns or not self.foreign:
+                Recorder(tree, Mode.HIDDEN).record(self._base(tree), messages)
+                return
+            contents = Recorder(tree).record(tree.head(), messages)
+            if contents.window != tree.head_window:
+                save_update(tree, store.messages_key, contents, keep_tasks=False)
+
+        store.write(self.session_id, work, self.user_id)
 
     def _base(self, tree: Tree) -> Contents:
         stored = contents_of(tree, self.address) if self.address.id else None
@@ -83,3 +142,13 @@ class Run:
             return stored
         near = tree.cached(self.address.ns)
         return near if self.address.ns and near.entries else tree.head()
+
+
+def _summary_among(tree: Tree, entries: Sequence[Entry]) -> tuple[int, SummaryMark] | None:
+    for index in reversed(range(len(entries))):
+        body = entries[index][0]
+        if body.role == SUMMARY and (mark := mark_of(body.value)):
+            rows = summaries.ending_between(tree.tx, tree.key, mark.last, mark.last)
+            if any(row.body == body.digest for row in rows):
+                return index, mark
+    return None

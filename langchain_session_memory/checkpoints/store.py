@@ -7,14 +7,14 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langchain_session_memory.search.index import MESSAGES
 from langchain_session_memory.search.indexer import Indexer, write_with_index
-from langchain_session_memory.search.messages import ERASED, searchable_text
+from langchain_session_memory.search.messages import searchable_text
 from langchain_session_memory.storage import sessions
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.sessions import SessionRow
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree.cache import Cache
-from langchain_session_memory.tree.messages import content_text
+from langchain_session_memory.tree.messages import ERASED, content_text
 from langchain_session_memory.tree.tree import Caches, Tree
 
 T = TypeVar("T")

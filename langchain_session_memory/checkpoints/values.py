@@ -84,7 +84,7 @@ class Packer:
             names = (name for name in ("arg", "value", "update") if hasattr(value, name))
         elif isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
             # A state object. Its class may validate it, so it only ever loses a list's items.
-            field = getattr(value, self._messages_key, None)
+            field = getattr(value, "__dict__", {}).get(self._messages_key)
             names = [self._messages_key] if isinstance(field, list) else []
         for name in names:
             count = len(self._slots)
@@ -165,7 +165,7 @@ def unpack(
                 parent = _get(parent, step)
             if not isinstance(references, str):
                 _get(parent, last).extend(messages(references))
-            elif isinstance(parent, list | dict):
+            elif type(parent) in (list, dict):
                 parent[last] = read(bodies[references])
             else:
                 object.__setattr__(parent, str(last), read(bodies[references]))

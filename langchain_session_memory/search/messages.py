@@ -11,12 +11,11 @@ from langchain_session_memory.search.query import Query
 from langchain_session_memory.search.ranking import Ranked
 from langchain_session_memory.storage import nodes
 from langchain_session_memory.tree.body import Body
-from langchain_session_memory.tree.messages import calls_of, content_text
+from langchain_session_memory.tree.messages import ERASED, calls_of, content_text
 from langchain_session_memory.tree.tree import Path, Tree
 
 RECALL_TOOLS = ("search_history", "read_message")
 """Their calls and results only repeat other messages, so they are not indexed."""
-ERASED = "[erased]"
 _PHRASE_CHECKS = 200
 
 

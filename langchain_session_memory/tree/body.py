@@ -39,6 +39,10 @@ class Body(Snapshot):
         return self.role not in (SUMMARY, OTHER)
 
     @property
+    def is_message(self) -> bool:
+        return self.role != OTHER
+
+    @property
     def has_own_id(self) -> bool:
         return self.id is not None and not self.id.startswith(DERIVED_ID)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from langchain_session_memory.storage import summaries
 from langchain_session_memory.storage.nodes import NodeRow
 from langchain_session_memory.storage.summaries import SummaryRow
-from langchain_session_memory.tree.messages import SUMMARY, mark_of
+from langchain_session_memory.tree.messages import ERASED, SUMMARY, mark_of
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import Contents, Entry
 
@@ -41,13 +41,19 @@ def folded(tree: Tree, contents: Contents) -> Sequence[Entry]:
     current = next((row for row in rows if mark and row.body == entries[index].body.digest), None)
     if current and rows == [current]:
         return entries
-    rows = on_branch(tree, leaf, rows)
+    if mark and not current:
+        # It was erased, or pasted in from another session, so its numbers mean nothing here.
+        rows = summaries.ending_between(tree.tx, tree.key, 0, leaf)
+    oldest = min((entry.seq for entry in entries if entry.seq), default=0)
+    rows = on_branch(tree, leaf, [row for row in rows if row == current or row.last >= oldest])
+    erased = mark and not current and entries[index].body.value.content == ERASED
+    rows = [row for row in rows if not (mark and erased and row.last < mark.last)]
     if rows and (row := _widest(rows)) != current:
         covered = [i for i, entry in enumerate(entries) if row.first <= entry.seq <= row.last]
-        covered += [i for i, other in ours if other.last <= row.last]
+        covered += [i for i, other in ours if other.last <= row.last and (current or erased)]
         if covered:
             return [*entries[: min(covered)], *_shown(tree, row), *entries[max(covered) + 1 :]]
-    if mark and not current and tree.session.erased and tree.path(leaf, mark.last).holds(mark.last):
+    if mark and erased and tree.path(leaf, mark.last).holds(mark.last):
         # Its summary was erased, so the range is shown again until it is summarised anew.
         unfolded = branch(tree, tree.node(mark.last)).entries
         start = next(i for i, entry in enumerate(unfolded) if not 0 < entry.seq < mark.first)

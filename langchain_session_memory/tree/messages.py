@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from langchain_core.messages import (
@@ -15,6 +16,7 @@ from langchain_core.messages import (
     convert_to_messages,
 )
 
+ERASED = "[erased]"
 SUMMARY_KEY = "session_memory_summary"
 SUMMARY, OTHER = "summary", "other"
 """The roles that are never nodes: a summary, ours or LangChain's, and what is not a message."""
@@ -75,7 +77,17 @@ def role_of(message: BaseMessage | None) -> str:
         return SUMMARY
     if isinstance(message, ChatMessage) and message.role in ("user", "human"):
         return "human"
-    return next((role for kind, role in _ROLES if isinstance(message, kind)), "chat")
+    return kind_of(message)
+
+
+def kind_of(message: BaseMessage) -> str:
+    """The role of the message's class. `isinstance` is slow on pydantic models."""
+    return _class_role(type(message))
+
+
+@lru_cache(maxsize=256)
+def _class_role(cls: type) -> str:
+    return next((role for kind, role in _ROLES if issubclass(cls, kind)), "chat")
 
 
 def to_json(value: Any) -> str:
@@ -107,9 +119,10 @@ def content_text(content: Any) -> str:
 
 def calls_of(message: BaseMessage) -> list[Any]:
     """The tool calls that need a result. Providers are sent the invalid ones too."""
-    if not isinstance(message, AIMessage):
+    if kind_of(message) != "ai":
         return []
-    return [*message.tool_calls, *message.invalid_tool_calls]
+    fields = message.__dict__
+    return [*fields["tool_calls"], *fields["invalid_tool_calls"]]
 
 
 def full_text(message: BaseMessage) -> str:

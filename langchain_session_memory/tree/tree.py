@@ -110,13 +110,13 @@ class Tree:
             return []
         return [row for row in nodes.get(self.tx, self.key, [int(seq)]) if not row.hidden]
 
-    def find(self, name: str) -> NodeRow:
-        """A message id means its last node on the current branch, else its newest."""
+    def find(self, name: str, leaf: int | None = None) -> NodeRow:
+        """A message id means its last node on the branch of `leaf` or the head, else its newest."""
         rows = self.named(name) if isinstance(name, str) else []
         if not rows:
             raise NotFoundError(f"Session {self.session.id!r} has no message or node {name!r}.")
         if len(rows) > 1:
-            path = self.path(self.session.leaf, rows[0].seq)
+            path = self.path(self.session.leaf if leaf is None else leaf, rows[0].seq)
             rows = [row for row in rows if path.holds(row.seq)] or rows
         return rows[-1]
 

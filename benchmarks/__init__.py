@@ -1,0 +1,1 @@
+"""Measurements. `python -m benchmarks` runs them; docs/performance.md has the results."""

@@ -1,0 +1,75 @@
+"""The prompt and the compaction node, for hand-built graphs and chains."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from langchain_core.messages import BaseMessage
+from langchain_core.prompt_values import PromptValue
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
+from langgraph.types import Overwrite
+
+from langchain_session_memory.adapters.request import Request, check_refresh
+from langchain_session_memory.checkpoints.run import Run
+from langchain_session_memory.context.calls import messages_in
+from langchain_session_memory.context.frozen import Refresh
+from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.session.parts import Parts
+from langchain_session_memory.threads import in_worker
+
+T = TypeVar("T")
+
+
+def prompt(parts: Parts, refresh: Refresh) -> Runnable[Any, list[BaseMessage]]:
+    check_refresh(refresh)
+    # It cannot see the tools that the model is bound to, but ours are likely among them.
+    tools = parts.tools(parts.catalog.declared())
+
+    def build(state: Any, config: RunnableConfig) -> list[BaseMessage]:
+        run, messages = Run.of(config, parts.store), _messages(parts, state)
+        system, view = Request(parts, run, messages, refresh, tools=tools).assembled()
+        return [system, *view] if system else view
+
+    return _runnable(build, "session_prompt")
+
+
+def compaction_node(parts: Parts) -> Runnable[Any, dict[str, Any] | None]:
+    if not parts.compactor:
+        raise InvalidInputError(
+            "compaction_node() needs SessionMemory(compaction=Compaction(...))."
+        )
+    return _runnable(lambda state, config: fold(parts, state, config), "compaction")
+
+
+def fold(parts: Parts, state: Any, config: RunnableConfig) -> dict[str, Any] | None:
+    """Compact if due, and give the update that puts the summary into the graph's state."""
+    store, run, messages = parts.store, Run.of(config, parts.store), _messages(parts, state)
+    reading = run.read(store, messages)
+    if parts.compactor and parts.compactor.if_due(run, messages, parts.draft(reading)):
+        reading = run.read(store, messages)
+    # A subgraph hands its list back to its parent, which would take the summary for a new message.
+    if not reading.folds or run.address.ns:
+        return None
+    if run.foreign:
+        run.record(store, messages)
+    # Unlike a list of messages, an Overwrite is not streamed, and it suits any reducer.
+    return {store.messages_key: Overwrite(list(reading.messages))}
+
+
+def _messages(parts: Parts, state: Any) -> list[BaseMessage]:
+    if isinstance(state, PromptValue):
+        return state.to_messages()
+    key = parts.store.messages_key
+    messages = messages_in([state] if isinstance(state, str | BaseMessage) else state, key)
+    if messages is None:
+        raise InvalidInputError(
+            f"Expected a list of messages, or a state with {key!r}, not {state!r:.80}. "
+            "For another key, pass SessionMemory(messages_key=...)."
+        )
+    return messages
+
+
+def _runnable(function: Callable[[Any, RunnableConfig], T], name: str) -> Runnable[Any, T]:
+    async def twin(state: Any, config: RunnableConfig) -> T:
+        return await in_worker(lambda: function(state, config))
+
+    return RunnableLambda(function, twin, name=name)

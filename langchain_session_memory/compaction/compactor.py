@@ -1,0 +1,135 @@
+"""One compaction, from the decision to the stored summary. No lock is held while a model runs."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from langchain_core.messages import BaseMessage
+
+from langchain_session_memory.checkpoints.run import Reading, Run
+from langchain_session_memory.checkpoints.store import Store
+from langchain_session_memory.compaction import summary as stored
+from langchain_session_memory.compaction.ranges import Range, choose, saves_enough, tail_budget
+from langchain_session_memory.compaction.reporting import Backoff, report, report_failure
+from langchain_session_memory.compaction.settings import Compaction
+from langchain_session_memory.compaction.summarising import summarise
+from langchain_session_memory.compaction.summary import Summary
+from langchain_session_memory.compaction.tokens import Tokens
+from langchain_session_memory.compaction.view import Draft
+from langchain_session_memory.errors import CompactionError
+from langchain_session_memory.tree.messages import SummaryMark
+from langchain_session_memory.tree.tree import Tree
+
+Messages = Sequence[BaseMessage] | None
+"""The messages at hand. None stands for the head."""
+
+
+class Compactor:
+    def __init__(
+        self, store: Store, settings: Compaction, tokens: Tokens, draft: Callable[[Reading], Draft]
+    ) -> None:
+        self._store = store
+        self._settings = settings
+        self._tokens = tokens
+        self._draft = draft
+        self._backoff = Backoff()
+
+    def if_due(self, run: Run, messages: Messages, view: Draft, overhead: int = 0) -> bool:
+        """Whether it tried. `overhead` is what the request holds beside the view."""
+        settings, total = self._settings, view.tokens + overhead
+        if total <= settings.after_tokens:
+            return False
+        chosen = choose(view, settings, tail_budget(settings))
+        if not chosen or not saves_enough(chosen, total, settings):
+            return False
+        if self._backoff.skips(run.session_id):
+            return False
+        with suppress(CompactionError):
+            self.compact(run, messages, overhead=overhead)
+        return True
+
+    def after_overflow(self, run: Run, messages: Messages, view: Draft, overhead: int) -> None:
+        """The model's limit is lower than the settings assume, so the tail is smaller too."""
+        tail = min(tail_budget(self._settings), view.tokens // 5)
+        with suppress(CompactionError):
+            self.compact(run, messages, overhead=overhead, tail_tokens=tail)
+
+    def compact(
+        self,
+        run: Run,
+        messages: Messages,
+        instructions: str | None = None,
+        *,
+        overhead: int = 0,
+        tail_tokens: int | None = None,
+    ) -> Summary | None:
+        """None if all the messages are protected. A failure is reported, and then raised."""
+        settings, store = self._settings, self._store
+        if messages is not None:
+            run.record(store, messages)
+        view = self._draft(run.read(store, messages))
+        chosen = choose(
+            view, settings, tail_budget(settings) if tail_tokens is None else tail_tokens
+        )
+        mark = chosen and _mark(view, chosen)
+        if not chosen or not mark:
+            return None
+
+        before = view.tokens + overhead
+        report("start", run.session_id, tokens_before=before, messages=chosen.stop - chosen.start)
+        try:
+            summary = self._summarise(run, view, chosen, mark, instructions)
+        except Exception as error:
+            self._backoff.failed(run.session_id)
+            report_failure(settings, run.session_id, error, before)
+            if isinstance(error, CompactionError):
+                raise
+            raise CompactionError(f"No summary was stored: {error!r}") from error
+        self._backoff.succeeded(run.session_id)
+        after = self._draft(run.read(store, messages)).tokens + overhead
+        report("end", run.session_id, tokens_before=before, tokens_after=after)
+        return summary
+
+    def _summarise(
+        self, run: Run, view: Draft, chosen: Range, mark: SummaryMark, instructions: str | None
+    ) -> Summary:
+        # From the tree, since a run that began before an erasure still holds the text.
+        messages = [entry.body.message() for entry in view.reading.entries]
+        for load in view.loads:
+            # A skill can be loaded again, so its text would only crowd out what cannot.
+            messages[load.result] = messages[load.result].model_copy(update={"content": "Loaded."})
+        messages = messages[chosen.start : chosen.stop]
+        previous = stored.text_of(messages.pop(0)) if view.reading.summary else ""
+        text = summarise(self._settings, self._tokens, messages, previous, instructions)
+
+        def save(tree: Tree) -> Summary | None:
+            if tree.session.epoch != view.reading.epoch:
+                return None
+            return stored.save(tree, text, replace(mark, newest=tree.session.last_node))
+
+        summary = self._store.write_existing(run.session_id, save, run.user_id)
+        if summary is None:
+            raise CompactionError("Messages were erased or cleared while they were summarised.")
+        return summary
+
+
+def _mark(view: Draft, chosen: Range) -> SummaryMark | None:
+    """The range as nodes. In a list that the graph reordered, it may hold fewer, or none."""
+    seqs = [entry.seq for entry in view.reading.entries]
+    low = max(seqs[: chosen.start], default=0)
+    high = min(filter(None, seqs[chosen.stop :]), default=view.reading.leaf + 1)
+    inside = [seq for seq in seqs[chosen.start : chosen.stop] if low < seq < high]
+    if not inside:
+        return None
+    first, last, skills = min(inside), max(inside), []
+    if summary := view.reading.summary:
+        previous = summary[1]
+        if last <= previous.last:
+            return None
+        first, skills = previous.first, list(previous.skills)
+    for block, key, result, unloaded in view.loads:
+        skills = [skill for skill in skills if skill != [block, key] or result < chosen.start]
+        if chosen.start <= result < chosen.stop and unloaded is None:
+            skills.append([block, key])
+    pinned = 0 if chosen.pinned is None else seqs[chosen.pinned]
+    return SummaryMark(first, last, pinned if pinned in inside else 0, 0, skills)

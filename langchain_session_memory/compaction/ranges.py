@@ -1,0 +1,80 @@
+"""Choosing the range to summarise."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+from langchain_session_memory.compaction.settings import Compaction
+from langchain_session_memory.compaction.view import Draft
+from langchain_session_memory.tree.messages import SUMMARY
+
+
+class Range(NamedTuple):
+    """Places in a view."""
+
+    start: int
+    stop: int
+    pinned: int | None
+    """The latest human message, if it is inside. It stays verbatim."""
+    fresh_tokens: int
+    """What the range costs now, without the previous summary and the pinned message."""
+
+
+def tail_budget(settings: Compaction) -> int:
+    """A tail as large as the threshold would leave nothing to summarise."""
+    if settings.tail_tokens < settings.after_tokens:
+        return settings.tail_tokens
+    return settings.after_tokens // 5
+
+
+def choose(view: Draft, settings: Compaction, tail_tokens: int) -> Range | None:
+    roles = [entry.body.role for entry in view.reading.entries]
+    cuts = _cuts(view)
+    if summary := view.reading.summary:
+        start = summary[0]
+    else:
+        systems = next((i for i, role in enumerate(roles) if role != "system"), len(roles))
+        start = next(
+            (cut for cut in cuts if cut >= max(settings.protect_head, systems)), len(roles)
+        )
+
+    # After the cut the tail is shown whole again, until it makes a truncation batch of its own.
+    before = [0, *accumulate(view.shown.full_tokens)]
+    allowed = [cut for cut in cuts if len(roles) - cut >= settings.min_tail_messages]
+    fitting = (cut for cut in allowed if before[-1] - before[cut] <= tail_tokens)
+    stop = next(fitting, allowed[-1] if allowed else 0)
+
+    human = next((i for i in reversed(range(len(roles))) if roles[i] == "human"), -1)
+    if human == stop - 1:
+        stop -= 1
+    pinned = human if start <= human < stop else None
+    covered = summary[1].last if summary else 0
+    fresh = [
+        index
+        for index in range(start, stop)
+        if roles[index] != SUMMARY
+        and index != pinned
+        and not (summary and index == start + 1 and 0 < view.reading.entries[index].seq <= covered)
+    ]
+    if not fresh:
+        return None
+    return Range(start, stop, pinned, sum(view.shown.tokens[index] for index in fresh))
+
+
+def saves_enough(chosen: Range, total: int, settings: Compaction) -> bool:
+    """When the protected part alone nears the threshold, not every step is worth a summary."""
+    if total - chosen.fresh_tokens >= settings.after_tokens:
+        return chosen.fresh_tokens >= total // 4
+    return chosen.fresh_tokens >= settings.after_tokens // 10
+
+
+def _cuts(view: Draft) -> list[int]:
+    """The places before which the list can be cut without parting a call from its result."""
+    count = len(view.reading.entries)
+    inside: set[int] = set()
+    spoken = (i for i in reversed(range(count)) if view.reading.entries[i].body.role != "tool")
+    latest = next(spoken, 0)
+    for _, asked, answered in view.pairs:
+        # The last message's calls may be running now.
+        running = count if asked == latest else asked
+        inside.update(range(asked + 1, (running if answered is None else answered) + 1))
+    return [cut for cut in range(count + 1) if cut not in inside]

@@ -1,0 +1,1 @@
+"""One conversation, as a program uses it."""

@@ -1,0 +1,55 @@
+"""What a memory's sessions and adapters share."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+
+from langchain_core.tools import StructuredTool
+
+from langchain_session_memory.checkpoints.run import Run
+from langchain_session_memory.checkpoints.store import Store
+from langchain_session_memory.compaction.compactor import Compactor
+from langchain_session_memory.compaction.settings import Compaction, Truncation
+from langchain_session_memory.compaction.tokens import Tokens
+from langchain_session_memory.compaction.view import draft
+from langchain_session_memory.context.blocks import Block, Can
+from langchain_session_memory.context.catalog import Catalog
+from langchain_session_memory.context.frozen import Prompts
+from langchain_session_memory.context.recall import Recall, RecallTools
+from langchain_session_memory.context.tools import BlockTools
+from langchain_session_memory.errors import InvalidInputError
+
+
+class Parts:
+    def __init__(
+        self,
+        store: Store,
+        session_of: Callable[[str, str | None], object],
+        *,
+        blocks: Iterable[Block],
+        compaction: Compaction | None,
+        truncation: Truncation | None,
+        recall: Recall | None,
+        token_counter: Callable[[str], int] | None,
+        provider_timeout: float,
+    ) -> None:
+        if not isinstance(compaction, Compaction | None):
+            raise InvalidInputError("compaction must be Compaction(summarizer), or None.")
+        if not isinstance(truncation, Truncation | None):
+            raise InvalidInputError("truncation must be Truncation(), or None.")
+        if recall not in ("session", "user", None):
+            raise InvalidInputError(f"recall is 'session', 'user' or None, not {recall!r}.")
+        self.store = store
+        self.tokens = Tokens(token_counter)
+        self.catalog = Catalog(blocks, store, self.tokens.text, session_of, provider_timeout)
+        self.prompts = Prompts(self.catalog)
+        self.draft = partial(
+            draft, truncation=truncation, tokens=self.tokens, readable=recall is not None
+        )
+        self.compactor = compaction and Compactor(store, compaction, self.tokens, self.draft)
+        # A chat history's reader sends the messages as they are, so they are measured that way.
+        self.whole = partial(draft, truncation=None, tokens=self.tokens, readable=False)
+        self._recall = recall and RecallTools(store, recall)
+
+    def tools(self, cans: Mapping[str, Can], bound: Run | None = None) -> list[StructuredTool]:
+        tools = BlockTools(self.catalog).build(cans, bound)
+        return tools + self._recall.build(bound) if self._recall else tools

@@ -1,0 +1,285 @@
+"""The handle on one conversation."""
+
+from collections.abc import Callable, Iterable
+from itertools import islice
+from typing import Any, TypeVar
+
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import StructuredTool
+
+from langchain_session_memory.checkpoints import copying, deleting, erasing, loading, outside
+from langchain_session_memory.checkpoints.run import Run
+from langchain_session_memory.checkpoints.searching import search_session
+from langchain_session_memory.checkpoints.store import LockedTree
+from langchain_session_memory.checkpoints.updates import save_update
+from langchain_session_memory.compaction.summary import Summary, described
+from langchain_session_memory.context.blocks import abilities
+from langchain_session_memory.context.branch import Branch
+from langchain_session_memory.context.changes import Action, Change
+from langchain_session_memory.context.revisions import BlockRevision
+from langchain_session_memory.context.sources import Source
+from langchain_session_memory.errors import InvalidInputError, NotFoundError
+from langchain_session_memory.ids import check_count, check_id, check_user
+from langchain_session_memory.search.messages import Hit
+from langchain_session_memory.session.inputs import to_message, to_messages
+from langchain_session_memory.session.parts import Parts
+from langchain_session_memory.session.records import Node, nodes_of
+from langchain_session_memory.storage import summaries
+from langchain_session_memory.storage.nodes import ROOT, NodeRow
+from langchain_session_memory.threads import twin
+from langchain_session_memory.tree.folding import contents_at
+from langchain_session_memory.tree.messages import is_summary
+from langchain_session_memory.tree.tree import Tree
+
+T = TypeVar("T")
+
+
+def _at(tree: Tree, name: str | None) -> NodeRow | None:
+    return None if name is None else tree.find(name)
+
+
+class Session:
+    """One conversation. Get it from `SessionMemory.session`.
+
+    `parent`, `leaf`, `at` and `before` take a node id or a message id; an unknown one raises
+    `NotFoundError`. Every method raises `OwnershipError` if another user owns the session, and has
+    an async twin with an `a` prefix.
+    """
+
+    def __init__(self, parts: Parts, session_id: object, user_id: object = None) -> None:
+        self.id = check_id(session_id, "session id")
+        self.user_id = check_user(user_id)
+        self._parts = parts
+        self._store = parts.store
+        self._run = Run(self.id, self.user_id)
+
+    def __repr__(self) -> str:
+        return f"Session({self.id!r}, user_id={self.user_id!r})"
+
+    def append(self, messages: Any, parent: str | None = None) -> list[Node]:
+        """Add one message or many, after the head or as a new branch under `parent`.
+
+        Returns their nodes. Stored messages and summaries change nothing; a known id with new
+        content is a revision. Compacts if due. Raises `SessionBusyError` during an interrupt.
+        """
+        given = [message for message in to_messages(messages) if not is_summary(message)]
+        if not given:
+            return []
+
+        def work(tree: Tree) -> list[Node]:
+            seqs = outside.append(tree, self._store.messages_key, given, _at(tree, parent))
+            return nodes_of(tree, map(tree.node, seqs))
+
+        added = self._write(work)
+        if self._parts.compactor:
+            view = self._parts.whole(self._run.read(self._store, None))
+            self._parts.compactor.if_due(self._run, None, view)
+        return added
+
+    def history(self, leaf: str | None = None) -> list[BaseMessage]:
+        """The branch as a model should read it: a compacted range is replaced by its summary."""
+        contents = self._read(lambda tree: contents_at(tree, _at(tree, leaf)))
+        return [entry.body.message() for entry in contents.entries if entry.body.is_message]
+
+    def transcript(
+        self, leaf: str | None = None, limit: int | None = None, before: str | None = None
+    ) -> list[BaseMessage]:
+        """The branch as a person should read it: every message, oldest first, and no summary.
+
+        `limit` takes the newest, or with `before` the newest that precede that message.
+        """
+        if limit is not None:
+            check_count(limit, "limit", 0)
+
+        def work(tree: Tree) -> list[BaseMessage]:
+            end = tree.session.leaf if leaf is None else tree.find(leaf).seq
+            if before is not None:
+                end = tree.find(before, end).parent
+            rows = islice(tree.walk(end), limit)
+            return [body.message() for _, body in tree.with_bodies(rows)][::-1]
+
+        return self._read(work)
+
+    def branches(self, at: str | None) -> list[Node]:
+        """The children of a message, oldest first. None gives the first messages."""
+
+        def work(tree: Tree) -> list[Node]:
+            children = tree.children((_at(tree, at) or ROOT).seq)
+            return nodes_of(tree, (row for row in children if not row.hidden))
+
+        return self._read(work)
+
+    def checkout(self, at: str | None) -> None:
+        """Make the branch that ends at a message current. None starts from before the first.
+
+        The rest of the graph's state stays, and a pending task or interrupt is abandoned.
+        """
+
+        def work(tree: Tree) -> None:
+            contents = contents_at(tree, _at(tree, at) or ROOT)
+            save_update(tree, self._store.messages_key, contents, keep_tasks=False)
+
+        self._write(work)
+
+    def config_at(self, at: str) -> RunnableConfig:
+        """The config that runs the graph again from a message, with all its state rewound.
+
+        Raises `NoCheckpointError` if no checkpoint ends there.
+        """
+        return self._read(lambda tree: loading.config_at(tree, tree.find(at)))
+
+    def fork(self, new_id: object, at: str | None = None) -> "Session":
+        """Copy a branch, with its summaries and session blocks, to a session with a new id."""
+        target = Session(self._parts, new_id, self.user_id)
+
+        def work(tree: LockedTree) -> None:
+            leaf = _at(tree, at)
+            branch = Branch(leaf.seq if leaf else tree.session.leaf)
+            copying.copy_branch(
+                self._store,
+                tree,
+                target.id,
+                leaf,
+                lambda row: branch.counts(tree, row.message_id, row.anchor),
+            )
+
+        self._write(work)
+        return target
+
+    def update(self, message: Any) -> None:
+        """Revise the message with the same id. Raises `SessionBusyError` during an interrupt."""
+        new = to_message(message)
+        if not new.id:
+            raise InvalidInputError("The message needs the id of the one that it revises.")
+        name, key = new.id, self._store.messages_key
+        self._write(lambda tree: outside.update(tree, key, tree.find(name), new))
+
+    def rename(self, title: str) -> None:
+        """Set the title, which is otherwise the start of the first human message."""
+        if not isinstance(title, str):
+            raise InvalidInputError(f"A title is text, not {title!r}.")
+
+        def work(tree: Tree) -> None:
+            tree.codec.check_size(len(title))
+            tree.session.title, tree.session.title_node = tree.codec.dump(title), 0
+
+        self._write(work)
+
+    def search(self, query: str, limit: int = 10) -> list[Hit]:
+        """The best matches on all branches. Raises `SearchUnavailableError` with no index."""
+        return self._read(lambda tree: search_session(self._store, tree, query, limit))
+
+    def read_block(self, label: str) -> str:
+        """A block's text now, which the frozen prompt may not show yet."""
+        return self._block(label).get()
+
+    def block_history(self, label: str) -> list[BlockRevision]:
+        """Every write to a block, on any branch, oldest first."""
+        return self._block(label).history()
+
+    def write_block(
+        self,
+        label: str,
+        content: str,
+        action: Action = "replace",
+        old: str | None = None,
+        key: str | None = None,
+        description: str | None = None,
+    ) -> None:
+        """Write as `set_context` does, on every branch. Raises `RefusedError` where it refuses."""
+        change = Change(content, action, old, key, description)
+        self._parts.catalog.write(self._block(label), change)
+
+    def tools(self) -> list[StructuredTool]:
+        """The memory's tools, bound to this session, so that they need no run config."""
+        catalog = self._parts.catalog
+        run, _ = catalog.at_head(self._run)
+        cans = {
+            label: abilities(catalog.provider_of(block, run), label)
+            for label, block in catalog.blocks.items()
+        }
+        return self._parts.tools(cans, self._run)
+
+    def freeze_system_prompt(self) -> str:
+        """The stored prompt, rendered on first use. Raises `ProviderError` if that fails."""
+        reading = self._run.read(self._store, None)
+        return self._parts.prompts.current(self._run, reading, "manual").text
+
+    def refresh_system_prompt(self) -> str:
+        """Render and store the prompt again. On `ProviderError` the stored one stays."""
+        return self._parts.prompts.refreshed(self._run, self._run.read(self._store, None)).text
+
+    def compact(self, instructions: str | None = None) -> Summary | None:
+        """Summarise now, whatever the size. Safe while an agent runs on the session.
+
+        Returns None if all messages are protected. Raises `CompactionError` if it fails.
+        """
+        if not self._parts.compactor:
+            raise InvalidInputError("compact() needs SessionMemory(compaction=Compaction(...)).")
+        return self._parts.compactor.compact(self._run, None, instructions)
+
+    def summaries(self) -> list[Summary]:
+        """The stored summaries of all branches, oldest first."""
+
+        def work(tree: Tree) -> list[Summary]:
+            rows = summaries.ending_between(tree.tx, tree.key, 0, tree.session.last_node)
+            return described(tree, sorted(rows, key=lambda row: row.created_at))
+
+        return self._read(work)
+
+    def erase(self, ids: str | Iterable[str]) -> None:
+        """Destroy the text of messages, and the summaries that cover them. Stand-ins remain."""
+        names = [check_id(name, "id") for name in ([ids] if isinstance(ids, str) else ids)]
+        if names and not self._destroy(lambda tree: erasing.erase(tree, names)):
+            raise NotFoundError(f"Session {self.id!r} has no message or node {names[0]!r}.")
+
+    def clear(self) -> None:
+        """Destroy all messages, summaries and checkpoints. The session and its owner stay."""
+        self._destroy(deleting.clear)
+
+    def delete(self) -> None:
+        """Destroy the session with its session blocks."""
+        self._destroy(deleting.delete_session)
+
+    def _read(self, work: Callable[[Tree], T]) -> T:
+        return self._store.read(self.id, work, self.user_id)
+
+    def _write(self, work: Callable[[LockedTree], T]) -> T:
+        return self._store.write(self.id, work, self.user_id)
+
+    def _destroy(self, work: Callable[[LockedTree], None]) -> bool:
+        """False if the session is not stored."""
+
+        def run(tree: LockedTree) -> bool:
+            work(tree)
+            return True
+
+        found = self._store.write_existing(self.id, run, self.user_id)
+        self._store.database.empty_log()
+        return bool(found)
+
+    def _block(self, label: str) -> Source:
+        return self._parts.catalog.open(label, *self._parts.catalog.at_head(self._run))
+
+    aappend = twin(append)
+    ahistory = twin(history)
+    atranscript = twin(transcript)
+    abranches = twin(branches)
+    acheckout = twin(checkout)
+    aconfig_at = twin(config_at)
+    afork = twin(fork)
+    aupdate = twin(update)
+    arename = twin(rename)
+    asearch = twin(search)
+    aread_block = twin(read_block)
+    ablock_history = twin(block_history)
+    awrite_block = twin(write_block)
+    atools = twin(tools)
+    afreeze_system_prompt = twin(freeze_system_prompt)
+    arefresh_system_prompt = twin(refresh_system_prompt)
+    acompact = twin(compact)
+    asummaries = twin(summaries)
+    aerase = twin(erase)
+    aclear = twin(clear)
+    adelete = twin(delete)
