@@ -31,7 +31,7 @@ _SQLITE = {
     "purge": "INSERT INTO {index} ({index}) VALUES ('optimize')",
     "shelf": "(i.rowid >> 32)",
     "item": "(i.rowid & 4294967295)",
-    "match": "i.terms MATCH :match",
+    "match": "i.{name} MATCH :match",
     "on": "i.rowid BETWEEN {key} << 32 AND ({key} << 32) + 4294967295",
     "newest": "i.rowid DESC",
 }
@@ -135,7 +135,7 @@ def _search(
 ) -> TextClause:
     sql, prefix = _SQLITE if dialect == "sqlite" else _POSTGRES, _prefix(schema_name)
     columns = [sql["shelf"], sql["item"], "i.terms"]
-    tables, where = [f"{prefix}{name} i"], [sql["match"]]
+    tables, where = [f"{prefix}{name} i"], [sql["match"].format(name=name)]
     if kind is int:
         where.append(sql["on"].format(key=":scope"))
     elif kind is not EllipsisType:

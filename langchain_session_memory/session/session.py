@@ -25,7 +25,7 @@ from langchain_session_memory.search.messages import Hit
 from langchain_session_memory.session.inputs import to_message, to_messages
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.records import Node, nodes_of
-from langchain_session_memory.storage import summaries
+from langchain_session_memory.storage import nodes, summaries
 from langchain_session_memory.storage.nodes import ROOT, NodeRow
 from langchain_session_memory.threads import twin
 from langchain_session_memory.tree.folding import contents_at
@@ -69,7 +69,8 @@ class Session:
 
         def work(tree: Tree) -> list[Node]:
             seqs = outside.append(tree, self._store.messages_key, given, _at(tree, parent))
-            return nodes_of(tree, map(tree.node, seqs))
+            rows = {row.seq: row for row in nodes.get(tree.tx, tree.key, seqs)}
+            return nodes_of(tree, (rows[seq] for seq in seqs))
 
         added = self._write(work)
         if self._parts.compactor:
