@@ -1,0 +1,114 @@
+"""Each script of the cookbook, run as a user runs it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from langchain_session_memory import SessionMemory
+
+COOKBOOK = Path(__file__).parents[1] / "cookbook"
+SERVER_VARIABLES = ("AWS_", "PG", "SKILLS_BUCKET", "SESSION_MEMORY_DB")
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a script that knows of no server but those in `variables`, and gives its output."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(SERVER_VARIABLES)}
+    inherited |= {"AWS_EC2_METADATA_DISABLED": "true", "PYTHONUTF8": "1"}
+
+    def run(script, *, status=0, **variables):
+        done = subprocess.run(
+            [sys.executable, COOKBOOK / script],
+            cwd=tmp_path,
+            env=inherited | variables,
+            capture_output=True,
+            encoding="utf-8",
+        )
+        assert done.returncode == status, done.stderr
+        return done.stderr if status else done.stdout
+
+    return run
+
+
+def test_the_quickstart_runs_alone_and_knows_the_fact_after_a_restart(run, tmp_path):
+    before, _, after = run(shutil.copy(COOKBOOK / "quickstart.py", tmp_path)).partition("Restarted")
+    assert "Using a scripted model" in before
+    assert "You deploy on Fridays." in after
+    assert re.search(r"MEMORY .*\[writable\]\n═+\nI deploy on Fridays\.", after)
+    assert after.count("[Summary of earlier messages") == 1
+    assert "Please remember" not in after
+    assert "The full transcript has 24 messages" in after
+
+
+def test_the_hand_built_graph_holds_a_summary_and_loses_no_message(run):
+    state, summaries, transcript = map(int, re.findall(r"\d+", run("graph_with_compaction.py")))
+    assert (summaries, transcript) == (1, 24)
+    assert state < transcript
+
+
+def test_an_agent_continues_the_chains_conversation(run):
+    assert run("chain_with_history.py").splitlines() == [
+        "human: Where should I go?",
+        "ai: Try Lisbon.",
+        "human: When?",
+        "ai: Go in May.",
+        "human: For how long?",
+        "ai: Four days will do.",
+    ]
+
+
+def test_regenerating_and_editing_keep_every_version(run):
+    assert run("regenerate_and_edit.py").splitlines() == [
+        "Asked: Name my cat. Biscuit.",
+        "Regenerated: Name my cat. Pixel.",
+        "Edited: Name my dog. Rex.",
+        "Switched back: Name my cat. Biscuit.",
+        "Name my cat. ['Biscuit.', 'Pixel.']",
+        "Name my dog. ['Rex.']",
+    ]
+
+
+def test_the_support_agent_finds_the_article_and_keeps_customers_apart(run):
+    output = run("support_agent.py")
+    assert "tool: [refunds]\nAnnual plans are refunded in full within 30 days.\nai:" in output
+    assert "customer-1 starts with: 'Has an annual plan.'" in output
+    assert "customer-2 starts with: ''" in output
+
+
+def test_a_skill_in_a_bucket_is_listed_and_loaded(run, minio, bucket):
+    listing, _, talk = run("skills_from_s3.py", SKILLS_BUCKET=bucket, **minio.env).partition(
+        "human"
+    )
+    assert "- release-notes: Write release notes" in listing
+    assert "Lead with what breaks." not in listing
+    assert "Lead with what breaks." in talk
+
+
+def test_the_deep_agents_transcript_leaves_out_its_subagents_steps(run):
+    output = run("deep_agent.py")
+    assert "ai: task\ntool: PostgreSQL suits many writers.\n" in output
+    assert "write_file" not in output
+    assert output.endswith("Files: ['/notes.md']\nDecisions: Use PostgreSQL.\n")
+
+
+def test_the_chat_service_pages_the_transcript_and_turns_strangers_away(run, postgres_url):
+    assert run("chat_service.py", SESSION_MEMORY_DB=postgres_url).splitlines() == [
+        "Another user gets: 404",
+        "Page: Two. Noted. Three. Noted.",
+        "Page: One. Noted.",
+    ]
+    with SessionMemory(postgres_url) as memory:
+        assert [(s.user_id, s.message_count) for s in memory.sessions()] == [("user-1", 6)]
+
+
+@pytest.mark.parametrize(
+    ("script", "variable"),
+    [("skills_from_s3.py", "AWS_ENDPOINT_URL"), ("chat_service.py", "SESSION_MEMORY_DB")],
+)
+def test_a_script_that_is_given_no_server_names_the_variable(run, script, variable):
+    assert re.search(f"^Set .*{variable}", run(script, status=1), re.MULTILINE)
