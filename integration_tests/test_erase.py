@@ -1,0 +1,189 @@
+"""`erase`, and what an encrypting serde hides."""
+
+import random
+
+import pytest
+from deepagents import create_deep_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware
+from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.tools import tool
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.types import Command
+
+from integration_tests.lists import stored_bytes
+from integration_tests.scripted import (
+    Scripted,
+    agent_of,
+    assert_whole_pairs,
+    calling,
+    texts,
+    thread,
+)
+from langchain_session_memory import (
+    Block,
+    Compaction,
+    DatabaseSkills,
+    NotFoundError,
+    SearchUnavailableError,
+    SessionMemory,
+    StorageError,
+    is_summary,
+)
+
+SECRET = "hunter2xyzzy"
+QUIET = {"otherwise": lambda _: "fine"}
+
+
+@tool
+def echo(text: str) -> str:
+    """Repeat the text."""
+    return text
+
+
+def holding_the_secret(session):
+    return [message.id for message in session.transcript() if SECRET in repr(message)]
+
+
+def assert_gone(url, agent):
+    assert SECRET.encode() not in stored_bytes(url)
+    assert SECRET not in repr(list(agent.get_state_history(thread())))
+
+
+@pytest.mark.parametrize("form", [str, HumanMessage, lambda t: [{"role": "user", "content": t}]])
+@pytest.mark.parametrize("kind", ["plain", "deep"])
+def test_erased_text_leaves_every_table_and_the_thread_goes_on(open_memory, url, form, kind):
+    memory, other = open_memory(), open_memory()
+    model = Scripted(replies=[calling("echo", text=SECRET)], **QUIET)
+    agent = agent_of(other, model, [echo])
+    if kind == "deep":
+        agent = create_deep_agent(model, [echo], checkpointer=other.checkpointer)
+    agent.invoke({"messages": form(f"My password is {SECRET}")}, thread())
+    agent.invoke({"messages": "keep this"}, thread())
+    session = memory.session("t")
+    ids = holding_the_secret(session)
+    assert len(ids) == 3
+
+    session.erase(ids)
+
+    assert_gone(url, agent)
+    assert session.search(SECRET) == [] and SECRET not in repr(memory.sessions())
+    agent.invoke({"messages": "next"}, thread())
+    assert SECRET not in repr(model.requests[-1])
+    assert_whole_pairs(model.requests[-1])
+    assert texts(session.transcript())[3:] == ["fine", "keep this", "fine", "next", "fine"]
+
+
+def test_revisions_are_erased_and_an_equal_message_is_not(memory, url):
+    session = memory.session("t")
+    session.append([HumanMessage(SECRET, id="m"), HumanMessage("same", id="twin")])
+    session.update(HumanMessage("same", id="m"))
+
+    session.erase(["m"])
+
+    assert SECRET.encode() not in stored_bytes(url)
+    assert texts(session.transcript()) == ["[erased]", "same"]
+
+
+def test_an_unknown_id_erases_nothing(memory):
+    session = memory.session("t")
+    session.append(HumanMessage("kept", id="m"))
+
+    with pytest.raises(NotFoundError, match="typo"):
+        session.erase(["m", "typo"])
+    assert texts(session.transcript()) == ["kept"]
+
+
+@pytest.mark.parametrize("summariser", ["ours", "langchain"])
+def test_the_summaries_that_cover_a_message_go_with_it(open_memory, url, summariser):
+    def gist(prompt):
+        return f"knows {SECRET}" if SECRET in str(prompt) else "knows nothing"
+
+    if summariser == "ours":
+        compaction = Compaction(gist, after_tokens=100, tail_tokens=20, protect_head=0)
+        memory, middleware = open_memory(compaction=compaction, recall=None), None
+    else:
+        limits = {"trigger": ("messages", 5), "keep": ("messages", 2)}
+        memory, middleware = (
+            open_memory(),
+            [SummarizationMiddleware(Scripted(otherwise=gist), **limits)],
+        )
+    model, session = Scripted(**QUIET), memory.session("t")
+    agent = agent_of(memory, model, middleware=middleware)
+    for text in (SECRET, *["some more words " * 8] * 8):
+        agent.invoke({"messages": text}, thread())
+    assert f"knows {SECRET}" in repr(session.history())
+
+    session.erase(holding_the_secret(session))
+
+    assert_gone(url, agent)
+    for _ in range(2):
+        agent.invoke({"messages": "go on"}, thread())
+    assert_gone(url, agent)
+    assert len(session.transcript()) == 22
+    assert summariser != "ours" or sum(map(is_summary, session.history())) == 1
+
+
+def test_a_call_that_waits_for_approval_is_erased_from_the_request_too(memory, url):
+    model = Scripted(replies=[calling("echo", text=SECRET)], **QUIET)
+    agent = agent_of(memory, model, [echo], middleware=[HumanInTheLoopMiddleware({"echo": True})])
+    agent.invoke({"messages": "go"}, thread())
+
+    memory.session("t").erase(holding_the_secret(memory.session("t")))
+
+    assert_gone(url, agent)
+    agent.invoke(Command(resume={"decisions": [{"type": "reject"}]}), thread())
+    assert_whole_pairs(model.requests[-1])
+
+
+def test_a_run_that_is_under_way_does_not_bring_the_text_back(memory, url):
+    session = memory.session("t")
+    session.append(HumanMessage(SECRET, id="m"))
+    agent = agent_of(memory, Scripted(otherwise=lambda _: session.erase(["m"]) or "fine"))
+
+    agent.invoke({"messages": "go"}, thread())
+
+    assert_gone(url, agent)
+    assert texts(session.transcript()) == ["[erased]", "go", "fine"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_erased_text_leaves_the_bytes_of_a_sqlite_file(tmp_path, seed):
+    rng = random.Random(seed)
+    secrets = {f"m{n}": rng.randbytes(rng.choice([12, 40, 80])).hex() for n in range(300)}
+    doomed = rng.sample(sorted(secrets), 100)
+    with SessionMemory(tmp_path / "memory.db") as memory:
+        session = memory.session("t")
+        for start in range(0, 300, 5):
+            batch = list(secrets.items())[start : start + 5]
+            session.append([AIMessage(text, id=name) for name, text in batch])
+        session.erase(doomed)
+
+    data = b"".join(file.read_bytes() for file in tmp_path.iterdir())
+    left = {name for name, text in secrets.items() if text.encode() in data}
+    assert left == set(secrets) - set(doomed)
+
+
+def test_with_an_encrypting_serde_no_text_is_stored_in_the_clear(open_memory, url):
+    def encrypted(key):
+        return open_memory(
+            serde=EncryptedSerializer.from_pycryptodome_aes(key=key * 16),
+            blocks=[Block("notes"), Block("skills", provider=DatabaseSkills())],
+            compaction=Compaction(lambda _: f"{SECRET} gist", protect_head=0, tail_tokens=0),
+        )
+
+    memory = encrypted(b"a")
+    session = memory.session("t")
+    session.write_block("notes", SECRET)
+    session.write_block("skills", SECRET, key="k", description=SECRET)
+    agent = agent_of(memory, Scripted(replies=[calling("echo", text=SECRET)]), [echo])
+    for _ in range(2):
+        agent.invoke({"messages": SECRET}, thread(note=SECRET))
+    assert SECRET in session.compact().text
+
+    assert SECRET.encode() not in stored_bytes(url)
+    assert encrypted(b"a").sessions()[0].title == SECRET
+    assert len(encrypted(b"a").session("t").transcript()) == 6
+    with pytest.raises(SearchUnavailableError, match="encrypt"):
+        session.search(SECRET)
+    with pytest.raises(StorageError, match="key"):
+        encrypted(b"b").session("t").transcript()

@@ -1,0 +1,139 @@
+"""Searching messages."""
+
+import logging
+
+import pytest
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+
+from integration_tests.lists import sql
+from integration_tests.scripted import texts
+from langchain_session_memory import SearchUnavailableError
+
+
+def found(session, query, **options):
+    return texts(hit.message for hit in session.search(query, **options))
+
+
+def test_words_match_across_case_accents_endings_and_scripts(memory):
+    cases = {
+        "The café opens on Friday": ["when does the cafe open", "OPENING", "cafe\u0301"],
+        "Развертывание в пятницу": ["развёртывания", "ПЯТНИЦА"],
+        "明天部署redis集群": ["部署", "redis", "群"],
+        "会議は木曜日です": ["木曜日"],
+        "배포는 금요일입니다": ["배포"],
+        "note: see src/app.py for blue-green": ["note: x", "blue-green", "src/app.py", "app"],
+    }
+    session = memory.session("t")
+    session.append(list(cases))
+
+    for text, queries in cases.items():
+        for query in queries:
+            assert found(session, query) == [text], query
+
+
+def test_query_syntax_is_plain_text(memory):
+    session = memory.session("t")
+    session.append("salt and pepper")
+
+    for query in ['"', "AND", "*", "", "the of", "\x00", "\ud800", "' OR 1=1 --", "NEAR(", "!&|:*"]:
+        assert found(session, query) == []
+        assert found(session, f"{query} pepper {query}") == ["salt and pepper"]
+
+
+def test_a_message_with_the_words_comes_before_its_neighbours(memory):
+    session = memory.session("t")
+    session.append(["deploy"] * 2 + ["deploy it"] + ["deploy"] * 2 + ["x"] * 3 + ["friday deploy"])
+
+    assert found(session, "deploy friday")[0] == "friday deploy"
+
+
+def test_a_quoted_phrase_ranks_exact_matches_first(memory):
+    session = memory.session("t")
+    exact = "After much talk about many other matters we chose the state of the art design"
+    session.append(["art state art state", "state art", exact])
+
+    assert found(session, '"state of the art"')[0] == exact
+
+
+def test_a_hit_has_a_snippet_around_the_match_and_knows_its_branch(memory):
+    session = memory.session("t")
+    question, old = session.append(["q", AIMessage("filler " * 500 + "needle" + " filler" * 500)])
+    session.append(AIMessage("thread"), parent=question.id)
+
+    (hit,) = session.search("needles")
+    assert (hit.session_id, hit.node_id, hit.on_branch) == ("t", old.id, False)
+    assert "needle" in hit.snippet and len(hit.snippet) < 300
+    assert session.search("thread")[0].on_branch
+
+
+def test_the_index_follows_revisions(memory):
+    session = memory.session("t")
+    session.append(HumanMessage("apples", id="m"))
+    session.update(HumanMessage("pears", id="m"))
+
+    assert (found(session, "apples"), found(session, "pears")) == ([], ["pears"])
+
+
+def test_tool_calls_are_indexed_and_media_and_thinking_are_not(memory):
+    content = [
+        {"type": "thinking", "thinking": "pondering", "signature": "s"},
+        {"type": "image", "base64": "pixels", "mime_type": "image/png"},
+        {"type": "text", "text": "caption"},
+    ]
+    call = {"name": "get_weather", "args": {"city": "Lisbon"}, "id": "c"}
+    session = memory.session("t")
+    session.append([AIMessage(content, tool_calls=[call]), ToolMessage("sunny", tool_call_id="c")])
+
+    for query in ("caption", "weather", "lisbon", "sunny"):
+        assert len(session.search(query)) == 1
+    assert session.search("pondering pixels png") == []
+
+
+def test_a_text_with_200_000_distinct_words_is_saved_and_indexed_up_to_the_cap(memory):
+    text = " ".join(f"w{n}x" for n in range(200_000))
+    session = memory.session("t")
+    session.append(text)
+
+    assert found(session, "w49000x") == texts(session.transcript()) == [text]
+    assert found(session, "w199000x") == []
+
+
+def test_searching_many_sessions_is_scoped_by_owner(memory):
+    for name, user in (("a", "ada"), ("b", "bob"), ("c", None), ("d", "ada")):
+        memory.session(name, user).append("the launch code")
+
+    def where(**options):
+        return "".join(sorted(hit.session_id for hit in memory.search("launch", **options)))
+
+    assert (where(), where(user_id="ada"), where(user_id=None)) == ("abcd", "ad", "c")
+    assert where(user_id="eve") == "" and len(where(limit=1)) == 1
+
+
+def test_a_rare_word_is_found_among_thousands_of_common_ones(memory):
+    session = memory.session("t")
+    session.append(["common rarity", *(f"common {n}" for n in range(5100))])
+
+    assert found(session, "common rarity", limit=1) == ["common rarity"]
+
+
+@pytest.mark.parametrize("damage", ["dropped", "corrupted"])
+def test_a_damaged_index_loses_no_message_and_says_to_reindex(memory, url, caplog, damage):
+    session = memory.session("t")
+    session.append("earlier")
+    if damage == "dropped":
+        sql(url, "DROP TABLE sm_message_index")
+    elif url.startswith("sqlite"):
+        sql(url, "DROP TABLE sm_message_index_data")
+    else:
+        sql(url, "ALTER TABLE sm_message_index DROP COLUMN terms CASCADE")
+
+    with pytest.raises(SearchUnavailableError, match="reindex"):
+        session.search("earlier")
+    with caplog.at_level(logging.WARNING):
+        session.append("afterwards")
+    assert "reindex" in caplog.text
+    with pytest.raises(SearchUnavailableError, match="reindex"):
+        memory.search("afterwards")
+
+    assert memory.reindex() == 1
+    assert found(session, "afterwards") == ["afterwards"]
