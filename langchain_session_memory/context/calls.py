@@ -3,12 +3,13 @@
 import functools
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from langchain.tools import ToolRuntime
 from langchain_core.messages import BaseMessage, convert_to_messages
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
 from pydantic import create_model
 
@@ -25,14 +26,29 @@ from langchain_session_memory.threads import in_worker
 
 logger = logging.getLogger(__name__)
 
-_MARK = "session_memory_tool"
+_READ, _CHECKPOINTER, _DURABILITY = "__pregel_read", "__pregel_checkpointer", "__pregel_durability"
 
 
 class Call(NamedTuple):
     run: Run
-    messages: list[BaseMessage] | None
-    """The graph's messages. None outside a graph."""
     id: str | None
+    messages: list[BaseMessage] | None = None
+    """The graph's messages. None outside a graph."""
+    saved_elsewhere: bool = False
+    """Whether a checkpointer other than ours keeps them."""
+    root_checkpoint: str | None = None
+    """In a subgraph, the root's checkpoint, if our checkpointer has it or is about to."""
+
+
+class _Tool(StructuredTool):
+    def _parse_input(self, tool_input: str | dict[str, Any], tool_call_id: str | None) -> Any:
+        fields = self.get_input_schema().model_fields  # type: ignore[union-attr]
+        given = {next(iter(fields)): tool_input} if isinstance(tool_input, str) else tool_input
+        # Many models fill in every argument, with null or "" for those that they do not mean.
+        unset = [n for n, f in fields.items() if not f.is_required() and given.get(n) in (None, "")]
+        parsed: Any = super()._parse_input({n: given[n] for n in given if n not in unset}, None)
+        # LangChain's own way to inject the id would refuse a call that has none.
+        return {**parsed, "call_id": tool_call_id}
 
 
 def messages_in(state: Any, messages_key: str) -> list[BaseMessage] | None:
@@ -51,21 +67,11 @@ def make_tool(
 ) -> StructuredTool:
     """`handler` takes a `Call` and the fields. With `bound`, the run's config is not needed."""
 
-    def call_of(config: RunnableConfig, runtime: Any) -> Call:
-        configurable = config.get("configurable") or {}
-        if bound and str(configurable.get("thread_id")) != bound.session_id:
-            return Call(bound, None, None)
-        run = Run.of(config, store)
-        if bound and run.user_id is None:
-            run = replace(run, user_id=bound.user_id)
-        if runtime is None:
-            return Call(run, None, None)
-        return Call(run, messages_in(runtime.state, store.messages_key), runtime.tool_call_id)
-
     # LangChain injects `runtime` only under exactly this annotation.
     def run(config: RunnableConfig, runtime: ToolRuntime[Any, Any] = None, **given: Any) -> str:  # type: ignore[assignment]
+        call = _call(store, bound, ensure_config(config), runtime, given.pop("call_id", None))
         try:
-            return handler(call_of(config, runtime), **given)
+            return handler(call, **given)
         except (RefusedError, NotFoundError) as error:
             raise ToolException(str(error)) from error
         except (ProviderError, SearchUnavailableError) as error:
@@ -76,7 +82,7 @@ def make_tool(
     async def arun(*args: Any, **kwargs: Any) -> str:
         return await in_worker(lambda: run(*args, **kwargs))
 
-    return StructuredTool(
+    return _Tool(
         name=handler.__name__,
         description=description,
         args_schema=create_model(handler.__name__, **fields),
@@ -84,8 +90,27 @@ def make_tool(
         coroutine=arun,
         handle_tool_error=True,
         handle_validation_error=_explained,
-        metadata={_MARK: True},
     )
+
+
+def _call(
+    store: Store, bound: Run | None, config: RunnableConfig, runtime: Any, call_id: str | None
+) -> Call:
+    configurable, key = config["configurable"], store.messages_key
+    session_id = configurable.get("thread_id", configurable.get("session_id"))
+    if bound and str(session_id) != bound.session_id:
+        return Call(bound, call_id)
+    run = Run.of(config, store)
+    if bound and run.user_id is None:
+        run = replace(run, user_id=bound.user_id)
+    messages = messages_in(getattr(runtime, "state", None), key)
+    if messages is None:
+        # A node that invokes a tool itself, without a ToolNode, hands it no state.
+        with suppress(KeyError):
+            messages = messages_in(configurable[_READ]([key]), key)
+    saving = run.address.ns and not run.foreign and configurable.get(_DURABILITY) != "exit"
+    root = (configurable.get("checkpoint_map") or {}).get("") if saving else None
+    return Call(run, call_id, messages, run.foreign and bool(configurable.get(_CHECKPOINTER)), root)
 
 
 def _explained(error: Any) -> str:
@@ -94,11 +119,12 @@ def _explained(error: Any) -> str:
 
 
 def is_ours(tool: object) -> bool:
-    return isinstance(tool, BaseTool) and _MARK in (tool.metadata or {})
+    return isinstance(tool, _Tool)
 
 
 def refuse_clashes(tools: Iterable[object], ours: Iterable[BaseTool]) -> None:
-    taken = {field_of(tool, "name") for tool in tools if not is_ours(tool)}
+    theirs = (field_of(tool, "function") or tool for tool in tools if not is_ours(tool))
+    taken = {field_of(tool, "name") for tool in theirs}
     if clashes := [tool.name for tool in ours if tool.name in taken]:
         raise InvalidInputError(
             f"The tool {clashes[0]!r} has the name of one of the memory's tools. Rename it."

@@ -1,5 +1,6 @@
 """A memory's blocks, and the way from one of them to its content in a run."""
 
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from langchain_session_memory.context.blocks import (
     by_label,
     is_function,
 )
-from langchain_session_memory.context.branch import Branch
+from langchain_session_memory.context.branch import Locate, head
 from langchain_session_memory.context.changes import Change
 from langchain_session_memory.context.entries import StoredEntries
 from langchain_session_memory.context.external import External, called
@@ -31,8 +32,10 @@ class Catalog:
         session_of: Callable[[str, str | None], object],
         timeout: float,
     ) -> None:
-        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
-            raise InvalidInputError(f"provider_timeout must be above 0 seconds, not {timeout!r}.")
+        if type(timeout) not in (int, float) or not 0 < timeout < threading.TIMEOUT_MAX:
+            raise InvalidInputError(
+                f"provider_timeout is a finite number of seconds above 0, not {timeout!r}."
+            )
         self.blocks = by_label(blocks)
         self.store = store
         self.count = count
@@ -43,12 +46,12 @@ class Catalog:
         """What each block may be able to do, as far as can be told without a session."""
         return {label: abilities(block.provider, label) for label, block in self.blocks.items()}
 
-    def at_head(self, run: Run) -> tuple[Run, Branch]:
+    def at_head(self, run: Run) -> tuple[Run, Locate]:
         """The run as the session's owner, and the current branch."""
         session = self.store.read(run.session_id, lambda tree: tree.session, run.user_id)
-        return replace(run, user_id=run.user_id or session.user_id), Branch(session.leaf)
+        return replace(run, user_id=run.user_id or session.user_id), head
 
-    def open(self, label: str, run: Run, branch: Branch) -> Source:
+    def open(self, label: str, run: Run, branch: Locate) -> Source:
         if not isinstance(label, str) or label not in self.blocks:
             raise NotFoundError(f"There is no block {label!r}. The blocks are {list(self.blocks)}.")
         block = self.blocks[label]
@@ -81,7 +84,7 @@ class Catalog:
         """Returns what to tell the writer. Raises `RefusedError`."""
         block = source.block
         if Can.WRITE not in source.can:
-            raise RefusedError(f"Block {block.label!r} is read-only.")
+            raise RefusedError(f"Block {block.label!r} is read-only. Write to another, or go on.")
         if source.can.is_keyed and not (change.key or "").strip():
             raise RefusedError(f"Block {block.label!r} holds entries. Give the entry's `key`.")
         if change.key and not source.can.is_keyed:

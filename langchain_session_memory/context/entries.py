@@ -2,7 +2,7 @@
 
 from langchain_session_memory.context import revisions
 from langchain_session_memory.context.blocks import Can
-from langchain_session_memory.context.changes import Change, checked
+from langchain_session_memory.context.changes import Change
 from langchain_session_memory.context.providers import skill_files
 from langchain_session_memory.context.sources import Source
 from langchain_session_memory.errors import RefusedError
@@ -58,8 +58,9 @@ class StoredEntries(Source):
             if blocks.has_call(tx, row.key, change.call):
                 return None
             old = blocks.entry(tx, row.key, key)
-            text = checked(self.block, change, entry_content(codec, old) if old else "", self.count)
-            codec.check_size(len(skill_files.encode(text) if is_skill else text))
+            text = self._checked(change, entry_content(codec, old) if old else "")
+            if is_skill:
+                skill_files.encode(text)  # The limits of a skill are the same everywhere.
             description = change.description or (skill_files.describe(text) if is_skill else None)
             entry = EntryRow(
                 old.number if old else blocks.next_entry(tx, row.key),

@@ -1,8 +1,9 @@
 """A block whose content a provider keeps, outside the database."""
 
+import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from langchain_session_memory.context import revisions
 from langchain_session_memory.context.blocks import Can, accepts
-from langchain_session_memory.context.changes import Change, checked
+from langchain_session_memory.context.changes import Change
 from langchain_session_memory.context.sources import Source
 from langchain_session_memory.errors import OwnershipError, ProviderError, RefusedError
 from langchain_session_memory.storage import blocks
@@ -54,13 +55,14 @@ class External(Source):
         return self._text(self.provider.load, key)
 
     def write(self, change: Change) -> str | None:
-        with self._lease():
+        # An entry that cannot be loaded is only ever replaced, so its writers need not queue.
+        with nullcontext() if self.can == Can.WRITE | Can.SEARCH else self._lease():
             if self._read(lambda tree, row: row and blocks.has_call(tree.tx, row.key, change.call)):
                 return None
-            text = checked(self.block, change, self._before(change), self.count)
+            text = self._checked(change, self._before(change))
             arguments: list[object] = [change.key, text] if self.can.is_keyed else [text]
             if Can.LOAD in self.can and accepts(self.provider.set, *arguments, None):
-                arguments.append(change.description)
+                arguments.append(change.description or None)
             called(self.block.label, self.timeout, self.provider.set, *arguments)
             kept = "" if self.can.is_keyed else text
             self._write(lambda tree, row, _: revisions.add(tree, row.key, change, kept, None))
@@ -105,7 +107,8 @@ class External(Source):
             return free
 
         def take() -> int | None:
-            until = now() + int(seconds * 1e6)
+            # The time also names the holder, so two writers must not pick the same.
+            until = now() + int(seconds * 1e6) + secrets.randbelow(10**6)
             return until if database.write(repr(name), lambda tx: swap(tx, None, until)) else None
 
         deadline = time.monotonic() + 2 * seconds

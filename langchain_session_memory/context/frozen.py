@@ -9,11 +9,10 @@ from typing import Any, Literal, NamedTuple
 from cachetools import TTLCache
 
 from langchain_session_memory.checkpoints.run import Reading, Run, Tip
-from langchain_session_memory.context.blocks import Block, Can, InDatabase
+from langchain_session_memory.context.blocks import Block, Can, InDatabase, abilities, is_function
 from langchain_session_memory.context.branch import Branch
 from langchain_session_memory.context.catalog import Catalog
 from langchain_session_memory.context.rendering import section
-from langchain_session_memory.context.revisions import Dependency
 from langchain_session_memory.errors import ProviderError, RefusedError
 from langchain_session_memory.storage import prompts
 from langchain_session_memory.storage.codec import digest_of
@@ -31,7 +30,8 @@ class Frozen(NamedTuple):
     text: str
     definitions: str
     abilities: dict[str, int]
-    dependencies: list[Dependency]
+    dependencies: list[list[Any]]
+    """Each a `Dependency`, as a list, which is how every serde gives it back."""
     occasions: list[str]
     """The summaries and turns that it was rendered for. Subagents have their own, so it is many."""
     changed_at: list[Any]
@@ -54,7 +54,7 @@ class Prompts:
         self._catalog = catalog
         self._store = catalog.store
         self._definitions = repr(list(map(_definition, catalog.blocks.values())))
-        self._failed: TTLCache[str, bool] = TTLCache(4096, _RETRY_SECONDS)
+        self._failed: TTLCache[tuple[str, ...], bool] = TTLCache(4096, _RETRY_SECONDS)
         self._lock = threading.Lock()
 
     def current(self, run: Run, reading: Reading, refresh: Refresh) -> Frozen:
@@ -75,15 +75,17 @@ class Prompts:
         sound = on_branch and stored.definitions == self._fingerprint(reading)
         if sound and set(_occasions(reading, refresh)).issubset(stored.occasions):
             return stored
+        # A provider that failed is not waited for again at every step, but it is in a new turn.
+        attempt = (run.session_id, *_occasions(reading, "turn"))
         with self._lock:
-            if run.session_id in self._failed:
+            if attempt in self._failed:
                 return stored
         try:
             return self._render(run, reading, stored, stored.occasions if sound else [])
         except ProviderError as error:
             logger.warning("Session %r keeps its stored prompt. %s", run.session_id, error)
             with self._lock:
-                self._failed[run.session_id] = True
+                self._failed[attempt] = True
             return stored
 
     def refreshed(self, run: Run, reading: Reading) -> Frozen:
@@ -102,18 +104,18 @@ class Prompts:
     ) -> Frozen:
         catalog, branch = self._catalog, Branch(reading.leaf, reading.ids)
         run = replace(run, user_id=reading.owner)
-        sources = [catalog.open(label, run, branch) for label in catalog.blocks]
-        sections = []
-        for source in sources:
+        sources, sections = [], []
+        for label in catalog.blocks:
             try:
+                sources.append(source := catalog.open(label, run, lambda _: branch))
                 sections.append(section(source.block, source.can, source.get(), catalog.count))
             except RefusedError as error:
-                raise ProviderError(f"Block {source.block.label!r} failed: {error}") from error
+                raise ProviderError(f"Block {label!r} failed: {error}") from error
         new = _NONE._replace(
             text="\n\n".join(filter(None, sections)),
             definitions=self._fingerprint(reading),
             abilities={source.block.label: source.can.value for source in sources},
-            dependencies=[found for source in sources for found in source.dependencies],
+            dependencies=[list(found) for source in sources for found in source.dependencies],
             occasions=[*occasions, *_occasions(reading, "turn")][-_MAX_OCCASIONS:],
         )
 
@@ -133,7 +135,9 @@ class Prompts:
         return self._store.write(run.session_id, save, run.user_id)
 
     def _fingerprint(self, reading: Reading) -> str:
-        return digest_of(repr((self._definitions, reading.owner)).encode())
+        """A function may show what it knows of the user, so a new owner counts as a change."""
+        personal = any(is_function(block.provider) for block in self._catalog.blocks.values())
+        return digest_of(repr((self._definitions, personal and reading.owner)).encode())
 
 
 def _stored(tree: Tree) -> Frozen | None:
@@ -158,4 +162,5 @@ def _definition(block: Block) -> tuple[object, ...]:
     ours = kind.__module__.startswith(InDatabase.__module__.rpartition(".")[0])
     if not (ours or isinstance(provider, str | PathLike | None)):
         provider = getattr(provider, "__qualname__", kind.__qualname__)
-    return (block.label, block.description, block.max_tokens, block.scope, provider)
+    can = abilities(block.provider, block.label).value
+    return (block.label, block.description, block.max_tokens, block.scope, provider, can)

@@ -8,7 +8,7 @@ from langchain_core.messages import BaseMessage, SystemMessage
 from langchain_session_memory.context.blocks import Block, Can
 
 _RULE = "═" * 46
-_LIKE_A_RULE = re.compile("═{3,}")
+_LIKE_A_RULE = re.compile(r"═(?:[^\w\n]?═){2,}")  # Also with invisible characters between.
 
 
 def section(block: Block, can: Can, text: str, count: Callable[[str], int]) -> str:
@@ -32,7 +32,7 @@ def section(block: Block, can: Can, text: str, count: Callable[[str], int]) -> s
 
 def _plain(text: str) -> str:
     """Only we draw rules, so that no text can pass for another block."""
-    text = _LIKE_A_RULE.sub(lambda rule: "-" * len(rule[0]), text)
+    text = _LIKE_A_RULE.sub(lambda rule: rule[0].replace("═", "-"), text)
     return text.encode(errors="replace").decode()  # A lone surrogate would fail every request.
 
 

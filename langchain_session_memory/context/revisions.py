@@ -71,7 +71,6 @@ def current(tree: Tree, block: int, branch: Branch) -> tuple[str, list[Dependenc
 def add(
     tree: Tree, block: int, change: Change, text: str, anchor: int | None, *, replay: bool = False
 ) -> None:
-    tree.codec.check_size(len(text))
     again = [change.content, change.old] if replay else None
     data = tree.codec.dump(list(_Data(text, change.action, change.key, tree.session.id, again)))
     message_id = change.message_id and storable(change.message_id)

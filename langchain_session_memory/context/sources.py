@@ -9,9 +9,10 @@ from langchain_session_memory.checkpoints.run import Run
 from langchain_session_memory.checkpoints.store import Store
 from langchain_session_memory.context import revisions
 from langchain_session_memory.context.blocks import Block, Can
-from langchain_session_memory.context.branch import Branch
+from langchain_session_memory.context.branch import Locate
 from langchain_session_memory.context.changes import Change, checked
 from langchain_session_memory.context.revisions import BlockRevision, Dependency
+from langchain_session_memory.errors import InvalidInputError, RefusedError
 from langchain_session_memory.search.indexer import Indexer
 from langchain_session_memory.storage import blocks, sessions
 from langchain_session_memory.storage.blocks import BlockName, BlockRow
@@ -31,7 +32,7 @@ class Source(ABC):
     name: BlockName
     store: Store
     run: Run
-    branch: Branch
+    branch: Locate
     count: Callable[[str], int]
     dependencies: list[Dependency] = field(default_factory=list, init=False)
     """What the last `get` took from the branch."""
@@ -46,8 +47,16 @@ class Source(ABC):
 
     def history(self) -> list[BlockRevision]:
         return self._read(
-            lambda tree, row: revisions.history(tree, row.key, self.branch) if row else []
+            lambda tree, row: revisions.history(tree, row.key, self.branch(tree)) if row else []
         )
+
+    def _checked(self, change: Change, before: str) -> str:
+        text = checked(self.block, change, before, self.count)
+        try:
+            self.store.codec.check_size(len(text))
+        except InvalidInputError as error:
+            raise RefusedError(f"Nothing was written. {error}") from error
+        return text
 
     def _read(self, work: Callable[[Tree, BlockRow | None], T]) -> T:
         return self.store.read(
@@ -57,14 +66,14 @@ class Source(ABC):
         )
 
     def _write(self, work: Callable[[Tree, BlockRow, Indexer], T]) -> T:
-        """Runs with the block locked. A shared block neither locks nor creates the session."""
+        """Runs with the block locked. With no user to own it, a shared block makes no session."""
         store, session_id = self.store, self.run.session_id
 
         def shared(tx: Transaction, indexer: Indexer) -> T:
             tree = store.tree(tx, sessions.find(tx, session_id) or SessionRow(0, session_id))
             return work(tree, blocks.lock_or_create(tx, self.name), indexer)
 
-        if self.name.scope != "session":
+        if self.name.scope != "session" and self.run.user_id is None:
             return store.transaction(repr(self.name), shared)
         return store.write(
             session_id,
@@ -77,20 +86,23 @@ class StoredText(Source):
     """Writable text in the database."""
 
     def get(self) -> str:
-        text, self.dependencies = self._read(
-            lambda tree, row: revisions.current(tree, row.key, self.branch) if row else ("", [])
-        )
+        def work(tree: Tree, row: BlockRow | None) -> tuple[str, list[Dependency]]:
+            return revisions.current(tree, row.key, self.branch(tree)) if row else ("", [])
+
+        text, self.dependencies = self._read(work)
         return text
 
     def write(self, change: Change) -> str | None:
         def work(tree: Tree, row: BlockRow, _: Indexer) -> str | None:
             if blocks.has_call(tree.tx, row.key, change.call):
                 return None
-            before, dependencies = revisions.current(tree, row.key, self.branch)
-            text = checked(self.block, change, before, self.count)
+            branch = self.branch(tree)
+            before, dependencies = revisions.current(tree, row.key, branch)
+            text = self._checked(change, before)
             follows = change.message_id is not None and self.name.scope == "session"
-            anchor = self.branch.anchor(tree) if follows else None
-            replay = not follows and change.action != "replace" and bool(dependencies)
+            anchor = branch.anchor(tree) if follows else None
+            everywhere = not follows or branch.is_guess
+            replay = everywhere and change.action != "replace" and bool(dependencies)
             revisions.add(tree, row.key, change, text, anchor, replay=replay)
             return text
 

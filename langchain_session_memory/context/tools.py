@@ -1,25 +1,27 @@
 """The tools through which a model writes, searches, loads and unloads blocks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any
 
+from langchain_core.messages import BaseMessage
 from langchain_core.tools import StructuredTool
-from pydantic import Field
+from pydantic import Field, WithJsonSchema
 
 from langchain_session_memory.checkpoints.run import Run
 from langchain_session_memory.compaction.pairs import pair_up
 from langchain_session_memory.compaction.skills import loads
 from langchain_session_memory.context.blocks import Can
-from langchain_session_memory.context.branch import Branch
+from langchain_session_memory.context.branch import branch_of
 from langchain_session_memory.context.calls import Call, make_tool
 from langchain_session_memory.context.catalog import Catalog
 from langchain_session_memory.context.changes import Action, Change
 from langchain_session_memory.context.entries import StoredEntries
 from langchain_session_memory.context.external import External
+from langchain_session_memory.context.sources import StoredText
 from langchain_session_memory.errors import RefusedError
 from langchain_session_memory.storage.codec import digest_of
-from langchain_session_memory.tree.messages import calls_of
+from langchain_session_memory.tree.messages import id_of
 
 _SET = """\
 Save to a context block, to keep something beyond this conversation's window. The system prompt is \
@@ -33,6 +35,18 @@ _UNLOAD = "Unload a skill that you no longer need, to free its space. It can be 
 
 def _text(description: str, default: Any = ...) -> tuple[Any, Any]:
     return (str if default is ... else str | None, Field(default, description=description))
+
+
+def _author(
+    messages: Sequence[BaseMessage], call_id: str | None, block: str, content: str
+) -> str | None:
+    """The id of the message that waits for this write. Plain arguments come with no call id."""
+    for call, asked, answered in reversed(pair_up(messages)):
+        args = call["args"] if isinstance(call["args"], dict) else {}
+        same = (args.get("block"), args.get("content")) == (block, content)
+        if answered is None and (call.get("id") == call_id if call_id else same):
+            return id_of(messages[asked])
+    return None
 
 
 class BlockTools:
@@ -58,25 +72,31 @@ class BlockTools:
         ]
         tools = []
         for handler, purpose, needs, fields in plans:
-            if labels := tuple(label for label, can in cans.items() if needs in can):
+            if labels := [label for label, can in cans.items() if needs in can]:
                 lines = (self._line(label, needs, cans[label]) for label in labels)
-                block = (Literal[labels], Field(description="The block's label."))
+                # A Literal of one label would become `const`, which not every provider accepts.
+                choice = Annotated[str, WithJsonSchema({"type": "string", "enum": labels})]
+                block = (choice, Field(description="The block's label."))
                 description = "\n".join([purpose, "Blocks:", *lines])
                 schema = {"block": block, **fields}
                 tools.append(make_tool(handler, description, schema, self._catalog.store, bound))
         return tools
 
     def set_context(self, call: Call, block: str, content: str, **options: Any) -> str:
-        change = Change(content, **options)
-        for message in reversed(call.messages or []):
-            made = [found for found in calls_of(message) if found.get("id") == call.id]
-            if made and message.id:
-                # Transcripts repeat tool-call ids, now and then even within one message.
-                name = repr((call.run.session_id, message.id, call.id, content, options))
-                change = replace(change, message_id=message.id, call=digest_of(name.encode()))
-            if made:
-                break
-        return self._catalog.write(self._catalog.open(block, *self._place(call)), change)
+        catalog, change = self._catalog, Change(content, **options)
+        source = catalog.open(block, *catalog.at_head(call.run))
+        run = source.run
+        if message_id := _author(self._messages(call), call.id, block, content):
+            # Transcripts repeat tool-call ids, now and then even within one message. A copy of a
+            # session may resume the same call.
+            own = source.name.scope == "session"
+            name = repr((own or run.session_id, message_id, call.id, content, options))
+            change = replace(change, message_id=message_id, call=digest_of(name.encode()))
+        if isinstance(source, StoredText) and source.name.scope == "session":
+            if call.messages and call.saved_elsewhere and not run.address.ns:
+                run.record(catalog.store, call.messages)  # Or there would be no branch to follow.
+            source.branch = branch_of(catalog.store, call)
+        return catalog.write(source, change)
 
     def search_context(self, call: Call, block: str, query: str) -> str:
         found = self._keyed(call, block, Can.SEARCH).search(query)
@@ -100,11 +120,10 @@ class BlockTools:
             raise RefusedError(f"{key!r} is not loaded. Loaded from {block!r}: {sorted(loaded)}.")
         return f"Unloaded {key!r}."
 
-    def _place(self, call: Call) -> tuple[Run, Branch]:
-        if call.messages is None:
-            return self._catalog.at_head(call.run)
-        reading = call.run.read(self._catalog.store, call.messages)
-        return replace(call.run, user_id=reading.owner), Branch(reading.leaf, reading.ids)
+    def _messages(self, call: Call) -> Sequence[BaseMessage]:
+        if call.messages is None and call.id:
+            return call.run.read(self._catalog.store, None).messages
+        return call.messages or []
 
     def _keyed(self, call: Call, label: str, needs: Can) -> StoredEntries | External:
         source = self._catalog.open(label, *self._catalog.at_head(call.run))
