@@ -7,6 +7,7 @@ from deepagents import create_deep_agent
 from langchain.agents import create_agent
 from langchain_core.messages import ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
 
 from integration_tests.scripted import Scripted, calling, thread
 from integration_tests.writing import Writable, named, noting, one_database, prompts, turn
@@ -155,6 +156,19 @@ def test_an_agent_with_no_checkpointer_keeps_its_notes_and_leaves_the_history_al
         create_agent(model, middleware=[memory.middleware()]).invoke({"messages": "hi"}, thread())
     assert session.read_block("notes") == "tea\njam"
     assert [message.text for message in session.history()] == ["earlier"]
+
+
+@one_database
+def test_an_agent_that_is_a_node_of_a_graph_writes_on_the_graphs_branch(memory, session):
+    model = Scripted(replies=[noting("first"), "a", noting("old"), "b", noting("new"), "c"])
+    agent = create_agent(model, middleware=[memory.middleware(refresh="turn")])
+    builder = StateGraph(MessagesState).add_node("agent", agent).add_edge(START, "agent")
+    graph = builder.compile(memory.checkpointer)
+    graph.invoke({"messages": "one"}, thread())
+    graph.invoke({"messages": "two"}, thread())
+    graph.invoke(None, at_last_question(session))
+    assert session.read_block("notes") == "first\nnew"
+    assert prompts(model)[-1].endswith("first")
 
 
 def deep_turn(memory, note, config, say="hi", **options):
