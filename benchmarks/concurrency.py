@@ -21,7 +21,7 @@ async def rate(saver):
 
     async def talk(name, turns):
         for _ in range(turns):
-            await talker.agent.ainvoke({"messages": [talker.question()]}, thread(name))
+            await talker.agent.ainvoke({"messages": [talker.question()]}, thread(str(name)))
 
     await asyncio.gather(*(talk(f"warm-up {n}", 1) for n in range(THREADS)))
     start = time.perf_counter()

@@ -114,4 +114,4 @@ class Talker:
         return HumanMessage(text("human", next(self.numbers)))
 
     def turn(self, name="t", before=()):
-        return self.agent.invoke({"messages": [*before, self.question()]}, thread(name))
+        return self.agent.invoke({"messages": [*before, self.question()]}, thread(str(name)))

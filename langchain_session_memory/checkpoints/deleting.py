@@ -26,7 +26,7 @@ def clear(tree: LockedTree) -> None:
 def delete_session(tree: LockedTree) -> None:
     clear(tree)
     _delete_blocks(tree.tx, tree.indexer, "session", tree.session.id)
-    sessions.remove(tree.tx, tree.key)
+    sessions.remove(tree.tx, tree.session)
 
 
 def delete_user(store: Store, user_id: str) -> None:

@@ -14,6 +14,7 @@ from langchain_session_memory.errors import InvalidInputError, StorageError
 from langchain_session_memory.ids import check_id
 from langchain_session_memory.storage import migrations
 from langchain_session_memory.storage.batching import Batcher
+from langchain_session_memory.storage.direct import PostgresTransaction, SqliteTransaction
 from langchain_session_memory.storage.engine import BUSY_SECONDS, Location, open_engine
 from langchain_session_memory.storage.transaction import Statements, Transaction
 from langchain_session_memory.threads import told_of_forks
@@ -43,7 +44,13 @@ class Database:
         self.schema = schema
         self._owned = not isinstance(location, Engine)
         self._one_connection = isinstance(self.engine.pool, StaticPool)
-        self._statements = Statements()
+        self._statements = Statements(self.engine, schema)
+        direct = SqliteTransaction if self.is_sqlite else PostgresTransaction
+        self._kind = direct if self._owned else Transaction
+        self._begin_read = "BEGIN" if self.is_sqlite else None
+        self._begin_write = (
+            "BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN ISOLATION LEVEL READ COMMITTED"
+        )
         self._ready = False
         self._new_locks()
         _databases.add(self)
@@ -51,10 +58,11 @@ class Database:
     def read(self, work: Work[T]) -> T:
         self._prepare()
         try:
-            return self.inspect(work)
+            results: list[T] = self._run([work], self._begin_read, self._kind)
         except MissingRowError:
             # Reads on PostgreSQL take no snapshot, so a deletion can fall between two of them.
-            return self.inspect(work)
+            results = self._run([work], self._begin_read, self._kind)
+        return results[0]
 
     def write(self, session_id: str | None, work: Work[T]) -> T:
         """Run in a write transaction, which other work on the same session may share."""
@@ -63,8 +71,8 @@ class Database:
         return result
 
     def inspect(self, work: Work[T]) -> T:
-        """Read, without migrating first."""
-        result: T = self._run([work], "BEGIN" if self.is_sqlite else None)[0]
+        """Read without migrating first, and with a SQLAlchemy `connection`."""
+        result: T = self._run([work], self._begin_read)[0]
         return result
 
     def same_as(self, other: "Database") -> bool:
@@ -94,21 +102,22 @@ class Database:
             if self.is_sqlite and self._owned:
                 self._run([_enable_wal], None)
             if version < migrations.LATEST:
-                self._commit([migrations.migrate])
+                self._run([migrations.migrate], self._begin_write)
             self._ready = True
 
     def _commit(self, works: Sequence[Work[Any]]) -> list[Any]:
-        begin = "BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN ISOLATION LEVEL READ COMMITTED"
-        return self._run(works, begin)
+        return self._run(works, self._begin_write, self._kind)
 
-    def _run(self, works: Sequence[Work[Any]], begin: str | None) -> list[Any]:
+    def _run(
+        self, works: Sequence[Work[Any]], begin: str | None, kind: type[Transaction] = Transaction
+    ) -> list[Any]:
         try:
             try:
-                return self._attempt(works, begin)
+                return self._attempt(works, begin, kind)
             except DBAPIError as error:
                 if not error.connection_invalidated:
                     raise
-                return self._attempt(works, begin)
+                return self._attempt(works, begin, kind)
         except (SQLAlchemyError, sqlite3.Error) as error:
             cause = getattr(error, "orig", None) or error
             text = str(cause).strip().partition("\n")[0]
@@ -117,23 +126,21 @@ class Database:
             # Not chained to SQLAlchemy's error, which prints the parameters: users' messages.
             raise StorageError(f"Database {where}: {text}. {remedy}".strip()) from cause
 
-    def _attempt(self, works: Sequence[Work[Any]], begin: str | None) -> list[Any]:
-        with self._exclusive, self.engine.connect() as connection:
-            tx = Transaction(connection, self.schema, self._statements)
-            driver: Any = connection.connection.driver_connection
-            if self.is_sqlite and not self._owned:
-                # A user's engine may begin a deferred transaction of its own.
-                connection.begin()
-                driver.rollback()
+    def _attempt(
+        self, works: Sequence[Work[Any]], begin: str | None, kind: type[Transaction]
+    ) -> list[Any]:
+        with self._exclusive:
+            tx, failed = kind(self._statements), True
             try:
                 if begin:
                     tx.script(begin)
                 results = [work(tx) for work in works]
                 if begin:
                     tx.script("COMMIT")
-            except BaseException:
-                connection.rollback()
-                raise
+                tx.flush()
+                failed = False
+            finally:
+                tx.close(failed=failed)
         for callback in tx.on_success:
             callback()
         return results

@@ -78,6 +78,7 @@ def _sqlite(url: URL) -> Engine:
     engine = create_engine(
         url,
         isolation_level="AUTOCOMMIT",
+        pool_reset_on_return=None,
         connect_args={"timeout": BUSY_SECONDS, "check_same_thread": False},
         **options,
     )
@@ -99,6 +100,7 @@ def _postgres(url: URL) -> Engine:
             isolation_level="AUTOCOMMIT",
             # Prepared statements are connection state, which a transaction pooler does not keep.
             connect_args={"prepare_threshold": None},
+            pool_reset_on_return=None,
             pool_size=10,
             max_overflow=10,
             pool_use_lifo=True,

@@ -53,8 +53,14 @@ _EMPTY = {table: delete(table).where(*matching(table, "session")) for table in S
 
 
 def find(tx: Transaction, session_id: str, *, lock: bool = False) -> SessionRow | None:
+    if session_id in tx.locked:
+        known: SessionRow = tx.locked[session_id]
+        return known
     rows = tx.rows(_LOCK if lock else _FIND, id=session_id)
-    return SessionRow(*rows[0]) if rows else None
+    row = SessionRow(*rows[0]) if rows else None
+    if row and lock:
+        tx.locked[session_id] = row
+    return row
 
 
 def by_key(tx: Transaction, key: int) -> SessionRow | None:
@@ -88,8 +94,9 @@ def empty(tx: Transaction, key: int) -> None:
         tx.run(statement, session=key)
 
 
-def remove(tx: Transaction, key: int) -> None:
-    tx.run(_DELETE, key=key)
+def remove(tx: Transaction, row: SessionRow) -> None:
+    tx.run(_DELETE, key=row.key)
+    del tx.locked[row.id]
 
 
 def copy_rows(tx: Transaction, source: int, target: int) -> None:
@@ -136,3 +143,4 @@ def totals(tx: Transaction, owner: Owner) -> tuple[int, bool]:
 
 def mark_unindexed(tx: Transaction) -> None:
     tx.run(update(sessions).values(unindexed=True))
+    tx.locked.clear()

@@ -1,6 +1,7 @@
 """Statements that read the same on both databases, and their compilation."""
 
 import json
+import re
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
@@ -13,6 +14,7 @@ from sqlalchemy.sql.functions import Function
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_NAMED = re.compile(r"%%|%\((\w+)\)s")
 
 
 def now() -> int:
@@ -91,12 +93,23 @@ class Compiled:
         self.sql: str = compiled.string
         names = getattr(compiled, "bind_names", {})
         self._constants = {name: bind.value for bind, name in names.items() if not bind.required}
-        self._order: list[str] | None = getattr(compiled, "positiontup", None)
+        self._positional = bool(getattr(compiled, "positional", False))
+        order = compiled.positiontup if self._positional else _NAMED.findall(self.sql)
+        self._names: list[str] = [name for name in order if name]
+        self._has_lists = "json_each" in self.sql
+        self.template = _NAMED.sub(lambda found: "%b" if found[1] else "%%", self.sql).encode()
+        """The SQL with a place for each of `values`."""
+
+    def values(self, params: Mapping[str, Any]) -> list[Any]:
+        if self._constants:
+            params = {**self._constants, **params}
+        return [params[name] for name in self._names]
 
     def bind(self, params: Mapping[str, Any]) -> Any:
         """The parameters as the driver takes them."""
-        merged = {**self._constants, **params}
-        if self._order is None:
-            return merged
-        values = map(merged.__getitem__, self._order)
-        return tuple([json.dumps(v) if type(v) is list else v for v in values])
+        if not self._positional:
+            return {**self._constants, **params}
+        values = self.values(params)
+        if self._has_lists:
+            values = [json.dumps(value) if type(value) is list else value for value in values]
+        return tuple(values)

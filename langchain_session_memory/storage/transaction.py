@@ -4,25 +4,46 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import ClauseElement, Connection
+from sqlalchemy import ClauseElement, Connection, Engine
 
 from langchain_session_memory.storage.sql import Compiled
 
-Statements = WeakKeyDictionary[ClauseElement, Compiled]
+
+class Statements(WeakKeyDictionary[ClauseElement, Compiled]):
+    """The SQL of each statement, for one database."""
+
+    def __init__(self, engine: Engine, schema: str | None) -> None:
+        super().__init__()
+        self.engine = engine
+        self.schema = schema
+
+    def compiled(self, statement: ClauseElement) -> Compiled:
+        try:
+            return self[statement]
+        except KeyError:
+            return self.setdefault(statement, Compiled(statement, self.engine.dialect, self.schema))
 
 
 class Transaction:
-    def __init__(self, connection: Connection, schema: str | None, statements: Statements) -> None:
-        self.connection = connection
-        self.dialect = connection.dialect.name
-        self.schema = schema
+    """Runs through SQLAlchemy, so the events and the logging of a user's engine apply.
+
+    A subclass may hold back a statement that returns nothing until the next one that does.
+    """
+
+    connection: Connection
+
+    def __init__(self, statements: Statements) -> None:
+        self.dialect = statements.engine.dialect.name
+        self.schema = statements.schema
         self.on_success: list[Callable[[], None]] = []
         """Called once the work is committed, so that a cache never holds what was rolled back."""
-        self._statements = statements
+        self.locked: dict[str, Any] = {}
+        """The sessions that are locked, as they now stand, for the other work in the batch."""
+        self._compiled = statements.compiled
+        self._open(statements.engine)
 
     def rows(self, statement: ClauseElement, **params: Any) -> Sequence[Any]:
-        compiled = self._compiled(statement)
-        return self.connection.exec_driver_sql(compiled.sql, compiled.bind(params)).all()
+        return self._query(self._compiled(statement), params)
 
     def column(self, statement: ClauseElement, **params: Any) -> list[Any]:
         return [row[0] for row in self.rows(statement, **params)]
@@ -31,20 +52,33 @@ class Transaction:
         return next(iter(self.column(statement, **params)), None)
 
     def run(self, statement: ClauseElement, **params: Any) -> None:
-        self.run_many(statement, [params])
+        self._send(self._compiled(statement), [params])
 
     def run_many(self, statement: ClauseElement, rows: Iterable[Mapping[str, Any]]) -> None:
-        compiled = self._compiled(statement)
-        if bound := [compiled.bind(row) for row in rows]:
-            self.connection.exec_driver_sql(compiled.sql, bound)
+        if listed := list(rows):
+            self._send(self._compiled(statement), listed)
 
     def script(self, sql: str) -> None:
         """Run SQL that has no parameters."""
         self.connection.exec_driver_sql(sql, execution_options={"no_parameters": True})
 
-    def _compiled(self, statement: ClauseElement) -> Compiled:
-        compiled = self._statements.get(statement)
-        if compiled is None:
-            compiled = Compiled(statement, self.connection.dialect, self.schema)
-            self._statements[statement] = compiled
-        return compiled
+    def flush(self) -> None:
+        """Send what was held back."""
+
+    def close(self, *, failed: bool) -> None:
+        with self.connection:
+            if failed:
+                self.connection.rollback()
+
+    def _open(self, engine: Engine) -> None:
+        self.connection = engine.connect()
+        if self.dialect == "sqlite":
+            # A user's engine may begin a deferred transaction of its own.
+            self.connection.begin()
+            self.connection.connection.rollback()
+
+    def _query(self, compiled: Compiled, params: Mapping[str, Any]) -> Sequence[Any]:
+        return self.connection.exec_driver_sql(compiled.sql, compiled.bind(params)).all()
+
+    def _send(self, compiled: Compiled, rows: Sequence[Mapping[str, Any]]) -> None:
+        self.connection.exec_driver_sql(compiled.sql, list(map(compiled.bind, rows)))
