@@ -1,5 +1,6 @@
 """`SessionMemory`: the wiring of all the parts."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 from types import EllipsisType
@@ -32,6 +33,8 @@ from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.engine import Location
 from langchain_session_memory.storage.sessions import Owner
 from langchain_session_memory.threads import in_worker, twin
+from langchain_session_memory.transfer.saver import SaverThreads
+from langchain_session_memory.transfer.threads import import_threads
 
 if TYPE_CHECKING:
     from langchain_core.chat_history import BaseChatMessageHistory
@@ -167,6 +170,21 @@ class SessionMemory:
         """Build the search index anew, while agents go on. Returns the number of sessions."""
         return indexing.reindex(self._store)
 
+    def import_checkpoints(
+        self, saver: BaseCheckpointSaver[Any], *, thread_ids: Iterable[Id] | None = None
+    ) -> int:
+        """Copy another checkpointer's threads, or those named, and count the new checkpoints.
+
+        It can be run again: what is already here does not change. A session that has another
+        history here is left alone, with a warning. If a thread cannot be stored,
+        `InvalidInputError` is raised once the others are.
+        """
+        report = import_threads(self._store, SaverThreads(saver, thread_ids))
+        for note in report.notes():
+            warnings.warn(note, stacklevel=2)
+        report.raise_if_failed()
+        return report.added
+
     def close(self) -> None:
         """Close the connections. An `Engine` that was passed in stays as it is."""
         self._store.database.close()
@@ -189,4 +207,5 @@ class SessionMemory:
     aprune_checkpoints = twin(prune_checkpoints)
     aprune_sessions = twin(prune_sessions)
     areindex = twin(reindex)
+    aimport_checkpoints = twin(import_checkpoints)
     aclose = twin(close)

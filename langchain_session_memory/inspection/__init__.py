@@ -1,0 +1,1 @@
+"""Looking inside a database: outlines, blocks, the HTML page, and consistency."""

@@ -1,0 +1,108 @@
+"""SQL about the database as a whole: is it there, what does it hold, is it sound."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from sqlalchemy import URL, exists, func, inspect, select, text
+
+from langchain_session_memory.errors import NotFoundError
+from langchain_session_memory.storage import migrations, schema
+from langchain_session_memory.storage.database import Database, Work
+from langchain_session_memory.storage.transaction import Transaction
+
+T = TypeVar("T")
+
+_COUNTED = (
+    schema.sessions,
+    schema.nodes,
+    schema.revisions,
+    schema.checkpoints,
+    schema.writes,
+    schema.summaries,
+    schema.blocks,
+    schema.entries,
+)
+_SIZE = {
+    "sqlite": text("SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()"),
+    "postgresql": text(
+        "SELECT sum(pg_total_relation_size(CAST(name AS regclass))) "
+        "FROM unnest(CAST(:names AS text[])) AS name"
+    ),
+}
+
+
+def is_missing(url: URL) -> bool:
+    """Whether connecting would create the database."""
+    is_path = url.drivername == "sqlite" and "uri" not in url.query
+    return is_path and not Path(url.database or "").is_file()
+
+
+def require_file(url: URL) -> None:
+    if is_missing(url):
+        raise NotFoundError(f"There is no file {url.database or ':memory:'}. Check the path.")
+
+
+def version(database: Database) -> int:
+    """The stored schema's version, or 0. Creates nothing."""
+    return 0 if is_missing(database.engine.url) else database.inspect(migrations.stored_version)
+
+
+def pending_sql(database: Database) -> list[str]:
+    """The statements that would bring the database up to date."""
+    name = database.schema
+    statements = migrations.migration_sql(database.engine.dialect, name, version(database))
+    if name and not database.inspect(lambda tx: inspect(tx.connection).has_schema(name)):
+        statements.insert(0, f"CREATE SCHEMA {migrations.quoted_prefix(name)[:-1]}")
+    return statements
+
+
+def snapshot(database: Database, work: Work[T]) -> T:
+    """Read one state of the database, which a plain read on PostgreSQL does not."""
+
+    def run(tx: Transaction) -> T:
+        tx.script("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        result = work(tx)
+        tx.script("COMMIT")
+        return result
+
+    return database.read(work if database.is_sqlite else run)
+
+
+def newest_data(tx: Transaction) -> bytes | None:
+    """Something that the serde wrote, to tell which serde that was."""
+    for table in (schema.checkpoints, schema.block_revisions):
+        newest = (column.desc() for column in table.primary_key)
+        if data := tx.value(select(table.c.data).order_by(*newest).limit(1)):
+            return bytes(data)
+    return None
+
+
+def counts(tx: Transaction) -> dict[str, int]:
+    return {
+        table.name.removeprefix("sm_"): tx.value(select(func.count()).select_from(table))
+        for table in _COUNTED
+    }
+
+
+def size(tx: Transaction) -> int:
+    """The bytes of the SQLite file, or of our PostgreSQL tables with their indexes."""
+    names = [*schema.metadata.tables, schema.MESSAGE_INDEX, schema.ENTRY_INDEX]
+    prefix = migrations.quoted_prefix(tx.schema)
+    return int(tx.value(_SIZE[tx.dialect], names=[prefix + name for name in names]))
+
+
+def damaged_pages(tx: Transaction) -> list[str]:
+    found = tx.column(text("PRAGMA quick_check")) if tx.dialect == "sqlite" else []
+    return [line for line in found if line != "ok"]
+
+
+def orphans(tx: Transaction) -> dict[str, int]:
+    """For each table that has any, the number of rows whose session or block is gone."""
+    links = [(table.c.session, schema.sessions) for table in schema.SESSION_TABLES]
+    links += [(table.c.block, schema.blocks) for table in (schema.block_revisions, schema.entries)]
+    found = {}
+    for column, owner in links:
+        query = select(func.count()).select_from(column.table)
+        if count := tx.value(query.where(~exists().where(owner.c.key == column))):
+            found[column.table.name] = count
+    return found

@@ -1,0 +1,61 @@
+"""Finding out what a path or a URL holds, and importing it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from langchain_session_memory.checkpoints.store import Store
+from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.storage import foreign
+from langchain_session_memory.storage.engine import parse_url
+from langchain_session_memory.storage.foreign import HistoryTable, SaverTables
+from langchain_session_memory.transfer.histories import import_histories
+from langchain_session_memory.transfer.reading import read_export
+from langchain_session_memory.transfer.report import Report
+from langchain_session_memory.transfer.restoring import restore
+from langchain_session_memory.transfer.saver_tables import TableThreads
+from langchain_session_memory.transfer.threads import import_threads
+
+_SQLITE_HEADER = b"SQLite format 3\x00"
+
+
+def import_source(
+    store: Store,
+    location: str,
+    schema: str | None,
+    table: str | None,
+    progress: Callable[[Iterable[Any]], Iterable[Any]],
+) -> Iterator[Report]:
+    """A report for each kind of data that the source holds. With `table`, only that table."""
+    url = parse_url(location)
+    path = Path(url.database or "")
+    if url.drivername == "sqlite" and path.is_file() and not is_sqlite_file(path):
+        yield restore(store, progress(read_export(path)))
+        return
+    with closing(foreign.open_source(location, schema)) as source:
+        tables = source.inspect(foreign.tables_of)
+        saver = None if table else SaverTables.among(tables)
+        histories = HistoryTable.among({n: t for n, t in tables.items() if table in (None, n)})
+        if len(histories) > 1:
+            names = ", ".join(sorted(history.name for history in histories))
+            raise InvalidInputError(f"Several tables hold messages: {names}. Choose with --table.")
+        if not (saver or histories):
+            wanted = (
+                f"table {table!r}" if table else "SqliteSaver or PostgresSaver tables, and none"
+            )
+            raise InvalidInputError(
+                f"The source has no {wanted} with the columns id, session_id and message. Check "
+                "--source-schema. To copy from a database of this package, export it first."
+            )
+        if saver:
+            yield import_threads(store, TableThreads(source, saver, store.codec.serde), progress)
+        for history in histories:
+            yield import_histories(store, source, history, progress)
+
+
+def is_sqlite_file(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
