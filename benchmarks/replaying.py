@@ -32,7 +32,7 @@ class Recording(AgentMiddleware):
         return self.script.popleft().model_copy()
 
 
-def replay(memory, thread_id, messages, on_request):
+def replay(memory, thread_id, messages, on_request, model=None):
     """Says the whole conversation. `on_request` gets each list that the model is sent."""
     script = deque(messages)
 
@@ -41,7 +41,8 @@ def replay(memory, thread_id, messages, on_request):
         model.requests.clear()
         return script.popleft()
 
-    model = Scripted(otherwise=answer)
+    model = model or Scripted()
+    model.otherwise = answer
     names = {call["name"] for m in messages if m.type == "ai" for call in m.tool_calls}
     tools = [StructuredTool.from_function(lambda: "", name=n, description=n) for n in sorted(names)]
     agent = create_agent(

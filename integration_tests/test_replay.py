@@ -1,8 +1,16 @@
 """Real conversations, through `create_agent` with the checkpointer, middleware and compaction."""
 
+import os
+import re
+
+import pytest
+
+from benchmarks.prefix import SETTINGS, measure
 from benchmarks.replaying import conversations, replay
-from integration_tests.scripted import assert_whole_pairs
-from langchain_session_memory import Compaction, is_summary
+from integration_tests.scripted import Scripted, agent_of, assert_whole_pairs, calling, thread
+from langchain_session_memory import Compaction, SessionMemory, is_summary
+
+counted = pytest.mark.skipif("TIKTOKEN_CACHE_DIR" not in os.environ, reason="needs the vocabulary")
 
 COMPACTION = Compaction(lambda prompt: "What happened so far.", after_tokens=50_000)
 
@@ -31,3 +39,36 @@ def test_a_long_conversation_is_compacted_and_loses_nothing(open_memory, data_di
     assert said(session.transcript()) == said(messages)
     assert len(messages) == 899
     assert sum(map(is_summary, session.history())) == 1
+
+
+@counted
+def test_requests_extend_each_other_under_the_default_settings(data_dir):
+    figures = measure(*conversations(data_dir / "coding.jsonl"))
+
+    assert figures.extending >= 0.97 * figures.requests
+    assert figures.largest <= 105_000
+    assert not figures.broken
+
+
+@counted
+def test_a_small_threshold_holds_and_early_details_can_be_recalled(data_dir, tmp_path):
+    (messages,) = conversations(data_dir / "coding.jsonl")
+    figures = measure(messages, tmp_path / "memory.db", **SETTINGS["small"])
+
+    assert figures.largest <= 32_000
+    assert figures.within_turns >= 3
+    assert figures.between_turns >= 1
+    assert not figures.broken
+
+    early = next(m.text for m in messages[10:] if m.type == "human" and len(m.text) > 200)
+
+    def recall(request):
+        if request[-1].name == "search_history":
+            return calling("read_message", id=re.search(r"node:[\d:]+", request[-1].text)[0])
+        return "Found it."
+
+    model = Scripted(replies=[calling("search_history", query=early[:150])], otherwise=recall)
+    with SessionMemory(tmp_path / "memory.db") as memory:
+        agent_of(memory, model).invoke({"messages": "What did I say?"}, thread("coding"))
+    assert not any(early in message.text for message in model.requests[0])
+    assert early in model.requests[-1][-1].text

@@ -1,15 +1,16 @@
 """The prompt and the compaction node, for hand-built graphs and chains."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
+from langgraph.channels import AnyValue, LastValue, UntrackedValue
 from langgraph.types import Overwrite
 
 from langchain_session_memory.adapters.request import Request, check_refresh
-from langchain_session_memory.checkpoints.run import Run
+from langchain_session_memory.checkpoints.run import Run, field_of
 from langchain_session_memory.context.calls import messages_in
 from langchain_session_memory.context.frozen import Refresh
 from langchain_session_memory.errors import InvalidInputError
@@ -47,12 +48,25 @@ def fold(parts: Parts, state: Any, config: RunnableConfig) -> dict[str, Any] | N
     if parts.compactor and parts.compactor.if_due(run, messages, parts.draft(reading)):
         reading = run.read(store, messages)
     # A subgraph hands its list back to its parent, which would take the summary for a new message.
-    if not reading.folds or run.address.ns:
+    # Deep agents' own summary refers to places in the list, so the list must not shift under it.
+    if not reading.folds or run.address.ns or field_of(state, "_summarization_event"):
         return None
     if run.foreign:
         run.record(store, messages)
-    # Unlike a list of messages, an Overwrite is not streamed, and it suits any reducer.
-    return {store.messages_key: Overwrite(list(reading.messages))}
+    key, folded = store.messages_key, list(reading.messages)
+    if _has_no_reducer(config, key):
+        # It would hold an Overwrite as its value, and a list that a node returns is streamed.
+        config["configurable"]["__pregel_send"]([(key, folded)])
+        return None
+    # An Overwrite is not streamed, and it suits any reducer.
+    return {key: Overwrite(folded)}
+
+
+def _has_no_reducer(config: RunnableConfig, key: str) -> bool:
+    """LangGraph shows a node its channels only as an argument of the function that reads them."""
+    arguments = getattr(config["configurable"].get("__pregel_read"), "args", ())
+    channels = (held.get(key) for held in arguments if isinstance(held, Mapping))
+    return any(isinstance(channel, LastValue | UntrackedValue | AnyValue) for channel in channels)
 
 
 def _messages(parts: Parts, state: Any) -> list[BaseMessage]:

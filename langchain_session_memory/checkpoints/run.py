@@ -53,7 +53,7 @@ class Reading:
     summary: tuple[int, SummaryMark] | None
     """The place and the mark of the summary."""
     folds: bool
-    """Whether applying the summary changed the list."""
+    """Whether the list changed, and a graph can take the new one as its state."""
     epoch: int
     owner: str | None
 
@@ -82,7 +82,14 @@ class Run:
     @classmethod
     def of(cls, config: RunnableConfig, store: Store) -> "Run":
         configurable = config.get("configurable") or {}
-        session_id = configurable.get("thread_id", configurable.get("session_id"))
+        # A chain's chat history knows its session, whatever keys the chain's config uses.
+        history = configurable.get("message_history")
+        names = (
+            getattr(getattr(history, "session", None), "id", None),
+            configurable.get("thread_id"),
+            configurable.get("session_id"),
+        )
+        session_id = next((name for name in names if name is not None), None)
         if session_id is None:
             raise InvalidInputError(
                 'The run has no thread_id. Pass config={"configurable": {"thread_id": ...}}, '
@@ -90,7 +97,7 @@ class Run:
             )
         user_id = user_of(config)
         if user_id is None:
-            user_id = getattr(configurable.get("message_history"), "user_id", None)
+            user_id = getattr(history, "user_id", None)
         info = getattr(configurable.get(_RUNTIME), "execution_info", None)
         # The namespace is the task's. Without its last part it is the graph's.
         ns = (configurable.get("checkpoint_ns") or "").rpartition("|")[0]
@@ -113,6 +120,9 @@ class Run:
         folds = entries is not contents.entries
         if messages is None or folds:
             given = dict(zip(map(id, contents.entries), messages or (), strict=False))
+            # An erased summary brings its range back. Put into state, that would be new messages.
+            restored = [entry for entry in entries if entry.seq and id(entry) not in given]
+            folds = folds and {e.seq for e in restored} <= {e.seq for e in contents.entries}
             entries = [entry for entry in entries if entry.body.is_message or id(entry) in given]
             messages = [given.get(id(entry)) or entry.body.message() for entry in entries]
         session = tree.session

@@ -15,7 +15,7 @@ from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.compaction.summarising import summarise
 from langchain_session_memory.compaction.summary import Summary
 from langchain_session_memory.compaction.tokens import Tokens
-from langchain_session_memory.compaction.view import Draft
+from langchain_session_memory.compaction.view import Draft, draft
 from langchain_session_memory.errors import CompactionError
 from langchain_session_memory.tree.messages import SummaryMark
 from langchain_session_memory.tree.tree import Tree
@@ -26,21 +26,21 @@ Messages = Sequence[BaseMessage] | None
 
 class Compactor:
     def __init__(
-        self, store: Store, settings: Compaction, tokens: Tokens, draft: Callable[[Reading], Draft]
+        self, store: Store, settings: Compaction, tokens: Tokens, view: Callable[[Reading], Draft]
     ) -> None:
         self._store = store
         self._settings = settings
         self._tokens = tokens
-        self._draft = draft
+        self._draft = view
         self._backoff = Backoff()
 
     def if_due(self, run: Run, messages: Messages, view: Draft, overhead: int = 0) -> bool:
         """Whether it tried. `overhead` is what the request holds beside the view."""
-        settings, total = self._settings, view.tokens + overhead
-        if total <= settings.after_tokens:
+        settings = self._settings
+        if view.tokens + overhead <= settings.after_tokens:
             return False
         chosen = choose(view, settings, tail_budget(settings))
-        if not chosen or not saves_enough(chosen, total, settings):
+        if not chosen or not saves_enough(chosen, view, overhead, settings):
             return False
         if self._backoff.skips(run.session_id):
             return False
@@ -67,7 +67,7 @@ class Compactor:
         settings, store = self._settings, self._store
         if messages is not None:
             run.record(store, messages)
-        view = self._draft(run.read(store, messages))
+        view = self._view(run, messages)
         chosen = choose(
             view, settings, tail_budget(settings) if tail_tokens is None else tail_tokens
         )
@@ -86,9 +86,15 @@ class Compactor:
                 raise
             raise CompactionError(f"No summary was stored: {error!r}") from error
         self._backoff.succeeded(run.session_id)
-        after = self._draft(run.read(store, messages)).tokens + overhead
+        after = self._view(run, messages).tokens + overhead
         report("end", run.session_id, tokens_before=before, tokens_after=after)
         return summary
+
+    def _view(self, run: Run, messages: Messages) -> Draft:
+        reading = run.read(self._store, messages)
+        if messages is None:  # `history()` is read as it is, with no truncation.
+            return draft(reading, None, self._tokens, readable=False)
+        return self._draft(reading)
 
     def _summarise(
         self, run: Run, view: Draft, chosen: Range, mark: SummaryMark, instructions: str | None

@@ -23,22 +23,34 @@ class Pair(NamedTuple):
 
 def pair_up(messages: Sequence[BaseMessage]) -> list[Pair]:
     """Every call in order. A result belongs to the latest message that has a call with its id."""
-    pairs: list[Pair] = []
-    waiting: dict[Any, deque[int]] = {}
-    for index, message in enumerate(messages):
-        kind = kind_of(message)
+    pairs: list[list[Any]] = []
+    waiting: dict[str, list[list[Any]]] = {}
+    for index, kind in enumerate(map(kind_of, messages)):
         if kind == "tool":
-            if places := waiting.get(message.__dict__["tool_call_id"]):
-                place = places.popleft()
-                pairs[place] = Pair(pairs[place].call, pairs[place].asked, index)
+            if same_id := waiting.get(messages[index].__dict__["tool_call_id"]):
+                same_id.pop(0)[2] = index
         elif kind == "ai":
-            for call in calls_of(message):
-                places = waiting.get(call.get("id") or "")
-                if not places or pairs[places[0]].asked != index:
-                    places = waiting[call.get("id") or ""] = deque()
-                places.append(len(pairs))
-                pairs.append(Pair(call, index, None))
-    return pairs
+            fields = messages[index].__dict__
+            for call in fields["tool_calls"] + fields["invalid_tool_calls"]:
+                pair, call_id = [call, index, None], call.get("id") or ""
+                pairs.append(pair)
+                if (same_id := waiting.get(call_id)) and same_id[0][1] == index:
+                    same_id.append(pair)
+                else:
+                    waiting[call_id] = [pair]
+    return list(map(Pair._make, pairs))
+
+
+def are_whole(roles: list[str], pairs: list[Pair]) -> bool:
+    """The quick test that `made_whole` would change nothing."""
+    ids = set()
+    for call, asked, answered in pairs:
+        if answered is None or not call.get("name"):
+            return False
+        if answered > asked + 1 and set(roles[asked + 1 : answered]) != {"tool"}:
+            return False
+        ids.add(call.get("id"))
+    return len(ids) == len(pairs) == roles.count("tool") and "" not in ids
 
 
 def made_whole(messages: Sequence[BaseMessage], pairs: list[Pair]) -> list[BaseMessage]:
@@ -66,11 +78,9 @@ def made_whole(messages: Sequence[BaseMessage], pairs: list[Pair]) -> list[BaseM
             else:
                 result = messages[answered].model_copy(update={"tool_call_id": call_id})
             results.append((len(messages) if answered is None else answered, result))
-        renamed = ids != [pair.call.get("id") for pair in own]
-        whole.append(_with_ids(message, ids) if renamed else message)
-        if len(results) > 1:
-            results.sort(key=lambda placed: placed[0])
-        whole += [result for _, result in results]
+        sound = ids == [pair.call.get("name") and pair.call.get("id") for pair in own]
+        whole.append(message if sound else _with_ids(message, ids))
+        whole += [result for _, result in sorted(results, key=lambda placed: placed[0])]
     return whole
 
 
@@ -97,7 +107,11 @@ def _with_ids(message: BaseMessage, ids: list[str]) -> BaseMessage:
             return {**block, field: new[block.get(field)].popleft()}
         return block
 
-    calls = [{**call, "id": call_id} for call, call_id in zip(calls, ids, strict=True)]
+    # Anthropic is not sent a call with no name, and would then see a result without a call.
+    calls = [
+        {**call, "id": call_id, "name": call.get("name") or "unknown"}
+        for call, call_id in zip(calls, ids, strict=True)
+    ]
     valid, content = len(message.__dict__["tool_calls"]), message.content
     extras = {k: v for k, v in message.additional_kwargs.items() if k != "tool_calls"}
     return message.model_copy(

@@ -20,15 +20,14 @@ class Range(NamedTuple):
 
 
 def tail_budget(settings: Compaction) -> int:
-    """A tail as large as the threshold would leave nothing to summarise."""
-    if settings.tail_tokens < settings.after_tokens:
-        return settings.tail_tokens
-    return settings.after_tokens // 5
+    """The default tail gives way to a threshold that it would fill."""
+    if settings.tail_tokens == Compaction.tail_tokens >= settings.after_tokens:
+        return settings.after_tokens // 5
+    return settings.tail_tokens
 
 
 def choose(view: Draft, settings: Compaction, tail_tokens: int) -> Range | None:
-    roles = [entry.body.role for entry in view.reading.entries]
-    cuts = _cuts(view)
+    roles, cuts = view.roles, _cuts(view)
     if summary := view.reading.summary:
         start = summary[0]
     else:
@@ -60,18 +59,19 @@ def choose(view: Draft, settings: Compaction, tail_tokens: int) -> Range | None:
     return Range(start, stop, pinned, sum(view.shown.tokens[index] for index in fresh))
 
 
-def saves_enough(chosen: Range, total: int, settings: Compaction) -> bool:
+def saves_enough(chosen: Range, view: Draft, overhead: int, settings: Compaction) -> bool:
     """When the protected part alone nears the threshold, not every step is worth a summary."""
+    total = view.tokens + overhead
     if total - chosen.fresh_tokens >= settings.after_tokens:
-        return chosen.fresh_tokens >= total // 4
+        return chosen.fresh_tokens >= max(view.tokens // 3, total // 8)
     return chosen.fresh_tokens >= settings.after_tokens // 10
 
 
 def _cuts(view: Draft) -> list[int]:
     """The places before which the list can be cut without parting a call from its result."""
-    count = len(view.reading.entries)
+    count = len(view.roles)
     inside: set[int] = set()
-    spoken = (i for i in reversed(range(count)) if view.reading.entries[i].body.role != "tool")
+    spoken = (i for i in reversed(range(count)) if view.roles[i] != "tool")
     latest = next(spoken, 0)
     for _, asked, answered in view.pairs:
         # The last message's calls may be running now.

@@ -22,10 +22,10 @@ class Load(NamedTuple):
 def loads(messages: Sequence[BaseMessage], pairs: list[Pair]) -> list[Load]:
     found: list[Load] = []
     for call, _, answered in pairs:
-        name, args = call.get("name"), call.get("args")
-        if name not in (LOAD_TOOL, UNLOAD_TOOL) or answered is None or not isinstance(args, dict):
+        if (name := call.get("name")) not in (LOAD_TOOL, UNLOAD_TOOL) or answered is None:
             continue
-        if getattr(messages[answered], "status", None) == "error":
+        args = call.get("args")
+        if not isinstance(args, dict) or getattr(messages[answered], "status", None) == "error":
             continue
         skill = (str(args.get("block")), str(args.get("key")))
         if name == LOAD_TOOL:

@@ -45,8 +45,8 @@ _MIN_LIMIT, _DEFAULT_LIMIT = 600, 32_000
 _TOOL_CHARS = 4000
 _TAGS = re.compile(r"<(?=/?(conversation|previous_summary)>)")
 _OVERFLOW = re.compile(
-    r"context[\s_-]*(length|window|limit|size|overflow)|too many (input )?tokens"
-    r"|(prompt|input|request|message)s?\b.{0,30}too (long|large|big)"
+    r"context[\s_-]*(length|window|limit|size|overflow)|too many (input )?tokens|token limit"
+    r"|(^|(prompt|input|request|message)s?\b.{0,30})too (long|large|big)"
     r"|exceed.{0,40}\btokens|\btokens?\b.{0,30}exceed",
     re.IGNORECASE,
 )
@@ -74,7 +74,7 @@ def summarise(
     limit = max(settings.after_tokens, _DEFAULT_LIMIT)
     if isinstance(profile, dict) and profile.get("max_input_tokens"):
         limit = profile["max_input_tokens"] * 3 // 4  # The rest is for the answer.
-    wanted = min(max(replaced // 5, tokens.text(previous)), settings.after_tokens // 8, _MAX_BUDGET)
+    wanted = min(max(replaced // 5, tokens.text(previous)), settings.after_tokens // 5, _MAX_BUDGET)
 
     summary = previous
     while pieces:
@@ -147,13 +147,13 @@ def _ask(summarizer: Any, prompt: str) -> Any:
         else RunnableLambda(lambda text: resolved(summarizer(text)))
     )
     config: RunnableConfig = {"tags": [TAG_NOSTREAM], "run_name": "compaction"}
-    if runnable is summarizer and (caller_is_async() or _is_async_only(runnable)):
-        return resolved(runnable.ainvoke(prompt, config))
-    return runnable.invoke(prompt, config)
-
-
-def _is_async_only(runnable: Runnable[Any, Any]) -> bool:
-    return isinstance(runnable, RunnableLambda) and not hasattr(runnable, "func")
+    if runnable is not summarizer or not caller_is_async():
+        try:
+            return runnable.invoke(prompt, config)
+        except TypeError as error:
+            if "`ainvoke`" not in str(error):  # What a Runnable with an async-only step says.
+                raise
+    return resolved(runnable.ainvoke(prompt, config))
 
 
 def _text_of(answer: Any) -> str:

@@ -25,7 +25,7 @@ _LOAD_SECONDS = 5
 _SLICE_CHARS = 10_000
 """tiktoken takes quadratic time, or overflows its stack, on one long run of similar characters."""
 _MAX_COUNTS = 50_000
-_MEDIA = frozenset({"image", "image_url", "audio", "input_audio", "video", "file", "document"})
+_MEDIA = ("image", "audio", "video", "file", "document", "media")
 _CALLS = frozenset({"tool_use", "tool_call", "function_call"})
 
 _loading = threading.Lock()
@@ -65,6 +65,8 @@ class Tokens:
         # Keyed by hash, so that no text is kept. Two generations make a cheap LRU with no lock.
         self._counts: dict[int, int] = {}
         self._older: dict[int, int] = {}
+        self.measures: dict[object, dict[object, Any]] = {}
+        """What the view has worked out from these counts, for each of its settings."""
         self._tools: LRUCache[int, tuple[Any, int]] = LRUCache(1024)
         self._tools_lock = threading.Lock()
 
@@ -99,7 +101,11 @@ class Tokens:
         kind = str(block.get("type"))
         if kind in _CALLS:
             return 0  # A copy of one of the message's tool calls.
-        if kind in _MEDIA or kind.startswith(("input_image", "input_file")) or "base64" in block:
+        source = block.get("source")
+        if isinstance(source, dict) and source.get("type") == "text":
+            return self.text(str(source.get("data")))
+        media = kind.removeprefix("input_").removesuffix("_url") in _MEDIA or "base64" in block
+        if media and "text" not in block:
             return MEDIA_TOKENS
         if isinstance(block.get("content"), list):
             return self.content(block["content"])

@@ -1,9 +1,9 @@
 """Shortening messages, on copies. The boundary is a pure function of the messages."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, convert_to_messages
 
 from langchain_session_memory.compaction.settings import Truncation
 from langchain_session_memory.compaction.tokens import Tokens
@@ -22,8 +22,17 @@ class Truncated(NamedTuple):
     """The messages that were written before the latest batch changed what precedes them."""
 
 
+class Costs(NamedTuple):
+    """The tokens of one message."""
+
+    recent: int
+    saving: int
+    """What shortening it saves once it is old."""
+    previewed: bool
+
+
 def truncate_older_messages(
-    messages: Iterable[BaseMessage],
+    messages: Iterable[Any],
     keep_recent: int = 4,
     max_tool_chars: int = 500,
     max_text_chars: int = 10_000,
@@ -33,65 +42,82 @@ def truncate_older_messages(
     System messages and summaries stay whole.
     """
     settings = Truncation(keep_recent, max_tool_chars, max_text_chars)
-    result = list(messages)
+    result = convert_to_messages(messages)
     for index in range(len(result) - keep_recent):
-        if (content := _when_old(result[index], settings, readable=False)) is not None:
-            result[index] = result[index].model_copy(update={"content": content})
+        result[index] = _when_old(result[index], settings, readable=False)
     return result
+
+
+def costs_of(
+    message: BaseMessage, settings: Truncation | None, tokens: Tokens, readable: bool
+) -> Costs:
+    """`readable` says that the model has a tool to read the originals."""
+    recent = tokens.message(message)
+    if settings is None:
+        return Costs(recent, 0, False)
+    oversized = recent > settings.max_result_tokens and kind_of(message) == "tool"
+    if previewed := oversized and message.name != READ_TOOL:
+        recent = tokens.message(_preview(message, settings, readable))
+    old = _when_old(message, settings, readable)
+    return Costs(recent, 0 if old is message else max(recent - tokens.message(old), 0), previewed)
 
 
 def truncated(
     messages: Sequence[BaseMessage],
+    roles: Sequence[str],
+    costs: Sequence[Costs],
     settings: Truncation | None,
-    tokens: Tokens,
-    *,
-    exempt: Collection[int],
     readable: bool,
 ) -> Truncated:
-    """`readable` says that the model has a tool to read the originals."""
-    result, full = list(messages), list(map(tokens.message, messages))
+    result, full = list(messages), [cost[0] for cost in costs]
     if settings is None:
         return Truncated(result, full, full, range(0))
+    for index in [index for index, cost in enumerate(costs) if cost[2]]:
+        result[index] = _preview(messages[index], settings, readable)
 
-    for index, message in enumerate(messages):
-        oversized = full[index] > settings.max_result_tokens and kind_of(message) == "tool"
-        if oversized and index not in exempt and message.name != READ_TOOL:
-            chars = min(_PREVIEW_CHARS, settings.max_result_tokens // 2)
-            if content := _shortened(message, chars, chars // 4, readable):
-                result[index] = message.model_copy(update={"content": content})
-                full[index] = tokens.message(result[index])
-
-    costs, first, boundary = list(full), len(messages), 0
-    batch: list[tuple[int, Any, int]] = []
-    saved = 0
-    for index in range(len(messages) - settings.keep_recent):
-        content = None if index in exempt else _when_old(messages[index], settings, readable)
-        if content is None:
-            continue
-        saving = tokens.content(result[index].content) - tokens.content(content)
-        if saving <= 0:
-            continue
-        batch.append((index, content, saving))
-        saved += saving
+    tokens, changed = list(full), range(len(messages), 0)
+    batch, saved = [], 0
+    for length, index in _ageing(roles, costs, settings.keep_recent):
+        batch.append(index)
+        saved += costs[index].saving
         if saved >= settings.batch_tokens:
-            for place, content, saving in batch:
-                result[place] = messages[place].model_copy(update={"content": content})
-                costs[place] -= saving
-            first, boundary = min(first, batch[0][0]), index + 1
+            for place in batch:
+                result[place] = _when_old(messages[place], settings, readable)
+                tokens[place] -= costs[place].saving
+            changed = range(min(changed.start, *batch), length)
             batch, saved = [], 0
-    return Truncated(
-        result, full, costs, range(first, boundary and boundary + settings.keep_recent)
-    )
+    return Truncated(result, full, tokens, changed)
 
 
-def _when_old(message: BaseMessage, settings: Truncation, readable: bool) -> Any:
+def _ageing(roles: Sequence[str], costs: Sequence[Costs], keep: int) -> list[tuple[int, int]]:
+    """The old messages that are worth shortening, each after the list length that made it old."""
+    aged = []
+    for index in [index for index, cost in enumerate(costs) if cost[1]]:
+        newer = index + keep
+        if roles[index] == "human":
+            # It is the request that is being worked on, until the next one comes.
+            later = (i for i in range(index + 1, len(roles)) if roles[i] == "human")
+            newer = max(newer, next(later, len(roles)))
+        if newer < len(roles):
+            aged.append((newer + 1, index))
+    return sorted(aged)
+
+
+def _preview(message: BaseMessage, settings: Truncation, readable: bool) -> BaseMessage:
+    chars = min(_PREVIEW_CHARS, settings.max_result_tokens // 2)
+    return _with_content(message, _shortened(message, chars, chars // 4, readable))
+
+
+def _when_old(message: BaseMessage, settings: Truncation, readable: bool) -> BaseMessage:
     kind = kind_of(message)
+    if kind == "system" or (kind == "human" and is_summary(message)):
+        return message
     limit = settings.max_tool_chars if kind == "tool" else settings.max_text_chars
-    if isinstance(message.content, str) and len(message.content) <= limit:
-        return None
-    if kind == "system" or is_summary(message):
-        return None
-    return _shortened(message, limit, 0, readable)
+    return _with_content(message, _shortened(message, limit, 0, readable))
+
+
+def _with_content(message: BaseMessage, content: Any) -> BaseMessage:
+    return message if content is None else message.model_copy(update={"content": content})
 
 
 def _shortened(message: BaseMessage, limit: int, tail: int, readable: bool) -> Any:
@@ -100,7 +126,7 @@ def _shortened(message: BaseMessage, limit: int, tail: int, readable: bool) -> A
     None if it has no more than that.
     """
     content = message.content
-    texts = [content] if isinstance(content, str) else list(map(_text_of, content))
+    texts = [content] if isinstance(content, str) else _texts_of(content, limit)
     total = sum(map(len, texts))
     if total <= limit:
         return None
@@ -122,6 +148,15 @@ def _shortened(message: BaseMessage, limit: int, tail: int, readable: bool) -> A
         blocks.append(block)
         offset += len(text)
     return blocks
+
+
+def _texts_of(blocks: list[Any], limit: int) -> list[str]:
+    """The text that may be cut from each block. Cutting spoils JSON, so a little of it stays."""
+    texts = list(map(_text_of, blocks))
+    data = {index for index, block in enumerate(blocks) if _text_field(block) == "json"}
+    if sum(len(texts[index]) for index in data) > limit:
+        return texts
+    return ["" if index in data else text for index, text in enumerate(texts)]
 
 
 def _text_field(block: Any) -> str | None:

@@ -6,18 +6,22 @@ from typing import Any, NamedTuple
 from langchain_core.messages import BaseMessage, HumanMessage
 
 from langchain_session_memory.checkpoints.run import Reading, Tip
-from langchain_session_memory.compaction.pairs import Pair, made_whole, pair_up
+from langchain_session_memory.compaction.pairs import Pair, are_whole, made_whole, pair_up
 from langchain_session_memory.compaction.settings import Truncation
 from langchain_session_memory.compaction.skills import Load, collapsed, loads
 from langchain_session_memory.compaction.tokens import Tokens
-from langchain_session_memory.compaction.truncation import Truncated, truncated
-from langchain_session_memory.tree.messages import kind_of
+from langchain_session_memory.compaction.truncation import Costs, Truncated, costs_of, truncated
+from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.messages import calls_of
+
+_MAX_COSTS = 50_000
 
 
 class Draft(NamedTuple):
     """A view with still one message for each message of its reading."""
 
     reading: Reading
+    roles: list[str]
     pairs: list[Pair]
     loads: list[Load]
     shown: Truncated
@@ -30,36 +34,56 @@ class Draft(NamedTuple):
 def draft(
     reading: Reading, truncation: Truncation | None, tokens: Tokens, *, readable: bool
 ) -> Draft:
-    messages = list(reading.messages)
+    messages, roles = list(reading.messages), [entry[0].role for entry in reading.entries]
+    costs = _costs(reading, truncation, tokens, readable)
     pairs = pair_up(messages)
     skills = loads(messages, pairs)
     for load in skills:
         if load.unloaded is not None:
             messages[load.result] = collapsed(messages[load.result], load)
-    exempt = {load.result for load in skills}
-    shown = truncated(messages, truncation, tokens, exempt=exempt, readable=readable)
-    return Draft(reading, pairs, skills, shown)
+        costs[load.result] = costs_of(messages[load.result], None, tokens, readable)
+    shown = truncated(messages, roles, costs, truncation, readable)
+    return Draft(reading, roles, pairs, skills, shown)
+
+
+def _costs(
+    reading: Reading, truncation: Truncation | None, tokens: Tokens, readable: bool
+) -> list[Costs]:
+    """Each body is measured once. An erased one keeps its digest, but not its size."""
+    known: dict[object, Costs] = tokens.measures.setdefault((truncation, readable), {})
+    if len(known) > _MAX_COSTS:
+        known.clear()
+
+    def measure(body: Body) -> Costs:
+        costs = costs_of(body.message(), truncation, tokens, readable)
+        return known.setdefault((body.digest, body.size), costs)
+
+    bodies = [entry[0] for entry in reading.entries]
+    return [known.get((body.digest, body.size)) or measure(body) for body in bodies]
 
 
 def finished(view: Draft, prompt_tip: Tip) -> list[BaseMessage]:
     """The view in a form that providers accept."""
-    messages = list(view.shown.messages)
-    stale: set[int] | None = None
-    leading = True
-    for index, message in enumerate(messages):
-        kind = kind_of(message)
-        leading = leading and kind == "system"
-        if kind == "system" and not leading:
-            # Anthropic takes system messages only at the start.
-            messages[index] = HumanMessage(_labelled(message.content), id=message.id)
-        elif kind == "ai" and isinstance(message.content, list):
-            kept = [block for block in message.content if not _is_signed(block, message)]
-            if len(kept) < len(message.content):
-                stale = set(_after_a_change(view, prompt_tip)) if stale is None else stale
-                if index in stale:
-                    blank = "" if getattr(message, "tool_calls", None) else "…"
-                    messages[index] = message.model_copy(update={"content": kept or blank})
-    return made_whole(messages, view.pairs)
+    messages, roles = list(view.shown.messages), view.roles
+    start = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
+    if "system" in roles[start:]:
+        # Anthropic takes system messages only at the start.
+        for index, message in enumerate(messages):
+            if index > start and roles[index] == "system":
+                messages[index] = HumanMessage(_labelled(message.content), id=message.id)
+    for index in set(_after_a_change(view, prompt_tip)):
+        if roles[index] == "ai":
+            messages[index] = _unsigned(messages[index])
+    return messages if are_whole(roles, view.pairs) else made_whole(messages, view.pairs)
+
+
+def _unsigned(message: BaseMessage) -> BaseMessage:
+    if isinstance(message.content, str):
+        return message
+    kept = [block for block in message.content if not _is_signed(block, message)]
+    if len(kept) == len(message.content):
+        return message
+    return message.model_copy(update={"content": kept or ("" if calls_of(message) else "…")})
 
 
 def _labelled(content: Any) -> Any:
