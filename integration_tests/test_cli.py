@@ -1,7 +1,9 @@
 """The commands that read and maintain a database."""
 
+import io
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from importlib.metadata import entry_points
 
 import pytest
@@ -238,6 +240,15 @@ def test_an_encrypted_database_needs_its_key(url, open_memory):
 
 def test_a_key_is_not_used_on_a_clear_database(url, session):
     assert "not encrypted" in run("reindex", "--db", url, LANGGRAPH_AES_KEY=KEY).error
+
+
+def test_a_terminal_that_lacks_a_character_gets_an_escape(tmp_path):
+    with SessionMemory(tmp_path / "m.db") as memory:
+        memory.session("t").append("部署")
+
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")) as out:
+        assert main(["tree", "t", "--db", str(tmp_path / "m.db")]) == 0
+    assert rb"\u90e8\u7f72" in out.buffer.getvalue()
 
 
 def test_the_console_script_names_the_missing_extra():

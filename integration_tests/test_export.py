@@ -2,9 +2,12 @@
 
 import json
 from datetime import UTC, datetime
+from typing import Literal
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
+from langgraph.graph import START, MessagesState, StateGraph
 
 from integration_tests.command import SETTINGS, run, trip
 from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
@@ -89,6 +92,36 @@ def test_odd_text_and_values_that_json_lacks_come_back(url, memory, original, ex
     assert run("import", export(), "--db", url).ok
     assert memory.session("t").transcript() == original.session("t").transcript()
     assert memory.session("t").transcript()[-1].artifact == artifact
+
+
+class Note(AIMessage):
+    type: Literal["note"] = "note"
+    stars: int
+
+
+def test_a_subclass_comes_back_as_the_stock_message_with_its_fields(url, memory, original, export):
+    original.session("t").append(Note("fine", stars=4))
+
+    assert run("import", export(), "--db", url).ok
+    (message,) = memory.session("t").transcript()
+    assert (type(message), message.text, message.stars) == (AIMessage, "fine", 4)
+
+
+def test_what_only_a_subgraph_said_is_not_exported(url, memory, original, export):
+    helper = create_agent(Scripted(replies=["private"]))
+
+    def ask(state):
+        helper.invoke({"messages": "aside"})
+        return {"messages": [AIMessage("public")]}
+
+    graph = StateGraph(MessagesState).add_node(ask).add_edge(START, "ask")
+    graph.compile(checkpointer=original.checkpointer).invoke({"messages": "hello"}, thread())
+    path = export()
+
+    assert "private" not in path.read_text()
+    assert run("import", path, "--db", url).ok
+    assert texts(memory.session("t").transcript()) == ["hello", "public"]
+    assert run("check", "--db", url).ok
 
 
 def test_importing_again_changes_nothing(url, open_memory, original, export):

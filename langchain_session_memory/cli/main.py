@@ -1,5 +1,6 @@
 """The entry point. It must load without the `cli` extra."""
 
+import io
 import logging
 import re
 import sys
@@ -25,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     # It warns of each class of the user's program that it meets, with advice that is not for here.
     logging.getLogger("langgraph.checkpoint.serde").setLevel(logging.ERROR)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Its encoding may lack a character.
     given = _command_first(list(sys.argv[1:] if arguments is None else arguments))
     try:
         return app(given or ["--help"], prog_name="session-memory", standalone_mode=False) or 0

@@ -6,15 +6,16 @@ import re
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from langchain_core.messages import BaseMessage, message_to_dict, messages_from_dict
+from langchain_core.messages import BaseMessage, messages_from_dict
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, TypeAdapter
 
 from langchain_session_memory.context.changes import Action
 from langchain_session_memory.ids import check_id, check_text
-from langchain_session_memory.tree.messages import as_message
 
-_serde = JsonPlusSerializer()
+# An export may come from anywhere, so only LangGraph's list of safe classes is ever built from it.
+_serde = JsonPlusSerializer(allowed_msgpack_modules=None)
+_TYPES = ("human", "ai", "tool", "system")
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 Name = Annotated[str, AfterValidator(lambda value: check_id(value, "name"))]
@@ -34,6 +35,13 @@ def dumps(value: Any) -> str:
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
+def _stock_type(message: BaseMessage) -> str:
+    """A subclass may have a type of its own, which nothing could read."""
+    stock = next(c for c in type(message).__mro__ if c.__module__.startswith("langchain_core."))
+    default = getattr(stock, "model_fields", {})["type"].default
+    return default if isinstance(default, str) else message.type
+
+
 class _Record(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
@@ -42,27 +50,21 @@ class Message(_Record):
     type: str
     data: dict[str, Any]
     exact: str | None = None
-    """The serialized message, where JSON would change it: a subclass, or bytes in an artifact."""
+    """The serialized message, where JSON would change it: bytes or dates in an artifact."""
 
     @classmethod
     def of(cls, message: BaseMessage) -> Self:
-        line = cls(**json.loads(dumps(message_to_dict(message))))
-        try:
-            if line.read() == message:
-                return line
-        except ValueError:
-            pass
-        line.exact = base64.b64encode(_serde.dumps_typed(message)[1]).decode()
+        fields = message.model_dump() | {"type": (kind := _stock_type(message))}
+        line = cls(type=kind, data=json.loads(dumps(fields)))
+        if kind not in _TYPES or line.read() != message:
+            line.exact = base64.b64encode(_serde.dumps_typed(message)[1]).decode()
         return line
 
     def read(self) -> BaseMessage:
-        if self.exact is None:
-            return messages_from_dict([{"type": self.type, "data": self.data}])[0]
-        # Without its class a subclass comes back as a dict, and then as the stock message.
-        message = as_message(_serde.loads_typed(("msgpack", base64.b64decode(self.exact))))
-        if message is None:
-            raise ValueError(f"the class of this {self.type!r} message is not on PYTHONPATH")
-        return message
+        exact = self.exact and _serde.loads_typed(("msgpack", base64.b64decode(self.exact)))
+        if isinstance(exact, BaseMessage):
+            return exact
+        return messages_from_dict([{"type": self.type, "data": self.data}])[0]
 
 
 class SessionLine(_Record):
