@@ -52,7 +52,7 @@ CREATE TABLE sm_nodes (
 
 CREATE INDEX sm_nodes_branch ON sm_nodes (session, parent) WHERE run = seq;
 
-CREATE INDEX sm_nodes_message ON sm_nodes (session, message_id);
+CREATE INDEX sm_nodes_message ON sm_nodes (session, message_id) WHERE message_id IS NOT NULL;
 
 CREATE TABLE sm_revisions (
 	session BIGINT NOT NULL,

@@ -32,7 +32,13 @@ def delete_session(tree: LockedTree) -> None:
 def delete_user(store: Store, user_id: str) -> None:
     for session_id in store.database.read(lambda tx: sessions.ids(tx, user_id)):
         store.write_existing(session_id, delete_session, user_id)
-    store.transaction(None, lambda tx, indexer: _delete_blocks(tx, indexer, "user", user_id))
+
+    def finish(tx: Transaction, indexer: Indexer) -> None:
+        _delete_blocks(tx, indexer, "user", user_id)
+        indexer.purge(tx, MESSAGES)
+        indexer.purge(tx, ENTRIES)
+
+    store.transaction(None, finish)
     store.database.empty_log()
 
 

@@ -39,12 +39,11 @@ def reindex(store: Store, progress: Progress = iter) -> int:
     require_index(store.codec)
 
     def start(tx: Transaction) -> None:
-        MESSAGES.recreate(tx)
-        ENTRIES.recreate(tx)
-
-    def mark(tx: Transaction) -> None:
+        # Marked, so that a search never takes a half-built index for a whole one.
         sessions.mark_unindexed(tx)
         blocks.mark_unindexed(tx)
+        MESSAGES.recreate(tx)
+        ENTRIES.recreate(tx)
 
     def rebuild(name: BlockName) -> None:
         def work(tx: Transaction, indexer: Indexer) -> None:
@@ -53,8 +52,6 @@ def reindex(store: Store, progress: Progress = iter) -> int:
 
         store.transaction(None, work)
 
-    # Marked first, so that a search never takes a half-built index for a whole one.
-    store.database.write(None, mark)
     store.database.write(None, start)
     ids = store.database.read(sessions.ids)
     for session_id in progress(ids):

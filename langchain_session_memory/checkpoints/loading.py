@@ -47,8 +47,8 @@ def config_at(tree: Tree, node: NodeRow) -> RunnableConfig:
     chosen = next((link for link in links if link.source != "input"), None)
     if chosen is None:
         raise NoCheckpointError(
-            f"No checkpoint ends at message {node.message_id!r}: it was pruned, or saved in one "
-            "step with later messages. Use session.checkout() to rewind the messages alone."
+            f"No checkpoint ends at message {node.message_id!r}: it was pruned, forked, or saved "
+            "in one step with later messages. Use session.checkout() to rewind the messages alone."
         )
     if tree.bodies.load([node.latest])[node.latest].role != "human":
         for link in links:

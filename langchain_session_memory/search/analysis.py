@@ -1,9 +1,7 @@
 """Text to terms, the same way for both databases, for stored text and for queries."""
 
-import base64
 import hashlib
 import re
-import threading
 import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
@@ -28,15 +26,13 @@ _MARKS = "\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u0900-\u0963\u0966-\u0dff"
 _WORD = re.compile(f"([{_UNSPACED}]+)|(?:[^\\W_{_UNSPACED}]+|[{_MARKS}]+)+")
 _ACCENT = re.compile("(?<!и)\u0306|[\u0300-\u0305\u0307-\u036f\u0591-\u05bd\u064b-\u065f]")
 _UNACCENTED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
+_ASCII_WORD = re.compile(f"([a-z0-9]{{1,{_MAX_WORD}}})[a-z0-9]*")
+_LETTERS = b"abcdefghijklmnopqrstuvwxyz234567" * 8
 _LANGUAGES = {"LATIN": "english", "CYRILLIC": "russian", "GREEK": "greek", "ARABIC": "arabic"}
 
 
-class _Stemmers(threading.local):
-    def __init__(self) -> None:
-        self.by_script = {script: Stemmer.Stemmer(name, 0) for script, name in _LANGUAGES.items()}
-
-
-_stemmers = _Stemmers()
+# Shared between threads: with no cache, stemming a word is one call that holds the GIL.
+_STEMMERS = {script: Stemmer.Stemmer(name, 0) for script, name in _LANGUAGES.items()}
 
 
 def fold(text: str) -> str:
@@ -54,10 +50,10 @@ def _term(word: str) -> tuple[str, bool]:
     A term is a hash of the stem, so it is never query syntax, and the index holds no text.
     """
     stem = folded = fold(word)
-    if stemmer := _stemmers.by_script.get(unicodedata.name(folded[:1] or " ", "").split(" ")[0]):
+    if stemmer := _STEMMERS.get(unicodedata.name(folded[:1] or " ", "").split(" ")[0]):
         stem = stemmer.stemWord(folded)
-    digest = hashlib.blake2b(stem.encode(), digest_size=5).digest()
-    return base64.b32encode(digest).decode().lower(), folded in STOP_WORDS
+    digest = hashlib.blake2b(stem.encode(), digest_size=8).digest()
+    return digest.translate(_LETTERS).decode(), folded in STOP_WORDS
 
 
 def tokens(text: str, *, query: bool = False) -> Iterator[tuple[str, bool, int]]:
@@ -77,4 +73,7 @@ def tokens(text: str, *, query: bool = False) -> Iterator[tuple[str, bool, int]]
 
 def terms(text: str) -> list[str]:
     """What the index holds for a text."""
+    if text.isascii():
+        words = _ASCII_WORD.findall(text[:MAX_CHARS].lower())
+        return [term for term, stop in map(_term, words) if not stop][:MAX_TERMS]
     return list(islice((term for term, stop, _ in tokens(text) if not stop), MAX_TERMS))

@@ -34,6 +34,7 @@ _SQLITE = {
     "match": "i.{name} MATCH :match",
     "on": "i.rowid BETWEEN {key} << 32 AND ({key} << 32) + 4294967295",
     "newest": "i.rowid DESC",
+    "node": "{nodes} n WHERE n.session = c.shelf AND n.seq = c.item",
 }
 _POSTGRES = {
     "put": "INSERT INTO {index} (shelf, item, terms) VALUES (:shelf, :item, :terms) "
@@ -44,6 +45,8 @@ _POSTGRES = {
     "match": "i.lexemes @@ CAST(:match AS tsquery)",
     "on": "i.shelf = {key}",
     "newest": "i.shelf DESC, i.item DESC",
+    "node": "LATERAL (SELECT parent, run FROM {nodes} WHERE session = c.shelf AND seq = c.item "
+    "OFFSET 0) n",
 }
 
 
@@ -134,7 +137,6 @@ def _search(
     name: str, dialect: str, schema_name: str | None, kind: Any, ordered: bool
 ) -> TextClause:
     sql, prefix = _SQLITE if dialect == "sqlite" else _POSTGRES, _prefix(schema_name)
-    columns = [sql["shelf"], sql["item"], "i.terms"]
     tables, where = [f"{prefix}{name} i"], [sql["match"].format(name=name)]
     if kind is int:
         where.append(sql["on"].format(key=":scope"))
@@ -142,12 +144,14 @@ def _search(
         tables.insert(0, f"{prefix}{schema.sessions.name} s")
         where.append("s.user_id = :scope" if kind is str else "s.user_id IS NULL")
         where.append(sql["on"].format(key="s.key"))
-    if name == schema.MESSAGE_INDEX:
-        columns += ["n.parent", "n.run"]
-        tables.append(f"{prefix}{schema.nodes.name} n")
-        where.append(f"n.session = {sql['shelf']} AND n.seq = {sql['item']}")
     order = f" ORDER BY {sql['newest']}" if ordered else ""
-    return text(
-        f"SELECT {', '.join(columns)} FROM {' CROSS JOIN '.join(tables)} "
-        f"WHERE {' AND '.join(where)}{order} LIMIT :n"
+    query = (
+        f"SELECT {sql['shelf']} AS shelf, {sql['item']} AS item, i.terms "
+        f"FROM {' CROSS JOIN '.join(tables)} WHERE {' AND '.join(where)}{order} LIMIT :n"
     )
+    if name == schema.MESSAGE_INDEX:
+        node = sql["node"].format(nodes=prefix + schema.nodes.name)
+        query = (
+            f"SELECT c.*, n.parent, n.run FROM ({query}) c CROSS JOIN {node}"
+        )
+    return text(query)

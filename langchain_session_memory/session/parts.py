@@ -45,7 +45,9 @@ class Parts:
         self.draft = partial(
             draft, truncation=truncation, tokens=self.tokens, readable=recall is not None
         )
-        self.compactor = compaction and Compactor(store, compaction, self.tokens, self.draft)
+        self.compactor = (
+            Compactor(store, compaction, self.tokens, self.draft) if compaction else None
+        )
         # A chat history's reader sends the messages as they are, so they are measured that way.
         self.whole = partial(draft, truncation=None, tokens=self.tokens, readable=False)
         self._recall = recall and RecallTools(store, recall)

@@ -7,7 +7,7 @@ from sqlalchemy import bindparam, delete, select
 
 from langchain_session_memory.storage.database import MissingRowError
 from langchain_session_memory.storage.schema import blobs
-from langchain_session_memory.storage.sql import among, insert_new, matching
+from langchain_session_memory.storage.sql import among, each, insert_new, matching
 from langchain_session_memory.storage.transaction import Transaction
 
 CONTENT, VALUE = "content", "value"
@@ -30,11 +30,10 @@ class BodyLabel(NamedTuple):
 
 
 _mine = matching(blobs, "session")
-_named = [*_mine, among(blobs.c.digest, "digests")]
 _INSERT = insert_new(blobs)
-_GET = select(*blobs.c[BlobRow._fields]).where(*_named)
-_PRESENT = select(blobs.c.digest).where(*_named)
-_DELETE = delete(blobs).where(*_named)
+_GET = each(select(*blobs.c[BlobRow._fields]).where(*_mine), blobs.c.digest, "digests")
+_PRESENT = each(select(blobs.c.digest).where(*_mine), blobs.c.digest, "digests")
+_DELETE = delete(blobs).where(*_mine, among(blobs.c.digest, "digests"))
 _OF_KIND = select(blobs.c.digest).where(*_mine, blobs.c.kind == bindparam("kind"))
 _LABELS = select(*blobs.c[BodyLabel._fields]).where(
     *_mine, blobs.c.kind != CONTENT, blobs.c.kind != VALUE

@@ -2,13 +2,13 @@
 
 import base64
 import hashlib
-import threading
+from queue import Empty, SimpleQueue
 from typing import Any
 
-import zstandard
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from zstandard import ZstdCompressor, ZstdDecompressor
 
 from langchain_session_memory.errors import InvalidInputError, StorageError
 
@@ -17,18 +17,24 @@ _COMPRESS_FROM = 200
 _PROBE = "Is this text stored in the clear?"
 
 
-class _Contexts(threading.local):
-    def __init__(self) -> None:
-        self.compressor = zstandard.ZstdCompressor(level=1)
-        self.decompressor = zstandard.ZstdDecompressor()
+# A context is costly to make and serves one call at a time. LangGraph saves each run from new
+# threads, so idle ones are kept here and not by thread.
+_idle: "SimpleQueue[tuple[ZstdCompressor, ZstdDecompressor]]" = SimpleQueue()
 
 
-_contexts = _Contexts()
+def _zstd(data: bytes, *, undo: bool) -> bytes:
+    try:
+        contexts = _idle.get_nowait()
+    except Empty:
+        contexts = ZstdCompressor(level=1), ZstdDecompressor()
+    result = contexts[1].decompress(data) if undo else contexts[0].compress(data)
+    _idle.put(contexts)
+    return result
 
 
 def compress(data: bytes) -> bytes:
     if len(data) >= _COMPRESS_FROM:
-        smaller = _contexts.compressor.compress(data)
+        smaller = _zstd(data, undo=False)
         if len(smaller) < len(data):
             return _ZSTD + smaller
     return _PLAIN + data
@@ -36,7 +42,7 @@ def compress(data: bytes) -> bytes:
 
 def decompress(data: bytes) -> bytes:
     if data[:1] == _ZSTD:
-        return _contexts.decompressor.decompress(data[1:])
+        return _zstd(data[1:], undo=True)
     if data[:1] != _PLAIN:
         raise ValueError(f"unknown format {data[:1]!r}")
     return data[1:]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
-from sqlalchemy import Engine, StaticPool
+from sqlalchemy import Engine, StaticPool, text
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from langchain_session_memory.errors import InvalidInputError, StorageError
@@ -25,6 +25,7 @@ Work = Callable[[Transaction], T]
 _REMEDIES = {
     "not a database": "Name a SQLite file, or a path where a new one can be made.",
     "permission denied": "A role with more rights can apply `session-memory migrate --sql`.",
+    "must be owner": "Run this as the role that owns the tables.",
     "connection": "Check the URL, and that the server is running.",
 }
 
@@ -83,7 +84,7 @@ class Database:
     def empty_log(self) -> None:
         """Move SQLite's write-ahead log into the file, so that no old page stays in it."""
         if self.is_sqlite:
-            self._run([lambda tx: tx.script("PRAGMA wal_checkpoint(TRUNCATE)")], None)
+            self._run([_empty_log], None)
 
     def close(self) -> None:
         if self._owned:
@@ -120,11 +121,11 @@ class Database:
                 return self._attempt(works, begin, kind)
         except (SQLAlchemyError, sqlite3.Error) as error:
             cause = getattr(error, "orig", None) or error
-            text = str(cause).strip().partition("\n")[0]
-            remedy = next((fix for sign, fix in _REMEDIES.items() if sign in text), "")
+            reason = str(cause).strip().partition("\n")[0]
+            remedy = next((fix for sign, fix in _REMEDIES.items() if sign in reason), "")
             where = self.engine.url.database or ":memory:"
             # Not chained to SQLAlchemy's error, which prints the parameters: users' messages.
-            raise StorageError(f"Database {where}: {text}. {remedy}".strip()) from cause
+            raise StorageError(f"Database {where}: {reason}. {remedy}".strip()) from cause
 
     def _attempt(
         self, works: Sequence[Work[Any]], begin: str | None, kind: type[Transaction]
@@ -161,6 +162,17 @@ class Database:
         self._new_locks()
         if self._owned and not self._one_connection:
             self.engine.dispose(close=False)
+
+
+def _empty_log(tx: Transaction) -> None:
+    # Writers queue behind this while it waits for readers, so it gives up soon. The log is then
+    # emptied when the last connection closes.
+    timeout = tx.value(text("PRAGMA busy_timeout"))
+    tx.script("PRAGMA busy_timeout=1000")
+    try:
+        tx.script("PRAGMA wal_checkpoint(TRUNCATE)")
+    finally:
+        tx.script(f"PRAGMA busy_timeout={timeout}")
 
 
 def _enable_wal(tx: Transaction) -> None:

@@ -5,7 +5,6 @@ A turn is some fifty small statements, and SQLAlchemy's bookkeeping costs more t
 
 import sqlite3
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import Engine
@@ -19,12 +18,12 @@ _MAX_HELD_BYTES = 1 << 20
 
 class _Direct(Transaction):
     def close(self, *, failed: bool) -> None:
-        if failed:
-            try:
+        try:
+            if failed:
                 self._driver.rollback()
-            except self._error as error:
-                self._pooled.invalidate(error)
-        with suppress(self._error):
+        except self._error as error:
+            self._pooled.invalidate(error)
+        else:
             self._pooled.close()
 
     def _open(self, engine: Engine) -> None:

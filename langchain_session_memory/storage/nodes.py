@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, select, union_all, update
+from sqlalchemy import ColumnElement, Integer, bindparam, cast, select, union_all, update
 
 from langchain_session_memory.storage.schema import nodes, revisions
-from langchain_session_memory.storage.sql import among, insert_new, matching
+from langchain_session_memory.storage.sql import each, insert_new, matching
 from langchain_session_memory.storage.transaction import Transaction
 
 
@@ -35,9 +35,9 @@ ROOT = NodeRow(0, 0, 0, 0, "", "", None, False, 0)
 
 _all = select(*nodes.c[NodeRow._fields]).where(*matching(nodes, "session"))
 _INSERT = insert_new(nodes)
-_GET = _all.where(among(nodes.c.seq, "seqs"))
+_GET = each(_all, nodes.c.seq, "seqs")
 _BETWEEN = _all.where(nodes.c.seq.between(bindparam("low"), bindparam("high"))).order_by("seq")
-_BY_MESSAGE = _all.where(among(nodes.c.message_id, "ids"))
+_BY_MESSAGE = each(_all, nodes.c.message_id, "ids")
 _CHILDREN = union_all(
     _all.where(nodes.c.seq == bindparam("next"), nodes.c.run != nodes.c.seq),
     _all.where(*matching(nodes, "parent"), nodes.c.run == nodes.c.seq),
@@ -48,21 +48,25 @@ _UPDATE = (
     .values({name: bindparam(name) for name in ("latest", "message_id", "hidden")})
 )
 _ADD_REVISION = insert_new(revisions)
-_REVISIONS = select(*revisions.c[RevisionRow._fields]).where(
-    *matching(revisions, "session"), among(revisions.c.seq, "seqs")
+_REVISIONS = each(
+    select(*revisions.c[RevisionRow._fields]).where(*matching(revisions, "session")),
+    revisions.c.seq,
+    "seqs",
 )
 
-_end, _start = nodes.alias("run_end"), nodes.alias("run_start")
-_run = select(_end.c.run, _end.c.seq, _start.c.parent).where(
-    _end.c.session == bindparam("session"),
-    _start.c.session == bindparam("session"),
-    _start.c.seq == _end.c.run,
+
+def _field(name: str, seq: ColumnElement[int]) -> ColumnElement[int]:
+    # As a subquery and not a join, so that no planner can turn the lookup into a scan.
+    node = nodes.alias()
+    query = select(node.c[name]).where(node.c.session == bindparam("session"), node.c.seq == seq)
+    return query.correlate_except(node).scalar_subquery()
+
+
+_ends = select(cast(bindparam("leaf"), Integer).label("seq")).cte("ends", recursive=True)
+_ends = _ends.union_all(
+    select(_field("parent", _field("run", _ends.c.seq))).where(_ends.c.seq >= bindparam("floor"))
 )
-_runs = _run.where(_end.c.seq == bindparam("leaf")).cte("runs", recursive=True)
-_runs = _runs.union_all(
-    _run.where(_end.c.seq == _runs.c.parent, _runs.c.parent >= bindparam("floor"))
-)
-_RUNS = select(_runs.c.run, _runs.c.seq)
+_RUNS = select(_field("run", _ends.c.seq), _ends.c.seq).where(_ends.c.seq >= bindparam("floor"))
 
 
 def add(tx: Transaction, session: int, rows: Iterable[NodeRow]) -> None:
@@ -95,7 +99,8 @@ def children(tx: Transaction, session: int, parent: int) -> list[NodeRow]:
 
 def runs(tx: Transaction, session: int, leaf: int, floor: int) -> list[tuple[int, int]]:
     """The path to `leaf` as ascending (first, last) runs, from node `floor` on at least."""
-    return sorted(map(tuple, tx.rows(_RUNS, session=session, leaf=leaf, floor=floor)))
+    rows = tx.rows(_RUNS, session=session, leaf=leaf, floor=floor)
+    return sorted((first, last) for first, last in rows if first)
 
 
 def add_revisions(tx: Transaction, session: int, rows: Iterable[RevisionRow]) -> None:

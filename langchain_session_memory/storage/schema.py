@@ -92,7 +92,14 @@ nodes = Table(
         sqlite_where=text("run = seq"),
         postgresql_where=text("run = seq"),
     ),
-    Index("sm_nodes_message", "session", "message_id"),
+    # Partial, so that no planner takes it for a lookup by session and number.
+    Index(
+        "sm_nodes_message",
+        "session",
+        "message_id",
+        sqlite_where=text("message_id IS NOT NULL"),
+        postgresql_where=text("message_id IS NOT NULL"),
+    ),
     sqlite_with_rowid=False,
 )
 

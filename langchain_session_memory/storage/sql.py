@@ -7,7 +7,17 @@ from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import ClauseElement, ColumnElement, Dialect, Insert, Table, bindparam, func
+from sqlalchemy import (
+    ClauseElement,
+    ColumnElement,
+    Dialect,
+    Insert,
+    Select,
+    Table,
+    bindparam,
+    func,
+    literal_column,
+)
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import Function
@@ -50,6 +60,35 @@ def _compile_among(element: _Among, compiler: SQLCompiler, **options: Any) -> st
     if compiler.dialect.name == "sqlite":
         return f"{column} IN (SELECT value FROM json_each({values}))"
     return f"{column} = ANY({values})"
+
+
+class _Each(ClauseElement):
+    inherit_cache = False
+
+    def __init__(self, query: Select[Any], column: ColumnElement[Any], name: str) -> None:
+        self.query, self.column, self.name = query, column, name
+
+
+def each(query: Select[Any], column: ColumnElement[Any], name: str) -> ClauseElement:
+    """The query with `among`, as one index lookup for each value.
+
+    PostgreSQL would else read all of a session's rows whenever its statistics take them for few.
+    """
+    return _Each(query, column, name)
+
+
+@compiles(_Each)
+def _compile_each(element: _Each, compiler: SQLCompiler, **options: Any) -> str:
+    query, column = element.query, element.column
+    if compiler.dialect.name == "sqlite":
+        return compiler.process(query.where(among(column, element.name)), **options)
+    kind = "text" if column.type.python_type is str else "bigint"
+    values = f"CAST({compiler.process(bindparam(element.name), **options)} AS {kind}[])"
+    one = compiler.process(query.where(column == literal_column("wanted.value")), **options)
+    return (
+        f"SELECT found.* FROM (SELECT DISTINCT unnest({values}) AS value) wanted, "
+        f"LATERAL ({one} OFFSET 0) found"
+    )
 
 
 class _Merge(Insert):

@@ -2,10 +2,12 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.messages import id_of
+from langchain_session_memory.tree.snapshot import count_matching
 from langchain_session_memory.tree.window import Entry
 
 
@@ -29,10 +31,7 @@ class Pair(NamedTuple):
 
 def shared_prefix(entries: Sequence[Entry], items: Sequence[Any]) -> int:
     """How many leading items are certainly unchanged."""
-    for count, (entry, item) in enumerate(zip(entries, items, strict=False)):
-        if not entry[0].matches(item):
-            return count
-    return min(len(entries), len(items))
+    return count_matching(map(itemgetter(0), entries), items)
 
 
 def bodies_of(

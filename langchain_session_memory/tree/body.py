@@ -77,7 +77,9 @@ def _content_of(item: Any) -> Any:
 
 def with_content(item: Any, content: Any) -> Any:
     if isinstance(item, BaseMessage):
-        return item.model_copy(update={"content": content})
+        message = item.__copy__()
+        message.__dict__["content"] = content
+        return message
     if isinstance(item, dict):
         return {**item, "content": content}
     return content if isinstance(item, str) else type(item)((item[0], content))

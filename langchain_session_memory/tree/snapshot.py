@@ -5,12 +5,24 @@ generated ids. Serializing each message at each step to find the changes would b
 """
 
 import copy
+import marshal
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from itertools import chain, islice
+from operator import attrgetter, eq, indexOf
 from typing import Any
 
 from langchain_core.messages import BaseMessage
+from pydantic import BaseModel
 
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
-_set = object.__setattr__
+_TEXT = frozenset({str, type(None)})
+_EMPTY: dict[type, Any] = {dict: {}, list: []}
+_MARSHAL_BYTES = 1000
+_SLOTS = ("__dict__", "__pydantic_extra__", "__pydantic_fields_set__", "__pydantic_private__")
+_set_fields, _set_extra, _set_given, _set_private = (vars(BaseModel)[n].__set__ for n in _SLOTS)
+_state_of = attrgetter("__class__", *_SLOTS[:2])
+_new = object.__new__
 
 
 class _Exactly:
@@ -37,8 +49,10 @@ def is_plain(value: Any) -> bool:
 
 def _strict(value: Any) -> Any:
     kind = type(value)
+    if kind in _EMPTY and not value:
+        return _EMPTY[kind]
     if kind is dict:
-        return {key: _strict(inner) for key, inner in value.items()}
+        return {k: v if type(v) in _TEXT else _strict(v) for k, v in value.items()}
     if kind is list:
         return [_strict(inner) for inner in value]
     if kind in (int, float, bool):
@@ -57,50 +71,70 @@ def _clone(value: Any) -> Any:
 
 
 class Snapshot:
-    __slots__ = ("_empty", "_extra", "_fields", "_kind", "_nested", "value")
+    __slots__ = ("_fields", "_makers", "_state", "value")
 
     def __init__(self, value: Any) -> None:
         self.value = value
         """Never changed, and never handed to a caller."""
-        self._kind = type(value)
-        self._nested: tuple[str, ...] | None = None
+        self._makers: tuple[tuple[str, Callable[[], Any]], ...] | None = None
         if not isinstance(value, BaseMessage):
-            self._fields = _strict(value)
+            self._state, self._fields = None, _strict(value)
             return
         fields = value.__dict__
-        self._fields = _strict(fields)
+        self._fields = strict = _strict(fields)
         if usage := fields.get("usage_metadata"):
             # The one field that is full of numbers is typed, and so needs no strict comparison.
-            self._fields["usage_metadata"] = usage
-        self._extra = _strict(value.__pydantic_extra__)
+            strict["usage_metadata"] = usage
+        self._state = (type(value), strict, _strict(value.__pydantic_extra__))
         if value.__pydantic_extra__ == {} and not value.__pydantic_private__:
-            mutable = [name for name, field in fields.items() if type(field) not in _SCALARS]
-            self._empty = tuple(name for name in mutable if self._fields[name] in ([], {}))
-            self._nested = tuple(name for name in mutable if name not in self._empty)
+            self._makers = tuple(
+                _maker(name, field) for name, field in fields.items() if type(field) not in _SCALARS
+            )
 
     def matches(self, item: Any) -> bool:
         """True means equal. False may only mean that the item holds something unusual."""
-        if type(item) is not self._kind:
+        if type(item) is not type(self.value):
             return False
         try:
-            if not isinstance(item, BaseMessage):
-                return bool(self._fields == item)
-            return bool(self._fields == item.__dict__ and self._extra == item.__pydantic_extra__)
+            return bool(self._state == _state_of(item) if self._state else self._fields == item)
         except Exception:
             return False
 
     def copy(self) -> Any:
         value = self.value
-        if self._nested is None:
+        if self._makers is None:
             return _clone(value)
         fields = value.__dict__.copy()
-        for name in self._empty:
-            fields[name] = fields[name].copy()
-        for name in self._nested:
-            fields[name] = _clone(fields[name])
-        message = object.__new__(self._kind)
-        _set(message, "__dict__", fields)
-        _set(message, "__pydantic_extra__", {})
-        _set(message, "__pydantic_fields_set__", value.__pydantic_fields_set__.copy())
-        _set(message, "__pydantic_private__", None)
+        for name, make in self._makers:
+            fields[name] = make()
+        message = _new(type(value))
+        _set_fields(message, fields)
+        _set_extra(message, {})
+        _set_given(message, value.__pydantic_fields_set__.copy())
+        _set_private(message, None)
         return message
+
+
+def _maker(name: str, field: Any) -> tuple[str, Callable[[], Any]]:
+    """The field's name, and the quickest function that gives a copy of it."""
+    if type(field) in (list, dict) and not field:
+        return _empty(name, list if type(field) is list else dict)
+    # marshal copies strings too, which is a loss once they are long.
+    if is_plain(field) and len(data := marshal.dumps(field)) <= _MARSHAL_BYTES:
+        return name, partial(marshal.loads, data)
+    return name, partial(_clone, field)
+
+
+@lru_cache(maxsize=256)
+def _empty(name: str, kind: Callable[[], Any]) -> tuple[str, Callable[[], Any]]:
+    return name, kind
+
+
+def count_matching(snapshots: Iterable[Snapshot], items: Sequence[Any]) -> int:
+    """How many leading items match. This runs over the whole window at each step of a graph."""
+    known = list(islice(snapshots, len(items)))
+    try:
+        states = map(_state_of, items)
+        return indexOf(chain(map(eq, map(attrgetter("_state"), known), states), [False]), False)
+    except Exception:
+        return indexOf(chain(map(Snapshot.matches, known, items), [False]), False)
