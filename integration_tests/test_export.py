@@ -178,6 +178,8 @@ def test_a_file_saved_with_a_bom_and_crlf_reads_the_same(tmp_path, original, exp
         ('"format": 1', '"format": 2', "session.format"),
         ('{"type": "ai"', '{"type": "robot"', "Line 3 of"),
         ('"first": 2', '"first": 3', "not the summary of these nodes"),
+        ('"pinned": 0', '"pinned": 0.0', "not integers"),
+        ('{"type": "session"', None, "is empty"),
         ('{"type": "head"', None, "cut short"),
     ],
 )

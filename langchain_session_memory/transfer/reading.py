@@ -39,6 +39,9 @@ class Exported:
             mark = mark_of(message := line.message.read())
             if not mark or (mark.first, mark.last) != (line.first, line.last):
                 raise ValueError("its message is not the summary of these nodes")
+            self._require(mark.pinned)
+            if {type(mark.first), type(mark.last), type(mark.pinned)} != {int}:
+                raise ValueError("its message has node numbers that are not integers")
             self.summaries.append((line, message))
         elif isinstance(line, BlockLine) and line.owner == self.session.id:
             self.blocks.append(line)
@@ -59,6 +62,7 @@ class Exported:
 def read_export(path: Path) -> Iterator[Exported | BlockLine]:
     """Each session once it is whole, and each shared block. A bad line raises, and is named."""
     current: Exported | None = None
+    number = 0
     for number, text in _numbered(path):
         try:
             line = lines.LINE.validate_python(json.loads(text))
@@ -78,6 +82,8 @@ def read_export(path: Path) -> Iterator[Exported | BlockLine]:
             current = None
         elif not current and isinstance(line, BlockLine):
             yield line
+    if not number:
+        raise InvalidInputError(f"{path} is empty.")
     if current:
         raise InvalidInputError(
             f"{path} is cut short: session {current.session.id!r} has no 'head' line."
