@@ -50,7 +50,7 @@ CREATE TABLE sm_nodes (
 	PRIMARY KEY (session, seq)
 );
 
-CREATE INDEX sm_nodes_branch ON sm_nodes (session, parent) WHERE run = seq;
+CREATE INDEX sm_nodes_branch ON sm_nodes (session, parent, run) WHERE run = seq;
 
 CREATE INDEX sm_nodes_message ON sm_nodes (session, message_id) WHERE message_id IS NOT NULL;
 

@@ -19,8 +19,12 @@ from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import Contents, Window
 
 
-def follow(tree: Tree, ns: str, parent_id: str, channel: str, before: Contents) -> list[Any] | None:
-    """The list after the parent's writes to the channel, or None if there are none.
+def follow(
+    tree: Tree, ns: str, parent_id: str, channel: str, before: Contents
+) -> tuple[list[Any], int] | None:
+    """The list after the parent's writes, and how many leading items they certainly left alone.
+
+    None if there are no writes to the channel.
 
     The graph's reducer is unknown here, so this applies the rules that LangGraph's and deep
     agents' share. It only keeps the tree current: the graph replays the writes themselves.
@@ -30,23 +34,24 @@ def follow(tree: Tree, ns: str, parent_id: str, channel: str, before: Contents) 
         return None
     items = [entry[0].value for entry in before.entries]
     ids = [entry[0].id for entry in before.entries]
+    kept = len(items)
     for write in unpack(tree, ns, [packed_write(tree, row) for row in rows], _coerced):
         overwrites, value = get_overwrite(write)
         if overwrites:
-            items, ids, write = [], [], value or []
+            items, ids, kept, write = [], [], 0, value or []
         for item in write if isinstance(write, list) else [write]:
             known, removes = id_of(item), isinstance(item, RemoveMessage)
             if removes and known == REMOVE_ALL_MESSAGES:
-                items, ids = [], []
+                items, ids, kept = [], [], 0
             elif known and known in ids:
                 place = ids.index(known)
-                items[place] = item
+                items[place], kept = item, min(kept, place)
                 if removes:
                     del items[place], ids[place]
             elif not removes:
                 items.append(item)
                 ids.append(known)
-    return items
+    return items, kept
 
 
 def _coerced(body: Body) -> Any:

@@ -60,6 +60,14 @@ def _known(
     return stored, {row.message_id: row for row in current}
 
 
+def fold(tree: Tree, messages_key: str, checkpoint_id: str | None) -> None:
+    """Put the stored summary into the head, unless the session has gone on from the checkpoint."""
+    if tree.session.checkpoint == checkpoint_id:
+        contents = contents_at(tree, None)
+        if contents.window != tree.head_window:
+            save_update(tree, messages_key, contents, keep_tasks=True)
+
+
 def update(tree: Tree, messages_key: str, node: NodeRow, message: BaseMessage) -> None:
     refuse_if_paused(tree)
     contents = _revised(tree, tree.head(), node, tree.bodies.encode(message))

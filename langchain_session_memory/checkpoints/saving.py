@@ -50,15 +50,16 @@ def save_checkpoint(
     if type(items) is not list:
         items, form = None, ""
 
-    contents = before
+    contents, kept = before, 0
     if messages_key not in channels and messages_key in checkpoint["channel_versions"]:
-        items = delta.follow(tree, ns, parent.id, messages_key, before) if parent.id else None
+        followed = parent.id and delta.follow(tree, ns, parent.id, messages_key, before)
+        items, kept = followed or (None, 0)
     elif items is None and before.entries:
         contents = Contents.of(before.leaf, ())
     if items is not None:
         # A subgraph starts from the root's messages, so that it can reuse their nodes.
         base = tree.head() if ns and items and not before.entries else before
-        contents = Recorder(tree, Mode.HIDDEN if ns else Mode.SPOKEN).record(base, items)
+        contents = Recorder(tree, Mode.HIDDEN if ns else Mode.SPOKEN).record(base, items, kept)
     tree.remember(ns, contents)
 
     packer = Packer(tree, ns, messages_key, checkpoint["id"])

@@ -67,15 +67,17 @@ class Session:
         if not given:
             return []
 
-        def work(tree: Tree) -> list[Node]:
+        def work(tree: Tree) -> tuple[list[Node], str | None]:
             seqs = outside.append(tree, self._store.messages_key, given, _at(tree, parent))
             rows = {row.seq: row for row in nodes.get(tree.tx, tree.key, seqs)}
-            return nodes_of(tree, (rows[seq] for seq in seqs))
+            return nodes_of(tree, (rows[seq] for seq in seqs)), tree.session.checkpoint
 
-        added = self._write(work)
+        added, saved = self._write(work)
         if self._parts.compactor:
             view = self._parts.whole(self._run.read(self._store, None))
-            self._parts.compactor.if_due(self._run, None, view)
+            if self._parts.compactor.if_due(self._run, None, view):
+                key = self._store.messages_key
+                self._store.write_existing(self.id, lambda tree: outside.fold(tree, key, saved))
         return added
 
     def history(self, leaf: str | None = None) -> list[BaseMessage]:

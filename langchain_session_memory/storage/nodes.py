@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Integer, bindparam, cast, select, union_all, update
+from sqlalchemy import ColumnElement, Integer, bindparam, cast, select, update
 
 from langchain_session_memory.storage.schema import nodes, revisions
 from langchain_session_memory.storage.sql import each, insert_new, matching
@@ -37,11 +37,10 @@ _all = select(*nodes.c[NodeRow._fields]).where(*matching(nodes, "session"))
 _INSERT = insert_new(nodes)
 _GET = each(_all, nodes.c.seq, "seqs")
 _BETWEEN = _all.where(nodes.c.seq.between(bindparam("low"), bindparam("high"))).order_by("seq")
-_BY_MESSAGE = each(_all, nodes.c.message_id, "ids")
-_CHILDREN = union_all(
-    _all.where(nodes.c.seq == bindparam("next"), nodes.c.run != nodes.c.seq),
-    _all.where(*matching(nodes, "parent"), nodes.c.run == nodes.c.seq),
-)
+# These ask only for what their index holds, or SQLite would rather read the whole session.
+_seqs = select(nodes.c.seq).where(*matching(nodes, "session"))
+_BY_MESSAGE = each(_seqs, nodes.c.message_id, "ids")
+_BRANCHES = _seqs.where(*matching(nodes, "parent"), nodes.c.run == nodes.c.seq)
 _UPDATE = (
     update(nodes)
     .where(nodes.c.session == bindparam("of"), nodes.c.seq == bindparam("at"))
@@ -79,7 +78,8 @@ def save(tx: Transaction, session: int, rows: Iterable[NodeRow]) -> None:
 
 
 def get(tx: Transaction, session: int, seqs: Iterable[int]) -> list[NodeRow]:
-    return [NodeRow(*row) for row in tx.rows(_GET, session=session, seqs=list(seqs))]
+    wanted = list(seqs)
+    return [NodeRow(*row) for row in tx.rows(_GET, session=session, seqs=wanted)] if wanted else []
 
 
 def between(tx: Transaction, session: int, low: int, high: int) -> list[NodeRow]:
@@ -88,13 +88,13 @@ def between(tx: Transaction, session: int, low: int, high: int) -> list[NodeRow]
 
 def by_message_id(tx: Transaction, session: int, ids: Iterable[str]) -> list[NodeRow]:
     """Oldest first. Hidden nodes are left out."""
-    rows = (NodeRow(*row) for row in tx.rows(_BY_MESSAGE, session=session, ids=list(ids)))
+    rows = get(tx, session, tx.column(_BY_MESSAGE, session=session, ids=list(ids)))
     return sorted(row for row in rows if not row.hidden)
 
 
 def children(tx: Transaction, session: int, parent: int) -> list[NodeRow]:
-    rows = tx.rows(_CHILDREN, session=session, parent=parent, next=parent + 1)
-    return sorted(NodeRow(*row) for row in rows)
+    seqs = {parent + 1, *tx.column(_BRANCHES, session=session, parent=parent)}
+    return sorted(row for row in get(tx, session, seqs) if row.parent == parent)
 
 
 def runs(tx: Transaction, session: int, leaf: int, floor: int) -> list[tuple[int, int]]:

@@ -89,6 +89,7 @@ nodes = Table(
         "sm_nodes_branch",
         "session",
         "parent",
+        "run",
         sqlite_where=text("run = seq"),
         postgresql_where=text("run = seq"),
     ),

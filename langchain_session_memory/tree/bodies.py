@@ -15,6 +15,7 @@ from langchain_session_memory.tree.messages import id_of
 
 _ASK_FIRST_FROM = 8192
 """For a blob of this size, asking whether it is stored costs less than sending it again."""
+_FEW = 16
 
 
 class Bodies:
@@ -45,9 +46,12 @@ class Bodies:
     def keep(self, body: Body) -> Body:
         if rows := self._encoded.pop(body.digest, None):
             self._kept.update((row.digest, row) for row in rows)
-            key = self.cache_key(body.id)
-            self._tx.on_success.append(lambda: self._recent.put(key, body, body.size))
+            self._tx.on_success.append(lambda: self._remember(body))
         return body
+
+    def _remember(self, body: Body) -> None:
+        self._recent.put(self.cache_key(body.id), body, body.size)
+        self._recent.put(self.cache_key((body.digest,)), body, body.size)
 
     def keep_value(self, digest: str, data: bytes) -> None:
         self._kept[digest] = BlobRow(digest, VALUE, None, None, data)
@@ -64,7 +68,11 @@ class Bodies:
     def load(self, digests: Iterable[str], known: Iterable[Body] = ()) -> dict[str, Body]:
         """The bodies by digest. Those among `known` are not read again."""
         found = {body.digest: body for body in known}
-        if missing := set(digests).difference(found):
+        missing = set(digests).difference(found)
+        if len(missing) <= _FEW:
+            recent = (self._recent.get(self.cache_key((digest,))) for digest in missing)
+            found.update((body.digest, body) for body in recent if body)
+        if missing := missing.difference(found):
             self.flush()
             rows = blobs.get(self._tx, self._session.key, missing)
             wanted = (row.content for row in rows.values() if row.content)

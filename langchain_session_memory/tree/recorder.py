@@ -35,8 +35,9 @@ class Recorder:
         self._new: list[NodeRow] = []
         self._off_tree = False
 
-    def record(self, base: Contents, items: Sequence[Any]) -> Contents:
-        shared = shared_prefix(base.entries, items)
+    def record(self, base: Contents, items: Sequence[Any], kept: int = 0) -> Contents:
+        """The first `kept` items are known to be those of `base`."""
+        shared = kept + shared_prefix(base.entries[kept:], items[kept:])
         rest = base.entries[shared:]
         bodies = bodies_of(items[shared:], rest, self._tree.bodies.encode)
         if not rest:

@@ -39,16 +39,12 @@ class Path(NamedTuple):
         index = bisect_right(self.runs, seq, key=lambda run: run[0])
         return seq == 0 or (index > 0 and seq <= self.runs[index - 1][1])
 
-    def after(self, seq: int) -> int:
-        """The first node of the path that is later than `seq`."""
-        return next(max(first, seq + 1) for first, last in self.runs if last > seq)
-
 
 class Caches(NamedTuple):
     windows: Cache
     """The last window of each namespace."""
     recent: Cache
-    """Bodies that were just saved, by message id."""
+    """Bodies that were just saved, by message id and by digest."""
 
 
 class Tree:
