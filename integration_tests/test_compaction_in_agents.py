@@ -156,6 +156,20 @@ def test_without_our_checkpointer_the_originals_are_saved_before_folding(open_me
     assert max(map(size, model.requests)) <= 400
 
 
+def test_under_another_checkpointer_an_edit_to_an_unsaved_message_is_counted(open_memory):
+    memory, model = open_memory(**compacting(after_tokens=2000)), answering()
+    agent = create_agent(model, checkpointer=InMemorySaver(), middleware=[memory.middleware()])
+    state = talk(agent, range(12))
+    assert labels(model.requests[-1]) == said(12)[:-1]
+
+    agent.update_state(
+        thread(), {"messages": [HumanMessage(padded("q2", 900), id=state["messages"][4].id)]}
+    )
+    talk(agent, [12])
+
+    assert labels(model.requests[-1]) == ["q0", "a0", "summary 1", "a11", "q12"]
+
+
 def test_an_agent_that_is_a_subgraph_compacts_its_view_and_reuses_the_summary(open_memory):
     summariser, model = Summariser(), answering()
     memory = open_memory(**compacting(summariser))

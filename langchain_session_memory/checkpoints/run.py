@@ -14,6 +14,7 @@ from langchain_session_memory.checkpoints.updates import save_update
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.ids import check_id, check_user
 from langchain_session_memory.storage import summaries
+from langchain_session_memory.tree.align import shared_prefix
 from langchain_session_memory.tree.folding import folded
 from langchain_session_memory.tree.messages import SUMMARY, SummaryMark, mark_of
 from langchain_session_memory.tree.recorder import Mode, Recorder
@@ -21,6 +22,7 @@ from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import Contents, Entry
 
 _RUNTIME, _CHECKPOINTER = "__pregel_runtime", "__pregel_checkpointer"
+_MANY_UNSAVED = 16
 
 
 def field_of(holder: Any, name: str) -> Any:
@@ -112,10 +114,7 @@ class Run:
         return store.read(self.session_id, lambda tree: self.locate(tree, messages), self.user_id)
 
     def locate(self, tree: Tree, messages: Sequence[BaseMessage] | None) -> Reading:
-        if messages is None:
-            contents = tree.head()
-        else:
-            contents = Recorder(tree, Mode.DRY).record(self._base(tree), messages)
+        contents = tree.head() if messages is None else self._placed(tree, messages)
         entries = folded(tree, contents)
         folds = entries is not contents.entries
         if messages is None or folds:
@@ -145,6 +144,25 @@ class Run:
                 save_update(tree, store.messages_key, contents, keep_tasks=False)
 
         store.write(self.session_id, work, self.user_id)
+
+    def _placed(self, tree: Tree, messages: Sequence[BaseMessage]) -> Contents:
+        """Under another checkpointer most messages have no node, and encoding them is slow."""
+        base = self._base(tree)
+        if not self.foreign:
+            return Recorder(tree, Mode.DRY).record(base, messages)
+        name = repr((self.session_id, self.address.ns, tree.session.last_node, base.window))
+        last = tree.cached(name)
+        known = len(last.entries)
+        if known and shared_prefix(last.entries, messages) == known:
+            # The list has left the tree, so what follows has no node either.
+            new = (Entry(tree.bodies.encode(message)) for message in messages[known:])
+            contents = last._replace(entries=[*last.entries, *new])
+        else:
+            contents = Recorder(tree, Mode.DRY).record(base, messages)
+        latest = contents.entries[-_MANY_UNSAVED:]
+        if len(latest) == _MANY_UNSAVED and not any(entry.seq for entry in latest):
+            tree.remember(name, contents)
+        return contents
 
     def _base(self, tree: Tree) -> Contents:
         stored = contents_of(tree, self.address) if self.address.id else None
