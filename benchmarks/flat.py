@@ -1,8 +1,6 @@
 """With compaction, a turn and a cold open at 2,000 and at 100,000 stored messages."""
 
-import statistics
-
-from benchmarks.harness import TURNS, apart, databases, milliseconds, table
+from benchmarks.harness import apart, databases, side_by_side, table
 from benchmarks.workload import Talker, past_turns
 from integration_tests.scripted import thread
 from langchain_session_memory import Compaction, SessionMemory
@@ -27,22 +25,19 @@ def fill(location, messages):
             session.compact()
 
 
-def cold_open(location):
+def a_turn(location):
     with opened(location) as memory:
-        memory.checkpointer.get_tuple(thread())
+        talker = Talker(memory.checkpointer, middleware=[memory.middleware()])
+        talker.turn()
+        yield talker.turn
 
 
-def times(locations):
-    """The sizes take turns, so that a drift in the machine's speed touches both."""
+def a_cold_open(location):
+    def read():
+        with opened(location) as memory:
+            memory.checkpointer.get_tuple(thread())
 
-    def medians(actions):
-        rounds = [list(map(milliseconds, actions)) for _ in range(TURNS + 3)]
-        return [statistics.median(column) for column in zip(*rounds[3:], strict=True)]
-
-    memories = list(map(opened, locations))
-    talkers = [Talker(m.checkpointer, middleware=[m.middleware()]) for m in memories]
-    turns = medians([talker.turn for talker in talkers])
-    return *turns, *medians([lambda at=at: cold_open(at) for at in locations])
+    yield read
 
 
 def main():
@@ -52,6 +47,7 @@ def main():
             locations = [new() for _ in STORED]
             for location, messages in zip(locations, STORED, strict=True):
                 apart(fill, location, messages)
-            rows.append([kind, *apart(times, locations)])
+            each = [(location,) for location in locations]
+            rows.append([kind, *side_by_side(a_turn, each), *side_by_side(a_cold_open, each)])
     header = ["", *(f"{what} at {count:,}" for what in ("turn", "cold open") for count in STORED)]
     table("With compaction, in ms, by stored messages", header, rows)

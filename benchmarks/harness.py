@@ -6,7 +6,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psycopg
@@ -50,8 +50,39 @@ def disk_bytes(location):
 
 def apart(function, *arguments):
     """The function's result, from a process of its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with _process() as pool:
         return pool.submit(function, *arguments).result()
+
+
+def side_by_side(setup, contestants):
+    """The median time of each contestant's action, which `setup(*arguments)` yields.
+
+    Each has a process of its own. They take turns, three actions at a time, so that a drift in
+    the machine's speed touches all alike.
+    """
+    with ExitStack() as stack:
+        pools = [stack.enter_context(_process()) for _ in contestants]
+        for pool, arguments in zip(pools, contestants, strict=True):
+            pool.submit(_enter, setup, arguments).result()
+        times = [[] for _ in pools]
+        for _ in range(TURNS // 3):
+            for pool, own in zip(pools, times, strict=True):
+                own += pool.submit(_time_three).result()
+    return list(map(statistics.median, times))
+
+
+def _process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _enter(setup, arguments):
+    global _open, _action
+    _open = setup(*arguments)
+    _action = next(_open)
+
+
+def _time_three():
+    return [milliseconds(_action) for _ in range(3)]
 
 
 def milliseconds(action):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from deepagents import create_deep_agent
 
-from benchmarks.harness import apart, databases, disk_bytes, median_ms, table
+from benchmarks.harness import apart, databases, disk_bytes, side_by_side, table
 from benchmarks.workload import Talker, past_turns, saver_of
 
 NAMES = {
@@ -23,16 +23,20 @@ DISK_TURNS = {
 PLOT = Path(__file__).parent.parent / "docs" / "performance.png"
 
 
-def turn_ms(contestant, location, length, deep=False):
+def a_turn(contestant, location, length, deep=False):
     with saver_of(contestant, location) as saver:
         options = {"build": create_deep_agent} if deep else {"delta": contestant == "delta"}
         talker, names = Talker(saver, **options), itertools.count()
         for _ in range(5):
             talker.turn(next(names))
-        if not length:
-            return median_ms(lambda: talker.turn(next(names)))
-        talker.turn(before=past_turns(length // 4 - 1))
-        return median_ms(talker.turn)
+        if length:
+            talker.turn(before=past_turns(length // 4 - 1))
+        yield talker.turn if length else lambda: talker.turn(next(names))
+
+
+def turn_times(names, lengths, new, deep=False):
+    columns = [side_by_side(a_turn, [(name, new(), n, deep) for name in names]) for n in lengths]
+    return dict(zip(names, zip(*columns, strict=True), strict=True))
 
 
 def disk_megabytes(contestant, location):
@@ -67,17 +71,13 @@ def plot(times, sizes):
 def main():
     with databases() as kinds:
         for kind, new in kinds.items():
-            times = {name: [] for name in NAMES}
-            for length, name in itertools.product(LENGTHS, NAMES):
-                times[name].append(apart(turn_ms, name, new(), length))
+            times = turn_times(NAMES, LENGTHS, new)
             rows = [[NAMES[name], *row] for name, row in times.items()]
             table(f"{kind}: one turn in ms, by messages in state", ["", *LENGTHS], rows)
 
-            deep = [
-                [NAMES[name], *(apart(turn_ms, name, new(), length, True) for length in (0, 1000))]
-                for name in ("ours", "stock")
-            ]
-            table(f"{kind}: a deep agent's turn in ms", ["", 0, 1000], deep)
+            deep = turn_times(("ours", "stock"), (0, 100, 1000), new, deep=True)
+            rows = [[NAMES[name], *row] for name, row in deep.items()]
+            table(f"{kind}: a deep agent's turn in ms", ["", 0, 100, 1000], rows)
 
             sizes = {name: apart(disk_megabytes, name, new()) for name in DISK_TURNS}
             rows = [[NAMES[name], *(f"{size:.2f}" for size in row)] for name, row in sizes.items()]

@@ -153,10 +153,10 @@ class Run:
         name = repr((self.session_id, self.address.ns, tree.session.last_node, base.window))
         last = tree.cached(name)
         known = len(last.entries)
-        if known and shared_prefix(last.entries, messages) == known:
+        if known and shared_prefix(last, messages) == known:
             # The list has left the tree, so what follows has no node either.
             new = (Entry(tree.bodies.encode(message)) for message in messages[known:])
-            contents = last._replace(entries=[*last.entries, *new])
+            contents = last._replace(entries=[*last.entries, *new], chunks=last.chunks.copy())
         else:
             contents = Recorder(tree, Mode.DRY).record(base, messages)
         latest = contents.entries[-_MANY_UNSAVED:]

@@ -33,6 +33,13 @@ class LockedTree(Tree):
     def finish(self) -> None:
         """Write all that is still pending."""
         self.bodies.flush()
+        if self.spoken:
+            self._note_spoken()
+        if vars(self.session) != self._before:
+            sessions.save(self.tx, self.session, self._before)
+            self._before = dict(vars(self.session))
+
+    def _note_spoken(self) -> None:
         spoken, self.spoken = self.spoken, []
         for seq, body in spoken:
             if body.role == "human" and (not self.session.title or seq == self.session.title_node):
@@ -41,10 +48,8 @@ class LockedTree(Tree):
                     title = " ".join(text.split())[:_TITLE_CHARS]
                     self.session.title, self.session.title_node = self.codec.dump(title), seq
         texts = ((seq, searchable_text(body)) for seq, body in spoken)
-        if spoken and not self.indexer.put(self.tx, MESSAGES, self.key, texts):
+        if not self.indexer.put(self.tx, MESSAGES, self.key, texts):
             self.session.unindexed = True
-        sessions.save(self.tx, self.session, self._before)
-        self._before = dict(vars(self.session))
 
 
 class Store:

@@ -1,9 +1,9 @@
 """The value of a write, or of a channel that is not the window, as stored.
 
-Messages within it are taken out and stored as bodies. What is left, the skeleton, is inline when
-small and a blob otherwise. The stored form is `[skeleton]` or `[skeleton, digest, slots]`, and a
-slot is a path into the skeleton and what belongs there: a digest, or a list of them that may start
-with `[leaf, overlays, count]`, the first messages of a window.
+Messages within it are taken out and stored as bodies. What is left, the skeleton, is serialized,
+and inline when small and a blob otherwise. The stored form is `[skeleton]` or `[skeleton, digest,
+slots]`, and a slot is a path into the skeleton and what belongs there: a digest, or a list of them
+that may start with `[leaf, overlays, count]`, the first messages of a window.
 """
 
 import copy
@@ -104,7 +104,7 @@ class Packer:
             # A subgraph returns the whole conversation at each turn. That must not cost its length.
             near = tree.cached(self._ns)
             near = near if self._ns and near.entries else tree.head()
-            if count := shared_prefix(near.entries, items):
+            if count := shared_prefix(near, items):
                 references.append([near.window.leaf, near.window.overlays.hex(), count])
                 items = items[count:]
         places = iter(range(len(items)))
@@ -117,11 +117,14 @@ class Packer:
 
 
 def with_skeleton(tree: Tree, skeleton: Any, slots: list[Any]) -> Packed:
-    digest, data = tree.codec.digested(skeleton, VALUE)
-    if len(data) <= _INLINE_BYTES and not isinstance(skeleton, bytearray):
-        return [skeleton, None, slots] if slots else [skeleton]
-    tree.bodies.keep_value(digest, data)
-    return [None, digest, slots]
+    if skeleton is not None and (type(skeleton) is not list or skeleton):
+        data = tree.codec.serialize(skeleton)
+        if len(data) > _INLINE_BYTES:
+            digest = tree.codec.digest(skeleton, data, VALUE)
+            tree.bodies.keep_value(digest, data)
+            return [None, digest, slots]
+        skeleton = data
+    return [skeleton, None, slots] if slots else [skeleton]
 
 
 def blob_of(packed: Packed) -> str | None:
@@ -133,8 +136,9 @@ def slots_of(packed: Packed) -> list[Any]:
 
 
 def skeleton_of(tree: Tree, packed: Packed) -> Any:
-    digest = blob_of(packed)
-    return tree.bodies.load_value(digest) if digest else packed[0]
+    if digest := blob_of(packed):
+        return tree.bodies.load_value(digest)
+    return tree.codec.deserialize(packed[0]) if isinstance(packed[0], bytes) else packed[0]
 
 
 def unpack(

@@ -25,7 +25,7 @@ from langchain_session_memory.storage import (
 from langchain_session_memory.storage.blobs import CONTENT, VALUE, BlobRow
 from langchain_session_memory.storage.blocks import BlockRow
 from langchain_session_memory.storage.checkpoints import Link
-from langchain_session_memory.storage.codec import Codec, decompress, digest_of
+from langchain_session_memory.storage.codec import Codec, decompress, salted_digest
 from langchain_session_memory.storage.nodes import ROOT
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree.body import DERIVED_ID
@@ -141,7 +141,7 @@ def _blob(tree: Tree, row: BlobRow, digests: set[str]) -> Iterator[str]:
     if isinstance(tree.codec.serde, EncryptedSerializer) and b"+" in kind:
         data = tree.codec.serde.cipher.decrypt(kind.decode().partition("+")[2], payload)
     salt = row.kind if row.kind in (CONTENT, VALUE) else f"{row.content} "
-    if digest_of(salt.encode(), b"\x00", data) != row.digest:
+    if salted_digest(salt, data) != row.digest:
         yield f"The data in {name} does not have that digest."
 
 

@@ -151,7 +151,5 @@ def _search(
     )
     if name == schema.MESSAGE_INDEX:
         node = sql["node"].format(nodes=prefix + schema.nodes.name)
-        query = (
-            f"SELECT c.*, n.parent, n.run FROM ({query}) c CROSS JOIN {node}"
-        )
+        query = f"SELECT c.*, n.parent, n.run FROM ({query}) c CROSS JOIN {node}"
     return text(query)

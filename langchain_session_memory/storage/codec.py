@@ -56,6 +56,10 @@ def digest_of(*parts: bytes) -> str:
     return base64.urlsafe_b64encode(hasher.digest()).decode()
 
 
+def salted_digest(salt: str, clear: bytes) -> str:
+    return digest_of(salt.encode(), b"\x00", clear)
+
+
 class Codec:
     def __init__(self, serde: SerializerProtocol, max_bytes: int) -> None:
         self.serde = serde
@@ -75,11 +79,15 @@ class Codec:
         return b"%b\x00%b" % (kind.encode(), data)
 
     def digested(self, value: Any, salt: str) -> tuple[str, bytes]:
-        """The value's digest and its serialized form. Refuses a value that is too large."""
+        """The value's digest and its serialized form."""
         data = self.serialize(value)
-        self.check_size(len(data))
-        clear = self._clear.dumps_typed(value)[1] if self._clear else data
-        return digest_of(salt.encode(), b"\x00", clear), data
+        return self.digest(value, data, salt), data
+
+    def digest(self, value: Any, serialized: bytes, salt: str) -> str:
+        """Refuses a value that is too large."""
+        self.check_size(len(serialized))
+        clear = self._clear.dumps_typed(value)[1] if self._clear else serialized
+        return salted_digest(salt, clear)
 
     def check_size(self, size: int) -> None:
         if size > self.max_bytes:

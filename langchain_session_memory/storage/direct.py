@@ -63,7 +63,7 @@ class PostgresTransaction(_Direct):
     """
 
     def script(self, sql: str) -> None:
-        self._held.append(sql.encode())
+        self._held += (b";", sql.encode())
 
     def flush(self) -> None:
         if self._held:
@@ -82,13 +82,17 @@ class PostgresTransaction(_Direct):
         self._cursor, self._quote = info["cursor"], info["quote"]
 
     def _query(self, compiled: Compiled, params: Mapping[str, Any]) -> Sequence[Any]:
-        self._held.append(self._filled(compiled, params))
+        self._held += (b";", self._filled(compiled, params))
         return self._execute(fetch=True)
 
     def _send(self, compiled: Compiled, rows: Sequence[Mapping[str, Any]]) -> None:
-        for row in rows:
-            self._held.append(self._filled(compiled, row))
-            self._size += len(self._held[-1])
+        for index, row in enumerate(rows):
+            filled = self._filled(compiled, row)
+            if index and compiled.head and self._held:
+                self._held[-1:] = (b",", filled, compiled.tail)
+            else:
+                self._held += (b";", compiled.head, filled, compiled.tail)
+            self._size += len(filled)
             if self._size > _MAX_HELD_BYTES:
                 self.flush()
 
@@ -103,7 +107,7 @@ class PostgresTransaction(_Direct):
     def _execute(self, *, fetch: bool) -> list[Any]:
         held, self._held, self._size = self._held, [], 0
         try:
-            self._cursor.execute(b";".join(held))
+            self._cursor.execute(b"".join(held[1:]))
             if not fetch:
                 return []
             while self._cursor.nextset():

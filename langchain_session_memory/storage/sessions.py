@@ -84,8 +84,8 @@ def _update(names: tuple[str, ...]) -> Any:
 
 def save(tx: Transaction, row: SessionRow, before: dict[str, Any]) -> None:
     """Write the fields that differ from `before`."""
-    if changed := {name: value for name, value in vars(row).items() if value != before[name]}:
-        tx.run(_update(tuple(changed)), at=row.key, **changed)
+    changed = {name: value for name, value in vars(row).items() if value != before[name]}
+    tx.run(_update(tuple(changed)), at=row.key, **changed)
 
 
 def empty(tx: Transaction, key: int) -> None:

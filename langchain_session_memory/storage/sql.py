@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
+from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import (
@@ -24,6 +25,7 @@ from sqlalchemy.sql.functions import Function
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_MANY_ROWS = re.compile(rb"(INSERT .* VALUES )(\(.*\))( ON CONFLICT DO NOTHING)")
 _NAMED = re.compile(r"%%|%\((\w+)\)s")
 
 
@@ -134,15 +136,21 @@ class Compiled:
         self._constants = {name: bind.value for bind, name in names.items() if not bind.required}
         self._positional = bool(getattr(compiled, "positional", False))
         order = compiled.positiontup if self._positional else _NAMED.findall(self.sql)
-        self._names: list[str] = [name for name in order if name]
+        names = [name for name in order if name]
+        # With one name, itemgetter would give no tuple.
+        self._pick = itemgetter(*names) if names[1:] else lambda p: tuple([p[n] for n in names])
         self._has_lists = "json_each" in self.sql
-        self.template = _NAMED.sub(lambda found: "%b" if found[1] else "%%", self.sql).encode()
-        """The SQL with a place for each of `values`."""
+        template = _NAMED.sub(lambda found: "%b" if found[1] else "%%", self.sql).encode()
+        insert = _MANY_ROWS.fullmatch(template)
+        self.head, self.template, self.tail = insert.groups() if insert else (b"", template, b"")
+        """The template has a place for each of `values`. With a head, it may be repeated."""
+        self.head = self.head.replace(b"%%", b"%")
 
-    def values(self, params: Mapping[str, Any]) -> list[Any]:
-        if self._constants:
-            params = {**self._constants, **params}
-        return [params[name] for name in self._names]
+    def values(self, params: Mapping[str, Any]) -> tuple[Any, ...]:
+        picked: tuple[Any, ...] = self._pick(
+            {**self._constants, **params} if self._constants else params
+        )
+        return picked
 
     def bind(self, params: Mapping[str, Any]) -> Any:
         """The parameters as the driver takes them."""
@@ -150,5 +158,5 @@ class Compiled:
             return {**self._constants, **params}
         values = self.values(params)
         if self._has_lists:
-            values = [json.dumps(value) if type(value) is list else value for value in values]
-        return tuple(values)
+            return tuple([json.dumps(value) if type(value) is list else value for value in values])
+        return values

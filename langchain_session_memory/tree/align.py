@@ -2,13 +2,11 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.messages import id_of
-from langchain_session_memory.tree.snapshot import count_matching
-from langchain_session_memory.tree.window import Entry
+from langchain_session_memory.tree.window import CHUNK, Contents, Entry
 
 
 class Pair(NamedTuple):
@@ -29,9 +27,18 @@ class Pair(NamedTuple):
         return self.body.digest != self.entry.body.digest and self.body.id == self.entry.body.id
 
 
-def shared_prefix(entries: Sequence[Entry], items: Sequence[Any]) -> int:
-    """How many leading items are certainly unchanged."""
-    return count_matching(map(itemgetter(0), entries), items)
+def shared_prefix(contents: Contents, items: Sequence[Any], kept: int = 0) -> int:
+    """How many leading items are certainly unchanged. The first `kept` are known to be."""
+    entries, end = contents.entries, min(len(contents.entries), len(items))
+    while kept < end:
+        stop = kept + CHUNK
+        if kept % CHUNK == 0 and stop <= end and contents.chunk(kept)[0].matches(items[kept:stop]):
+            kept = stop
+        elif entries[kept][0].matches(items[kept]):
+            kept += 1
+        else:
+            break
+    return kept
 
 
 def bodies_of(

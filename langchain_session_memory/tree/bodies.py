@@ -57,13 +57,15 @@ class Bodies:
         self._kept[digest] = BlobRow(digest, VALUE, None, None, data)
 
     def flush(self) -> None:
+        if not self._kept:
+            return
         rows, self._kept = self._kept, {}
         large = [digest for digest, row in rows.items() if len(row.data) >= _ASK_FIRST_FROM]
         stored = blobs.present(self._tx, self._session.key, large) if large else ()
-        new = [row for digest, row in rows.items() if digest not in stored]
-        if new:
-            packed = (row._replace(data=compress(row.data)) for row in new)
-            blobs.add(self._tx, self._session.key, packed)
+        new = (
+            BlobRow(*row[:4], compress(row.data)) for row in rows.values() if row[0] not in stored
+        )
+        blobs.add(self._tx, self._session.key, new)
 
     def load(self, digests: Iterable[str], known: Iterable[Body] = ()) -> dict[str, Body]:
         """The bodies by digest. Those among `known` are not read again."""

@@ -37,7 +37,7 @@ class Recorder:
 
     def record(self, base: Contents, items: Sequence[Any], kept: int = 0) -> Contents:
         """The first `kept` items are known to be those of `base`."""
-        shared = kept + shared_prefix(base.entries[kept:], items[kept:])
+        shared = shared_prefix(base, items, kept)
         rest = base.entries[shared:]
         bodies = bodies_of(items[shared:], rest, self._tree.bodies.encode)
         if not rest:
@@ -63,7 +63,7 @@ class Recorder:
         self._append(bodies)
         if all(entry.seq and not entry.revision for entry in self._entries[-len(bodies) :]):
             window = Window(self._leaf.seq, base.window.overlays)
-            return Contents(window, self._leaf, self._entries)
+            return Contents(window, self._leaf, self._entries, base.chunks.copy())
         return Contents.of(self._leaf, self._entries)
 
     def revise(self, node: NodeRow, body: Body, *, latest: bool = True) -> Entry:

@@ -6,10 +6,10 @@ generated ids. Serializing each message at each step to find the changes would b
 
 import copy
 import marshal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import chain, islice
-from operator import attrgetter, eq, indexOf
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -21,7 +21,7 @@ _EMPTY: dict[type, Any] = {dict: {}, list: []}
 _MARSHAL_BYTES = 1000
 _SLOTS = ("__dict__", "__pydantic_extra__", "__pydantic_fields_set__", "__pydantic_private__")
 _set_fields, _set_extra, _set_given, _set_private = (vars(BaseModel)[n].__set__ for n in _SLOTS)
-_state_of = attrgetter("__class__", *_SLOTS[:2])
+_fields_of, _extra_of = map(attrgetter, _SLOTS[:2])
 _new = object.__new__
 
 
@@ -70,47 +70,72 @@ def _clone(value: Any) -> Any:
     return value if kind in _SCALARS else copy.deepcopy(value)
 
 
+class _AllGiven(set[str]):
+    """The `model_fields_set` of a message that was given every field, as a decoded one is.
+
+    It cannot grow, so all such messages share one: copying it would double the cost of a copy.
+    """
+
+    def add(self, *_: Any) -> None:
+        pass
+
+    update = discard = remove = clear = add
+    __copy__ = set.copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return set, (list(self),)
+
+
+@lru_cache(maxsize=256)
+def _all_given(names: tuple[str, ...]) -> _AllGiven:
+    return _AllGiven(names)
+
+
 class Snapshot:
-    __slots__ = ("_fields", "_makers", "_state", "value")
+    __slots__ = ("_extra", "_fields", "_plan", "value")
 
     def __init__(self, value: Any) -> None:
         self.value = value
         """Never changed, and never handed to a caller."""
-        self._makers: tuple[tuple[str, Callable[[], Any]], ...] | None = None
+        self._plan: tuple[Any, ...] | None = None
         if not isinstance(value, BaseMessage):
-            self._state, self._fields = None, _strict(value)
+            self._extra, self._fields = None, _strict(value)
             return
         fields = value.__dict__
-        self._fields = strict = _strict(fields)
+        self._fields = _strict(fields)
         if usage := fields.get("usage_metadata"):
             # The one field that is full of numbers is typed, and so needs no strict comparison.
-            strict["usage_metadata"] = usage
-        self._state = (type(value), strict, _strict(value.__pydantic_extra__))
-        if value.__pydantic_extra__ == {} and not value.__pydantic_private__:
-            self._makers = tuple(
-                _maker(name, field) for name, field in fields.items() if type(field) not in _SCALARS
-            )
+            self._fields["usage_metadata"] = usage
+        self._extra = _strict(value.__pydantic_extra__ or {})
+        given = _all_given(tuple(fields))
+        usual = value.__pydantic_extra__ == {} and not value.__pydantic_private__
+        if usual and value.__pydantic_fields_set__ == given:
+            _set_given(value, given)
+            makers = tuple(_maker(n, f) for n, f in fields.items() if type(f) not in _SCALARS)
+            self._plan = (type(value), fields, given, makers)
 
     def matches(self, item: Any) -> bool:
         """True means equal. False may only mean that the item holds something unusual."""
         if type(item) is not type(self.value):
             return False
         try:
-            return bool(self._state == _state_of(item) if self._state else self._fields == item)
+            if self._extra is None:
+                return bool(self._fields == item)
+            return bool(self._fields == item.__dict__ and self._extra == (_extra_of(item) or {}))
         except Exception:
             return False
 
     def copy(self) -> Any:
-        value = self.value
-        if self._makers is None:
-            return _clone(value)
-        fields = value.__dict__.copy()
-        for name, make in self._makers:
+        if self._plan is None:
+            return _clone(self.value)
+        kind, fields, given, makers = self._plan
+        fields = fields.copy()
+        for name, make in makers:
             fields[name] = make()
-        message = _new(type(value))
+        message = _new(kind)
         _set_fields(message, fields)
         _set_extra(message, {})
-        _set_given(message, value.__pydantic_fields_set__.copy())
+        _set_given(message, given)
         _set_private(message, None)
         return message
 
@@ -130,11 +155,27 @@ def _empty(name: str, kind: Callable[[], Any]) -> tuple[str, Callable[[], Any]]:
     return name, kind
 
 
-def count_matching(snapshots: Iterable[Snapshot], items: Sequence[Any]) -> int:
-    """How many leading items match. This runs over the whole window at each step of a graph."""
-    known = list(islice(snapshots, len(items)))
-    try:
-        states = map(_state_of, items)
-        return indexOf(chain(map(eq, map(attrgetter("_state"), known), states), [False]), False)
-    except Exception:
-        return indexOf(chain(map(Snapshot.matches, known, items), [False]), False)
+class Chunk:
+    """Consecutive snapshots, laid out flat.
+
+    The whole window is compared at each step of a graph, and what that costs is memory traffic.
+    """
+
+    __slots__ = ("_kinds", "_values")
+
+    def __init__(self, snapshots: Sequence[Snapshot]) -> None:
+        usual = all(snapshot._plan for snapshot in snapshots)
+        self._kinds = [type(snapshot.value) for snapshot in snapshots] if usual else None
+        self._values = [v for s in snapshots for v in s._fields.values()] if usual else None
+
+    def matches(self, items: Sequence[Any]) -> bool:
+        """True means that all are equal."""
+        try:
+            return (
+                list(map(type, items)) == self._kinds
+                and not any(map(_extra_of, items))
+                and list(chain.from_iterable(map(dict.values, map(_fields_of, items))))
+                == self._values
+            )
+        except Exception:
+            return False

@@ -135,7 +135,7 @@ class Tree:
             return
         self._opened[ns] = contents
         key = self.bodies.cache_key(ns)
-        size = 500 + sum([entry[0].size for entry in contents.entries])
+        size = 500 + contents.size()
         self.tx.on_success.append(lambda: self._windows.put(key, contents, size))
 
     def open(self, window: Window, ns: str = "", *, remember: bool = False) -> Contents:
@@ -147,7 +147,8 @@ class Tree:
             return EMPTY
         leaf = known.leaf if window.leaf == known.leaf.seq else self.node(window.leaf)
         near = known.entries or self.cached("").entries
-        contents = Contents(window, leaf, self.read(window.leaf, unpack(window.overlays), near))
+        entries = self.read(window.leaf, unpack(window.overlays), near)
+        contents = Contents(window, leaf, entries, {})
         if remember:
             self.remember(ns, contents)
         return contents

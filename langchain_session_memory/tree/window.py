@@ -8,8 +8,10 @@ from langchain_session_memory.errors import StorageError
 from langchain_session_memory.storage.codec import compress, decompress
 from langchain_session_memory.storage.nodes import ROOT, NodeRow
 from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.snapshot import Chunk
 
 _VERSION = 1
+CHUNK = 32
 
 
 class Window(NamedTuple):
@@ -41,13 +43,27 @@ class Contents(NamedTuple):
     window: Window
     leaf: NodeRow
     entries: Sequence[Entry]
+    chunks: dict[int, tuple[Chunk, int]]
+    """Filled on demand. A window that only adds entries starts from a copy."""
+
+    def chunk(self, start: int) -> tuple[Chunk, int]:
+        """The `CHUNK` entries from `start`, ready to compare, and the memory that they take."""
+        if start not in self.chunks:
+            bodies = [entry.body for entry in self.entries[start : start + CHUNK]]
+            self.chunks[start] = Chunk(bodies), sum(body.size for body in bodies)
+        return self.chunks[start]
+
+    def size(self) -> int:
+        whole = len(self.entries) // CHUNK * CHUNK
+        rest = sum([entry[0].size for entry in self.entries[whole:]])
+        return rest + sum([self.chunk(start)[1] for start in range(0, whole, CHUNK)])
 
     @classmethod
     def of(cls, leaf: NodeRow, entries: Sequence[Entry]) -> "Contents":
-        return cls(Window(leaf.seq, pack(overlays_of(leaf.seq, entries))), leaf, entries)
+        return cls(Window(leaf.seq, pack(overlays_of(leaf.seq, entries))), leaf, entries, {})
 
 
-EMPTY = Contents(Window(0, b""), ROOT, ())
+EMPTY = Contents(Window(0, b""), ROOT, (), {})
 
 
 def overlays_of(leaf: int, entries: Iterable[Entry]) -> list[Overlay]:
