@@ -217,7 +217,8 @@ def test_a_deep_agent_is_compacted(open_memory):
     assert labels(memory.session("t").transcript()) == said(9)
 
 
-def test_folding_does_not_shift_the_list_under_a_deep_agents_own_summary(open_memory):
+@pytest.mark.parametrize("appended", [[], ["extra"]])
+def test_folding_does_not_shift_the_list_under_a_deep_agents_own_summary(open_memory, appended):
     memory, model = open_memory(**on_demand()), answering()
     theirs = SummarizationMiddleware(
         Scripted(), backend=StateBackend(), trigger=("messages", 12), keep=("messages", 3)
@@ -227,6 +228,8 @@ def test_folding_does_not_shift_the_list_under_a_deep_agents_own_summary(open_me
     )
     talk(agent, range(7))
     memory.session("t").compact()
+    memory.session("t").append(appended)
     talk(agent, [7])
 
-    assert labels(model.requests[-1])[-3:] == ["q6", "a6", "q7"]
+    expected = ["q6", "a6", *appended, "q7"]
+    assert labels(model.requests[-1])[-len(expected) :] == expected

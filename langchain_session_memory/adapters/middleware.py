@@ -89,7 +89,8 @@ class CompactingMiddleware(SessionMiddleware):
     """Also folds state between turns. A hook costs a checkpoint, so only this class has one."""
 
     def before_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
-        return fold(self._parts, state, get_config())
+        compactor = self._parts.compactor
+        return fold(self._parts, compactor, state, get_config()) if compactor else None
 
     async def abefore_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         return await in_worker(lambda: self.before_agent(state, runtime))

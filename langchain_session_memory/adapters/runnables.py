@@ -11,6 +11,8 @@ from langgraph.types import Overwrite
 
 from langchain_session_memory.adapters.request import Request, check_refresh
 from langchain_session_memory.checkpoints.run import Run, field_of
+from langchain_session_memory.checkpoints.updates import DEEP_SUMMARY
+from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.context.calls import messages_in
 from langchain_session_memory.context.frozen import Refresh
 from langchain_session_memory.errors import InvalidInputError
@@ -34,22 +36,23 @@ def prompt(parts: Parts, refresh: Refresh) -> Runnable[Any, list[BaseMessage]]:
 
 
 def compaction_node(parts: Parts) -> Runnable[Any, dict[str, Any] | None]:
-    if not parts.compactor:
+    if not (compactor := parts.state_compactor):
         raise InvalidInputError(
             "compaction_node() needs SessionMemory(compaction=Compaction(...))."
         )
-    return _runnable(lambda state, config: fold(parts, state, config), "compaction")
+    return _runnable(lambda state, config: fold(parts, compactor, state, config), "compaction")
 
 
-def fold(parts: Parts, state: Any, config: RunnableConfig) -> dict[str, Any] | None:
+def fold(
+    parts: Parts, compactor: Compactor, state: Any, config: RunnableConfig
+) -> dict[str, Any] | None:
     """Compact if due, and give the update that puts the summary into the graph's state."""
     store, run, messages = parts.store, Run.of(config, parts.store), _messages(parts, state)
     reading = run.read(store, messages)
-    if parts.compactor and parts.compactor.if_due(run, messages, parts.draft(reading)):
+    if compactor.if_due(run, messages, compactor.draft(reading)):
         reading = run.read(store, messages)
     # A subgraph hands its list back to its parent, which would take the summary for a new message.
-    # Deep agents' own summary refers to places in the list, so the list must not shift under it.
-    if not reading.folds or run.address.ns or field_of(state, "_summarization_event"):
+    if not reading.folds or run.address.ns or field_of(state, DEEP_SUMMARY):
         return None
     if run.foreign:
         run.record(store, messages)

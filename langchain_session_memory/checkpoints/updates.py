@@ -19,6 +19,8 @@ from langchain_session_memory.tree.window import Contents
 _FORMAT = 4
 TRIGGERS = ("branch:", "join:", "start:", START, TASKS)
 """How the names begin of the channels that make a node run."""
+DEEP_SUMMARY = "_summarization_event"
+"""A deep agent's own summary. It names a place in the list, so it is void once the list shifts."""
 
 
 def next_version(current: Any) -> Any:
@@ -52,6 +54,10 @@ def save_update(tree: Tree, messages_key: str, contents: Contents, *, keep_tasks
     fields.update(ts=datetime.now(UTC).isoformat(), updated_channels=None)
     values = {name: v for name, v in values.items() if keep_tasks or not name.startswith(TRIGGERS)}
     values[messages_key] = AS_LIST
+    if DEEP_SUMMARY in values:
+        old = [entry.seq for entry in tree.head().entries]
+        if old != [entry.seq for entry in contents.entries[: len(old)]]:
+            values[DEEP_SUMMARY] = [None]
     metadata = {"source": "update", "step": before.get("step", -1) + 1, "parents": {}}
     if counters := {k: v for k, v in before.get(COUNTERS, {}).items() if k != messages_key}:
         metadata[COUNTERS] = counters

@@ -15,7 +15,7 @@ from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.compaction.summarising import summarise
 from langchain_session_memory.compaction.summary import Summary
 from langchain_session_memory.compaction.tokens import Tokens
-from langchain_session_memory.compaction.view import Draft, draft
+from langchain_session_memory.compaction.view import Draft
 from langchain_session_memory.errors import CompactionError
 from langchain_session_memory.tree.messages import SummaryMark
 from langchain_session_memory.tree.tree import Tree
@@ -26,12 +26,13 @@ Messages = Sequence[BaseMessage] | None
 
 class Compactor:
     def __init__(
-        self, store: Store, settings: Compaction, tokens: Tokens, view: Callable[[Reading], Draft]
+        self, store: Store, settings: Compaction, tokens: Tokens, draft: Callable[[Reading], Draft]
     ) -> None:
+        """`draft` gives what is measured: a view, or the messages as they are."""
         self._store = store
         self._settings = settings
         self._tokens = tokens
-        self._draft = view
+        self.draft = draft
         self._backoff = Backoff()
 
     def if_due(self, run: Run, messages: Messages, view: Draft, overhead: int = 0) -> bool:
@@ -91,10 +92,7 @@ class Compactor:
         return summary
 
     def _view(self, run: Run, messages: Messages) -> Draft:
-        reading = run.read(self._store, messages)
-        if messages is None:  # `history()` is read as it is, with no truncation.
-            return draft(reading, None, self._tokens, readable=False)
-        return self._draft(reading)
+        return self.draft(run.read(self._store, messages))
 
     def _summarise(
         self, run: Run, view: Draft, chosen: Range, mark: SummaryMark, instructions: str | None

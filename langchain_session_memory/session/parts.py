@@ -45,11 +45,12 @@ class Parts:
         self.draft = partial(
             draft, truncation=truncation, tokens=self.tokens, readable=recall is not None
         )
-        self.compactor = (
-            Compactor(store, compaction, self.tokens, self.draft) if compaction else None
+        whole = partial(draft, truncation=None, tokens=self.tokens, readable=False)
+        self.compactor, self.state_compactor = (
+            Compactor(store, compaction, self.tokens, measured) if compaction else None
+            for measured in (self.draft, whole)
         )
-        # A chat history's reader sends the messages as they are, so they are measured that way.
-        self.whole = partial(draft, truncation=None, tokens=self.tokens, readable=False)
+        """The second is for a history or a state, which may be sent to a model as it is."""
         self._recall = recall and RecallTools(store, recall)
 
     def tools(self, cans: Mapping[str, Can], bound: Run | None = None) -> list[StructuredTool]:

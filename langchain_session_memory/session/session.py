@@ -73,9 +73,9 @@ class Session:
             return nodes_of(tree, (rows[seq] for seq in seqs)), tree.session.checkpoint
 
         added, saved = self._write(work)
-        if self._parts.compactor:
-            view = self._parts.whole(self._run.read(self._store, None))
-            if self._parts.compactor.if_due(self._run, None, view):
+        if compactor := self._parts.state_compactor:
+            view = compactor.draft(self._run.read(self._store, None))
+            if compactor.if_due(self._run, None, view):
                 key = self._store.messages_key
                 self._store.write_existing(self.id, lambda tree: outside.fold(tree, key, saved))
         return added
@@ -218,9 +218,9 @@ class Session:
 
         Returns None if all messages are protected. Raises `CompactionError` if it fails.
         """
-        if not self._parts.compactor:
+        if not self._parts.state_compactor:
             raise InvalidInputError("compact() needs SessionMemory(compaction=Compaction(...)).")
-        return self._parts.compactor.compact(self._run, None, instructions)
+        return self._parts.state_compactor.compact(self._run, None, instructions)
 
     def summaries(self) -> list[Summary]:
         """The stored summaries of all branches, oldest first."""
