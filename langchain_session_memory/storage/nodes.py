@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Integer, bindparam, cast, select, update
 
+from langchain_session_memory.ids import storable
 from langchain_session_memory.storage.schema import nodes, revisions
 from langchain_session_memory.storage.sql import each, insert_new, matching
 from langchain_session_memory.storage.transaction import Transaction
@@ -22,6 +23,11 @@ class NodeRow(NamedTuple):
     hidden: bool
     """Not part of the conversation: so far only a subgraph or a summariser has seen it."""
     created_at: int
+
+    def child(self, seq: int, body: str, message_id: str | None, created_at: int) -> "NodeRow":
+        run = self.run if 0 < self.seq == seq - 1 else seq
+        name = message_id and storable(message_id)
+        return NodeRow(seq, self.seq, run, self.depth + 1, body, body, name, False, created_at)
 
 
 class RevisionRow(NamedTuple):

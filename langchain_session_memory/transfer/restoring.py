@@ -8,12 +8,11 @@ from langchain_core.messages import BaseMessage
 from langchain_session_memory.checkpoints.indexing import index_block
 from langchain_session_memory.checkpoints.store import LockedTree, Store
 from langchain_session_memory.checkpoints.updates import save_update
-from langchain_session_memory.ids import storable
 from langchain_session_memory.search.indexer import Indexer
 from langchain_session_memory.storage import blocks, nodes, sessions, summaries
 from langchain_session_memory.storage.blocks import BlockName, BlockRevisionRow, EntryRow
 from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.nodes import ROOT, NodeRow
+from langchain_session_memory.storage.nodes import ROOT
 from langchain_session_memory.storage.sql import to_micros
 from langchain_session_memory.storage.summaries import SummaryRow
 from langchain_session_memory.storage.transaction import Transaction
@@ -74,17 +73,7 @@ def _nodes(tree: LockedTree, item: Exported) -> None:
     for page in pages(item.messages.values()):
         for line, message in page:
             seq, parent, body = line.node, rows[line.parent], _kept(tree, message)
-            rows[seq] = NodeRow(
-                seq=seq,
-                parent=parent.seq,
-                run=parent.run if 0 < parent.seq == seq - 1 else seq,
-                depth=parent.depth + 1,
-                body=body.digest,
-                latest=body.digest,
-                message_id=body.id and storable(body.id),
-                hidden=False,
-                created_at=to_micros(line.created_at),
-            )
+            rows[seq] = parent.child(seq, body.digest, body.id, to_micros(line.created_at))
             tree.spoken.append((seq, body))
         nodes.add(tree.tx, tree.key, (rows[line.node] for line, _ in page))
         tree.finish()

@@ -145,17 +145,9 @@ class Recorder:
             self._off_tree = True
             return Entry(body)
         seq = tree.session.last_node = tree.session.last_node + 1
-        self._leaf = NodeRow(
-            seq=seq,
-            parent=parent.seq,
-            run=parent.run if 0 < parent.seq == seq - 1 else seq,
-            depth=parent.depth + 1,
-            body=tree.bodies.keep(body).digest,
-            latest=body.digest,
-            message_id=body.id and storable(body.id),
-            hidden=self._mode is Mode.HIDDEN,
-            created_at=now(),
-        )
+        self._leaf = parent.child(seq, tree.bodies.keep(body).digest, body.id, now())
+        if self._mode is Mode.HIDDEN:
+            self._leaf = self._leaf._replace(hidden=True)
         self._new.append(self._leaf)
         if self._mode is Mode.SPOKEN:
             tree.spoken.append((seq, body))
