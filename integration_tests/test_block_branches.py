@@ -9,7 +9,7 @@ from langchain_core.messages import ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 
-from integration_tests.scripted import Scripted, calling, thread
+from integration_tests.scripted import Scripted, agent_of, calling, thread
 from integration_tests.writing import Writable, named, noting, one_database, prompts, turn
 from langchain_session_memory import Block, Compaction, DatabaseSkills
 
@@ -211,3 +211,16 @@ def test_a_subagent_whose_root_is_not_saved_yet_loses_no_write(memory, session):
     deep_turn(memory, "old", thread())
     deep_turn(memory, "new", at_last_question(session), say=None, durability="exit")
     assert session.read_block("notes").split() == ["new", "new!"]
+
+
+def test_an_edited_call_replaces_the_write_of_its_sibling(memory, session):
+    agent = agent_of(memory, Scripted(replies=[noting("first")]))
+    agent.invoke({"messages": "go"}, thread())
+    _, call, _, answer = session.transcript()
+    call.tool_calls[0]["args"]["content"] = "edited"
+
+    agent.invoke(None, agent.update_state(session.config_at(call.id), {"messages": [call]}))
+
+    assert session.read_block("notes") == "edited"
+    session.checkout(answer.id)
+    assert session.read_block("notes") == "first"

@@ -226,3 +226,29 @@ def test_a_summary_from_another_session_is_an_ordinary_message(open_memory):
     talk(agent_of(memory, answering()), [5, 6])
     memory.session("t").compact()
     assert labels(memory.session("t").history())[-3:] == ["summary 2", "q6", "a6"]
+
+
+def test_a_client_that_resends_the_whole_conversation_repeats_nothing(open_memory):
+    memory, model = open_memory(**on_demand()), answering()
+    agent, session = agent_of(memory, model), memory.session("t")
+    talk(agent, range(5))
+    session.compact()
+    talk(agent, [5])
+
+    for turn in (6, 7):
+        agent.invoke({"messages": [*session.transcript(), padded(f"q{turn}")]}, thread())
+
+    assert labels(session.transcript()) == said(8)
+    assert labels(model.requests[-1]) == ["q0", "a0", "summary 1", *said(8)[8:-1]]
+
+
+def test_a_branch_that_ends_in_a_summarised_question_still_asks_it(open_memory):
+    memory, model = open_memory(**on_demand(tail_tokens=0)), answering()
+    session = memory.session("t")
+    session.append(exchanges(4)[:-1])
+    assert session.compact().message_count == 3
+
+    session.checkout("q2")
+    agent_of(memory, model).invoke({"messages": []}, thread())
+
+    assert labels(model.requests[-1]) == ["q0", "a0", "summary 1", "q2"]

@@ -4,11 +4,15 @@ import random
 
 import pytest
 from deepagents import create_deep_agent
+from deepagents.backends import StateBackend
+from deepagents.middleware.summarization import SummarizationMiddleware as DeepSummarization
 from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware
+from langchain_core.load import dumpd
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
-from langgraph.types import Command
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command, interrupt
 
 from integration_tests.lists import stored_bytes
 from integration_tests.scripted import (
@@ -29,6 +33,7 @@ from langchain_session_memory import (
     StorageError,
     is_summary,
 )
+from langchain_session_memory.checkpoints import erasing, outside
 
 SECRET = "hunter2xyzzy"
 QUIET = {"otherwise": lambda _: "fine"}
@@ -49,7 +54,15 @@ def assert_gone(url, agent):
     assert SECRET not in repr(list(agent.get_state_history(thread())))
 
 
-@pytest.mark.parametrize("form", [str, HumanMessage, lambda t: [{"role": "user", "content": t}]])
+@pytest.mark.parametrize(
+    "form",
+    [
+        str,
+        HumanMessage,
+        lambda t: [{"role": "user", "content": t}],
+        lambda t: [dumpd(HumanMessage(t))],
+    ],
+)
 @pytest.mark.parametrize("kind", ["plain", "deep"])
 def test_erased_text_leaves_every_table_and_the_thread_goes_on(open_memory, url, form, kind):
     memory, other = open_memory(), open_memory()
@@ -135,6 +148,51 @@ def test_a_call_that_waits_for_approval_is_erased_from_the_request_too(memory, u
     assert_whole_pairs(model.requests[-1])
 
 
+def test_interrupts_and_resume_values_lose_their_copies(memory, url):
+    def review(state):
+        return {"messages": HumanMessage(interrupt({"draft": state["messages"][-1]}))}
+
+    graph = StateGraph(MessagesState).add_node(review).add_edge(START, "review")
+    graph = graph.compile(checkpointer=memory.checkpointer)
+    graph.invoke({"messages": f"draft {SECRET}"}, thread())
+    graph.invoke(Command(resume=f"reply {SECRET}"), thread())
+
+    memory.session("t").erase(holding_the_secret(memory.session("t")))
+
+    assert_gone(url, graph)
+
+
+def test_a_deep_agents_own_summary_goes_too(memory):
+    model, summariser = (
+        Scripted(**QUIET),
+        Scripted(otherwise=lambda m: repr(m).count(SECRET) * SECRET or "nothing"),
+    )
+    limits = {"trigger": ("messages", 6), "keep": ("messages", 2)}
+    theirs = DeepSummarization(summariser, backend=StateBackend(), **limits)
+    agent = create_deep_agent(model, checkpointer=memory.checkpointer, middleware=[theirs])
+    for text in (SECRET, "a", "b", "c"):
+        agent.invoke({"messages": HumanMessage(text)}, thread())
+    assert SECRET in repr(model.requests[-1]) and len(model.requests[-1]) < 6
+
+    memory.session("t").erase(holding_the_secret(memory.session("t")))
+    agent.invoke({"messages": "d"}, thread())
+
+    assert SECRET not in repr(model.requests[-1])
+
+
+def test_an_erasure_in_the_same_commit_as_the_message_reaches_the_cache(memory):
+    store, session = memory._store, memory.session("t")
+
+    def both(tree):
+        outside.append(tree, "messages", [HumanMessage(SECRET, id="m")], None)
+        tree.finish()
+        erasing.erase(tree, ["m"])
+
+    store.write("t", both)
+
+    assert texts(session.transcript()) == texts(session.history()) == ["[erased]"]
+
+
 def test_a_run_that_is_under_way_does_not_bring_the_text_back(memory, url):
     session = memory.session("t")
     session.append(HumanMessage(SECRET, id="m"))
@@ -187,3 +245,18 @@ def test_with_an_encrypting_serde_no_text_is_stored_in_the_clear(open_memory, ur
         session.search(SECRET)
     with pytest.raises(StorageError, match="key"):
         encrypted(b"b").session("t").transcript()
+
+
+def test_what_a_subagent_was_told_goes_with_the_call(memory, url):
+    task = calling("task", description=f"find {SECRET}", subagent_type="general-purpose")
+    model = Scripted(
+        replies=[task, AIMessage(f"{SECRET}?", tool_calls=calling("ls", path="/").tool_calls)],
+        **QUIET,
+    )
+    agent = create_deep_agent(model, checkpointer=memory.checkpointer)
+    agent.invoke({"messages": "go"}, thread())
+
+    memory.session("t").erase(holding_the_secret(memory.session("t")))
+
+    assert_gone(url, agent)
+    assert texts(memory.session("t").transcript()) == ["go", "[erased]", "fine", "fine"]

@@ -10,7 +10,7 @@ from langgraph.types import Command, interrupt
 
 from integration_tests.lists import all_rows, put, stored_bytes
 from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
-from langchain_session_memory import Block, DatabaseSearch, InvalidInputError
+from langchain_session_memory import Block, DatabaseSearch, InvalidInputError, SessionBusyError
 
 DURABILITY = pytest.mark.parametrize("durability", ["sync", "async", "exit"])
 
@@ -167,3 +167,34 @@ def test_a_run_with_no_thread_id_names_the_cause(memory, checkpointed):
 
     with pytest.raises(InvalidInputError, match="thread_id"):
         agent.invoke({"messages": "hi"}, {"configurable": {"user_id": "ada"}})
+
+
+def test_a_deep_agent_keeps_its_messages_when_its_checkpoint_is_pruned_mid_run(memory):
+    def meanwhile(_):
+        memory.session("t").append("note")
+        memory.prune_checkpoints()
+        return "a2"
+
+    model = Scripted(replies=["a1"], otherwise=meanwhile)
+    agent = create_deep_agent(model, checkpointer=memory.checkpointer)
+    for text in ("q1", "q2"):
+        agent.invoke({"messages": text}, thread(), durability="sync")
+
+    assert state_of(agent) == ["q1", "a1", "q2", "note", "a2"]
+
+
+def test_an_append_is_refused_when_it_would_repeat_a_finished_task(memory):
+    def flaky(_):
+        while not any(
+            w[1] == "messages" for w in memory.checkpointer.get_tuple(thread()).pending_writes
+        ):
+            pass
+        raise TimeoutError
+
+    graph = StateGraph(MessagesState).add_node(flaky).add_edge(START, "flaky")
+    graph.add_node("pay", lambda _: {"messages": "paid"}).add_edge(START, "pay")
+    with pytest.raises(TimeoutError):
+        graph.compile(memory.checkpointer).invoke({"messages": "go"}, thread(), durability="sync")
+
+    with pytest.raises(SessionBusyError, match="halfway"):
+        memory.session("t").append("note")

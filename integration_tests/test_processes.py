@@ -122,3 +122,15 @@ def test_a_postgres_restart_fails_no_turn(postgres, postgres_url):
 
         said = texts(memory.session("t").transcript())
     assert said == ["one", "re: one", "two", "restarted meanwhile"]
+
+
+def test_of_two_forks_that_race_for_one_id_one_is_refused(open_memory):
+    sources = [open_memory().session(name) for name in "ab"]
+    for source in sources:
+        source.append([source.id] * 3)
+
+    for attempt in range(5):
+        with ThreadPoolExecutor(2) as pool:
+            forks = [pool.submit(source.fork, attempt) for source in sources]
+        (won,) = [fork.result() for fork in forks if not fork.exception()]
+        assert texts(won.transcript()) in (["a"] * 3, ["b"] * 3)

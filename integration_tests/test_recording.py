@@ -2,12 +2,14 @@
 
 import copy
 import random
+from dataclasses import dataclass
 
 import pytest
 from langchain.agents.middleware import SummarizationMiddleware, before_model
 from langchain_core.messages import (
     AIMessage,
     AIMessageChunk,
+    AnyMessage,
     ChatMessage,
     HumanMessage,
     RemoveMessage,
@@ -15,6 +17,7 @@ from langchain_core.messages import (
     ToolMessage,
 )
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from pydantic import BaseModel, field_validator
 
 from integration_tests.lists import exact, get, put, stored_bytes
 from integration_tests.scripted import Scripted, agent_of, texts, thread
@@ -180,6 +183,33 @@ def test_two_forks_at_one_channel_version_keep_their_own_values(open_memory):
     cold = open_memory().checkpointer
     notes = [cold.get_tuple(fork).checkpoint["channel_values"]["notes"] for fork in forks]
     assert notes == ["a" * 1000, "b" * 1000]
+
+
+class Plain(BaseModel):
+    messages: list[AnyMessage]
+
+
+class Validated(Plain):
+    @field_validator("messages")
+    @classmethod
+    def starts_with_rules(cls, given):
+        return given if given and given[0].type == "system" else [SystemMessage("rules"), *given]
+
+
+@dataclass
+class Job:
+    messages: list
+
+    def __post_init__(self):
+        self.question = self.messages[-1].text
+
+
+@pytest.mark.parametrize("kind", [Plain, Validated, Job])
+def test_a_state_object_reads_back_whatever_its_class_does_when_built(memory, kind):
+    state = kind(messages=talk("q1"))
+    config = put(memory.checkpointer, thread(), [], job=state)
+
+    assert memory.checkpointer.get_tuple(config).checkpoint["channel_values"]["job"] == state
 
 
 @before_model

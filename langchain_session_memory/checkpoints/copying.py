@@ -55,9 +55,8 @@ def copy_branch(
 
 
 def _new_session(store: Store, source: LockedTree, target_id: str) -> LockedTree:
-    if sessions.find(source.tx, target_id):
+    if (row := sessions.create(source.tx, target_id)) is None:
         raise InvalidInputError(f"Session {target_id!r} already exists. Choose a new id.")
-    row = sessions.lock_or_create(source.tx, target_id)
     target = LockedTree(source.tx, row, store, source.indexer)
     for name in ("user_id", "title", "title_node", "last_node", "erased"):
         setattr(row, name, getattr(source.session, name))

@@ -34,16 +34,16 @@ def follow(
         return None
     items = [entry[0].value for entry in before.entries]
     ids = [entry[0].id for entry in before.entries]
-    kept = len(items)
+    kept, seen = len(items), set(ids)
     for write in unpack(tree, ns, [packed_write(tree, row) for row in rows], _coerced):
         overwrites, value = get_overwrite(write)
         if overwrites:
-            items, ids, kept, write = [], [], 0, value or []
+            items, ids, seen, kept, write = [], [], set(), 0, value or []
         for item in write if isinstance(write, list) else [write]:
             known, removes = id_of(item), isinstance(item, RemoveMessage)
             if removes and known == REMOVE_ALL_MESSAGES:
-                items, ids, kept = [], [], 0
-            elif known and known in ids:
+                items, ids, seen, kept = [], [], set(), 0
+            elif known and known in seen and known in ids:
                 place = ids.index(known)
                 items[place], kept = item, min(kept, place)
                 if removes:
@@ -51,6 +51,7 @@ def follow(
             elif not removes:
                 items.append(item)
                 ids.append(known)
+                seen.add(known)
     return items, kept
 
 

@@ -4,29 +4,29 @@ A body is overwritten under its own digest, so every window, input and write tha
 holds the stand-in, and a run that sends the old text again stores nothing.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
-from langgraph.checkpoint.serde.types import INTERRUPT, TASKS
 
-from langchain_session_memory.checkpoints.pruning import drop_unused_values, records
-from langchain_session_memory.checkpoints.record import packed_write
+from langchain_session_memory.checkpoints.scrubbing import Scrubber
 from langchain_session_memory.checkpoints.store import LockedTree
-from langchain_session_memory.checkpoints.values import Packed, skeleton_of, slots_of, with_skeleton
 from langchain_session_memory.errors import NotFoundError
 from langchain_session_memory.ids import storable
 from langchain_session_memory.search.index import MESSAGES
 from langchain_session_memory.storage import blobs, checkpoints, nodes, summaries
-from langchain_session_memory.storage.blobs import BlobRow, BodyLabel
-from langchain_session_memory.tree.body import Body, with_content
+from langchain_session_memory.storage.blobs import CONTENT, BlobRow, BodyLabel
+from langchain_session_memory.storage.nodes import NodeRow
+from langchain_session_memory.tree.body import with_content
 from langchain_session_memory.tree.messages import (
     ERASED,
     OTHER,
     SUMMARY,
     SUMMARY_KEY,
+    as_message,
     calls_of,
     content_text,
+    is_dumped,
+    role_of,
 )
 from langchain_session_memory.tree.tree import Tree, pages
 from langchain_session_memory.tree.window import unpack
@@ -37,20 +37,19 @@ def erase(tree: LockedTree, names: list[str]) -> None:
     labels = [label for label in blobs.labels(tx, key) if label.kind != OTHER]
     seqs, victims = _victims(tree, labels, names)
     victims |= _remove_summaries(tree, labels, seqs)
-    calls: list[Any] = []
+    scrubber = Scrubber(tree, _stand_in)
     for page in pages(label for label in labels if label.digest in victims):
         bodies = tree.bodies.load(label.digest for label in page)
         blobs.remove(tx, key, bodies)
         for digest, kind, message_id, _ in page:
-            stand_in = tree.codec.dump(_stand_in(bodies[digest]))
+            stand_in = tree.codec.dump(_stand_in(bodies[digest].value))
             blobs.add(tx, key, [BlobRow(digest, kind, message_id, None, stand_in)])
             message = bodies[digest].message()
-            calls += [(call["name"], call["args"]) for call in calls_of(message) if call["args"]]
+            scrubber.add(message)
             _remove_title(tree, seqs, content_text(message.content))
     still_used = {label.content for label in labels if label.digest not in victims}
     blobs.remove(tx, key, {c.content for c in labels if c.content and c.content not in still_used})
-    if calls:
-        _blank_calls(tree, calls)
+    scrubber.run()
     spoken = [(row.seq, "") for row in nodes.get(tx, key, seqs) if not row.hidden]
     if not tree.indexer.put(tx, MESSAGES, key, spoken):
         session.unindexed = True
@@ -73,6 +72,7 @@ def _victims(tree: Tree, labels: list[BodyLabel], names: list[str]) -> tuple[set
             raise NotFoundError(f"Session {tree.session.id!r} has no message or node {name!r}.")
         digests |= found
     seqs = {seq for seq, bodies in held.items() if bodies & digests}
+    seqs |= _of_subagents(tree, rows, labels, seqs)
     digests.update(*(held[seq] for seq in seqs))
 
     # The raw forms that a message arrived in share its content or its id, and belong to no node.
@@ -90,6 +90,26 @@ def _victims(tree: Tree, labels: list[BodyLabel], names: list[str]) -> tuple[set
     return {seq for seq, bodies in held.items() if bodies & digests}, digests
 
 
+def _of_subagents(
+    tree: Tree, rows: list[NodeRow], labels: list[BodyLabel], seqs: set[int]
+) -> set[int]:
+    """The hidden nodes that follow from the erased tool calls. No search would find them."""
+    calling: set[int] = set()
+    briefs: set[str] = set()
+    for row, body in tree.with_bodies(row for row in rows if row.seq in seqs):
+        for call in calls_of(body.message()):
+            calling.add(row.seq)
+            args = call["args"].values() if isinstance(call["args"], dict) else ()
+            briefs.update(tree.codec.digested(a, CONTENT)[0] for a in args if isinstance(a, str))
+    # A quick subagent can be recorded before the call that started it, under an earlier node.
+    starts = {label.digest for label in labels if label.content in briefs}
+    found: set[int] = set()
+    for row in rows:
+        if row.hidden and (row.body in starts or row.parent in calling or row.parent in found):
+            found.add(row.seq)
+    return found
+
+
 def _remove_summaries(tree: Tree, labels: list[BodyLabel], seqs: set[int]) -> set[str]:
     """Returns the bodies of the summaries that cover any of the nodes, ours and LangChain's."""
 
@@ -98,25 +118,33 @@ def _remove_summaries(tree: Tree, labels: list[BodyLabel], seqs: set[int]) -> se
         return bool(within) and any(map(tree.path(last, min(within)).holds, within))
 
     ids = {label.digest: label.message_id for label in labels if label.kind == SUMMARY}
-    found = set()
+    found, placed = set(), set()
     for row in summaries.ending_between(tree.tx, tree.key, 0, tree.session.last_node):
+        placed.add(row.body)
         if covers(row.first - 1, row.last):
             summaries.remove(tree.tx, tree.key, row)
             found.add(row.body)
     for data in {overlays for _, overlays in checkpoints.windows(tree.tx, tree.key)} if ids else ():
         for after, last, shown in unpack(data):
-            if (among := {s for s in shown if isinstance(s, str) and s in ids}) and covers(
-                after, last
-            ):
+            among = {item for item in shown if isinstance(item, str) and item in ids}
+            placed |= among
+            if among and covers(after, last):
                 found |= among
+    # No window shows a deep agent's summary, or one whose checkpoints were pruned.
+    known = {ids[digest] for digest in placed} - {None}
+    found |= {digest for digest in ids.keys() - placed if ids[digest] not in known}
     named = {ids[digest] for digest in found} - {None}
     return found | {digest for digest, message_id in ids.items() if message_id in named}
 
 
-def _stand_in(body: Body) -> Any:
+def _stand_in(item: Any) -> Any:
     """The same role, id and tool pairing, in the same form, and nothing else."""
-    item, message = body.value, body.message()
-    calls = [(call.get("id"), call.get("name") or "unknown") for call in calls_of(message)]
+    message = as_message(item)
+    item = message if is_dumped(item) else item
+    calls = [
+        (call.get("id"), call.get("name") or "unknown")
+        for call in (calls_of(message) if message else ())
+    ]
     if isinstance(item, dict):
         raw = {name: item[name] for name in ("role", "type", "id", "tool_call_id") if name in item}
         if calls:
@@ -129,11 +157,11 @@ def _stand_in(body: Body) -> Any:
         return with_content(item, ERASED)
     if isinstance(item, ToolMessage):
         return ToolMessage(ERASED, id=item.id, tool_call_id=item.tool_call_id, name=item.name)
-    if body.role == "ai":
+    if role_of(message) == "ai":
         blank = [{"id": call_id, "name": name, "args": {}} for call_id, name in calls]
         return AIMessage(ERASED, id=item.id, tool_calls=blank)
     marks = {k: v for k, v in item.additional_kwargs.items() if k in (SUMMARY_KEY, "lc_source")}
-    kind = SystemMessage if body.role == "system" else HumanMessage
+    kind = SystemMessage if role_of(message) == "system" else HumanMessage
     return kind(ERASED, id=item.id, additional_kwargs=marks)
 
 
@@ -144,36 +172,3 @@ def _remove_title(tree: Tree, seqs: set[int], text: str) -> None:
         quoted = not session.title_node and text and (title in text or text in title)
         if quoted or session.title_node in seqs:
             session.title, session.title_node = None, 0
-
-
-def _blank_calls(tree: Tree, calls: list[Any]) -> None:
-    """Tasks and approval requests carry copies of tool calls."""
-
-    def blanked(packed: Packed) -> Packed | None:
-        skeleton = skeleton_of(tree, packed)
-        copies = [d for d in _dicts(skeleton) if (d.get("name"), d.get("args")) in calls]
-        for copy in copies:
-            copy.update(args={}, **({"description": ERASED} if "description" in copy else {}))
-        return with_skeleton(tree, skeleton, slots_of(packed)) if copies else None
-
-    for write in checkpoints.all_writes(tree.tx, tree.key):
-        if write.channel in (TASKS, INTERRUPT) and (new := blanked(packed_write(tree, write))):
-            changed = write._replace(data=tree.codec.dump(new))
-            checkpoints.add_writes(tree.tx, tree.key, [changed], replace=True)
-    for row, record in records(tree):
-        tasks = record.values.get(TASKS)
-        if isinstance(tasks, list) and (new := blanked(tasks)):
-            record.values[TASKS] = new
-            checkpoints.put(tree.tx, tree.key, row._replace(data=tree.codec.dump(list(record))))
-    drop_unused_values(tree)
-
-
-def _dicts(value: Any) -> Iterator[dict[Any, Any]]:
-    if isinstance(value, dict):
-        yield value
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for inner in value:
-            yield from _dicts(inner)
-    elif inner := getattr(value, "arg", None) or getattr(value, "value", None):
-        yield from _dicts(inner)

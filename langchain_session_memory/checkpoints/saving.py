@@ -42,7 +42,9 @@ def save_checkpoint(
     metadata: Mapping[str, Any],
 ) -> None:
     ns = parent.ns
-    before = contents_of(tree, parent) or (tree.head() if parent.id and not ns else EMPTY)
+    stored = contents_of(tree, parent)
+    orphan = stored is None and bool(parent.id) and not ns
+    before = stored or (tree.head() if orphan else EMPTY)
     channels = checkpoint["channel_values"]
     value = channels.get(messages_key)
     form = AS_SNAPSHOT if isinstance(value, Snapshot) else AS_LIST
@@ -67,6 +69,9 @@ def save_checkpoint(
         name: form if form and name == messages_key else packer.pack(name, held)
         for name, held in channels.items()
     }
+    if orphan and contents.entries and messages_key not in channels:
+        # Its parent was pruned or cleared during the run, so a DeltaChannel has nothing to replay.
+        values[messages_key] = AS_LIST
     fields = {name: v for name, v in checkpoint.items() if name not in ("id", "channel_values")}
     save_record(tree, parent, checkpoint["id"], Record(fields, dict(metadata), values), contents)
 

@@ -5,7 +5,7 @@ from typing import Any
 from uuid import UUID
 
 from langgraph.checkpoint.base.id import uuid6
-from langgraph.checkpoint.serde.types import INTERRUPT, TASKS
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, TASKS
 from langgraph.constants import START
 
 from langchain_session_memory.checkpoints.delta_types import COUNTERS
@@ -35,7 +35,14 @@ def next_version(current: Any) -> Any:
 
 def refuse_if_paused(tree: Tree) -> None:
     head = tree.session.checkpoint
-    if head and checkpoints.writes_at(tree.tx, tree.key, "", [head], [INTERRUPT]):
+    writes = checkpoints.writes_at(tree.tx, tree.key, "", [head]) if head else []
+    failed = {write.task_id for write in writes if write.channel == ERROR}
+    if failed and any(write.idx >= 0 and write.task_id not in failed for write in writes):
+        raise SessionBusyError(
+            f"Session {tree.session.id!r} has a step that failed halfway, whose finished tasks "
+            "would run again. Resume it with invoke(None), or abandon it with session.checkout()."
+        )
+    if any(write.channel == INTERRUPT for write in writes):
         raise SessionBusyError(
             f"Session {tree.session.id!r} is paused at an interrupt. Resume it with "
             "Command(resume=...), or abandon the pause with session.checkout()."

@@ -83,9 +83,11 @@ class Packer:
         if isinstance(value, Send | Overwrite | Command):
             names = (name for name in ("arg", "value", "update") if hasattr(value, name))
         elif isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
-            # A state object. Its class may validate it, so it only ever loses a list's items.
+            # A state object only ever loses a list's items, so that its fields keep their types.
             field = getattr(value, "__dict__", {}).get(self._messages_key)
-            names = [self._messages_key] if isinstance(field, list) else []
+            names = (
+                [self._messages_key] if isinstance(field, list) and _is_inert(type(value)) else []
+            )
         for name in names:
             count = len(self._slots)
             inner = self._strip(
@@ -114,6 +116,20 @@ class Packer:
             lambda item: tree.bodies.encode(item, f"{self._salt} {next(places)}"),
         )
         return references + [tree.bodies.keep(body).digest for body in bodies]
+
+
+def _is_inert(cls: type) -> bool:
+    """Whether building the class runs no code of the user's, which would see the emptied list."""
+    if not issubclass(cls, BaseModel):
+        return not hasattr(cls, "__post_init__") and not hasattr(cls, "__pydantic_validator__")
+    hooks = cls.__pydantic_decorators__
+    marks = (mark for field in cls.model_fields.values() for mark in field.metadata)
+    return not (
+        cls.__pydantic_custom_init__
+        or cls.__pydantic_post_init__
+        or any(getattr(hooks, kind.name) for kind in dataclasses.fields(hooks))
+        or any(hasattr(mark, "__get_pydantic_core_schema__") for mark in marks)
+    )
 
 
 def with_skeleton(tree: Tree, skeleton: Any, slots: list[Any]) -> Packed:

@@ -20,11 +20,17 @@ class Branch(NamedTuple):
     """A subgraph's, when nothing tells where its root stands."""
 
     def counts(self, tree: Tree, message_id: str | None, anchor: int | None) -> bool:
-        if anchor is None or (message_id and message_id in self.at_hand):
+        if anchor is None:
+            return True
+        rows = nodes.by_message_id(tree.tx, tree.key, [message_id]) if message_id else []
+        seqs = [row.seq for row in rows]
+        if len(seqs) > 1:
+            # An edited message is a sibling with the same id. The author is the first from then on.
+            seqs = [seq for seq in seqs if seq >= anchor][:1] or seqs
+        elif message_id and message_id in self.at_hand:
             return True
         # A subagent's message never joins the tree, so it counts from where the tree then stood.
-        rows = nodes.by_message_id(tree.tx, tree.key, [message_id]) if message_id else []
-        seqs = [row.seq for row in rows] or [anchor]
+        seqs = seqs or [anchor]
         return any(map(tree.path(self.leaf, min(seqs)).holds, seqs))
 
     def anchor(self, tree: Tree) -> int:

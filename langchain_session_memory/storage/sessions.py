@@ -69,11 +69,18 @@ def by_key(tx: Transaction, key: int) -> SessionRow | None:
 
 
 def lock_or_create(tx: Transaction, session_id: str) -> SessionRow:
-    while (row := find(tx, session_id, lock=True)) is None:
-        new = SessionRow(0, session_id, created_at=now(), updated_at=now())
-        new.invalidate_caches()
-        tx.run(_CREATE, **vars(new))
+    while (row := find(tx, session_id, lock=True) or create(tx, session_id)) is None:
+        pass
     return row
+
+
+def create(tx: Transaction, session_id: str) -> SessionRow | None:
+    """The new row, locked. None if the id is taken, also by a transaction that raced with this."""
+    new = SessionRow(0, session_id, created_at=now(), updated_at=now())
+    new.invalidate_caches()
+    tx.run(_CREATE, **vars(new))
+    row = find(tx, session_id, lock=True)
+    return row if row and row.epoch == new.epoch else None
 
 
 @cache

@@ -39,9 +39,8 @@ def restore(store: Store, items: Iterable[Exported | BlockLine]) -> Report:
 
 def _session(tx: Transaction, indexer: Indexer, store: Store, item: Exported) -> int | None:
     line = item.session
-    existed = sessions.find(tx, line.id)
-    session = sessions.lock_or_create(tx, line.id)
-    if existed or session.last_node:
+    if (session := sessions.create(tx, line.id)) is None:
+        session = sessions.lock_or_create(tx, line.id)
         is_same = session.created_at == to_micros(line.created_at)
         if not is_same or session.last_node < line.last_node:
             raise DivergedError

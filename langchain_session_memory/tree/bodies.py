@@ -1,6 +1,7 @@
 """Saving and loading one session's blobs, within one transaction."""
 
 from collections.abc import Hashable, Iterable
+from functools import partial
 from typing import Any
 
 from langchain_session_memory.storage import blobs
@@ -46,12 +47,10 @@ class Bodies:
     def keep(self, body: Body) -> Body:
         if rows := self._encoded.pop(body.digest, None):
             self._kept.update((row.digest, row) for row in rows)
-            self._tx.on_success.append(lambda: self._remember(body))
+            # The keys are taken now: later work in this commit may change the epoch.
+            for key in map(self.cache_key, (body.id, (body.digest,))):
+                self._tx.on_success.append(partial(self._recent.put, key, body, body.size))
         return body
-
-    def _remember(self, body: Body) -> None:
-        self._recent.put(self.cache_key(body.id), body, body.size)
-        self._recent.put(self.cache_key((body.digest,)), body, body.size)
 
     def keep_value(self, digest: str, data: bytes) -> None:
         self._kept[digest] = BlobRow(digest, VALUE, None, None, data)

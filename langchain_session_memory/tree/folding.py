@@ -24,8 +24,8 @@ def branch(tree: Tree, leaf: NodeRow) -> Contents:
     if not rows:
         return Contents.of(leaf, tree.latest(leaf.seq))
     row = _widest(rows)
-    head = tree.latest(tree.node(row.first).parent)
-    return Contents.of(leaf, [*head, *_shown(tree, row), *tree.latest(leaf.seq, row.last)])
+    head, tail = tree.latest(tree.node(row.first).parent), tree.latest(leaf.seq, row.last)
+    return Contents.of(leaf, [*head, *_shown(tree, row, tail)])
 
 
 def folded(tree: Tree, contents: Contents) -> Sequence[Entry]:
@@ -39,6 +39,8 @@ def folded(tree: Tree, contents: Contents) -> Sequence[Entry]:
     index, mark = ours[-1] if ours else (0, None)
     rows = summaries.ending_between(tree.tx, tree.key, mark.last if mark else 0, leaf)
     current = next((row for row in rows if mark and row.body == entries[index].body.digest), None)
+    if current:
+        entries = _without_repeats(entries, index, current)
     if current and rows == [current]:
         return entries
     if mark and not current:
@@ -52,7 +54,7 @@ def folded(tree: Tree, contents: Contents) -> Sequence[Entry]:
         covered = [i for i, entry in enumerate(entries) if row.first <= entry.seq <= row.last]
         covered += [i for i, other in ours if other.last <= row.last and (current or erased)]
         if covered:
-            return [*entries[: min(covered)], *_shown(tree, row), *entries[max(covered) + 1 :]]
+            return [*entries[: min(covered)], *_shown(tree, row, entries[max(covered) + 1 :])]
     if mark and erased and tree.path(leaf, mark.last).holds(mark.last):
         # Its summary was erased, so the range is shown again until it is summarised anew.
         unfolded = branch(tree, tree.node(mark.last)).entries
@@ -66,11 +68,26 @@ def _widest(rows: list[SummaryRow]) -> SummaryRow:
     return max(rows, key=lambda row: (row.width, row.last))
 
 
-def _shown(tree: Tree, row: SummaryRow) -> list[Entry]:
+def _without_repeats(entries: Sequence[Entry], index: int, row: SummaryRow) -> Sequence[Entry]:
+    """Drop summarised messages that were sent again. A pinned one is right after the summary."""
+    start = index + 1 + (index + 1 < len(entries) and entries[index + 1].body.role == "human")
+    rest = [entry for entry in entries[start:] if not row.first <= entry[1] <= row.last]
+    return entries if start + len(rest) == len(entries) else [*entries[:start], *rest]
+
+
+def _is_tool_step(entry: Entry) -> bool:
+    return entry.body.role == "tool" or bool(getattr(entry.body.value, "tool_calls", None))
+
+
+def _shown(tree: Tree, row: SummaryRow, tail: Sequence[Entry]) -> list[Entry]:
+    """The summary and what follows it. The latest human message stays verbatim."""
     body = tree.bodies.load([row.body])[row.body]
     mark = mark_of(body.value)
-    pinned = tree.latest(mark.pinned, mark.pinned - 1) if mark and mark.pinned else []
-    return [Entry(body), *pinned]
+    pinned = mark.pinned if mark else 0
+    if not pinned and all(map(_is_tool_step, tail)):
+        pinned = row.last  # On this branch the range may end in a question that is still open.
+    kept = tree.latest(pinned, pinned - 1) if pinned else []
+    return [Entry(body), *(entry for entry in kept if entry.body.role == "human"), *tail]
 
 
 def contents_at(tree: Tree, leaf: NodeRow | None) -> Contents:

@@ -64,8 +64,15 @@ def as_message(item: Any) -> BaseMessage | None:
         return None
 
 
+def is_dumped(item: Any) -> bool:
+    """Whether it is in the form that LangChain's `dumpd` gives."""
+    return type(item) is dict and "lc" in item and isinstance(item.get("kwargs"), dict)
+
+
 def id_of(item: Any) -> str | None:
     """The item's own id. Converting a raw form would invent one."""
+    if is_dumped(item):
+        item = item["kwargs"]
     found = item.get("id") if isinstance(item, dict) else getattr(item, "id", None)
     return found if found and isinstance(found, str) else None
 

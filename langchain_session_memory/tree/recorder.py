@@ -34,12 +34,15 @@ class Recorder:
         self._entries: list[Entry] = []
         self._new: list[NodeRow] = []
         self._off_tree = False
+        self._repeats: dict[str, NodeRow] = {}
 
     def record(self, base: Contents, items: Sequence[Any], kept: int = 0) -> Contents:
         """The first `kept` items are known to be those of `base`."""
         shared = shared_prefix(base, items, kept)
         rest = base.entries[shared:]
         bodies = bodies_of(items[shared:], rest, self._tree.bodies.encode)
+        if base.window.overlays and len(bodies) > len(rest) + 1:
+            self._repeats = self._hidden_by(base, bodies)
         if not rest:
             return self.extend(base, bodies)
         pairs = [Pair(entry.body, entry) for entry in base.entries[:shared]] + align(rest, bodies)
@@ -61,7 +64,8 @@ class Recorder:
             return base
         self._leaf, self._entries = base.leaf, list(base.entries)
         self._append(bodies)
-        if all(entry.seq and not entry.revision for entry in self._entries[-len(bodies) :]):
+        added = self._entries[-len(bodies) :]
+        if all(entry.seq > base.leaf.seq and not entry.revision for entry in added):
             window = Window(self._leaf.seq, base.window.overlays)
             return Contents(window, self._leaf, self._entries, base.chunks.copy())
         return Contents.of(self._leaf, self._entries)
@@ -86,6 +90,16 @@ class Recorder:
             )
             tree.spoken.append((node.seq, body))
         return Entry(body, node.seq, node.parent, numbers[body.digest])
+
+    def _hidden_by(self, base: Contents, bodies: Sequence[Body]) -> dict[str, NodeRow]:
+        """The nodes that the window hides and these repeat, as when a client resends it all."""
+        tree, shown = self._tree, {entry.body.id for entry in base.entries}
+        ids = {storable(str(b.id)) for b in bodies if b.has_own_id and b.id not in shown}
+        rows = nodes.by_message_id(tree.tx, tree.key, ids)
+        path = tree.path(base.leaf.seq, rows[0].seq) if rows else None
+        return {
+            d: row for row in rows if path and path.holds(row.seq) for d in (row.body, row.latest)
+        }
 
     def _fork_point(self, base: Contents, pairs: list[Pair]) -> NodeRow | None:
         """Where the list branches off: it drops a suffix, and keeps a human message before it."""
@@ -126,6 +140,9 @@ class Recorder:
         for index, body in enumerate(bodies):
             if pinned and body.digest in (pinned.body, pinned.latest):
                 entry = self.revise(pinned, body, latest=False)
+            elif (node := self._repeats.get(body.digest)) and node.seq <= self._leaf.seq:
+                plain = Entry(body, node.seq, node.parent)
+                entry = plain if body.digest == node.body else self.revise(node, body, latest=False)
             elif body.is_speech and index not in inserted and not self._off_tree:
                 entry = self._child(body)
             else:
