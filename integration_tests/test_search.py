@@ -19,6 +19,7 @@ def test_words_match_across_case_accents_endings_and_scripts(memory):
         "The café opens on Friday": ["when does the cafe open", "OPENING", "cafe\u0301"],
         "Развертывание в пятницу": ["развёртывания", "ПЯТНИЦА"],
         "明天部署redis集群": ["部署", "redis", "群"],
+        "שָׁלוֹם and co\u00adoperate": ["שלום", "cooperate"],
         "会議は木曜日です": ["木曜日"],
         "배포는 금요일입니다": ["배포"],
         "note: see src/app.py for blue-green": ["note: x", "blue-green", "src/app.py", "app"],

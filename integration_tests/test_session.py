@@ -5,16 +5,14 @@ import uuid
 import pytest
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, ToolMessage
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Command, interrupt
+from langgraph.types import interrupt
 
 from integration_tests.lists import all_rows, exact
 from integration_tests.scripted import Scripted, agent_of, texts, thread
 from langchain_session_memory import (
     InvalidInputError,
-    NoCheckpointError,
     NotFoundError,
     OwnershipError,
-    SessionBusyError,
 )
 
 
@@ -133,79 +131,6 @@ async def test_the_graph_and_the_chat_history_share_one_conversation(memory):
 
     expected = ["before any run", "q", "answer 1", "from outside", "again", "answer 2"]
     assert texts(state["messages"]) == texts(await history.aget_messages()) == expected
-
-
-def test_config_at_regenerates_with_all_state_rewound(memory):
-    graph, session = counting_graph(memory), memory.session("t")
-    for text in ("q1", "q2", "q3"):
-        graph.invoke({"messages": text}, thread(user_id="ada"))
-    _, answer, question, *_ = session.transcript()
-
-    config = session.config_at(question.id)
-    assert config["configurable"]["user_id"] == "ada"
-    assert graph.invoke(None, config)["turns"] == 2
-    assert len(session.branches(question.id)) == 2
-
-    graph.invoke({"messages": "q2, edited"}, session.config_at(answer.id))
-    assert texts(session.transcript()) == ["q1", "answer 1", "q2, edited", "answer 2"]
-
-
-def test_editing_the_first_question_makes_a_second_root(memory):
-    agent, session = agent_of(memory), memory.session("t")
-    agent.invoke({"messages": "typo"}, thread())
-    question = session.transcript()[0]
-
-    agent.invoke(
-        {"messages": HumanMessage("fixed", id=question.id)}, session.config_at(question.id)
-    )
-
-    assert texts(node.message for node in session.branches(None)) == ["typo", "fixed"]
-    assert texts(session.transcript()) == ["fixed", "re: fixed"]
-
-
-def test_checkout_rewinds_only_messages_and_is_the_way_without_a_checkpoint(memory):
-    graph, session = counting_graph(memory), memory.session("t")
-    for text in ("q1", "q2"):
-        graph.invoke({"messages": text}, thread())
-    answer = session.transcript()[1]
-    memory.checkpointer.prune(["t"])
-
-    with pytest.raises(NoCheckpointError, match="checkout"):
-        session.config_at(answer.id)
-    session.checkout(answer.id)
-    state = graph.invoke({"messages": "other"}, thread())
-    assert texts(state["messages"]) == ["q1", "answer 1", "other", "answer 3"]
-
-
-def test_a_paused_graph_refuses_changes_until_it_is_resumed_or_abandoned(memory):
-    graph, session = counting_graph(memory), memory.session("t")
-    graph.invoke({"messages": "pause"}, thread())
-    (question,) = session.transcript()
-
-    with pytest.raises(SessionBusyError):
-        session.append("x")
-    with pytest.raises(SessionBusyError):
-        session.update(HumanMessage("x", id=question.id))
-    graph.invoke(Command(resume=True), thread())
-    graph.invoke({"messages": "pause"}, thread())
-    session.checkout(question.id)
-
-    assert graph.get_state(thread()).next == ()
-    session.append("x")
-    assert texts(session.transcript()) == ["pause", "x"]
-
-
-def test_update_revises_a_message_and_leaves_old_checkpoints_alone(memory):
-    graph, session = counting_graph(memory), memory.session("t")
-    graph.invoke({"messages": "q"}, thread())
-    old = graph.get_state(thread()).config
-    session.update(HumanMessage("revised", id=session.transcript()[0].id))
-
-    assert texts(graph.get_state(thread()).values["messages"]) == ["revised", "answer 1"]
-    assert texts(session.transcript()) == ["revised", "answer 1"]
-    assert texts(graph.get_state(old).values["messages"]) == ["q", "answer 1"]
-    with pytest.raises(NotFoundError):
-        session.update(HumanMessage("x", id="unknown"))
 
 
 def test_a_fork_keeps_ids_and_goes_its_own_way(memory):

@@ -35,7 +35,7 @@ def check_user(value: object) -> str | None:
 
 
 def check_count(value: object, what: str, minimum: int = 1) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < minimum:
+    if not isinstance(value, int) or isinstance(value, bool) or not minimum <= value < 2**62:
         raise InvalidInputError(f"{what} must be a whole number, {minimum} or more, not {value!r}.")
 
 

@@ -24,6 +24,7 @@ from langchain_session_memory.compaction.settings import Compaction, Truncation
 from langchain_session_memory.context.blocks import Block
 from langchain_session_memory.context.frozen import Refresh
 from langchain_session_memory.context.recall import Recall
+from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.ids import Id, check_count, check_id, check_user
 from langchain_session_memory.search.messages import Hit
 from langchain_session_memory.session.parts import Parts
@@ -82,6 +83,8 @@ class SessionMemory:
         cache_bytes: int = 128 * 2**20,
         provider_timeout: float = 20,
     ) -> None:
+        if serde is not None and not (hasattr(serde, "dumps_typed") or hasattr(serde, "dumps")):
+            raise InvalidInputError(f"serde must be a LangGraph serializer, not {serde!r:.80}.")
         check_count(max_message_bytes, "max_message_bytes")
         check_count(cache_bytes, "cache_bytes", 0)
         self._store = Store(

@@ -44,13 +44,17 @@ def load_checkpoint(
 
 def config_at(tree: Tree, node: NodeRow) -> RunnableConfig:
     links = checkpoints.links_at(tree.tx, tree.key, node.seq)
-    chosen = next((link for link in links if link.source != "input"), None)
+    is_question = tree.bodies.load([node.latest])[node.latest].role == "human"
+    usable = [link for link in links if link.source != "input"]
+    # One that was made outside the graph has no task, so nothing would answer the question.
+    chosen = min(usable, key=lambda link: is_question and link.outside, default=None)
     if chosen is None:
         raise NoCheckpointError(
             f"No checkpoint ends at message {node.message_id!r}: it was pruned, forked, or saved "
-            "in one step with later messages. Use session.checkout() to rewind the messages alone."
+            "in one step with later messages, as durability='exit' does. Use session.checkout() "
+            "to rewind the messages alone."
         )
-    if tree.bodies.load([node.latest])[node.latest].role != "human":
+    if not is_question:
         for link in links:
             if link.parent == chosen.id and link.source == "loop":
                 chosen = link

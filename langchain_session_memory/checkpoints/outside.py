@@ -3,13 +3,18 @@
 from collections import defaultdict
 
 from langchain_core.messages import BaseMessage
+from langgraph.checkpoint.serde.types import TASKS
 
+from langchain_session_memory.checkpoints.record import record_of
+from langchain_session_memory.checkpoints.saving import Address, contents_of
 from langchain_session_memory.checkpoints.updates import refuse_if_paused, save_update
+from langchain_session_memory.errors import SessionBusyError
 from langchain_session_memory.ids import storable
-from langchain_session_memory.storage import nodes
+from langchain_session_memory.storage import checkpoints, nodes
 from langchain_session_memory.storage.nodes import NodeRow
 from langchain_session_memory.tree.body import Body
-from langchain_session_memory.tree.folding import contents_at
+from langchain_session_memory.tree.folding import contents_at, folded
+from langchain_session_memory.tree.messages import calls_of
 from langchain_session_memory.tree.recorder import Recorder
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import Contents
@@ -20,6 +25,8 @@ def append(
 ) -> list[int]:
     """The node of each message, new or not. What can be no node has none."""
     refuse_if_paused(tree)
+    if parent is None:
+        _refuse_if_dispatched(tree, messages)
     contents = contents_at(tree, parent)
     bodies = [tree.bodies.encode(message) for message in messages]
     stored, on_branch = _known(tree, bodies, contents.leaf.seq, anywhere=parent is None)
@@ -60,6 +67,42 @@ def _known(
     return stored, {row.message_id: row for row in current}
 
 
+def _refuse_if_dispatched(tree: Tree, messages: list[BaseMessage]) -> None:
+    """A pending task has its own copy of its tool call, which no change here would reach."""
+    entries = tree.head().entries
+    if not entries or entries[-1].body.role != "ai" or not tree.session.checkpoint:
+        return
+    asking = entries[-1].body.message()
+    ids = {call.get("id") for call in calls_of(asking)}
+    edits = any(m.id == asking.id and calls_of(m) != calls_of(asking) for m in messages)
+    if ids and (edits or any(getattr(m, "tool_call_id", "") in ids for m in messages)):
+        row = checkpoints.get(tree.tx, tree.key, "", tree.session.checkpoint)
+        if row and record_of(tree, row).values.get(TASKS, [[]]) != [[]]:
+            raise SessionBusyError(
+                f"The tool calls of session {tree.session.id!r} are about to run as they stand. "
+                "Change them with the graph's update_state(), or drop them with session.checkout()."
+            )
+
+
+def checkout(tree: Tree, messages_key: str, leaf: NodeRow) -> None:
+    """Back on another branch, what the graph had trimmed or summarised there stays so."""
+    on_path = tree.path(tree.session.leaf, leaf.seq).holds(leaf.seq)
+    contents = (None if on_path else _as_left(tree, leaf)) or contents_at(tree, leaf)
+    save_update(tree, messages_key, contents, keep_tasks=False)
+
+
+def _as_left(tree: Tree, leaf: NodeRow) -> Contents | None:
+    """The last window that ended at the node, with the revisions and summaries made since."""
+    links = checkpoints.links_at(tree.tx, tree.key, leaf.seq)
+    left = contents_of(tree, Address("", links[-1].id)) if links else None
+    if not left or not left.entries or left.entries[-1].seq != leaf.seq:
+        return None
+    rows = nodes.get(tree.tx, tree.key, (entry.seq for entry in left.entries))
+    revised = {r.seq: tree.latest(r.seq, r.seq - 1)[0] for r in rows if r.latest != r.body}
+    left = Contents.of(leaf, [revised.get(entry.seq, entry) for entry in left.entries])
+    return Contents.of(leaf, folded(tree, left))
+
+
 def fold(tree: Tree, messages_key: str, checkpoint_id: str | None) -> None:
     """Put the stored summary into the head, unless the session has gone on from the checkpoint."""
     if tree.session.checkpoint == checkpoint_id:
@@ -70,6 +113,7 @@ def fold(tree: Tree, messages_key: str, checkpoint_id: str | None) -> None:
 
 def update(tree: Tree, messages_key: str, node: NodeRow, message: BaseMessage) -> None:
     refuse_if_paused(tree)
+    _refuse_if_dispatched(tree, [message])
     contents = _revised(tree, tree.head(), node, tree.bodies.encode(message))
     if contents.window != tree.head_window:
         save_update(tree, messages_key, contents, keep_tasks=True)

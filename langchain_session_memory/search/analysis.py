@@ -21,10 +21,11 @@ _UNSPACED = (
     "\u0e01-\u0e4e\u1100-\u11ff\u3005\u3041-\u309f\u30a1-\u30fa\u30fc-\u30ff\u3130-\u318f"
     "\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
 )
-# Combining accents and vowel signs, which \w leaves out.
-_MARKS = "\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u0900-\u0963\u0966-\u0dff"
+# Soft hyphens, combining accents and vowel signs, which \w leaves out.
+_POINTS = "\u00ad\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u064b-\u065f"
+_MARKS = f"{_POINTS}\u0300-\u036f\u0900-\u0963\u0966-\u0dff"
 _WORD = re.compile(f"([{_UNSPACED}]+)|(?:[^\\W_{_UNSPACED}]+|[{_MARKS}]+)+")
-_ACCENT = re.compile("(?<!и)\u0306|[\u0300-\u0305\u0307-\u036f\u0591-\u05bd\u064b-\u065f]")
+_ACCENT = re.compile(f"(?<!и)\u0306|[\u0300-\u0305\u0307-\u036f{_POINTS}]")
 _UNACCENTED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
 _ASCII_WORD = re.compile(f"([a-z0-9]{{1,{_MAX_WORD}}})[a-z0-9]*")
 _LETTERS = b"abcdefghijklmnopqrstuvwxyz234567" * 8

@@ -12,7 +12,6 @@ from langchain_session_memory.checkpoints import copying, deleting, erasing, loa
 from langchain_session_memory.checkpoints.run import Run
 from langchain_session_memory.checkpoints.searching import search_session
 from langchain_session_memory.checkpoints.store import LockedTree
-from langchain_session_memory.checkpoints.updates import save_update
 from langchain_session_memory.compaction.summary import Summary, described
 from langchain_session_memory.context.blocks import abilities
 from langchain_session_memory.context.branch import Branch
@@ -118,12 +117,8 @@ class Session:
 
         The rest of the graph's state stays, and a pending task or interrupt is abandoned.
         """
-
-        def work(tree: Tree) -> None:
-            contents = contents_at(tree, _at(tree, at) or ROOT)
-            save_update(tree, self._store.messages_key, contents, keep_tasks=False)
-
-        self._write(work)
+        key = self._store.messages_key
+        self._write(lambda tree: outside.checkout(tree, key, _at(tree, at) or ROOT))
 
     def config_at(self, at: str) -> RunnableConfig:
         """The config that runs the graph again from a message, with all its state rewound.
@@ -233,7 +228,8 @@ class Session:
 
     def erase(self, ids: str | Iterable[str]) -> None:
         """Destroy the text of messages, and the summaries that cover them. Stand-ins remain."""
-        names = [check_id(name, "id") for name in ([ids] if isinstance(ids, str) else ids)]
+        listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+        names = [check_id(name, "id") for name in listed]
         if names and not self._destroy(lambda tree: erasing.erase(tree, names)):
             raise NotFoundError(f"Session {self.id!r} has no message or node {names[0]!r}.")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from langchain_session_memory.errors import NotFoundError
+from langchain_session_memory.errors import InvalidInputError, NotFoundError
 from langchain_session_memory.ids import storable
 from langchain_session_memory.storage import nodes
 from langchain_session_memory.storage.codec import Codec
@@ -108,7 +108,9 @@ class Tree:
 
     def find(self, name: str, leaf: int | None = None) -> NodeRow:
         """A message id means its last node on the branch of `leaf` or the head, else its newest."""
-        rows = self.named(name) if isinstance(name, str) else []
+        if not isinstance(name, str):
+            raise InvalidInputError(f"Pass the id of a node or a message, not {name!r:.80}.")
+        rows = self.named(name)
         if not rows:
             raise NotFoundError(f"Session {self.session.id!r} has no message or node {name!r}.")
         if len(rows) > 1:
