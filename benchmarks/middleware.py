@@ -1,9 +1,5 @@
-"""The time that the middleware adds to a model call, at a window of 100,000 tokens.
+"""The time that the middleware adds to a model call, at a window of 100,000 tokens."""
 
-Run `SESSION_MEMORY_DATA=<folder with coding.jsonl> python -m benchmarks.middleware`.
-"""
-
-import os
 import statistics
 import tempfile
 import time
@@ -14,6 +10,7 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_model_call
 from langgraph.checkpoint.memory import InMemorySaver
 
+from benchmarks.harness import data
 from benchmarks.prefix import size_of
 from benchmarks.replaying import conversations
 from integration_tests.scripted import Scripted, thread
@@ -60,7 +57,7 @@ def measure(memory, checkpointer, messages):
 
 
 def main():
-    (messages,) = conversations(Path(os.environ["SESSION_MEMORY_DATA"]) / "coding.jsonl")
+    (messages,) = conversations(data("coding.jsonl"))
     messages = window(messages)
     print(f"{len(messages)} messages, {sum(map(size_of, messages)):,} tokens, SQLite, CPU time\n")
     print("| Checkpointer | Median | Least |\n|---|---|---|")
@@ -75,7 +72,3 @@ def main():
         ):
             times = measure(memory, other or memory.checkpointer, messages)
         print(f"| {name} | {statistics.median(times):.1f} ms | {min(times):.1f} ms |")
-
-
-if __name__ == "__main__":
-    main()

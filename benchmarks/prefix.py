@@ -1,17 +1,13 @@
-"""How stable and how large the requests of a real coding conversation are.
-
-Run `SESSION_MEMORY_DATA=<folder with coding.jsonl> python -m benchmarks.prefix`.
-"""
+"""How stable and how large the requests of a real coding conversation are."""
 
 import json
-import os
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import tiktoken
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
+from benchmarks.harness import data
 from benchmarks.replaying import conversations, replay
 from integration_tests.scripted import Scripted, assert_whole_pairs
 from langchain_session_memory import Compaction, SessionMemory
@@ -83,7 +79,7 @@ def measure(messages, database=":memory:", **settings):
 
 
 def main():
-    (messages,) = conversations(Path(os.environ["SESSION_MEMORY_DATA"]) / "coding.jsonl")
+    (messages,) = conversations(data("coding.jsonl"))
     print("| Settings | Requests | Extend the last | Largest | Broken pairs | Compactions |")
     print("|---|---|---|---|---|---|")
     for settings in SETTINGS.values():
@@ -94,7 +90,3 @@ def main():
             f"| {f.largest:,} tokens | {f.broken} "
             f"| {f.within_turns} within turns, {f.between_turns} between |"
         )
-
-
-if __name__ == "__main__":
-    main()

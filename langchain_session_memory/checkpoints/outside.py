@@ -57,8 +57,7 @@ def _known(
     rows = nodes.by_message_id(tree.tx, tree.key, {storable(body.id or "") for body in bodies})
     if not rows:
         return {}, {}
-    path = tree.path(leaf, rows[0].seq)
-    current = [row for row in rows if path.holds(row.seq)]
+    current = tree.on_path(rows, leaf)
     digests = defaultdict(list)
     for seq, _, digest in nodes.revisions_of(tree.tx, tree.key, (row.seq for row in rows)):
         digests[seq].append(digest)
@@ -86,7 +85,7 @@ def _refuse_if_dispatched(tree: Tree, messages: list[BaseMessage]) -> None:
 
 def checkout(tree: Tree, messages_key: str, leaf: NodeRow) -> None:
     """Back on another branch, what the graph had trimmed or summarised there stays so."""
-    on_path = tree.path(tree.session.leaf, leaf.seq).holds(leaf.seq)
+    on_path = tree.on_path([leaf], tree.session.leaf)
     contents = (None if on_path else _as_left(tree, leaf)) or contents_at(tree, leaf)
     save_update(tree, messages_key, contents, keep_tasks=False)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage, ToolMessage
 
-from langchain_session_memory.tree.messages import calls_of, kind_of
+from langchain_session_memory.tree.messages import CALL_BLOCKS, calls_of, kind_of
 
 UNKNOWN_OUTCOME = (
     "No result was recorded for this call: outcome unknown. It may or may not have run."
@@ -103,7 +103,7 @@ def _with_ids(message: BaseMessage, ids: list[str]) -> BaseMessage:
     def renamed(block: Any) -> Any:
         kind = block.get("type") if isinstance(block, dict) else None
         field = "call_id" if kind == "function_call" else "id"
-        if kind in ("tool_use", "tool_call", "function_call") and new[block.get(field)]:
+        if kind in CALL_BLOCKS and new[block.get(field)]:
             return {**block, field: new[block.get(field)].popleft()}
         return block
 

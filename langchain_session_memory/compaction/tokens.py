@@ -14,7 +14,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.threads import in_background
-from langchain_session_memory.tree.messages import block_text, calls_of, to_json
+from langchain_session_memory.tree.messages import CALL_BLOCKS, block_text, calls_of, to_json
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,6 @@ _SLICE_CHARS = 10_000
 """tiktoken takes quadratic time, or overflows its stack, on one long run of similar characters."""
 _MAX_COUNTS = 50_000
 _MEDIA = ("image", "audio", "video", "file", "document", "media")
-_CALLS = frozenset({"tool_use", "tool_call", "function_call"})
 
 _loading = threading.Lock()
 
@@ -99,7 +98,7 @@ class Tokens:
         if not isinstance(block, dict):
             return self.text(str(block))
         kind = str(block.get("type"))
-        if kind in _CALLS:
+        if kind in CALL_BLOCKS:
             return 0  # A copy of one of the message's tool calls.
         source = block.get("source")
         if isinstance(source, dict) and source.get("type") == "text":

@@ -111,6 +111,4 @@ class RecallTools:
 
 
 def _current(tree: Tree, name: str) -> list[NodeRow]:
-    rows = tree.named(name)
-    path = tree.path(tree.session.leaf, rows[0].seq) if rows else None
-    return [row for row in rows if path and path.holds(row.seq)]
+    return tree.on_path(tree.named(name), tree.session.leaf)

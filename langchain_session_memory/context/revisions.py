@@ -34,7 +34,7 @@ class BlockRevision:
     created_at: datetime
 
 
-class _Data(NamedTuple):
+class RevisionData(NamedTuple):
     text: str
     action: Action
     key: str | None
@@ -43,8 +43,8 @@ class _Data(NamedTuple):
     """The content and the old text of a write that holds on every branch, if its base varies."""
 
 
-def _data(codec: Codec, block: int, row: BlockRevisionRow) -> _Data:
-    return _Data(*codec.load(row.data, f"row ({block}, {row.number}) of sm_block_revisions"))
+def _data(codec: Codec, block: int, row: BlockRevisionRow) -> RevisionData:
+    return RevisionData(*codec.load(row.data, f"row ({block}, {row.number}) of sm_block_revisions"))
 
 
 def current(tree: Tree, block: int, branch: Branch) -> tuple[str, list[Dependency]]:
@@ -72,7 +72,9 @@ def add(
     tree: Tree, block: int, change: Change, text: str, anchor: int | None, *, replay: bool = False
 ) -> None:
     again = [change.content, change.old] if replay else None
-    data = tree.codec.dump(list(_Data(text, change.action, change.key, tree.session.id, again)))
+    data = tree.codec.dump(
+        list(RevisionData(text, change.action, change.key, tree.session.id, again))
+    )
     message_id = change.message_id and storable(change.message_id)
     number = blocks.next_revision(tree.tx, block)
     row = BlockRevisionRow(number, change.call, message_id, anchor, data, now())

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from langchain_session_memory.checkpoints.store import Store
+from langchain_session_memory.context.revisions import RevisionData
 from langchain_session_memory.inspection.outline import conversation
 from langchain_session_memory.search.entries import entry_content
 from langchain_session_memory.session.records import info_of
@@ -16,9 +17,6 @@ from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.transfer import lines
 from langchain_session_memory.transfer.lines import Line, Message
 from langchain_session_memory.tree.tree import Tree
-
-REVISION_FIELDS = ("text", "action", "key", "session_id", "replay")
-"""What the data of a block's revision holds, in order."""
 
 
 def export_sessions(store: Store, session_ids: Iterable[str]) -> Iterator[str]:
@@ -78,7 +76,7 @@ def _block(tx: Transaction, codec: Codec, row: BlockRow) -> lines.BlockLine:
     where = f"block {row.label!r}"
     revisions = [
         lines.Revision(
-            **dict(zip(REVISION_FIELDS, codec.load(revision.data, where), strict=True)),
+            **RevisionData(*codec.load(revision.data, where))._asdict(),
             call=revision.call,
             message_id=revision.message_id,
             anchor=revision.anchor,

@@ -8,6 +8,7 @@ from langchain_core.messages import BaseMessage
 from langchain_session_memory.checkpoints.indexing import index_block
 from langchain_session_memory.checkpoints.store import LockedTree, Store
 from langchain_session_memory.checkpoints.updates import save_update
+from langchain_session_memory.context.revisions import RevisionData
 from langchain_session_memory.search.indexer import Indexer
 from langchain_session_memory.storage import blocks, nodes, sessions, summaries
 from langchain_session_memory.storage.blocks import BlockName, BlockRevisionRow, EntryRow
@@ -16,7 +17,6 @@ from langchain_session_memory.storage.nodes import ROOT
 from langchain_session_memory.storage.sql import to_micros
 from langchain_session_memory.storage.summaries import SummaryRow
 from langchain_session_memory.storage.transaction import Transaction
-from langchain_session_memory.transfer.exporting import REVISION_FIELDS
 from langchain_session_memory.transfer.lines import BlockLine
 from langchain_session_memory.transfer.reading import Exported
 from langchain_session_memory.transfer.report import DivergedError, Report
@@ -101,7 +101,7 @@ def _block(tx: Transaction, indexer: Indexer, codec: Codec, line: BlockLine) -> 
             revision.call,
             revision.message_id,
             revision.anchor,
-            codec.dump([getattr(revision, name) for name in REVISION_FIELDS]),
+            codec.dump([getattr(revision, name) for name in RevisionData._fields]),
             to_micros(revision.created_at),
         )
         for number, revision in enumerate(line.revisions, 1)

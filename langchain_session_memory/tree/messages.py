@@ -16,6 +16,8 @@ from langchain_core.messages import (
     convert_to_messages,
 )
 
+CALL_BLOCKS = ("tool_use", "tool_call", "function_call")
+"""The types of content block that repeat one of a message's tool calls."""
 ERASED = "[erased]"
 SUMMARY_KEY = "session_memory_summary"
 SUMMARY, OTHER = "summary", "other"

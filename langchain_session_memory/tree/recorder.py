@@ -95,11 +95,8 @@ class Recorder:
         """The nodes that the window hides and these repeat, as when a client resends it all."""
         tree, shown = self._tree, {entry.body.id for entry in base.entries}
         ids = {storable(str(b.id)) for b in bodies if b.has_own_id and b.id not in shown}
-        rows = nodes.by_message_id(tree.tx, tree.key, ids)
-        path = tree.path(base.leaf.seq, rows[0].seq) if rows else None
-        return {
-            d: row for row in rows if path and path.holds(row.seq) for d in (row.body, row.latest)
-        }
+        rows = tree.on_path(nodes.by_message_id(tree.tx, tree.key, ids), base.leaf.seq)
+        return {digest: row for row in rows for digest in (row.body, row.latest)}
 
     def _fork_point(self, base: Contents, pairs: list[Pair]) -> NodeRow | None:
         """Where the list branches off: it drops a suffix, and keeps a human message before it."""

@@ -88,6 +88,13 @@ class Tree:
         """The path to `leaf`. It may lack the nodes before `floor`."""
         return Path(nodes.runs(self.tx, self.key, leaf, max(floor, 1)) if leaf else [])
 
+    def on_path(self, rows: list[NodeRow], leaf: int) -> list[NodeRow]:
+        """Those of the nodes, which are oldest first, that are on the path to `leaf`."""
+        if not rows:
+            return []
+        path = self.path(leaf, rows[0].seq)
+        return [row for row in rows if path.holds(row.seq)]
+
     def children(self, seq: int) -> list[NodeRow]:
         return nodes.children(self.tx, self.key, seq) if seq < self.session.last_node else []
 
@@ -114,8 +121,7 @@ class Tree:
         if not rows:
             raise NotFoundError(f"Session {self.session.id!r} has no message or node {name!r}.")
         if len(rows) > 1:
-            path = self.path(self.session.leaf if leaf is None else leaf, rows[0].seq)
-            rows = [row for row in rows if path.holds(row.seq)] or rows
+            rows = self.on_path(rows, self.session.leaf if leaf is None else leaf) or rows
         return rows[-1]
 
     @property
