@@ -33,7 +33,8 @@ from langchain_session_memory import (
     StorageError,
     is_summary,
 )
-from langchain_session_memory.checkpoints import erasing, outside
+from langchain_session_memory.checkpoints import edits
+from langchain_session_memory.maintenance import erase
 
 SECRET = "hunter2xyzzy"
 QUIET = {"otherwise": lambda _: "fine"}
@@ -184,9 +185,9 @@ def test_an_erasure_in_the_same_commit_as_the_message_reaches_the_cache(memory):
     store, session = memory._store, memory.session("t")
 
     def both(tree):
-        outside.append(tree, "messages", [HumanMessage(SECRET, id="m")], None)
+        edits.append(tree, "messages", [HumanMessage(SECRET, id="m")], None)
         tree.finish()
-        erasing.erase(tree, ["m"])
+        erase.erase(tree, ["m"])
 
     store.write("t", both)
 

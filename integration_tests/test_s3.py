@@ -8,7 +8,7 @@ import boto3
 import pytest
 from botocore.response import StreamingBody
 
-from langchain_session_memory.context.providers.s3 import S3Skills, S3Text
+from langchain_session_memory.blocks.providers.s3 import S3Skills, S3Text
 from langchain_session_memory.errors import InvalidInputError, ProviderError, RefusedError
 
 
@@ -200,7 +200,7 @@ def test_the_repr_shows_the_settings_and_not_the_client(client):
 def test_without_boto3_the_module_imports_and_the_error_names_the_extra():
     script = (
         "import sys; sys.modules['boto3'] = sys.modules['botocore'] = None\n"
-        "from langchain_session_memory.context.providers.s3 import S3Skills; S3Skills('bucket')"
+        "from langchain_session_memory.blocks.providers.s3 import S3Skills; S3Skills('bucket')"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "MissingExtraError: S3Skills needs the 's3' extra" in result.stderr

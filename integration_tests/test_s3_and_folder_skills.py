@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from langchain_session_memory.context.providers.directory import DirectorySkills
-from langchain_session_memory.context.providers.s3 import S3Skills
-from langchain_session_memory.context.providers.skill_files import MAX_SKILL_BYTES, describe
+from langchain_session_memory.blocks.providers.directory import DirectorySkills
+from langchain_session_memory.blocks.providers.s3 import S3Skills
+from langchain_session_memory.blocks.providers.skill_files import MAX_SKILL_BYTES, describe
 from langchain_session_memory.errors import RefusedError
 
 DEPLOY = "---\nname: another-name\ndescription: Ship it\n---\nSee notes.md\n"

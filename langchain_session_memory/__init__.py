@@ -1,9 +1,6 @@
 """Conversation memory for LangChain and LangGraph agents."""
 
-from langchain_session_memory.compaction.settings import Compaction, Truncation
-from langchain_session_memory.compaction.summary import Summary
-from langchain_session_memory.compaction.truncation import truncate_older_messages
-from langchain_session_memory.context.blocks import (
+from langchain_session_memory.blocks.block import (
     Block,
     ContextProvider,
     DatabaseSearch,
@@ -12,10 +9,12 @@ from langchain_session_memory.context.blocks import (
     SkillProvider,
     WritableProvider,
 )
-from langchain_session_memory.context.providers.directory import DirectorySkills
-from langchain_session_memory.context.providers.s3 import S3Skills, S3Text
-from langchain_session_memory.context.providers.vector_store import VectorStoreSearch
-from langchain_session_memory.context.revisions import BlockRevision
+from langchain_session_memory.blocks.providers.directory import DirectorySkills
+from langchain_session_memory.blocks.providers.s3 import S3Skills, S3Text
+from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
+from langchain_session_memory.blocks.revisions import BlockRevision
+from langchain_session_memory.compaction.settings import Compaction, Truncation
+from langchain_session_memory.compaction.summary import Summary
 from langchain_session_memory.errors import (
     CompactionError,
     InvalidInputError,
@@ -31,10 +30,11 @@ from langchain_session_memory.errors import (
     StorageError,
 )
 from langchain_session_memory.memory import SessionMemory
-from langchain_session_memory.search.messages import Hit
-from langchain_session_memory.session.records import Node, SessionInfo
+from langchain_session_memory.messages import is_summary
+from langchain_session_memory.search.hits import Hit
+from langchain_session_memory.session.results import Node, SessionInfo
 from langchain_session_memory.session.session import Session
-from langchain_session_memory.tree.messages import is_summary
+from langchain_session_memory.view.truncation import truncate_older_messages
 
 __all__ = [
     "Block",

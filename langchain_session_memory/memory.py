@@ -17,25 +17,26 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langchain_session_memory.adapters import runnables
 from langchain_session_memory.adapters.checkpointer import SessionCheckpointer
 from langchain_session_memory.adapters.middleware import CompactingMiddleware, SessionMiddleware
-from langchain_session_memory.checkpoints import deleting, indexing, retention
-from langchain_session_memory.checkpoints.searching import search_sessions
-from langchain_session_memory.checkpoints.store import Store
+from langchain_session_memory.blocks.block import Block
+from langchain_session_memory.blocks.frozen_prompt import Refresh
 from langchain_session_memory.compaction.settings import Compaction, Truncation
-from langchain_session_memory.context.blocks import Block
-from langchain_session_memory.context.frozen import Refresh
-from langchain_session_memory.context.recall import Recall
+from langchain_session_memory.concurrency import in_worker, twin
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.ids import Id, check_count, check_id, check_user
-from langchain_session_memory.search.messages import Hit
+from langchain_session_memory.maintenance import delete, retention
+from langchain_session_memory.search import reindex
+from langchain_session_memory.search.hits import Hit
+from langchain_session_memory.search.sessions import search_sessions
 from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.session.records import SessionInfo, newest_sessions
+from langchain_session_memory.session.results import SessionInfo, newest_sessions
 from langchain_session_memory.session.session import Session
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.engine import Location
-from langchain_session_memory.storage.sessions import Owner
-from langchain_session_memory.threads import in_worker, twin
+from langchain_session_memory.storage.tables.sessions import Owner
+from langchain_session_memory.store import Store
+from langchain_session_memory.tools.recall import Recall
 from langchain_session_memory.transfer.saver import SaverThreads
-from langchain_session_memory.transfer.threads import import_threads
+from langchain_session_memory.transfer.thread_import import import_threads
+from langchain_session_memory.validation import Id, check_count, check_id, check_user
 
 if TYPE_CHECKING:
     from langchain_core.chat_history import BaseChatMessageHistory
@@ -159,7 +160,7 @@ class SessionMemory:
 
     def delete_user(self, user_id: Id) -> None:
         """Destroy the user's sessions and user-scoped blocks."""
-        deleting.delete_user(self._store, check_id(user_id, "user id"))
+        delete.delete_user(self._store, check_id(user_id, "user id"))
 
     def prune_checkpoints(self, *, keep: int = 1, dry_run: bool = False) -> int:
         """Drop all but each session's newest checkpoints, and count them. Messages stay."""
@@ -171,7 +172,7 @@ class SessionMemory:
 
     def reindex(self) -> int:
         """Build the search index anew, while agents go on. Returns the number of sessions."""
-        return indexing.reindex(self._store)
+        return reindex.reindex(self._store)
 
     def import_checkpoints(
         self, saver: BaseCheckpointSaver[Any], *, thread_ids: Iterable[Id] | None = None

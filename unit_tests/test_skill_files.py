@@ -1,6 +1,6 @@
 import pytest
 
-from langchain_session_memory.context.providers.skill_files import (
+from langchain_session_memory.blocks.providers.skill_files import (
     check_key,
     describe,
     listing,

@@ -7,8 +7,8 @@ import pytest
 import tiktoken
 from langchain_core.messages import AIMessage, HumanMessage
 
-from langchain_session_memory.compaction import tokens
-from langchain_session_memory.compaction.tokens import MEDIA_TOKENS, Tokens
+from langchain_session_memory.view import tokens
+from langchain_session_memory.view.tokens import MEDIA_TOKENS, Tokens
 
 DATA = "QUJD" * 100_000
 CHINESE = "明天上午我们在会议室讨论部署方案。" * 100

@@ -5,7 +5,7 @@ from langchain_core.documents import Document
 from langchain_core.embeddings import Embeddings
 from langchain_core.vectorstores import InMemoryVectorStore
 
-from langchain_session_memory.context.providers.vector_store import VectorStoreSearch
+from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
 from langchain_session_memory.errors import InvalidInputError, ProviderError, RefusedError
 
 

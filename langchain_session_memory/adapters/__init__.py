@@ -1,1 +1,1 @@
-"""LangChain's and LangGraph's interfaces, translated to sessions."""
+"""Translates LangChain's interfaces."""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage
 
+from langchain_session_memory.concurrency import twin
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.session.session import Session
-from langchain_session_memory.threads import twin
 
 
 class SessionChatHistory(BaseChatMessageHistory):

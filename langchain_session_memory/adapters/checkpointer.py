@@ -1,8 +1,8 @@
 """LangGraph's checkpointer interface."""
 
 import builtins
-import copy
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import partial
 from itertools import islice
 from typing import Any, Self
@@ -20,19 +20,21 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol, maybe_add_typed_methods
 
-from langchain_session_memory.checkpoints import copying, deleting, delta, pruning
-from langchain_session_memory.checkpoints.loading import config_of, load_checkpoint
-from langchain_session_memory.checkpoints.run import user_of
-from langchain_session_memory.checkpoints.saving import Address, save_checkpoint, save_writes
-from langchain_session_memory.checkpoints.store import LockedTree, Store
-from langchain_session_memory.checkpoints.updates import next_version
+from langchain_session_memory.checkpoints import delta
+from langchain_session_memory.checkpoints.load import config_of, load_checkpoint
+from langchain_session_memory.checkpoints.save import Address, save_checkpoint, save_writes
+from langchain_session_memory.checkpoints.update import next_version
+from langchain_session_memory.concurrency import in_worker, twin
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.ids import check_id, check_text
-from langchain_session_memory.storage import checkpoints
+from langchain_session_memory.maintenance import delete, prune
+from langchain_session_memory.maintenance.copy import copy_session
+from langchain_session_memory.run import user_of
 from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.threads import in_worker, twin
+from langchain_session_memory.storage.tables import checkpoints
+from langchain_session_memory.store import LockedTree, Store
+from langchain_session_memory.validation import check_id, check_text
 
-_STRATEGIES: dict[str, pruning.Choice] = {
+_STRATEGIES: dict[str, prune.Choice] = {
     "keep_latest": lambda links: links[:-1],
     "delete": lambda links: links,
 }
@@ -62,7 +64,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
 
     def __copy__(self) -> Self:
         # `with_allowlist` sets another serde on a copy, which must not reach the original.
-        return type(self)(copy.copy(self.store))
+        return type(self)(copy(self.store))
 
     @property
     def serde(self) -> SerializerProtocol:
@@ -157,18 +159,18 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
 
     def delete_thread(self, thread_id: str) -> None:
         """Delete the whole session: its checkpoints, messages, summaries and blocks."""
-        self._change([check_id(thread_id, "thread_id")], deleting.delete_session)
+        self._change([check_id(thread_id, "thread_id")], delete.delete_session)
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Copy the whole session. The target must not exist."""
         source, target = _ids([source_thread_id, target_thread_id], "thread_id")
-        self._change([source], lambda tree: copying.copy_session(self.store, tree, target))
+        self._change([source], lambda tree: copy_session(self.store, tree, target))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         """Drop checkpoints. The messages stay, in the transcript and in search."""
         if strategy not in _STRATEGIES:
             raise InvalidInputError(f"The strategy is 'keep_latest' or 'delete', not {strategy!r}.")
-        work = partial(pruning.drop, choose=_STRATEGIES[strategy])
+        work = partial(prune.drop, choose=_STRATEGIES[strategy])
         self._change(_ids(thread_ids, "thread_id"), work)
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
@@ -177,7 +179,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         wanted = set(runs)
         self._change(
             self.store.database.read(lambda tx: checkpoints.sessions_of_runs(tx, runs)),
-            lambda tree: pruning.drop(
+            lambda tree: prune.drop(
                 tree, lambda links: [k for k in links if k.run_id in wanted], roll_back=True
             ),
         )

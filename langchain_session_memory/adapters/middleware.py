@@ -8,16 +8,16 @@ from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResp
 from langchain_core.tools import BaseTool
 from langgraph.config import get_config
 
-from langchain_session_memory.adapters.request import Request, check_refresh
 from langchain_session_memory.adapters.runnables import fold
-from langchain_session_memory.checkpoints.run import Run, field_of
-from langchain_session_memory.compaction.summarising import is_overflow
-from langchain_session_memory.context.blocks import Can
-from langchain_session_memory.context.calls import is_ours, refuse_clashes
-from langchain_session_memory.context.frozen import Refresh
+from langchain_session_memory.blocks.block import Can
+from langchain_session_memory.blocks.frozen_prompt import Refresh
+from langchain_session_memory.compaction.summarizer import is_overflow
+from langchain_session_memory.concurrency import in_worker
 from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.request import Request, check_refresh
+from langchain_session_memory.run import Run, field_of
 from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.threads import in_worker
+from langchain_session_memory.tools.base import is_ours, refuse_clashes
 
 
 class SessionMiddleware(AgentMiddleware[Any, Any]):

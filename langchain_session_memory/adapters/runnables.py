@@ -9,15 +9,15 @@ from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langgraph.channels import AnyValue, LastValue, UntrackedValue
 from langgraph.types import Overwrite
 
-from langchain_session_memory.adapters.request import Request, check_refresh
-from langchain_session_memory.checkpoints.run import Run, field_of
-from langchain_session_memory.checkpoints.updates import DEEP_SUMMARY
+from langchain_session_memory.blocks.frozen_prompt import Refresh
+from langchain_session_memory.checkpoints.update import DEEP_SUMMARY
 from langchain_session_memory.compaction.compactor import Compactor
-from langchain_session_memory.context.calls import messages_in
-from langchain_session_memory.context.frozen import Refresh
+from langchain_session_memory.concurrency import in_worker
 from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.request import Request, check_refresh
+from langchain_session_memory.run import Run, field_of
 from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.threads import in_worker
+from langchain_session_memory.tools.base import messages_in
 
 T = TypeVar("T")
 

@@ -1,1 +1,1 @@
-"""Checkpoints stored as windows, and changes made from outside the graph."""
+"""Saves and loads checkpoints as windows."""

@@ -8,13 +8,13 @@ from langchain_core.messages import RemoveMessage
 from langgraph.checkpoint.base import DeltaChannelHistory
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
-from langchain_session_memory.checkpoints.delta_types import get_overwrite
-from langchain_session_memory.checkpoints.record import channel_values, packed_write, record_of
-from langchain_session_memory.checkpoints.values import unpack
-from langchain_session_memory.storage import checkpoints
-from langchain_session_memory.storage.checkpoints import CheckpointRow, Link
+from langchain_session_memory.checkpoints.channel_values import unpack
+from langchain_session_memory.checkpoints.format import channel_values, packed_write, record_of
+from langchain_session_memory.langgraph_compat import get_overwrite
+from langchain_session_memory.messages import OTHER, id_of
+from langchain_session_memory.storage.tables import checkpoints
+from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link
 from langchain_session_memory.tree.body import Body
-from langchain_session_memory.tree.messages import OTHER, id_of
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import Contents, Window
 

@@ -1,1 +1,1 @@
-"""The `session-memory` command."""
+"""Runs the `session-memory` command."""

@@ -4,21 +4,21 @@ from collections.abc import Callable
 
 import typer
 
-from langchain_session_memory.cli import moving, reading, upkeep
+from langchain_session_memory.cli import inspection, maintenance, transfer
 
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "list": reading.list_sessions,
-    "show": reading.show,
-    "tree": reading.draw_tree,
-    "search": reading.search,
-    "blocks": reading.show_blocks,
-    "stats": reading.stats,
-    "export": moving.export,
-    "import": moving.import_,
-    "prune": upkeep.prune,
-    "reindex": upkeep.reindex,
-    "check": upkeep.check,
-    "migrate": upkeep.migrate,
+    "list": inspection.list_sessions,
+    "show": inspection.show,
+    "tree": inspection.draw_tree,
+    "search": inspection.search,
+    "blocks": inspection.show_blocks,
+    "stats": inspection.stats,
+    "export": transfer.export,
+    "import": transfer.import_,
+    "prune": maintenance.prune,
+    "reindex": maintenance.reindex,
+    "check": maintenance.check,
+    "migrate": maintenance.migrate,
 }
 
 app = typer.Typer(

@@ -11,7 +11,7 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
-from langchain_session_memory.transfer.lines import dumps
+from langchain_session_memory.transfer.export_format import dumps
 
 T = TypeVar("T")
 

@@ -1,1 +1,1 @@
-"""What a model is sent: summaries, truncation, tool pairs and token counts."""
+"""Decides when to summarise, and stores the summary."""

@@ -6,19 +6,19 @@ from dataclasses import replace
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.checkpoints.run import Reading, Run
-from langchain_session_memory.checkpoints.store import Store
 from langchain_session_memory.compaction import summary as stored
+from langchain_session_memory.compaction.events import Backoff, report, report_failure
 from langchain_session_memory.compaction.ranges import Range, choose, saves_enough, tail_budget
-from langchain_session_memory.compaction.reporting import Backoff, report, report_failure
 from langchain_session_memory.compaction.settings import Compaction
-from langchain_session_memory.compaction.summarising import summarise
+from langchain_session_memory.compaction.summarizer import summarise
 from langchain_session_memory.compaction.summary import Summary
-from langchain_session_memory.compaction.tokens import Tokens
-from langchain_session_memory.compaction.view import Draft
 from langchain_session_memory.errors import CompactionError
-from langchain_session_memory.tree.messages import SummaryMark
+from langchain_session_memory.messages import SummaryMark
+from langchain_session_memory.run import Reading, Run
+from langchain_session_memory.store import Store
 from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.view.tokens import Tokens
+from langchain_session_memory.view.view import Draft
 
 Messages = Sequence[BaseMessage] | None
 """The messages at hand. None stands for the head."""

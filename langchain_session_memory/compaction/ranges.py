@@ -4,8 +4,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from langchain_session_memory.compaction.settings import Compaction
-from langchain_session_memory.compaction.view import Draft
-from langchain_session_memory.tree.messages import SUMMARY
+from langchain_session_memory.messages import SUMMARY
+from langchain_session_memory.view.view import Draft
 
 
 class Range(NamedTuple):

@@ -1,1 +1,1 @@
-"""Looking inside a database: outlines, blocks, the HTML page, and consistency."""
+"""Shows and checks a database without changing it."""

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from langchain_session_memory.context import revisions
-from langchain_session_memory.context.branch import Branch
+from langchain_session_memory.blocks import revisions
+from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.search.entries import entry_content
-from langchain_session_memory.storage import blocks
-from langchain_session_memory.storage.blocks import BlockRow
+from langchain_session_memory.storage.tables import blocks
+from langchain_session_memory.storage.tables.blocks import BlockRow
 from langchain_session_memory.tree.tree import Tree
 
 

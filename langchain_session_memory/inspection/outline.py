@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from langchain_session_memory.storage import nodes, summaries
-from langchain_session_memory.storage.nodes import NodeRow
-from langchain_session_memory.storage.summaries import SummaryRow
+from langchain_session_memory.storage.tables import nodes, summaries
+from langchain_session_memory.storage.tables.nodes import NodeRow
+from langchain_session_memory.storage.tables.summaries import SummaryRow
 from langchain_session_memory.tree.tree import Tree
 
 

@@ -10,7 +10,7 @@ from langchain_session_memory.compaction.summary import described
 from langchain_session_memory.inspection.blocks import seen_by
 from langchain_session_memory.inspection.outline import conversation
 from langchain_session_memory.inspection.text import readable, speaker
-from langchain_session_memory.session.records import info_of
+from langchain_session_memory.session.results import info_of
 from langchain_session_memory.tree.tree import Tree
 
 

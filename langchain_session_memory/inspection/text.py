@@ -2,7 +2,7 @@
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.tree.messages import block_text, full_text, role_of
+from langchain_session_memory.messages import block_text, full_text, role_of
 
 
 def speaker(message: BaseMessage) -> str:

@@ -1,1 +1,1 @@
-"""Full-text search: text analysis, the index and ranking."""
+"""Answers queries."""

@@ -1,11 +1,11 @@
 """Searching the entries of a block."""
 
-from langchain_session_memory.search.index import ENTRIES, damaged, require_index
+from langchain_session_memory.index.backends import ENTRIES, damaged, require_index
 from langchain_session_memory.search.query import Query
 from langchain_session_memory.search.ranking import rank
-from langchain_session_memory.storage import blocks
-from langchain_session_memory.storage.blocks import BlockRow, EntryRow
 from langchain_session_memory.storage.codec import Codec
+from langchain_session_memory.storage.tables import blocks
+from langchain_session_memory.storage.tables.blocks import BlockRow, EntryRow
 from langchain_session_memory.storage.transaction import Transaction
 
 

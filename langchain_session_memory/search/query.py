@@ -5,7 +5,7 @@ from collections import Counter, deque
 from dataclasses import dataclass
 
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.search.analysis import tokens
+from langchain_session_memory.index.analysis import tokens
 
 MAX_QUERY_CHARS = 10_000
 MAX_QUERY_TERMS = 64

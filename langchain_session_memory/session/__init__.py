@@ -1,1 +1,1 @@
-"""One conversation, as a program uses it."""
+"""Holds the handles that a program uses, and what they return."""

@@ -13,8 +13,8 @@ from langchain_core.messages import (
 from langchain_core.prompt_values import PromptValue
 
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.ids import check_id
 from langchain_session_memory.tree.tree import NODE_PREFIX
+from langchain_session_memory.validation import check_id
 
 _ROLES = ("human", "user", "ai", "assistant", "system", "developer")
 

@@ -5,18 +5,18 @@ from functools import partial
 
 from langchain_core.tools import StructuredTool
 
-from langchain_session_memory.checkpoints.run import Run
-from langchain_session_memory.checkpoints.store import Store
+from langchain_session_memory.blocks.block import Block, Can
+from langchain_session_memory.blocks.catalog import Catalog
+from langchain_session_memory.blocks.frozen_prompt import Prompts
 from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.compaction.settings import Compaction, Truncation
-from langchain_session_memory.compaction.tokens import Tokens
-from langchain_session_memory.compaction.view import draft
-from langchain_session_memory.context.blocks import Block, Can
-from langchain_session_memory.context.catalog import Catalog
-from langchain_session_memory.context.frozen import Prompts
-from langchain_session_memory.context.recall import Recall, RecallTools
-from langchain_session_memory.context.tools import BlockTools
 from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.run import Run
+from langchain_session_memory.store import Store
+from langchain_session_memory.tools.blocks import BlockTools
+from langchain_session_memory.tools.recall import Recall, RecallTools
+from langchain_session_memory.view.tokens import Tokens
+from langchain_session_memory.view.view import draft
 
 
 class Parts:

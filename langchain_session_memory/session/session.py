@@ -8,28 +8,29 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import StructuredTool
 
-from langchain_session_memory.checkpoints import copying, deleting, erasing, loading, outside
-from langchain_session_memory.checkpoints.run import Run
-from langchain_session_memory.checkpoints.searching import search_session
-from langchain_session_memory.checkpoints.store import LockedTree
+from langchain_session_memory.blocks.block import abilities
+from langchain_session_memory.blocks.branch import Branch
+from langchain_session_memory.blocks.changes import Action, Change
+from langchain_session_memory.blocks.revisions import BlockRevision
+from langchain_session_memory.blocks.sources import Source
+from langchain_session_memory.checkpoints import edits, load
 from langchain_session_memory.compaction.summary import Summary, described
-from langchain_session_memory.context.blocks import abilities
-from langchain_session_memory.context.branch import Branch
-from langchain_session_memory.context.changes import Action, Change
-from langchain_session_memory.context.revisions import BlockRevision
-from langchain_session_memory.context.sources import Source
+from langchain_session_memory.concurrency import twin
 from langchain_session_memory.errors import InvalidInputError, NotFoundError
-from langchain_session_memory.ids import check_count, check_id, check_user
-from langchain_session_memory.search.messages import Hit
+from langchain_session_memory.maintenance import copy, delete, erase
+from langchain_session_memory.messages import is_summary
+from langchain_session_memory.run import Run
+from langchain_session_memory.search.hits import Hit
+from langchain_session_memory.search.sessions import search_session
 from langchain_session_memory.session.inputs import to_message, to_messages
 from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.session.records import Node, nodes_of
-from langchain_session_memory.storage import nodes, summaries
-from langchain_session_memory.storage.nodes import ROOT, NodeRow
-from langchain_session_memory.threads import twin
-from langchain_session_memory.tree.folding import contents_at
-from langchain_session_memory.tree.messages import is_summary
+from langchain_session_memory.session.results import Node, nodes_of
+from langchain_session_memory.storage.tables import nodes, summaries
+from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
+from langchain_session_memory.store import LockedTree
+from langchain_session_memory.tree.summaries import contents_at
 from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.validation import check_count, check_id, check_user
 
 T = TypeVar("T")
 
@@ -67,7 +68,7 @@ class Session:
             return []
 
         def work(tree: Tree) -> tuple[list[Node], str | None]:
-            seqs = outside.append(tree, self._store.messages_key, given, _at(tree, parent))
+            seqs = edits.append(tree, self._store.messages_key, given, _at(tree, parent))
             rows = {row.seq: row for row in nodes.get(tree.tx, tree.key, seqs)}
             return nodes_of(tree, (rows[seq] for seq in seqs)), tree.session.checkpoint
 
@@ -76,7 +77,7 @@ class Session:
             view = compactor.draft(self._run.read(self._store, None))
             if compactor.if_due(self._run, None, view):
                 key = self._store.messages_key
-                self._store.write_existing(self.id, lambda tree: outside.fold(tree, key, saved))
+                self._store.write_existing(self.id, lambda tree: edits.fold(tree, key, saved))
         return added
 
     def history(self, leaf: str | None = None) -> list[BaseMessage]:
@@ -118,14 +119,14 @@ class Session:
         The rest of the graph's state stays, and a pending task or interrupt is abandoned.
         """
         key = self._store.messages_key
-        self._write(lambda tree: outside.checkout(tree, key, _at(tree, at) or ROOT))
+        self._write(lambda tree: edits.checkout(tree, key, _at(tree, at) or ROOT))
 
     def config_at(self, at: str) -> RunnableConfig:
         """The config that runs the graph again from a message, with all its state rewound.
 
         Raises `NoCheckpointError` if no checkpoint ends there.
         """
-        return self._read(lambda tree: loading.config_at(tree, tree.find(at)))
+        return self._read(lambda tree: load.config_at(tree, tree.find(at)))
 
     def fork(self, new_id: object, at: str | None = None) -> "Session":
         """Copy a branch, with its summaries and session blocks, to a session with a new id."""
@@ -134,7 +135,7 @@ class Session:
         def work(tree: LockedTree) -> None:
             leaf = _at(tree, at)
             branch = Branch(leaf.seq if leaf else tree.session.leaf)
-            copying.copy_branch(
+            copy.copy_branch(
                 self._store,
                 tree,
                 target.id,
@@ -151,7 +152,7 @@ class Session:
         if not new.id:
             raise InvalidInputError("The message needs the id of the one that it revises.")
         name, key = new.id, self._store.messages_key
-        self._write(lambda tree: outside.update(tree, key, tree.find(name), new))
+        self._write(lambda tree: edits.update(tree, key, tree.find(name), new))
 
     def rename(self, title: str) -> None:
         """Set the title, which is otherwise the start of the first human message."""
@@ -230,16 +231,16 @@ class Session:
         """Destroy the text of messages, and the summaries that cover them. Stand-ins remain."""
         listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
         names = [check_id(name, "id") for name in listed]
-        if names and not self._destroy(lambda tree: erasing.erase(tree, names)):
+        if names and not self._destroy(lambda tree: erase.erase(tree, names)):
             raise NotFoundError(f"Session {self.id!r} has no message or node {names[0]!r}.")
 
     def clear(self) -> None:
         """Destroy all messages, summaries and checkpoints. The session and its owner stay."""
-        self._destroy(deleting.clear)
+        self._destroy(delete.clear)
 
     def delete(self) -> None:
         """Destroy the session with its session blocks."""
-        self._destroy(deleting.delete_session)
+        self._destroy(delete.delete_session)
 
     def _read(self, work: Callable[[Tree], T]) -> T:
         return self._store.read(self.id, work, self.user_id)

@@ -1,1 +1,1 @@
-"""The database: engines, the schema, and one module of SQL for each group of tables."""
+"""Owns connections, transactions and the schema."""

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 from sqlalchemy import Engine, StaticPool, text
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
+from langchain_session_memory.concurrency import told_of_forks
 from langchain_session_memory.errors import InvalidInputError, StorageError
-from langchain_session_memory.ids import check_id
 from langchain_session_memory.storage import migrations
-from langchain_session_memory.storage.batching import Batcher
-from langchain_session_memory.storage.direct import PostgresTransaction, SqliteTransaction
+from langchain_session_memory.storage.drivers import PostgresTransaction, SqliteTransaction
 from langchain_session_memory.storage.engine import BUSY_SECONDS, Location, open_engine
+from langchain_session_memory.storage.group_commit import Batcher
 from langchain_session_memory.storage.transaction import Statements, Transaction
-from langchain_session_memory.threads import told_of_forks
+from langchain_session_memory.validation import check_id
 
 T = TypeVar("T")
 Work = Callable[[Transaction], T]

@@ -1,1 +1,1 @@
-"""Moving conversations in and out: from other stores, and as JSON Lines."""
+"""Moves conversations in and out."""

@@ -6,12 +6,12 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, get_checkpoint_id
 
-from langchain_session_memory.checkpoints.loading import config_of
-from langchain_session_memory.checkpoints.saving import Address
+from langchain_session_memory.checkpoints.load import config_of
+from langchain_session_memory.checkpoints.save import Address
+from langchain_session_memory.concurrency import resolved
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.ids import Id
-from langchain_session_memory.threads import resolved
-from langchain_session_memory.transfer.threads import Place, Saved, Write
+from langchain_session_memory.transfer.thread_import import Place, Saved, Write
+from langchain_session_memory.validation import Id
 
 _awaited: Callable[[Any], Any] = resolved
 

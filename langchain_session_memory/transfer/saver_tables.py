@@ -11,13 +11,13 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.types import TASKS
 
-from langchain_session_memory.checkpoints.saving import Address
-from langchain_session_memory.checkpoints.updates import next_version
+from langchain_session_memory.checkpoints.save import Address
+from langchain_session_memory.checkpoints.update import next_version
 from langchain_session_memory.errors import InvalidInputError, StorageError
 from langchain_session_memory.storage.database import Database
-from langchain_session_memory.storage.foreign import SaverTables, Typed
 from langchain_session_memory.storage.transaction import Transaction
-from langchain_session_memory.transfer.threads import Place, Saved, Write
+from langchain_session_memory.transfer.foreign_tables import SaverTables, Typed
+from langchain_session_memory.transfer.thread_import import Place, Saved, Write
 
 _IN_PYTHON = "call memory.import_checkpoints(saver) in your program"
 _SENDS_ARE_A_CHANNEL_FROM = 4

@@ -5,17 +5,17 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from langchain_session_memory.checkpoints.store import Store
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.storage import foreign
 from langchain_session_memory.storage.engine import parse_url
-from langchain_session_memory.storage.foreign import HistoryTable, SaverTables
-from langchain_session_memory.transfer.histories import import_histories
-from langchain_session_memory.transfer.reading import read_export
+from langchain_session_memory.store import Store
+from langchain_session_memory.transfer import foreign_tables
+from langchain_session_memory.transfer.export_import import restore
+from langchain_session_memory.transfer.export_reader import read_export
+from langchain_session_memory.transfer.foreign_tables import HistoryTable, SaverTables
+from langchain_session_memory.transfer.history_import import import_histories
 from langchain_session_memory.transfer.report import Report
-from langchain_session_memory.transfer.restoring import restore
 from langchain_session_memory.transfer.saver_tables import TableThreads
-from langchain_session_memory.transfer.threads import import_threads
+from langchain_session_memory.transfer.thread_import import import_threads
 
 _SQLITE_HEADER = b"SQLite format 3\x00"
 
@@ -33,8 +33,8 @@ def import_source(
     if url.drivername == "sqlite" and path.is_file() and not is_sqlite_file(path):
         yield restore(store, progress(read_export(path)))
         return
-    with closing(foreign.open_source(location, schema)) as source:
-        tables = source.inspect(foreign.tables_of)
+    with closing(foreign_tables.open_source(location, schema)) as source:
+        tables = source.inspect(foreign_tables.tables_of)
         saver = None if table else SaverTables.among(tables)
         histories = HistoryTable.among({n: t for n, t in tables.items() if table in (None, n)})
         if len(histories) > 1:

@@ -1,1 +1,1 @@
-"""The message tree: bodies, windows, and aligning a message list with them."""
+"""Keeps nodes and windows, and aligns a list with them."""

@@ -4,8 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from langchain_session_memory.messages import id_of
 from langchain_session_memory.tree.body import Body
-from langchain_session_memory.tree.messages import id_of
 from langchain_session_memory.tree.window import CHUNK, Contents, Entry
 
 

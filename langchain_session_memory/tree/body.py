@@ -9,11 +9,11 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from langchain_session_memory.errors import StorageError
-from langchain_session_memory.ids import storable
-from langchain_session_memory.storage.blobs import CONTENT, BlobRow
+from langchain_session_memory.messages import OTHER, SUMMARY, as_message, id_of, role_of
 from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.tree.messages import OTHER, SUMMARY, as_message, id_of, role_of
-from langchain_session_memory.tree.snapshot import Snapshot, is_plain
+from langchain_session_memory.storage.tables.blobs import CONTENT, BlobRow
+from langchain_session_memory.tree.private_copy import Snapshot, is_plain
+from langchain_session_memory.validation import storable
 
 DERIVED_ID = "raw-"
 """Starts the id that a raw form without one is known by."""

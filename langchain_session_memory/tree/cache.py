@@ -10,7 +10,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from langchain_session_memory.threads import told_of_forks
+from langchain_session_memory.concurrency import told_of_forks
 
 
 class Cache:

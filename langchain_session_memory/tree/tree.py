@@ -6,17 +6,17 @@ from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from langchain_session_memory.errors import InvalidInputError, NotFoundError
-from langchain_session_memory.ids import storable
-from langchain_session_memory.storage import nodes
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.database import MissingRowError
-from langchain_session_memory.storage.nodes import ROOT, NodeRow
-from langchain_session_memory.storage.sessions import SessionRow
+from langchain_session_memory.storage.tables import nodes
+from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
+from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.storage.transaction import Transaction
-from langchain_session_memory.tree.bodies import Bodies
 from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.body_store import Bodies
 from langchain_session_memory.tree.cache import Cache
 from langchain_session_memory.tree.window import EMPTY, Contents, Entry, Overlay, Window, unpack
+from langchain_session_memory.validation import storable
 
 T = TypeVar("T")
 

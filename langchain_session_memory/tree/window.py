@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from langchain_session_memory.errors import StorageError
 from langchain_session_memory.storage.codec import compress, decompress
-from langchain_session_memory.storage.nodes import ROOT, NodeRow
+from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
 from langchain_session_memory.tree.body import Body
-from langchain_session_memory.tree.snapshot import Chunk
+from langchain_session_memory.tree.private_copy import Chunk
 
 _VERSION = 1
 CHUNK = 32

@@ -1,0 +1,1 @@
+"""Keeps blocks and the system prompt that they form."""

@@ -1,0 +1,168 @@
+"""A block's definition, and what its provider can do."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from enum import Flag, auto
+from os import PathLike
+from typing import Any, Literal, Protocol, get_args, runtime_checkable
+
+from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.validation import check_count
+
+Scope = Literal["session", "user", "global"]
+Text = str | None | Awaitable[str | None]
+
+_MAX_LABEL_CHARS = 64
+
+
+@runtime_checkable
+class ContextProvider(Protocol):
+    """A read-only block. Any method of a provider may be sync or async, and may return None."""
+
+    def get(self) -> Text:
+        """What the system prompt shows."""
+
+
+@runtime_checkable
+class WritableProvider(ContextProvider, Protocol):
+    def set(self, content: str, /) -> object:
+        """Replace the whole text."""
+
+
+@runtime_checkable
+class SearchProvider(ContextProvider, Protocol):
+    """`get` gives a short summary. With `set(key, content)` too, the model can add entries."""
+
+    def search(self, query: str, /) -> Text:
+        """The results as the model will read them."""
+
+
+@runtime_checkable
+class SkillProvider(ContextProvider, Protocol):
+    """`get` lists the keys. With `set(key, content, description)` too, the model can write."""
+
+    def load(self, key: str, /) -> Text:
+        """The skill's text, or None if there is no such key."""
+
+
+class Can(Flag):
+    READ = 0
+    WRITE = auto()
+    SEARCH = auto()
+    LOAD = auto()
+
+    @property
+    def is_keyed(self) -> bool:
+        return bool(self & (Can.SEARCH | Can.LOAD))
+
+
+class InDatabase:
+    """A provider that keeps entries in the memory's own database, in the block's scope."""
+
+    can: Can
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class DatabaseSearch(InDatabase):
+    """Keyed entries in the memory's database, found by the same search as messages."""
+
+    can = Can.WRITE | Can.SEARCH
+
+
+class DatabaseSkills(InDatabase):
+    """Skills in the memory's database."""
+
+    can = Can.WRITE | Can.LOAD
+
+
+Provider = str | PathLike[str] | ContextProvider | InDatabase
+
+
+@dataclass(frozen=True)
+class Block:
+    """A section of the system prompt. Its provider decides its kind, and which tools it gets.
+
+    With no provider it is writable text in the database. A function as provider is called with
+    the `Session`. `max_tokens` caps a writable text, or each entry of a searchable or loadable
+    block. `scope` says who shares what the database keeps.
+    """
+
+    label: str
+    _: KW_ONLY
+    description: str | None = None
+    max_tokens: int | None = None
+    provider: Provider | Callable[[Any], Any] | None = None
+    scope: Scope = "session"
+
+    def __post_init__(self) -> None:
+        label = self.label
+        printable = isinstance(label, str) and label.isprintable() and "═" not in label
+        if not (printable and label == label.strip() and 0 < len(label) <= _MAX_LABEL_CHARS):
+            raise InvalidInputError(
+                f"A block's label is one line of 1 to {_MAX_LABEL_CHARS} characters, not {label!r}."
+            )
+        if not isinstance(self.description, str | None):
+            raise InvalidInputError(f"The description of block {label!r} must be text.")
+        if self.max_tokens is not None:
+            check_count(self.max_tokens, f"max_tokens of block {label!r}")
+        if self.scope not in get_args(Scope):
+            raise InvalidInputError(
+                f"The scope of block {label!r} is 'session', 'user' or 'global', "
+                f"not {self.scope!r}."
+            )
+        if not is_function(self.provider):
+            abilities(self.provider, label)
+
+
+def is_function(provider: object) -> bool:
+    return callable(provider) and not isinstance(provider, type) and not hasattr(provider, "get")
+
+
+def abilities(provider: object, label: str) -> Can:
+    """Until it is called with a session, a function may turn out to be able to do anything."""
+    if provider is None:
+        return Can.WRITE
+    if isinstance(provider, str | PathLike):
+        return Can.READ
+    if isinstance(provider, InDatabase):
+        return provider.can
+    if is_function(provider):
+        returns = getattr(provider, "__annotations__", {}).get("return")
+        return Can.READ if returns in (str, str | None, "str", "str | None") else ~Can.READ
+    if not _takes_nothing(getattr(provider, "get", None)):
+        raise InvalidInputError(
+            f"The provider of block {label!r} must be text, a Path, a function, or an instance "
+            f"with a get() that takes no arguments, not {provider!r:.80}."
+        )
+    can = Can.READ
+    for ability, method in ((Can.WRITE, "set"), (Can.SEARCH, "search"), (Can.LOAD, "load")):
+        if callable(getattr(provider, method, None)):
+            can |= ability
+    return can
+
+
+def accepts(method: Any, *arguments: object) -> bool:
+    try:
+        inspect.signature(method).bind(*arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _takes_nothing(method: object) -> bool:
+    return callable(method) and accepts(method)
+
+
+def by_label(blocks: Iterable[Block]) -> dict[str, Block]:
+    found: dict[str, Block] = {}
+    for block in blocks if isinstance(blocks, Iterable) else [None]:
+        if not isinstance(block, Block):
+            raise InvalidInputError(f"blocks must be a list of Block objects, not {blocks!r:.80}.")
+        # Headers are in capitals, so the model could not tell two such blocks apart.
+        if any(label.upper() == block.label.upper() for label in found):
+            raise InvalidInputError(f"Duplicate block label {block.label!r}. Labels must differ.")
+        found[block.label] = block
+    return found

@@ -1,0 +1,98 @@
+"""A memory's blocks, and the way from one of them to its content in a run."""
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from langchain_session_memory.blocks.block import (
+    Block,
+    Can,
+    InDatabase,
+    abilities,
+    by_label,
+    is_function,
+)
+from langchain_session_memory.blocks.branch import Locate, head
+from langchain_session_memory.blocks.changes import Change
+from langchain_session_memory.blocks.entries import StoredEntries
+from langchain_session_memory.blocks.external import External, called
+from langchain_session_memory.blocks.sources import Source, StoredText
+from langchain_session_memory.errors import InvalidInputError, NotFoundError, RefusedError
+from langchain_session_memory.run import Run
+from langchain_session_memory.storage.tables.blocks import BlockName
+from langchain_session_memory.store import Store
+
+
+class Catalog:
+    def __init__(
+        self,
+        blocks: Iterable[Block],
+        store: Store,
+        count: Callable[[str], int],
+        session_of: Callable[[str, str | None], object],
+        timeout: float,
+    ) -> None:
+        if type(timeout) not in (int, float) or not 0 < timeout < threading.TIMEOUT_MAX:
+            raise InvalidInputError(
+                f"provider_timeout is a finite number of seconds above 0, not {timeout!r}."
+            )
+        self.blocks = by_label(blocks)
+        self.store = store
+        self.count = count
+        self._session_of = session_of
+        self._timeout = timeout
+
+    def declared(self) -> dict[str, Can]:
+        """What each block may be able to do, as far as can be told without a session."""
+        return {label: abilities(block.provider, label) for label, block in self.blocks.items()}
+
+    def at_head(self, run: Run) -> tuple[Run, Locate]:
+        """The run as the session's owner, and the current branch."""
+        session = self.store.read(run.session_id, lambda tree: tree.session, run.user_id)
+        return replace(run, user_id=run.user_id or session.user_id), head
+
+    def open(self, label: str, run: Run, branch: Locate) -> Source:
+        if not isinstance(label, str) or label not in self.blocks:
+            raise NotFoundError(f"There is no block {label!r}. The blocks are {list(self.blocks)}.")
+        block = self.blocks[label]
+        owner = {"session": run.session_id, "user": run.user_id, "global": ""}[block.scope]
+        if owner is None:
+            raise InvalidInputError(
+                f"Block {label!r} is kept per user, and session {run.session_id!r} has none. "
+                'Pass user_id in config["configurable"], or to memory.session().'
+            )
+        provider = self.provider_of(block, run)
+        can, name = abilities(provider, label), BlockName(block.scope, owner, label)
+        shared = (block, can, name, self.store, run, branch, self.count)
+        if provider is None:
+            return StoredText(*shared)
+        if isinstance(provider, InDatabase):
+            return StoredEntries(*shared)
+        return External(*shared, provider, self._timeout)
+
+    def provider_of(self, block: Block, run: Run) -> object:
+        provider = block.provider
+        if not (callable(provider) and is_function(provider)):
+            return provider
+        session = self._session_of(run.session_id, run.user_id)
+        answer = called(block.label, self._timeout, provider, session)
+        if is_function(answer):
+            raise InvalidInputError(f"The function of block {block.label!r} returned a function.")
+        return "" if answer is None else answer
+
+    def write(self, source: Source, change: Change) -> str:
+        """Returns what to tell the writer. Raises `RefusedError`."""
+        block = source.block
+        if Can.WRITE not in source.can:
+            raise RefusedError(f"Block {block.label!r} is read-only. Write to another, or go on.")
+        if source.can.is_keyed and not (change.key or "").strip():
+            raise RefusedError(f"Block {block.label!r} holds entries. Give the entry's `key`.")
+        if change.key and not source.can.is_keyed:
+            raise RefusedError(f"Block {block.label!r} is one text. Leave `key` out.")
+        if block.max_tokens:
+            self.count(change.content)  # The tokenizer must not load while the block is locked.
+        text = source.write(change)
+        where = f"{change.key!r} in {block.label!r}" if change.key else repr(block.label)
+        if text is None or block.max_tokens is None:
+            return f"Saved {where}."
+        return f"Saved {where}: {self.count(text)}/{block.max_tokens} tokens."

@@ -1,0 +1,88 @@
+"""The entries of `DatabaseSearch` and `DatabaseSkills` blocks."""
+
+from langchain_session_memory.blocks import revisions
+from langchain_session_memory.blocks.block import Can
+from langchain_session_memory.blocks.changes import Change
+from langchain_session_memory.blocks.providers import skill_files
+from langchain_session_memory.blocks.sources import Source
+from langchain_session_memory.errors import RefusedError
+from langchain_session_memory.index.backends import ENTRIES
+from langchain_session_memory.index.indexer import Indexer
+from langchain_session_memory.search.entries import entry_content, entry_text, search_entries
+from langchain_session_memory.search.query import Query
+from langchain_session_memory.storage.tables import blocks
+from langchain_session_memory.storage.tables.blocks import BlockRow, EntryRow
+from langchain_session_memory.tree.tree import Tree
+
+_MAX_RESULTS = 5
+_RESULT_CHARS = 2000
+_MAX_KEY_CHARS = 255
+
+
+class StoredEntries(Source):
+    def get(self) -> str:
+        return self._read(self._listing if Can.LOAD in self.can else self._count)
+
+    def search(self, text: str) -> str | None:
+        query = Query.parse(text)
+
+        def work(tree: Tree, row: BlockRow | None) -> str | None:
+            results = []
+            for entry in search_entries(tree.tx, tree.codec, row, query, _MAX_RESULTS):
+                content = entry_content(tree.codec, entry)
+                if len(content) > _RESULT_CHARS:
+                    content = query.snippet(content, _RESULT_CHARS)
+                results.append(f"[{entry.key}]\n{content}")
+            return "\n\n".join(results) or None
+
+        return self._read(work)
+
+    def load(self, key: str) -> str | None:
+        skill_files.check_key(key)
+
+        def work(tree: Tree, row: BlockRow | None) -> str | None:
+            entry = row and blocks.entry(tree.tx, row.key, key)
+            return entry_content(tree.codec, entry) if entry else None
+
+        return self._read(work)
+
+    def write(self, change: Change) -> str | None:
+        key, is_skill = change.key or "", Can.LOAD in self.can
+        if is_skill:
+            skill_files.check_key(key)
+        elif not key.isprintable() or len(key) > _MAX_KEY_CHARS:
+            raise RefusedError(f"Give a key of 1 to {_MAX_KEY_CHARS} characters, on one line.")
+
+        def work(tree: Tree, row: BlockRow, indexer: Indexer) -> str | None:
+            tx, codec = tree.tx, tree.codec
+            if blocks.has_call(tx, row.key, change.call):
+                return None
+            old = blocks.entry(tx, row.key, key)
+            text = self._checked(change, entry_content(codec, old) if old else "")
+            if is_skill:
+                skill_files.encode(text)  # The limits of a skill are the same everywhere.
+            description = change.description or (skill_files.describe(text) if is_skill else None)
+            entry = EntryRow(
+                old.number if old else blocks.next_entry(tx, row.key),
+                key,
+                old.description if old and not description else codec.dump(description),
+                codec.dump(text),
+            )
+            blocks.put_entry(tx, row.key, entry)
+            if not indexer.put(tx, ENTRIES, row.key, [(entry.number, entry_text(codec, entry))]):
+                blocks.save(tx, row._replace(unindexed=True))
+            revisions.add(tree, row.key, change, "", None)
+            return text
+
+        return self._write(work)
+
+    def _count(self, tree: Tree, row: BlockRow | None) -> str:
+        count = blocks.count_entries(tree.tx, row.key) if row else 0
+        return f"{count} {'entry' if count == 1 else 'entries'} indexed."
+
+    def _listing(self, tree: Tree, row: BlockRow | None) -> str:
+        described = (
+            (key, tree.codec.load(data, f"entry {key!r} of sm_entries"))
+            for key, data in (blocks.descriptions(tree.tx, row.key) if row else [])
+        )
+        return skill_files.listing(described) or ""

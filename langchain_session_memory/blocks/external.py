@@ -1,0 +1,122 @@
+"""A block whose content a provider keeps, outside the database."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from langchain_session_memory.blocks import revisions
+from langchain_session_memory.blocks.block import Can, accepts
+from langchain_session_memory.blocks.changes import Change
+from langchain_session_memory.blocks.sources import Source
+from langchain_session_memory.concurrency import in_background, resolved
+from langchain_session_memory.errors import OwnershipError, ProviderError, RefusedError
+from langchain_session_memory.storage.sql import now
+from langchain_session_memory.storage.tables import blocks
+from langchain_session_memory.storage.tables.blocks import BlockName
+from langchain_session_memory.storage.transaction import Transaction
+
+
+def called(label: str, timeout: float, function: Callable[..., Any], *arguments: object) -> Any:
+    """The answer of a provider's method. Raises `ProviderError`, naming the block."""
+    answer = in_background(lambda: resolved(function(*arguments)))
+    try:
+        error = answer.exception(timeout)
+    except TimeoutError:
+        raise ProviderError(
+            f"The provider of block {label!r} did not answer in {timeout:g} seconds."
+        ) from None
+    if isinstance(error, Exception) and not isinstance(error, RefusedError | OwnershipError):
+        cause = str(error) if isinstance(error, ProviderError) else repr(error)
+        raise ProviderError(f"The provider of block {label!r} failed: {cause}") from error
+    return answer.result()
+
+
+@dataclass
+class External(Source):
+    provider: Any
+    timeout: float
+
+    def get(self) -> str:
+        if isinstance(self.provider, str):
+            return self.provider
+        if isinstance(self.provider, PathLike):
+            return self._text(Path(self.provider).read_text, "utf-8-sig") or ""
+        return self._text(self.provider.get) or ""
+
+    def search(self, query: str) -> str | None:
+        return self._text(self.provider.search, query)
+
+    def load(self, key: str) -> str | None:
+        return self._text(self.provider.load, key)
+
+    def write(self, change: Change) -> str | None:
+        # An entry that cannot be loaded is only ever replaced, so its writers need not queue.
+        with nullcontext() if self.can == Can.WRITE | Can.SEARCH else self._lease():
+            if self._read(lambda tree, row: row and blocks.has_call(tree.tx, row.key, change.call)):
+                return None
+            text = self._checked(change, self._before(change))
+            arguments: list[object] = [change.key, text] if self.can.is_keyed else [text]
+            if Can.LOAD in self.can and accepts(self.provider.set, *arguments, None):
+                arguments.append(change.description or None)
+            called(self.block.label, self.timeout, self.provider.set, *arguments)
+            kept = "" if self.can.is_keyed else text
+            self._write(lambda tree, row, _: revisions.add(tree, row.key, change, kept, None))
+        return text
+
+    def _before(self, change: Change) -> str:
+        if change.action == "replace" and self.block.max_tokens is None:
+            return ""
+        if not self.can.is_keyed:
+            return self.get()
+        if Can.LOAD in self.can:
+            return self.load(change.key or "") or ""
+        if change.action != "replace":
+            raise RefusedError(
+                f"An entry of {self.block.label!r} can only be replaced. Send its whole text."
+            )
+        return ""
+
+    def _text(self, method: Callable[..., Any], *arguments: object) -> str | None:
+        answer = called(self.block.label, self.timeout, method, *arguments)
+        if not isinstance(answer, str | None):
+            raise ProviderError(
+                f"The provider of block {self.block.label!r} returned {type(answer).__name__}, "
+                "not text or None."
+            )
+        return answer
+
+    @contextmanager
+    def _lease(self) -> Iterator[None]:
+        """Makes get-then-set atomic across processes, with no transaction held meanwhile.
+
+        It is per label: there is no telling which sessions share what a provider keeps.
+        """
+        name, database = BlockName("lease", "", self.block.label), self.store.database
+        seconds = 2 * self.timeout + 5
+
+        def swap(tx: Transaction, held: int | None, until: int) -> bool:
+            row = blocks.lock_or_create(tx, name)
+            free = row.leased_until in (held, until) or (held is None and row.leased_until < now())
+            if free:
+                blocks.save(tx, row._replace(leased_until=until))
+            return free
+
+        def take() -> int | None:
+            # The time also names the holder, so two writers must not pick the same.
+            until = now() + int(seconds * 1e6) + secrets.randbelow(10**6)
+            return until if database.write(repr(name), lambda tx: swap(tx, None, until)) else None
+
+        deadline = time.monotonic() + 2 * seconds
+        while (mine := take()) is None:
+            if time.monotonic() > deadline:
+                raise ProviderError(f"Block {self.block.label!r} is busy with other writes.")
+            time.sleep(0.02)
+        try:
+            yield
+        finally:
+            database.write(repr(name), lambda tx: swap(tx, mine, 0))

@@ -1,0 +1,166 @@
+"""The stored system prompt, and when it is rendered again."""
+
+import logging
+import threading
+from dataclasses import replace
+from os import PathLike
+from typing import Any, Literal, NamedTuple
+
+from cachetools import TTLCache
+
+from langchain_session_memory.blocks.block import Block, Can, InDatabase, abilities, is_function
+from langchain_session_memory.blocks.branch import Branch
+from langchain_session_memory.blocks.catalog import Catalog
+from langchain_session_memory.blocks.sections import section
+from langchain_session_memory.errors import ProviderError, RefusedError
+from langchain_session_memory.run import Reading, Run, Tip
+from langchain_session_memory.storage.codec import digest_of
+from langchain_session_memory.storage.tables import prompts
+from langchain_session_memory.tree.tree import Tree
+
+logger = logging.getLogger(__name__)
+
+Refresh = Literal["compaction", "turn", "manual"]
+
+_RETRY_SECONDS = 60
+_MAX_OCCASIONS = 32
+
+
+class Frozen(NamedTuple):
+    text: str
+    definitions: str
+    abilities: dict[str, int]
+    dependencies: list[list[Any]]
+    """Each a `Dependency`, as a list, which is how every serde gives it back."""
+    occasions: list[str]
+    """The summaries and turns that it was rendered for. Subagents have their own, so it is many."""
+    changed_at: list[Any]
+    """The tip when the text last changed."""
+
+    @property
+    def tip(self) -> Tip:
+        return Tip(*self.changed_at)
+
+    @property
+    def cans(self) -> dict[str, Can]:
+        return {label: Can(value) for label, value in self.abilities.items()}
+
+
+_NONE = Frozen("", "", {}, [], [], [0, None])
+
+
+class Prompts:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._store = catalog.store
+        self._definitions = repr(list(map(_definition, catalog.blocks.values())))
+        self._failed: TTLCache[tuple[str, ...], bool] = TTLCache(4096, _RETRY_SECONDS)
+        self._lock = threading.Lock()
+
+    def current(self, run: Run, reading: Reading, refresh: Refresh) -> Frozen:
+        """The stored prompt, rendered first if that is due. If that fails, the old one serves."""
+        if not self._catalog.blocks:
+            return _NONE
+
+        def check(tree: Tree) -> tuple[Frozen | None, bool]:
+            stored, branch = _stored(tree), Branch(reading.leaf, reading.ids)
+            return stored, stored is not None and all(
+                branch.counts(tree, message_id, anchor) == counted
+                for message_id, anchor, counted in stored.dependencies
+            )
+
+        stored, on_branch = self._store.read(run.session_id, check, run.user_id)
+        if stored is None:
+            return self._render(run, reading, None, [])
+        sound = on_branch and stored.definitions == self._fingerprint(reading)
+        if sound and set(_occasions(reading, refresh)).issubset(stored.occasions):
+            return stored
+        # A provider that failed is not waited for again at every step, but it is in a new turn.
+        attempt = (run.session_id, *_occasions(reading, "turn"))
+        with self._lock:
+            if attempt in self._failed:
+                return stored
+        try:
+            return self._render(run, reading, stored, stored.occasions if sound else [])
+        except ProviderError as error:
+            logger.warning("Session %r keeps its stored prompt. %s", run.session_id, error)
+            with self._lock:
+                self._failed[attempt] = True
+            return stored
+
+    def refreshed(self, run: Run, reading: Reading) -> Frozen:
+        if not self._catalog.blocks:
+            return _NONE
+        return self._render(run, reading, None, [], force=True)
+
+    def _render(
+        self,
+        run: Run,
+        reading: Reading,
+        seen: Frozen | None,
+        occasions: list[str],
+        *,
+        force: bool = False,
+    ) -> Frozen:
+        catalog, branch = self._catalog, Branch(reading.leaf, reading.ids)
+        run = replace(run, user_id=reading.owner)
+        sources, sections = [], []
+        for label in catalog.blocks:
+            try:
+                sources.append(source := catalog.open(label, run, lambda _: branch))
+                sections.append(section(source.block, source.can, source.get(), catalog.count))
+            except RefusedError as error:
+                raise ProviderError(f"Block {label!r} failed: {error}") from error
+        new = _NONE._replace(
+            text="\n\n".join(filter(None, sections)),
+            definitions=self._fingerprint(reading),
+            abilities={source.block.label: source.can.value for source in sources},
+            dependencies=[list(found) for source in sources for found in source.dependencies],
+            occasions=[*occasions, *_occasions(reading, "turn")][-_MAX_OCCASIONS:],
+        )
+
+        def save(tree: Tree) -> Frozen:
+            stored, frozen = _stored(tree), new
+            if stored and stored != seen and not force and stored[1:5] == new[1:5]:
+                return stored  # Another run has just rendered it, and may have sent it.
+            if stored:
+                last = reading.messages[-1].id if reading.messages else None
+                tip = (
+                    stored.changed_at if stored.text == new.text else [tree.session.last_node, last]
+                )
+                frozen = new._replace(changed_at=tip)
+            prompts.put(tree.tx, tree.key, tree.codec.dump(list(frozen)))
+            return frozen
+
+        return self._store.write(run.session_id, save, run.user_id)
+
+    def _fingerprint(self, reading: Reading) -> str:
+        """A function may show what it knows of the user, so a new owner counts as a change."""
+        personal = any(is_function(block.provider) for block in self._catalog.blocks.values())
+        return digest_of(repr((self._definitions, personal and reading.owner)).encode())
+
+
+def _stored(tree: Tree) -> Frozen | None:
+    data = prompts.get(tree.tx, tree.key)
+    return Frozen(*tree.codec.load(data, f"row {tree.key} of sm_prompts")) if data else None
+
+
+def _occasions(reading: Reading, refresh: Refresh) -> list[str]:
+    found = []
+    if refresh != "manual" and reading.summary:
+        found.append(reading.entries[reading.summary[0]].body.digest)
+    if refresh == "turn":
+        humans = (entry.body for entry in reversed(reading.entries) if entry.body.role == "human")
+        if human := next(humans, None):
+            found.append(human.id or f"{reading.leaf} {human.digest}")
+    return found
+
+
+def _definition(block: Block) -> tuple[object, ...]:
+    """What is the same in every process that has the same code."""
+    provider, kind = block.provider, type(block.provider)
+    ours = kind.__module__.startswith(InDatabase.__module__.rpartition(".")[0])
+    if not (ours or isinstance(provider, str | PathLike | None)):
+        provider = getattr(provider, "__qualname__", kind.__qualname__)
+    can = abilities(block.provider, block.label).value
+    return (block.label, block.description, block.max_tokens, block.scope, provider, can)

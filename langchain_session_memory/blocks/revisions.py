@@ -1,0 +1,94 @@
+"""The revisions of a block in the database, and the text that they give on a branch."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+from langchain_session_memory.blocks.branch import Branch
+from langchain_session_memory.blocks.changes import Action, Change
+from langchain_session_memory.errors import RefusedError
+from langchain_session_memory.storage.codec import Codec
+from langchain_session_memory.storage.sql import now, to_datetime
+from langchain_session_memory.storage.tables import blocks
+from langchain_session_memory.storage.tables.blocks import BlockRevisionRow
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.validation import storable
+
+Dependency = tuple[str | None, int | None, bool]
+"""A revision's message and anchor, and whether it counted."""
+
+
+@dataclass(frozen=True)
+class BlockRevision:
+    """One write to a block."""
+
+    content: str
+    """The text after it. Empty for an entry of a searchable or loadable block."""
+    action: Action
+    key: str | None
+    session_id: str
+    message_id: str | None
+    """The AI message whose tool call wrote it. None for a write from outside."""
+    on_branch: bool
+    created_at: datetime
+
+
+class RevisionData(NamedTuple):
+    text: str
+    action: Action
+    key: str | None
+    session_id: str
+    replay: list[str | None] | None
+    """The content and the old text of a write that holds on every branch, if its base varies."""
+
+
+def _data(codec: Codec, block: int, row: BlockRevisionRow) -> RevisionData:
+    return RevisionData(*codec.load(row.data, f"row ({block}, {row.number}) of sm_block_revisions"))
+
+
+def current(tree: Tree, block: int, branch: Branch) -> tuple[str, list[Dependency]]:
+    """The text, and the revisions whose place on or off the branch decided it."""
+    text, replays = "", []
+    dependencies: list[Dependency] = []
+    for row in blocks.revisions(tree.tx, block):
+        counts = branch.counts(tree, row.message_id, row.anchor)
+        if row.anchor is not None:
+            dependencies.append((row.message_id, row.anchor, counts))
+        if not counts:
+            continue
+        data = _data(tree.codec, block, row)
+        if data.replay is None:
+            text = data.text
+            break
+        replays.append(Change(data.replay[0] or "", data.action, data.replay[1]))
+    for change in reversed(replays):
+        with suppress(RefusedError):  # An edit of text that this branch lacks.
+            text = change.applied_to(text)
+    return text, dependencies
+
+
+def add(
+    tree: Tree, block: int, change: Change, text: str, anchor: int | None, *, replay: bool = False
+) -> None:
+    again = [change.content, change.old] if replay else None
+    data = tree.codec.dump(
+        list(RevisionData(text, change.action, change.key, tree.session.id, again))
+    )
+    message_id = change.message_id and storable(change.message_id)
+    number = blocks.next_revision(tree.tx, block)
+    row = BlockRevisionRow(number, change.call, message_id, anchor, data, now())
+    blocks.add_revisions(tree.tx, block, [row])
+
+
+def history(tree: Tree, block: int, branch: Branch) -> list[BlockRevision]:
+    """Oldest first."""
+    return [
+        BlockRevision(
+            *_data(tree.codec, block, row)[:4],
+            row.message_id,
+            branch.counts(tree, row.message_id, row.anchor),
+            to_datetime(row.created_at),
+        )
+        for row in reversed(list(blocks.revisions(tree.tx, block)))
+    ]

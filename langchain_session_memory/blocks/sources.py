@@ -1,0 +1,109 @@
+"""Where a block's content is kept, as one run sees it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from langchain_session_memory.blocks import revisions
+from langchain_session_memory.blocks.block import Block, Can
+from langchain_session_memory.blocks.branch import Locate
+from langchain_session_memory.blocks.changes import Change, checked
+from langchain_session_memory.blocks.revisions import BlockRevision, Dependency
+from langchain_session_memory.errors import InvalidInputError, RefusedError
+from langchain_session_memory.index.indexer import Indexer
+from langchain_session_memory.run import Run
+from langchain_session_memory.storage.tables import blocks, sessions
+from langchain_session_memory.storage.tables.blocks import BlockName, BlockRow
+from langchain_session_memory.storage.tables.sessions import SessionRow
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.store import Store
+from langchain_session_memory.tree.tree import Tree
+
+T = TypeVar("T")
+
+
+@dataclass
+class Source(ABC):
+    """A block's tools check `can` before they search, load or write."""
+
+    block: Block
+    can: Can
+    name: BlockName
+    store: Store
+    run: Run
+    branch: Locate
+    count: Callable[[str], int]
+    dependencies: list[Dependency] = field(default_factory=list, init=False)
+    """What the last `get` took from the branch."""
+
+    @abstractmethod
+    def get(self) -> str:
+        """What the prompt shows."""
+
+    @abstractmethod
+    def write(self, change: Change) -> str | None:
+        """The new text, or None if this change was made before."""
+
+    def history(self) -> list[BlockRevision]:
+        return self._read(
+            lambda tree, row: revisions.history(tree, row.key, self.branch(tree)) if row else []
+        )
+
+    def _checked(self, change: Change, before: str) -> str:
+        text = checked(self.block, change, before, self.count)
+        try:
+            self.store.codec.check_size(len(text))
+        except InvalidInputError as error:
+            raise RefusedError(f"Nothing was written. {error}") from error
+        return text
+
+    def _read(self, work: Callable[[Tree, BlockRow | None], T]) -> T:
+        return self.store.read(
+            self.run.session_id,
+            lambda tree: work(tree, blocks.find(tree.tx, self.name)),
+            self.run.user_id,
+        )
+
+    def _write(self, work: Callable[[Tree, BlockRow, Indexer], T]) -> T:
+        """Runs with the block locked. With no user to own it, a shared block makes no session."""
+        store, session_id = self.store, self.run.session_id
+
+        def shared(tx: Transaction, indexer: Indexer) -> T:
+            tree = store.tree(tx, sessions.find(tx, session_id) or SessionRow(0, session_id))
+            return work(tree, blocks.lock_or_create(tx, self.name), indexer)
+
+        if self.name.scope != "session" and self.run.user_id is None:
+            return store.transaction(repr(self.name), shared)
+        return store.write(
+            session_id,
+            lambda tree: work(tree, blocks.lock_or_create(tree.tx, self.name), tree.indexer),
+            self.run.user_id,
+        )
+
+
+class StoredText(Source):
+    """Writable text in the database."""
+
+    def get(self) -> str:
+        def work(tree: Tree, row: BlockRow | None) -> tuple[str, list[Dependency]]:
+            return revisions.current(tree, row.key, self.branch(tree)) if row else ("", [])
+
+        text, self.dependencies = self._read(work)
+        return text
+
+    def write(self, change: Change) -> str | None:
+        def work(tree: Tree, row: BlockRow, _: Indexer) -> str | None:
+            if blocks.has_call(tree.tx, row.key, change.call):
+                return None
+            branch = self.branch(tree)
+            before, dependencies = revisions.current(tree, row.key, branch)
+            text = self._checked(change, before)
+            follows = change.message_id is not None and self.name.scope == "session"
+            anchor = branch.anchor(tree) if follows else None
+            everywhere = not follows or branch.is_guess
+            replay = everywhere and change.action != "replace" and bool(dependencies)
+            revisions.add(tree, row.key, change, text, anchor, replay=replay)
+            return text
+
+        return self._write(work)

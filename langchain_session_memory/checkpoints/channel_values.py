@@ -1,0 +1,204 @@
+"""The value of a write, or of a channel that is not the window, as stored.
+
+Messages within it are taken out and stored as bodies. What is left, the skeleton, is serialized,
+and inline when small and a blob otherwise. The stored form is `[skeleton]` or `[skeleton, digest,
+slots]`, and a slot is a path into the skeleton and what belongs there: a digest, or a list of them
+that may start with `[leaf, overlays, count]`, the first messages of a window.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+from langgraph.types import Command, Overwrite, Send
+from pydantic import BaseModel
+
+from langchain_session_memory.langgraph_compat import Snapshot, refuse_transcript
+from langchain_session_memory.storage.tables.blobs import VALUE
+from langchain_session_memory.tree.align import bodies_of, shared_prefix
+from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.window import Window
+
+Packed = list[Any]
+Path = list[str | int]
+
+_INLINE_BYTES = 300
+_MAX_DEPTH = 5
+_SHARE_FROM = 8
+"""A list of this many messages is worth comparing with the window."""
+
+
+class Packer:
+    def __init__(self, tree: Tree, ns: str, messages_key: str, salt: str) -> None:
+        self._tree = tree
+        self._ns = ns
+        self._messages_key = messages_key
+        self._salt = salt
+        self._slots: list[list[Any]] = []
+
+    def pack(self, channel: str, value: Any) -> Packed:
+        if value is None or type(value) in (bool, float):
+            return [value]
+        refuse_transcript(value)
+        self._slots = []
+        skeleton = self._strip(value, [], channel == self._messages_key)
+        return with_skeleton(self._tree, skeleton, self._slots)
+
+    def _strip(self, value: Any, path: Path, raw: bool) -> Any:
+        """`raw` says that this is the place for messages, so a string or a dict is one too."""
+        if isinstance(value, list) and value:
+            kinds = set(map(type, value))
+            if raw or any(issubclass(kind, BaseMessage) for kind in kinds):
+                self._slots.append([path, self._references(value)])
+                return []
+            if Send in kinds or Command in kinds:
+                return [self._strip(item, [*path, i], False) for i, item in enumerate(value)]
+            return value
+        if isinstance(value, BaseMessage) or (raw and value and type(value) in (str, tuple, dict)):
+            if type(value) is tuple and isinstance(value[0], BaseMessage):
+                return self._strip(list(value), path, raw)
+            if not (type(value) is dict and "content" not in value):
+                self._slots.append([path, self._references([value])[0]])
+                return None
+        if len(path) >= _MAX_DEPTH:
+            return value
+        if type(value) is dict:
+            return {
+                key: self._strip(inner, [*path, key], raw or key == self._messages_key)
+                if type(key) is str
+                else inner
+                for key, inner in value.items()
+            }
+        return self._strip_fields(value, path, raw)
+
+    def _strip_fields(self, value: Any, path: Path, raw: bool) -> Any:
+        if isinstance(value, Snapshot):
+            # A tuple cannot be assigned to, so only what is filled in place may be taken out.
+            fillable = isinstance(value.value, list | dict)
+            return Snapshot(self._strip(value.value, [*path, "value"], raw)) if fillable else value
+        names: Iterable[str] = ()
+        if isinstance(value, Send | Overwrite | Command):
+            names = (name for name in ("arg", "value", "update") if hasattr(value, name))
+        elif isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
+            # A state object only ever loses a list's items, so that its fields keep their types.
+            field = getattr(value, "__dict__", {}).get(self._messages_key)
+            names = (
+                [self._messages_key] if isinstance(field, list) and _is_inert(type(value)) else []
+            )
+        for name in names:
+            count = len(self._slots)
+            inner = self._strip(
+                getattr(value, name), [*path, name], raw or name == self._messages_key
+            )
+            if len(self._slots) > count:
+                value = copy.copy(value)
+                object.__setattr__(value, name, inner)
+        return value
+
+    def _references(self, items: list[Any]) -> list[Any]:
+        tree = self._tree
+        references: list[Any] = []
+        near = None
+        if len(items) >= _SHARE_FROM:
+            # A subgraph returns the whole conversation at each turn. That must not cost its length.
+            near = tree.cached(self._ns)
+            near = near if self._ns and near.entries else tree.head()
+            if count := shared_prefix(near, items):
+                references.append([near.window.leaf, near.window.overlays.hex(), count])
+                items = items[count:]
+        places = iter(range(len(items)))
+        bodies = bodies_of(
+            items,
+            near.entries if near else (),
+            lambda item: tree.bodies.encode(item, f"{self._salt} {next(places)}"),
+        )
+        return references + [tree.bodies.keep(body).digest for body in bodies]
+
+
+def _is_inert(cls: type) -> bool:
+    """Whether building the class runs no code of the user's, which would see the emptied list."""
+    if not issubclass(cls, BaseModel):
+        return not hasattr(cls, "__post_init__") and not hasattr(cls, "__pydantic_validator__")
+    hooks = cls.__pydantic_decorators__
+    marks = (mark for field in cls.model_fields.values() for mark in field.metadata)
+    return not (
+        cls.__pydantic_custom_init__
+        or cls.__pydantic_post_init__
+        or any(getattr(hooks, kind.name) for kind in dataclasses.fields(hooks))
+        or any(hasattr(mark, "__get_pydantic_core_schema__") for mark in marks)
+    )
+
+
+def with_skeleton(tree: Tree, skeleton: Any, slots: list[Any]) -> Packed:
+    if skeleton is not None and (type(skeleton) is not list or skeleton):
+        data = tree.codec.serialize(skeleton)
+        if len(data) > _INLINE_BYTES:
+            digest = tree.codec.digest(skeleton, data, VALUE)
+            tree.bodies.keep_value(digest, data)
+            return [None, digest, slots]
+        skeleton = data
+    return [skeleton, None, slots] if slots else [skeleton]
+
+
+def blob_of(packed: Packed) -> str | None:
+    return packed[1] if len(packed) > 1 else None
+
+
+def slots_of(packed: Packed) -> list[Any]:
+    return packed[2] if len(packed) > 1 else []
+
+
+def skeleton_of(tree: Tree, packed: Packed) -> Any:
+    if digest := blob_of(packed):
+        return tree.bodies.load_value(digest)
+    return tree.codec.deserialize(packed[0]) if isinstance(packed[0], bytes) else packed[0]
+
+
+def unpack(
+    tree: Tree, ns: str, values: Sequence[Packed], read: Callable[[Body], Any] = Body.copy
+) -> list[Any]:
+    """The values. Their inline skeletons are used up."""
+    digests = {digest for packed in values for digest in _digests(packed)}
+    known = (entry.body for entry in tree.cached(ns).entries)
+    bodies = tree.bodies.load(digests, known) if digests else {}
+
+    def messages(references: list[Any]) -> Iterator[Any]:
+        for reference in references:
+            if isinstance(reference, str):
+                yield read(bodies[reference])
+            else:
+                leaf, overlays, count = reference
+                entries = tree.open(Window(leaf, bytes.fromhex(overlays)), ns).entries
+                yield from (read(entry.body) for entry in entries[:count])
+
+    result = []
+    for packed in values:
+        holder = [skeleton_of(tree, packed)]
+        for path, references in slots_of(packed):
+            route: Path = [0, *path]
+            *steps, last = route
+            parent: Any = holder
+            for step in steps:
+                parent = _get(parent, step)
+            if not isinstance(references, str):
+                _get(parent, last).extend(messages(references))
+            elif type(parent) in (list, dict):
+                parent[last] = read(bodies[references])
+            else:
+                object.__setattr__(parent, str(last), read(bodies[references]))
+        result.append(holder[0])
+    return result
+
+
+def _get(parent: Any, step: Any) -> Any:
+    # The serializer may give an object back as a dict, when it is not allowed to build it.
+    return parent[step] if isinstance(parent, list | dict) else getattr(parent, step)
+
+
+def _digests(packed: Packed) -> Iterator[str]:
+    for _, references in slots_of(packed):
+        listed = [references] if isinstance(references, str) else references
+        yield from (reference for reference in listed if isinstance(reference, str))

@@ -1,0 +1,46 @@
+"""What the data column of a checkpoint's row and of a write's row holds."""
+
+from typing import Any, NamedTuple
+
+from langchain_session_memory.checkpoints.channel_values import Packed, unpack
+from langchain_session_memory.langgraph_compat import Snapshot
+from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, WriteRow
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.window import Window
+
+AS_LIST, AS_SNAPSHOT = "list", "snapshot"
+"""In place of a packed value: the channel holds the checkpoint's window, in this form."""
+
+
+class Record(NamedTuple):
+    fields: dict[str, Any]
+    """The checkpoint, without its id and its channel values."""
+    metadata: dict[str, Any]
+    values: dict[str, Packed | str]
+
+
+def record_of(tree: Tree, row: CheckpointRow) -> Record:
+    where = f"row ({tree.key}, {row.ns!r}, {row.id!r}) of sm_checkpoints"
+    return Record(*tree.codec.load(row.data, where))
+
+
+def packed_write(tree: Tree, row: WriteRow) -> Packed:
+    where = f"row ({tree.key}, {row.ns!r}, {row.checkpoint!r}, {row.task_id!r}) of sm_writes"
+    packed: Packed = tree.codec.load(row.data, where)
+    return packed
+
+
+def channel_values(
+    tree: Tree, row: CheckpointRow, values: dict[str, Packed | str], *, remember: bool
+) -> dict[str, Any]:
+    result: dict[str, Any] = dict.fromkeys(values)
+    packed = {}
+    for name, value in values.items():
+        if isinstance(value, str):
+            contents = tree.open(Window(row.leaf, row.overlays), row.ns, remember=remember)
+            messages = [entry[0].copy() for entry in contents.entries]
+            result[name] = messages if value == AS_LIST else Snapshot(messages)
+        else:
+            packed[name] = value
+    result.update(zip(packed, unpack(tree, row.ns, list(packed.values())), strict=True))
+    return result

@@ -1,0 +1,132 @@
+"""Saving checkpoints and pending writes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from langgraph.checkpoint.base import WRITES_IDX_MAP
+
+from langchain_session_memory.checkpoints import delta
+from langchain_session_memory.checkpoints.channel_values import Packed, Packer
+from langchain_session_memory.checkpoints.format import AS_LIST, AS_SNAPSHOT, Record
+from langchain_session_memory.langgraph_compat import Snapshot
+from langchain_session_memory.storage.sql import now
+from langchain_session_memory.storage.tables import checkpoints
+from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, WriteRow
+from langchain_session_memory.tree.recorder import Mode, Recorder
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.window import EMPTY, Contents, Window
+from langchain_session_memory.validation import check_text, storable
+
+
+class Address(NamedTuple):
+    """A checkpoint within a session. With no id, the newest of its namespace, or none."""
+
+    ns: str
+    id: str | None
+
+
+def contents_of(tree: Tree, address: Address) -> Contents | None:
+    """The window of a checkpoint, if that is stored."""
+    if address == ("", tree.session.checkpoint):
+        return tree.head()
+    row = checkpoints.get(tree.tx, tree.key, *address) if address.id else None
+    return row and tree.open(Window(row.leaf, row.overlays), row.ns)
+
+
+def save_checkpoint(
+    tree: Tree,
+    messages_key: str,
+    parent: Address,
+    checkpoint: Mapping[str, Any],
+    metadata: Mapping[str, Any],
+) -> None:
+    ns = parent.ns
+    stored = contents_of(tree, parent)
+    orphan = stored is None and bool(parent.id) and not ns
+    before = stored or (tree.head() if orphan else EMPTY)
+    channels = checkpoint["channel_values"]
+    value = channels.get(messages_key)
+    form = AS_SNAPSHOT if isinstance(value, Snapshot) else AS_LIST
+    items = value.value if isinstance(value, Snapshot) else value
+    if type(items) is not list:
+        items, form = None, ""
+
+    contents, kept = before, 0
+    if messages_key not in channels and messages_key in checkpoint["channel_versions"]:
+        followed = parent.id and delta.follow(tree, ns, parent.id, messages_key, before)
+        items, kept = followed or (None, 0)
+    elif items is None and before.entries:
+        contents = Contents.of(before.leaf, ())
+    if items is not None:
+        # A subgraph starts from the root's messages, so that it can reuse their nodes.
+        base = tree.head() if ns and items and not before.entries else before
+        contents = Recorder(tree, Mode.HIDDEN if ns else Mode.SPOKEN).record(base, items, kept)
+    tree.remember(ns, contents)
+
+    packer = Packer(tree, ns, messages_key, checkpoint["id"])
+    values: dict[str, Packed | str] = {
+        name: form if form and name == messages_key else packer.pack(name, held)
+        for name, held in channels.items()
+    }
+    if orphan and contents.entries and messages_key not in channels:
+        # Its parent was pruned or cleared during the run, so a DeltaChannel has nothing to replay.
+        values[messages_key] = AS_LIST
+    fields = {name: v for name, v in checkpoint.items() if name not in ("id", "channel_values")}
+    save_record(tree, parent, checkpoint["id"], Record(fields, dict(metadata), values), contents)
+
+
+def save_record(
+    tree: Tree,
+    parent: Address,
+    checkpoint_id: str,
+    record: Record,
+    contents: Contents,
+    *,
+    outside: bool = False,
+) -> None:
+    source, run_id = record.metadata.get("source"), record.metadata.get("run_id")
+    row = CheckpointRow(
+        ns=parent.ns,
+        id=check_text(checkpoint_id, "checkpoint id"),
+        parent=parent.id,
+        source=source and storable(str(source)),
+        run_id=run_id and storable(str(run_id)),
+        leaf=contents.window.leaf,
+        overlays=contents.window.overlays,
+        channels=json.dumps(list(record.values)),
+        outside=outside,
+        pruned=False,
+        data=tree.codec.dump(list(record)),
+    )
+    checkpoints.put(tree.tx, tree.key, row)
+    session = tree.session
+    if not parent.ns and checkpoint_id >= (session.checkpoint or ""):
+        session.checkpoint, session.updated_at = checkpoint_id, now()
+        tree.move_head(contents.window, contents.leaf.depth)
+
+
+def save_writes(
+    tree: Tree,
+    messages_key: str,
+    at: Address,
+    writes: Sequence[tuple[str, Any]],
+    task_id: str,
+    task_path: str,
+) -> None:
+    packer = Packer(tree, at.ns, messages_key, f"{at.id} {task_id}")
+    rows = [
+        WriteRow(
+            task_path=check_text(task_path, "task path"),
+            task_id=check_text(task_id, "task id"),
+            idx=WRITES_IDX_MAP.get(channel, index),
+            ns=at.ns,
+            checkpoint=str(at.id),
+            channel=check_text(channel, "channel name"),
+            data=tree.codec.dump(packer.pack(channel, value)),
+        )
+        for index, (channel, value) in enumerate(writes)
+    ]
+    # A task's output is written once. Its errors, interrupts and resume values are replaced.
+    checkpoints.add_writes(tree.tx, tree.key, [row for row in rows if row.idx >= 0], replace=False)
+    checkpoints.add_writes(tree.tx, tree.key, [row for row in rows if row.idx < 0], replace=True)

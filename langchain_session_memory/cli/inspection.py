@@ -1,0 +1,216 @@
+"""The commands that look inside."""
+
+from dataclasses import asdict
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+from langchain_core.messages import BaseMessage, message_to_dict
+
+from langchain_session_memory.cli import output
+from langchain_session_memory.cli.options import (
+    Db,
+    Json,
+    Schema,
+    SessionId,
+    User,
+    opened,
+    read_session,
+)
+from langchain_session_memory.cli.output import counted, one_line, say, say_indented, say_json
+from langchain_session_memory.inspection import blocks
+from langchain_session_memory.inspection.outline import conversation, outline
+from langchain_session_memory.inspection.text import readable, speaker
+from langchain_session_memory.search.sessions import search_session, search_sessions
+from langchain_session_memory.session.results import newest_sessions
+from langchain_session_memory.storage import inventory, migrations
+from langchain_session_memory.tree.summaries import contents_at
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.validation import check_user
+
+_MAX_LIMIT = 2**31 - 1
+Limit = Annotated[int, typer.Option("--limit", "-n", min=0, max=_MAX_LIMIT, help="At most.")]
+
+
+def list_sessions(
+    db: Db,
+    schema: Schema = None,
+    user: User = None,
+    limit: Limit = 50,
+    before: Annotated[str | None, typer.Option(help="Go on after this session.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the sessions that changed last."""
+    with opened(db, schema) as store:
+        found = newest_sessions(store, check_user(user) or ..., limit + 1, before)
+    shown = found[:limit]
+    if as_json:
+        return say_json([asdict(info) for info in shown])
+    output.say_table(
+        ("Session", "User", "Messages", "Updated", "Title"),
+        (
+            (s.id, s.user_id, s.message_count, output.local_time(s.updated_at), s.title)
+            for s in shown
+        ),
+    )
+    if shown and len(found) > limit:
+        say(f"There are more. Raise --limit, or pass --before {shown[-1].id!r}.", err=True)
+    return None
+
+
+def show(
+    session: SessionId,
+    db: Db,
+    schema: Schema = None,
+    leaf: Annotated[str | None, typer.Option(help="The branch that ends at this id.")] = None,
+    history: Annotated[
+        bool, typer.Option("--history", help="As the model reads it, with its summary.")
+    ] = False,
+    limit: Annotated[
+        int | None, typer.Option("--limit", "-n", min=0, max=_MAX_LIMIT, help="Only the newest.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Print the messages of a session's current branch."""
+
+    def work(tree: Tree) -> list[tuple[str | None, BaseMessage]]:
+        end = None if leaf is None else tree.find(leaf)
+        if history:
+            entries = reversed(contents_at(tree, end).entries)
+            found = ((entry.seq, entry.body) for entry in entries if entry.body.is_message)
+        else:
+            rows = tree.walk(end.seq if end else tree.session.leaf)
+            found = ((row.seq, body) for row, body in tree.with_bodies(rows))
+        newest = islice(found, limit)
+        return [(tree.node_id(seq) if seq else None, body.message()) for seq, body in newest][::-1]
+
+    with opened(db, schema) as store:
+        messages = read_session(store, session, work)
+    if as_json:
+        return say_json([{"node_id": n, "message": message_to_dict(m)} for n, m in messages])
+    for node_id, message in messages:
+        say(one_line(f"{speaker(message)} {node_id or ''}"), bold=True)
+        say_indented(readable(message))
+        say()
+    return None
+
+
+def draw_tree(
+    session: SessionId,
+    db: Db,
+    schema: Schema = None,
+    unfolded: Annotated[bool, typer.Option("--all", help="Do not fold straight runs.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Draw a session's branches, with its head and its summaries."""
+
+    def work(tree: Tree) -> list[dict[str, Any]]:
+        nodes, summaries = conversation(tree)
+        marks: dict[int, list[str]] = {tree.session.leaf: ["head"]}
+        for number, summary in enumerate(summaries, 1):
+            marks.setdefault(summary.first, []).append(f"summary {number} starts")
+            size = counted(summary.width, "messages")
+            marks.setdefault(summary.last, []).append(f"summary {number} ends: {size}")
+        rows = list(outline(nodes, None if unfolded or as_json else set(marks)))
+        messages = (body.message() for _, body in tree.with_bodies(row.node for row in rows))
+        return [
+            {
+                "node_id": tree.node_id(row.node.seq),
+                "parent_id": tree.node_id(row.node.parent) if row.node.parent else None,
+                "speaker": speaker(message),
+                "preview": one_line(readable(message), 60),
+                "marks": marks.get(row.node.seq, []),
+                **({} if as_json else {"row": row}),
+            }
+            for row, message in zip(rows, messages, strict=True)
+        ]
+
+    with opened(db, schema) as store:
+        items = read_session(store, session, work)
+    if as_json:
+        return say_json(items)
+    for item in items:
+        row = item["row"]
+        indent = "│ " * row.level
+        if row.folded:
+            say(f"{indent}┊ {counted(row.folded, 'messages')}", dim=True)
+        stem = indent[:-2] + "├─" if row.starts_branch else indent
+        marks = "".join(f" [{mark}]" for mark in item["marks"])
+        line = f"{stem}● {item['node_id']}{marks} {one_line(item['speaker'])}: {item['preview']}"
+        say(line, bold=bool(marks))
+    return None
+
+
+def search(
+    words: Annotated[list[str], typer.Argument(metavar="QUERY", help="Plain words.")],
+    db: Db,
+    schema: Schema = None,
+    session: Annotated[str | None, typer.Option(help="Only this session.")] = None,
+    user: User = None,
+    limit: Limit = 10,
+    as_json: Json = False,
+) -> None:
+    """Find messages, on every branch."""
+    query, owner = " ".join(words), check_user(user)
+    with opened(db, schema) as store:
+
+        def within(tree: Tree) -> list[Any]:
+            is_theirs = owner in (None, tree.session.user_id)
+            return search_session(store, tree, query, limit) if is_theirs else []
+
+        if session is None:
+            read = store.database.read
+            hits = read(lambda tx: search_sessions(store, tx, owner or ..., query, limit))
+        else:
+            hits = read_session(store, session, within)
+    if as_json:
+        say_json([{**vars(hit), "message": message_to_dict(hit.message)} for hit in hits])
+    elif hits:
+        rows = (
+            (h.session_id, h.node_id, "current" if h.on_branch else "other", h.snippet)
+            for h in hits
+        )
+        output.say_table(("Session", "Node", "Branch", "Text"), rows)
+    else:
+        say("No message matches.", err=True)
+
+
+def show_blocks(
+    db: Db,
+    session: Annotated[
+        str | None,
+        typer.Argument(metavar="[SESSION]", help="With none, all user and global blocks."),
+    ] = None,
+    schema: Schema = None,
+    as_json: Json = False,
+) -> None:
+    """Print the blocks in the database that a session sees."""
+    with opened(db, schema) as store:
+        if session is None:
+            found = store.read("", blocks.shared)
+        else:
+            found = read_session(store, session, blocks.seen_by)
+    if as_json:
+        return say_json([block._asdict() for block in found])
+    for block in found:
+        say(one_line(f"{block.label} ({f'{block.scope} {block.owner}'.strip()})"), bold=True)
+        entries = (f"- {key}: {one_line(text, 70)}" for key, text in block.entries.items())
+        say_indented("\n".join(entries) or block.text)
+        say()
+    if not found:
+        say("No block is stored.", err=True)
+    return None
+
+
+def stats(db: Db, schema: Schema = None, as_json: Json = False) -> None:
+    """Count what the database holds, and its bytes."""
+    with opened(db, schema) as store:
+        figures = store.database.read(
+            lambda tx: inventory.counts(tx) | {"bytes": inventory.size(tx)}
+        )
+    figures["schema_version"] = migrations.LATEST
+    if as_json:
+        return say_json(figures)
+    for name, number in figures.items():
+        say(f"{name.replace('_', ' '):<15}{number:>15,}")
+    return None

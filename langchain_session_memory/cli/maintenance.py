@@ -1,0 +1,101 @@
+"""The commands that maintain a database."""
+
+import re
+from contextlib import closing
+from datetime import timedelta
+from typing import Annotated
+
+import typer
+
+from langchain_session_memory.cli.options import Db, Json, Schema, opened
+from langchain_session_memory.cli.output import counted, one_line, progress, say, say_json
+from langchain_session_memory.errors import InvalidInputError, StorageError
+from langchain_session_memory.inspection import consistency
+from langchain_session_memory.maintenance.retention import prune_checkpoints, prune_sessions
+from langchain_session_memory.search.reindex import reindex as rebuild_index
+from langchain_session_memory.storage import inventory
+from langchain_session_memory.storage.database import Database
+from langchain_session_memory.store import Store
+
+_UNITS = {"s": "seconds", "min": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def prune(
+    db: Db,
+    schema: Schema = None,
+    keep: Annotated[
+        int | None,
+        typer.Option(min=1, help="Keep this many checkpoints of each session, and all messages."),
+    ] = None,
+    idle: Annotated[
+        str | None, typer.Option(help="Delete the sessions idle for longer: 12h, 90d, 8w.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+) -> None:
+    """Drop old checkpoints, or delete idle sessions."""
+    if (keep is None) == (idle is None):
+        raise InvalidInputError("Pass either --keep N or --idle TIME.")
+    idle_for = None if idle is None else _duration(idle)
+
+    def run(store: Store, dry: bool) -> tuple[int, str]:
+        if idle_for is None:
+            count = prune_checkpoints(store, keep or 1, dry, progress)
+            return count, counted(count, "checkpoints")
+        names = prune_sessions(store, idle_for, dry, progress)
+        for name in names if dry_run else ():
+            say(one_line(name))
+        return len(names), f"{counted(len(names), 'sessions')} with all their messages"
+
+    with opened(db, schema) as store:
+        if dry_run or not yes:
+            count, what = run(store, True)
+            if dry_run or not count:
+                return say(f"Would delete {what}." if count else "Nothing to delete.")
+            typer.confirm(f"Delete {what}?", abort=True)
+        return say(f"Deleted {run(store, False)[1]}.")
+
+
+def _duration(text: str) -> timedelta:
+    # There is no "m": someone who meant months would lose all but the last minutes.
+    found = re.fullmatch(r"(\d{1,8}) ?([a-z]+)", text.strip().lower())
+    if not found or found[2] not in _UNITS:
+        raise InvalidInputError(
+            f"--idle takes a whole number and one of {', '.join(_UNITS)}, as in 90d, not {text!r}."
+        )
+    return timedelta(**{_UNITS[found[2]]: int(found[1])})
+
+
+def reindex(db: Db, schema: Schema = None) -> None:
+    """Build the search index anew. Agents can go on."""
+    with opened(db, schema) as store:
+        say(f"Indexed {counted(rebuild_index(store, progress), 'sessions')}.")
+
+
+def check(db: Db, schema: Schema = None, as_json: Json = False) -> None:
+    """Check that trees, windows, digests and blocks are consistent."""
+    with opened(db, schema) as store:
+        problems = list(consistency.check(store, progress))
+    if as_json:
+        say_json(problems)
+    else:
+        say("\n".join(map(one_line, problems)) or "No problem found.")
+    if problems:
+        raise StorageError(f"Found {counted(len(problems), 'problems')}.")
+
+
+def migrate(
+    db: Db,
+    schema: Schema = None,
+    sql: Annotated[bool, typer.Option("--sql", help="Print the SQL, and change nothing.")] = False,
+) -> None:
+    """Create the tables, or bring them up to date."""
+    if sql:
+        with closing(Database(db, schema)) as database:
+            statements = inventory.pending_sql(database)
+        script = ";\n\n".join(["BEGIN", *statements, "COMMIT;"])
+        typer.echo(script if statements else "-- The schema is up to date.")
+    else:
+        with opened(db, schema, create=True) as store:
+            store.database.read(lambda tx: None)  # The first use migrates.
+            say(f"The schema is at version {inventory.version(store.database)}.")

@@ -1,0 +1,105 @@
+"""The commands that move conversations out and in."""
+
+import os
+import sys
+from collections.abc import Iterable
+from enum import StrEnum
+from itertools import chain
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from langchain_session_memory.cli.options import Db, Schema, User, opened, read_session
+from langchain_session_memory.cli.output import counted, one_line, progress, say
+from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.inspection.page import page
+from langchain_session_memory.storage.tables import sessions
+from langchain_session_memory.transfer.export import export_sessions, export_shared_blocks
+from langchain_session_memory.transfer.sources import import_source, is_sqlite_file
+from langchain_session_memory.validation import check_user
+
+
+class Format(StrEnum):
+    jsonl = "jsonl"
+    html = "html"
+
+
+def export(
+    db: Db,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SESSION]...", help="With none, all, and the shared blocks."),
+    ] = None,
+    schema: Schema = None,
+    user: User = None,
+    path: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A file, in place of standard output.")
+    ] = None,
+    form: Annotated[
+        Format | None,
+        typer.Option("--format", help="By default html for a .html file, else jsonl."),
+    ] = None,
+) -> None:
+    """Write sessions as JSON Lines, or one session as an HTML page."""
+    is_html = form is Format.html if form else path and path.suffix.lower() in (".html", ".htm")
+    if is_html and len(names or ()) != 1:
+        raise InvalidInputError("An HTML page shows one session. Name it.")
+    if names and user is not None:
+        raise InvalidInputError("Name sessions or pass --user, not both.")
+    if path and is_sqlite_file(path):
+        raise InvalidInputError(f"{path} is a database. Choose another file for --output.")
+    with opened(db, schema) as store:
+        if names and is_html:
+            return _write([read_session(store, names[0], page)], path)
+        owner = check_user(user)
+        ids = [read_session(store, name, lambda tree: tree.session.id) for name in names or ()]
+        ids = ids or store.database.read(lambda tx: sessions.ids(tx, owner or ...))
+        shared = () if names else export_shared_blocks(store, owner)
+        # A progress bar would be drawn over lines that go to the terminal.
+        return _write(chain(export_sessions(store, progress(ids) if path else ids), shared), path)
+
+
+def _write(texts: Iterable[str], path: Path | None) -> None:
+    chunks = (text.encode() for text in texts)
+    if path is None:
+        sys.stdout.buffer.writelines(chunks)
+        sys.stdout.buffer.flush()
+    elif path.exists() and not path.is_file():
+        with path.open("wb") as device:
+            device.writelines(chunks)
+    else:
+        # An export that fails must not replace an earlier one, nor pass for a whole one.
+        partial = Path(f"{path.resolve()}.{os.getpid()}.partial")
+        try:
+            with partial.open("wb") as file:
+                file.writelines(chunks)
+            if path.exists():
+                partial.chmod(path.stat().st_mode)
+            partial.replace(path.resolve())
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def import_(
+    source: Annotated[str, typer.Argument(help="A file or a database URL. It is only read.")],
+    db: Db,
+    schema: Schema = None,
+    source_schema: Annotated[str | None, typer.Option(help="Its PostgreSQL schema.")] = None,
+    table: Annotated[str | None, typer.Option(help="Only this chat history table.")] = None,
+    messages_key: Annotated[
+        str, typer.Option(help="The state's channel that holds the conversation.")
+    ] = "messages",
+) -> None:
+    """Import from SqliteSaver, PostgresSaver, SQLChatMessageHistory or an export."""
+    with opened(db, schema, create=True, messages_key=messages_key) as store:
+        reports = list(import_source(store, source, source_schema, table, progress))
+    for report in reports:
+        say(
+            f"Imported {counted(report.added, report.unit)} into "
+            f"{counted(report.changed, 'sessions')}; {report.unchanged:,} already up to date."
+        )
+        for note in [*report.notes(), *report.failed[1:]]:
+            say(one_line(note), err=True)
+    for report in reports:
+        report.raise_if_failed()

@@ -1,1 +1,0 @@
-"""Context blocks, the system prompt that they form, and their tools."""

@@ -1,0 +1,1 @@
+"""Copies, prunes and destroys stored data."""

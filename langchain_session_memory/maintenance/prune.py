@@ -1,0 +1,87 @@
+"""Dropping checkpoints. Messages stay, and so does what the remaining checkpoints need."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from langchain_session_memory.checkpoints.channel_values import blob_of
+from langchain_session_memory.checkpoints.delta import replayed
+from langchain_session_memory.checkpoints.format import Record, packed_write, record_of
+from langchain_session_memory.checkpoints.update import TRIGGERS
+from langchain_session_memory.storage.tables import blobs, checkpoints
+from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.window import EMPTY, Window
+
+Choice = Callable[[list[Link]], list[Link]]
+"""From a namespace's checkpoints, oldest first, to those to drop."""
+
+
+def chosen(tree: Tree, choose: Choice) -> Iterator[tuple[str, dict[str, Link], set[str]]]:
+    """For each namespace with something to drop: its name, all its links, and the ids to drop."""
+    spaces: dict[str, dict[str, Link]] = defaultdict(dict)
+    for link in checkpoints.links(tree.tx, tree.key):
+        spaces[link.ns][link.id] = link
+    for ns, links in spaces.items():
+        if dropped := {link.id for link in choose([k for k in links.values() if not k.pruned])}:
+            yield ns, links, dropped
+
+
+def drop(tree: Tree, choose: Choice, *, roll_back: bool = False) -> int:
+    """Returns how many went. With none left, the head stays unless `roll_back` is set."""
+    count = 0
+    for ns, links, dropped in list(chosen(tree, choose)):
+        count += len(dropped)
+        gone = dropped | {link.id for link in links.values() if link.pruned}
+        needed: set[str] = set()
+        for link in links.values():
+            if link.id not in gone and link.parent in gone:
+                needed |= _replayed_by(tree, link, links)
+        checkpoints.remove(tree.tx, tree.key, ns, list(gone - needed))
+        checkpoints.mark_pruned(tree.tx, tree.key, ns, list(dropped & needed))
+        if not ns and tree.session.checkpoint in dropped:
+            newest = checkpoints.get(tree.tx, tree.key, "", None)
+            tree.session.checkpoint = newest.id if newest else None
+            if newest or roll_back:
+                window = Window(newest.leaf, newest.overlays) if newest else EMPTY.window
+                tree.move_head(window, tree.node(window.leaf).depth)
+    if count:
+        drop_unused_values(tree)
+    return count
+
+
+def _replayed_by(tree: Tree, link: Link, links: dict[str, Link]) -> set[str]:
+    """The ancestors as far back as a channel with no value here has a write or a seed."""
+    row = checkpoints.get(tree.tx, tree.key, link.ns, link.id)
+    assert row is not None
+    fields, _, values = record_of(tree, row)
+    absent = [
+        n for n in fields["channel_versions"] if n not in values and not n.startswith(TRIGGERS)
+    ]
+    ancestors = list(replayed(link, absent, links.get))
+    ids = [ancestor.id for ancestor, _, _ in ancestors]
+    writes = checkpoints.writes_at(tree.tx, tree.key, link.ns, ids, absent)
+    written = {(write.checkpoint, write.channel) for write in writes}
+    while ancestors:
+        oldest, counted, seeded = ancestors[-1]
+        if seeded or any((oldest.id, channel) in written for channel in counted):
+            break
+        ancestors.pop()
+    return set(ids[: len(ancestors)])
+
+
+def records(tree: Tree) -> Iterator[tuple[CheckpointRow, Record]]:
+    """Every checkpoint of the session, pruned or not."""
+    for link in checkpoints.links(tree.tx, tree.key):
+        if row := checkpoints.get(tree.tx, tree.key, link.ns, link.id):
+            yield row, record_of(tree, row)
+
+
+def drop_unused_values(tree: Tree) -> None:
+    tree.bodies.flush()
+    unused: set[str | None] = {*blobs.of_kind(tree.tx, tree.key, blobs.VALUE)}
+    if not unused:
+        return
+    for _, record in records(tree):
+        unused -= {blob_of(v) for v in record.values.values() if not isinstance(v, str)}
+    unused -= {blob_of(packed_write(tree, w)) for w in checkpoints.all_writes(tree.tx, tree.key)}
+    blobs.remove(tree.tx, tree.key, filter(None, unused))

@@ -1,0 +1,65 @@
+"""Retention: dropping old checkpoints, or idle sessions, across the store."""
+
+from collections import defaultdict
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.maintenance import prune
+from langchain_session_memory.maintenance.delete import delete_session
+from langchain_session_memory.search.reindex import Progress
+from langchain_session_memory.storage.sql import to_micros
+from langchain_session_memory.storage.tables import checkpoints, sessions
+from langchain_session_memory.storage.tables.checkpoints import Link
+from langchain_session_memory.store import LockedTree, Store
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.validation import check_count
+
+
+def prune_checkpoints(store: Store, keep: int, dry_run: bool, progress: Progress = iter) -> int:
+    check_count(keep, "keep")
+
+    def work(tree: Tree) -> int:
+        choose = _older_than_newest(tree, keep)
+        if dry_run:
+            return sum(len(dropped) for _, _, dropped in prune.chosen(tree, choose))
+        return prune.drop(tree, choose)
+
+    run = store.read if dry_run else store.write_existing
+    return sum(run(name, work) or 0 for name in progress(store.database.read(sessions.ids)))
+
+
+def _older_than_newest(tree: Tree, keep: int) -> prune.Choice:
+    """The newest root checkpoints stay, with those of the subgraphs that have run since."""
+    spaces: dict[str, list[str]] = defaultdict(list)
+    for link in checkpoints.links(tree.tx, tree.key):
+        if not link.pruned:
+            spaces[link.ns].append(link.id)
+    oldest_kept = min(spaces[""][-keep:], default="")
+
+    def choose(links: list[Link]) -> list[Link]:
+        # A subgraph's namespace has its task's id, unless it keeps state from call to call.
+        finished = links and ":" in links[-1].ns and links[-1].id < oldest_kept
+        return links if finished else links[:-keep]
+
+    return choose
+
+
+def prune_sessions(
+    store: Store, idle_for: timedelta, dry_run: bool, progress: Progress = iter
+) -> list[str]:
+    if not isinstance(idle_for, timedelta) or idle_for < timedelta(0):
+        raise InvalidInputError(f"idle_for must be a timedelta of 0 or more, not {idle_for!r}.")
+    since = max(to_micros(datetime.now(UTC)) - idle_for // timedelta(microseconds=1), 0)
+    idle = store.database.read(partial(sessions.ids, idle_since=since))
+
+    def work(tree: LockedTree) -> bool:
+        if still_idle := tree.session.updated_at < since:
+            delete_session(tree)
+        return still_idle
+
+    if dry_run:
+        return idle
+    deleted = [name for name in progress(idle) if store.write_existing(name, work)]
+    store.database.empty_log()
+    return deleted

@@ -1,0 +1,182 @@
+"""What a run's config says about its session, and where its messages are in the tree."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+
+from langchain_session_memory.checkpoints.save import Address, contents_of
+from langchain_session_memory.checkpoints.update import save_update
+from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.messages import SUMMARY, SummaryMark, mark_of
+from langchain_session_memory.storage.tables import summaries
+from langchain_session_memory.store import Store
+from langchain_session_memory.tree.align import shared_prefix
+from langchain_session_memory.tree.recorder import Mode, Recorder
+from langchain_session_memory.tree.summaries import folded
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.window import Contents, Entry
+from langchain_session_memory.validation import check_id, check_user
+
+_RUNTIME, _CHECKPOINTER = "__pregel_runtime", "__pregel_checkpointer"
+_MANY_UNSAVED = 16
+
+
+def field_of(holder: Any, name: str) -> Any:
+    """A state or a context may be a mapping or an object."""
+    return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+
+
+def user_of(config: RunnableConfig) -> str | None:
+    configurable = config.get("configurable") or {}
+    user = configurable.get("user_id")
+    if user is None:
+        user = field_of(getattr(configurable.get(_RUNTIME), "context", None), "user_id")
+    return None if user is None or user == "" else check_user(str(user))
+
+
+class Tip(NamedTuple):
+    """How far a conversation had got: its newest node, and a message that may have had none."""
+
+    node: int
+    message_id: str | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The messages at hand, with the stored summary applied. Each has the entry at its place."""
+
+    messages: Sequence[BaseMessage]
+    entries: Sequence[Entry]
+    leaf: int
+    summary: tuple[int, SummaryMark] | None
+    """The place and the mark of the summary."""
+    folds: bool
+    """Whether the list changed, and a graph can take the new one as its state."""
+    epoch: int
+    owner: str | None
+
+    @cached_property
+    def ids(self) -> set[str | None]:
+        return {message.id for message in self.messages}
+
+    def count_through(self, tip: Tip) -> int:
+        """How many of the messages were there at the tip."""
+        for index in reversed(range(len(self.entries))):
+            body, seq, _, _ = self.entries[index]
+            if 0 < seq <= tip.node or (tip.message_id and body.id == tip.message_id):
+                return index + 1
+        return 0
+
+
+@dataclass(frozen=True)
+class Run:
+    session_id: str
+    user_id: str | None
+    address: Address = Address("", None)  # noqa: RUF009
+    """The checkpoint that the current step started from. It is often not stored yet."""
+    foreign: bool = False
+    """A graph whose state is kept by another checkpointer, or by none."""
+
+    @classmethod
+    def of(cls, config: RunnableConfig, store: Store) -> "Run":
+        configurable = config.get("configurable") or {}
+        # A chain's chat history knows its session, whatever keys the chain's config uses.
+        history = configurable.get("message_history")
+        names = (
+            getattr(getattr(history, "session", None), "id", None),
+            configurable.get("thread_id"),
+            configurable.get("session_id"),
+        )
+        session_id = next((name for name in names if name is not None), None)
+        if session_id is None:
+            raise InvalidInputError(
+                'The run has no thread_id. Pass config={"configurable": {"thread_id": ...}}, '
+                "or session_id in a chain."
+            )
+        user_id = user_of(config)
+        if user_id is None:
+            user_id = getattr(history, "user_id", None)
+        info = getattr(configurable.get(_RUNTIME), "execution_info", None)
+        # The namespace is the task's. Without its last part it is the graph's.
+        ns = (configurable.get("checkpoint_ns") or "").rpartition("|")[0]
+        saver_store = getattr(configurable.get(_CHECKPOINTER), "store", None)
+        ours = isinstance(saver_store, Store) and saver_store.database.same_as(store.database)
+        address = Address(ns, info.checkpoint_id if info and ours else None)
+        foreign = info is not None and not ours
+        return cls(check_id(session_id, "thread_id"), user_id, address, foreign)
+
+    def read(self, store: Store, messages: Sequence[BaseMessage] | None) -> Reading:
+        """Place the messages in the tree, or with None read the head. Nothing is written."""
+        return store.read(self.session_id, lambda tree: self.locate(tree, messages), self.user_id)
+
+    def locate(self, tree: Tree, messages: Sequence[BaseMessage] | None) -> Reading:
+        contents = tree.head() if messages is None else self._placed(tree, messages)
+        entries = folded(tree, contents)
+        folds = entries is not contents.entries
+        if messages is None or folds:
+            given = dict(zip(map(id, contents.entries), messages or (), strict=False))
+            # An erased summary brings its range back. Put into state, that would be new messages.
+            restored = [entry for entry in entries if entry.seq and id(entry) not in given]
+            folds = folds and {e.seq for e in restored} <= {e.seq for e in contents.entries}
+            entries = [entry for entry in entries if entry.body.is_message or id(entry) in given]
+            messages = [given.get(id(entry)) or entry.body.message() for entry in entries]
+        session = tree.session
+        summary = _summary_among(tree, entries)
+        owner = self.user_id or session.user_id
+        return Reading(messages, entries, contents.leaf.seq, summary, folds, session.epoch, owner)
+
+    def record(self, store: Store, messages: Sequence[BaseMessage]) -> None:
+        """Give every message at hand a node.
+
+        Our checkpointer or chat history will adopt the nodes. With neither, the head moves now.
+        """
+
+        def work(tree: Tree) -> None:
+            if self.address.ns or not self.foreign:
+                Recorder(tree, Mode.HIDDEN).record(self._base(tree), messages)
+                return
+            contents = Recorder(tree).record(tree.head(), messages)
+            if contents.window != tree.head_window:
+                save_update(tree, store.messages_key, contents, keep_tasks=False)
+
+        store.write(self.session_id, work, self.user_id)
+
+    def _placed(self, tree: Tree, messages: Sequence[BaseMessage]) -> Contents:
+        """Under another checkpointer most messages have no node, and encoding them is slow."""
+        base = self._base(tree)
+        if not self.foreign:
+            return Recorder(tree, Mode.DRY).record(base, messages)
+        name = repr((self.session_id, self.address.ns, tree.session.last_node, base.window))
+        last = tree.cached(name)
+        known = len(last.entries)
+        if known and shared_prefix(last, messages) == known:
+            # The list has left the tree, so what follows has no node either.
+            new = (Entry(tree.bodies.encode(message)) for message in messages[known:])
+            contents = last._replace(entries=[*last.entries, *new], chunks=last.chunks.copy())
+        else:
+            contents = Recorder(tree, Mode.DRY).record(base, messages)
+        latest = contents.entries[-_MANY_UNSAVED:]
+        if len(latest) == _MANY_UNSAVED and not any(entry.seq for entry in latest):
+            tree.remember(name, contents)
+        return contents
+
+    def _base(self, tree: Tree) -> Contents:
+        stored = contents_of(tree, self.address) if self.address.id else None
+        if stored and stored.entries:
+            return stored
+        near = tree.cached(self.address.ns)
+        return near if self.address.ns and near.entries else tree.head()
+
+
+def _summary_among(tree: Tree, entries: Sequence[Entry]) -> tuple[int, SummaryMark] | None:
+    for index in reversed(range(len(entries))):
+        body = entries[index][0]
+        if body.role == SUMMARY and (mark := mark_of(body.value)):
+            rows = summaries.ending_between(tree.tx, tree.key, mark.last, mark.last)
+            if any(row.body == body.digest for row in rows):
+                return index, mark
+    return None

@@ -1,0 +1,93 @@
+"""Searching the messages of one session or of many."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from langchain_core.messages import BaseMessage, ToolMessage
+
+from langchain_session_memory.messages import ERASED, calls_of, content_text
+from langchain_session_memory.search.query import Query
+from langchain_session_memory.search.ranking import Ranked
+from langchain_session_memory.storage.tables import nodes
+from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.tree import Path, Tree
+
+RECALL_TOOLS = ("search_history", "read_message")
+"""Their calls and results only repeat other messages, so they are not indexed."""
+_PHRASE_CHECKS = 200
+
+
+@dataclass(frozen=True)
+class Hit:
+    """A message that a search found."""
+
+    session_id: str
+    node_id: str
+    message: BaseMessage
+    snippet: str
+    score: float
+    """Higher is better. Comparable only within one search."""
+    on_branch: bool
+    """Whether the message is on its session's current branch."""
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        for inner in value:
+            yield from _strings(inner)
+    elif value is not None:
+        yield str(value)
+
+
+def searchable_text(body: Body) -> str:
+    message = body.value if isinstance(body.value, BaseMessage) else body.message()
+    parts = [content_text(message.content)]
+    if parts == [ERASED]:
+        return ""
+    if isinstance(message, ToolMessage) and message.name:
+        parts = [] if message.name in RECALL_TOOLS else [f"{message.name}:", *parts]
+    for call in calls_of(message):
+        if call.get("name") not in RECALL_TOOLS:
+            parts += _strings([call.get("name"), call.get("args")])
+    return " ".join(filter(None, parts))
+
+
+def hits(
+    query: Query,
+    ranked: list[Ranked],
+    tree_of: Callable[[int], Tree | None],
+    limit: int,
+    *,
+    current_only: bool,
+) -> list[Hit]:
+    branches: dict[int, tuple[Tree, Path] | None] = {}
+
+    def placed() -> Iterator[tuple[Ranked, Tree, bool]]:
+        for place in ranked:
+            if place.shelf not in branches:
+                tree = tree_of(place.shelf)
+                branches[place.shelf] = (tree, tree.path(tree.session.leaf)) if tree else None
+            if branch := branches[place.shelf]:
+                on_branch = branch[1].holds(place.item)
+                if on_branch or not current_only:
+                    yield place, branch[0], on_branch
+
+    # The index has no stop words, so it takes the text to tell an exact phrase from a near one.
+    chosen = list(islice(placed(), max(limit, _PHRASE_CHECKS) if query.phrases else limit))
+    bodies = {}
+    for tree in {tree for _, tree, _ in chosen}:
+        rows = nodes.get(tree.tx, tree.key, (p.item for p, other, _ in chosen if other is tree))
+        bodies.update({(tree.key, row.seq): body for row, body in tree.with_bodies(rows)})
+    found = []
+    for (score, shelf, seq), tree, on_branch in chosen:
+        if body := bodies.get((shelf, seq)):
+            text = searchable_text(body)
+            score += ranked[0].score * query.exact_matches(text)
+            hit = Hit(tree.session.id, tree.node_id(seq), body.message(), text, score, on_branch)
+            found.append(hit)
+    found.sort(key=lambda hit: -hit.score)
+    return [replace(hit, snippet=query.snippet(hit.snippet)) for hit in found[:limit]]

@@ -1,0 +1,1 @@
+"""Holds one module of SQL for each group of tables."""

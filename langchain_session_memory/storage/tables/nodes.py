@@ -1,0 +1,119 @@
+"""SQL for the nodes of the tree and their revisions."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Integer, bindparam, cast, select, update
+
+from langchain_session_memory.storage.schema import nodes, revisions
+from langchain_session_memory.storage.sql import each, insert_new, matching
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.validation import storable
+
+
+class NodeRow(NamedTuple):
+    seq: int
+    parent: int
+    run: int
+    """The first node of the run that this one is in. In a run, each node's parent is seq - 1."""
+    depth: int
+    body: str
+    latest: str
+    message_id: str | None
+    hidden: bool
+    """Not part of the conversation: so far only a subgraph or a summariser has seen it."""
+    created_at: int
+
+    def child(self, seq: int, body: str, message_id: str | None, created_at: int) -> "NodeRow":
+        run = self.run if 0 < self.seq == seq - 1 else seq
+        name = message_id and storable(message_id)
+        return NodeRow(seq, self.seq, run, self.depth + 1, body, body, name, False, created_at)
+
+
+class RevisionRow(NamedTuple):
+    seq: int
+    number: int
+    body: str
+
+
+ROOT = NodeRow(0, 0, 0, 0, "", "", None, False, 0)
+"""The parent of a session's first messages. It has no row."""
+
+_all = select(*nodes.c[NodeRow._fields]).where(*matching(nodes, "session"))
+_INSERT = insert_new(nodes)
+_GET = each(_all, nodes.c.seq, "seqs")
+_BETWEEN = _all.where(nodes.c.seq.between(bindparam("low"), bindparam("high"))).order_by("seq")
+# These ask only for what their index holds, or SQLite would rather read the whole session.
+_seqs = select(nodes.c.seq).where(*matching(nodes, "session"))
+_BY_MESSAGE = each(_seqs, nodes.c.message_id, "ids")
+_BRANCHES = _seqs.where(*matching(nodes, "parent"), nodes.c.run == nodes.c.seq)
+_UPDATE = (
+    update(nodes)
+    .where(nodes.c.session == bindparam("of"), nodes.c.seq == bindparam("at"))
+    .values({name: bindparam(name) for name in ("latest", "message_id", "hidden")})
+)
+_ADD_REVISION = insert_new(revisions)
+_REVISIONS = each(
+    select(*revisions.c[RevisionRow._fields]).where(*matching(revisions, "session")),
+    revisions.c.seq,
+    "seqs",
+)
+
+
+def _field(name: str, seq: ColumnElement[int]) -> ColumnElement[int]:
+    # As a subquery and not a join, so that no planner can turn the lookup into a scan.
+    node = nodes.alias()
+    query = select(node.c[name]).where(node.c.session == bindparam("session"), node.c.seq == seq)
+    return query.correlate_except(node).scalar_subquery()
+
+
+_ends = select(cast(bindparam("leaf"), Integer).label("seq")).cte("ends", recursive=True)
+_ends = _ends.union_all(
+    select(_field("parent", _field("run", _ends.c.seq))).where(_ends.c.seq >= bindparam("floor"))
+)
+_RUNS = select(_field("run", _ends.c.seq), _ends.c.seq).where(_ends.c.seq >= bindparam("floor"))
+
+
+def add(tx: Transaction, session: int, rows: Iterable[NodeRow]) -> None:
+    tx.run_many(_INSERT, ({"session": session, **row._asdict()} for row in rows))
+
+
+def save(tx: Transaction, session: int, rows: Iterable[NodeRow]) -> None:
+    """Write what can change: the latest revision, and whether the node is hidden."""
+    tx.run_many(_UPDATE, ({"of": session, "at": row.seq, **row._asdict()} for row in rows))
+
+
+def get(tx: Transaction, session: int, seqs: Iterable[int]) -> list[NodeRow]:
+    wanted = list(seqs)
+    return [NodeRow(*row) for row in tx.rows(_GET, session=session, seqs=wanted)] if wanted else []
+
+
+def between(tx: Transaction, session: int, low: int, high: int) -> list[NodeRow]:
+    return [NodeRow(*row) for row in tx.rows(_BETWEEN, session=session, low=low, high=high)]
+
+
+def by_message_id(tx: Transaction, session: int, ids: Iterable[str]) -> list[NodeRow]:
+    """Oldest first. Hidden nodes are left out."""
+    rows = get(tx, session, tx.column(_BY_MESSAGE, session=session, ids=list(ids)))
+    return sorted(row for row in rows if not row.hidden)
+
+
+def children(tx: Transaction, session: int, parent: int) -> list[NodeRow]:
+    seqs = {parent + 1, *tx.column(_BRANCHES, session=session, parent=parent)}
+    return sorted(row for row in get(tx, session, seqs) if row.parent == parent)
+
+
+def runs(tx: Transaction, session: int, leaf: int, floor: int) -> list[tuple[int, int]]:
+    """The path to `leaf` as ascending (first, last) runs, from node `floor` on at least."""
+    rows = tx.rows(_RUNS, session=session, leaf=leaf, floor=floor)
+    return sorted((first, last) for first, last in rows if first)
+
+
+def add_revisions(tx: Transaction, session: int, rows: Iterable[RevisionRow]) -> None:
+    tx.run_many(_ADD_REVISION, ({"session": session, **row._asdict()} for row in rows))
+
+
+def revisions_of(tx: Transaction, session: int, seqs: Iterable[int]) -> list[RevisionRow]:
+    wanted = list(seqs)
+    rows = tx.rows(_REVISIONS, session=session, seqs=wanted) if wanted else []
+    return sorted(RevisionRow(*row) for row in rows)

@@ -1,0 +1,116 @@
+"""The way in to a session's tree: a transaction, its lock, and the upkeep that follows a write."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from langchain_session_memory.index.backends import MESSAGES
+from langchain_session_memory.index.indexer import Indexer, write_with_index
+from langchain_session_memory.messages import ERASED, content_text
+from langchain_session_memory.search.hits import searchable_text
+from langchain_session_memory.storage.codec import Codec
+from langchain_session_memory.storage.database import Database
+from langchain_session_memory.storage.tables import sessions
+from langchain_session_memory.storage.tables.sessions import SessionRow
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.tree.cache import Cache
+from langchain_session_memory.tree.tree import Caches, Tree
+
+T = TypeVar("T")
+
+_TITLE_CHARS = 80
+
+
+class LockedTree(Tree):
+    """A tree whose session is locked for writing."""
+
+    def __init__(self, tx: Transaction, row: SessionRow, store: "Store", indexer: Indexer) -> None:
+        super().__init__(tx, row, store.codec, store.caches)
+        self.indexer = indexer
+        self._before = dict(vars(row))
+
+    def finish(self) -> None:
+        """Write all that is still pending."""
+        self.bodies.flush()
+        if self.spoken:
+            self._note_spoken()
+        if vars(self.session) != self._before:
+            sessions.save(self.tx, self.session, self._before)
+            self._before = dict(vars(self.session))
+
+    def _note_spoken(self) -> None:
+        spoken, self.spoken = self.spoken, []
+        for seq, body in spoken:
+            if body.role == "human" and (not self.session.title or seq == self.session.title_node):
+                text = content_text(body.message().content).lstrip()[: 4 * _TITLE_CHARS]
+                if text and text != ERASED:
+                    title = " ".join(text.split())[:_TITLE_CHARS]
+                    self.session.title, self.session.title_node = self.codec.dump(title), seq
+        texts = ((seq, searchable_text(body)) for seq, body in spoken)
+        if not self.indexer.put(self.tx, MESSAGES, self.key, texts):
+            self.session.unindexed = True
+
+
+class Store:
+    def __init__(
+        self,
+        database: Database,
+        serde: SerializerProtocol,
+        *,
+        messages_key: str,
+        max_message_bytes: int,
+        cache_bytes: int,
+    ) -> None:
+        self.database = database
+        self.codec = Codec(serde, max_message_bytes)
+        self.messages_key = messages_key
+        recent = cache_bytes // 16
+        self.caches = Caches(windows=Cache(cache_bytes - recent), recent=Cache(recent))
+
+    def tree(self, tx: Transaction, row: SessionRow) -> Tree:
+        return Tree(tx, row, self.codec, self.caches)
+
+    def read(self, session_id: str, work: Callable[[Tree], T], user_id: str | None = None) -> T:
+        """A session that is not stored reads as an empty one, with the key 0."""
+
+        def run(tx: Transaction) -> T:
+            row = sessions.find(tx, session_id) or SessionRow(0, session_id)
+            row.admit(user_id)
+            return work(self.tree(tx, row))
+
+        return self.database.read(run)
+
+    def write(
+        self, session_id: str, work: Callable[[LockedTree], T], user_id: str | None = None
+    ) -> T:
+        """Creates the session if need be. `user_id` must be its owner, or becomes its first."""
+
+        def run(tx: Transaction, indexer: Indexer) -> T:
+            tree = LockedTree(tx, sessions.lock_or_create(tx, session_id), self, indexer)
+            tree.session.admit(user_id)
+            tree.session.user_id = tree.session.user_id or user_id
+            result = work(tree)
+            tree.finish()
+            return result
+
+        return self.transaction(session_id, run)
+
+    def write_existing(
+        self, session_id: str, work: Callable[[LockedTree], T], user_id: str | None = None
+    ) -> T | None:
+        """Does nothing if the session is not stored, and never gives it an owner."""
+
+        def run(tx: Transaction, indexer: Indexer) -> T | None:
+            if (row := sessions.find(tx, session_id, lock=True)) is None:
+                return None
+            row.admit(user_id)
+            tree = LockedTree(tx, row, self, indexer)
+            result = work(tree)
+            tree.finish()
+            return result
+
+        return self.transaction(session_id, run)
+
+    def transaction(self, line: str | None, work: Callable[[Transaction, Indexer], T]) -> T:
+        return write_with_index(self.database, line, work, enabled=not self.codec.opaque)

@@ -1,0 +1,1 @@
+"""Defines the tools that a model calls."""

@@ -1,0 +1,131 @@
+"""What all our tools share: how one is made, and how it finds its session."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from langchain.tools import ToolRuntime
+from langchain_core.messages import BaseMessage, convert_to_messages
+from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.tools import BaseTool, StructuredTool, ToolException
+from pydantic import create_model
+
+from langchain_session_memory.concurrency import in_worker
+from langchain_session_memory.errors import (
+    InvalidInputError,
+    NotFoundError,
+    ProviderError,
+    RefusedError,
+    SearchUnavailableError,
+)
+from langchain_session_memory.run import Run, field_of
+from langchain_session_memory.store import Store
+
+logger = logging.getLogger(__name__)
+
+_READ, _CHECKPOINTER, _DURABILITY = "__pregel_read", "__pregel_checkpointer", "__pregel_durability"
+
+
+class Call(NamedTuple):
+    run: Run
+    id: str | None
+    messages: list[BaseMessage] | None = None
+    """The graph's messages. None outside a graph."""
+    saved_elsewhere: bool = False
+    """Whether a checkpointer other than ours keeps them."""
+    root_checkpoint: str | None = None
+    """In a subgraph, the root's checkpoint, if our checkpointer has it or is about to."""
+
+
+class _Tool(StructuredTool):
+    def _parse_input(self, tool_input: str | dict[str, Any], tool_call_id: str | None) -> Any:
+        fields = self.get_input_schema().model_fields  # type: ignore[union-attr]
+        given = {next(iter(fields)): tool_input} if isinstance(tool_input, str) else tool_input
+        # Many models fill in every argument, with null or "" for those that they do not mean.
+        unset = [n for n, f in fields.items() if not f.is_required() and given.get(n) in (None, "")]
+        parsed: Any = super()._parse_input({n: given[n] for n in given if n not in unset}, None)
+        # LangChain's own way to inject the id would refuse a call that has none.
+        return {**parsed, "call_id": tool_call_id}
+
+
+def messages_in(state: Any, messages_key: str) -> list[BaseMessage] | None:
+    items = state if isinstance(state, list | tuple) else field_of(state, messages_key)
+    if items is None:
+        return None
+    return convert_to_messages(items if isinstance(items, list | tuple) else [items])
+
+
+def make_tool(
+    handler: Callable[..., str],
+    description: str,
+    fields: dict[str, Any],
+    store: Store,
+    bound: Run | None,
+) -> StructuredTool:
+    """`handler` takes a `Call` and the fields. With `bound`, the run's config is not needed."""
+
+    # LangChain injects `runtime` only under exactly this annotation.
+    def run(config: RunnableConfig, runtime: ToolRuntime[Any, Any] = None, **given: Any) -> str:  # type: ignore[assignment]
+        call = _call(store, bound, ensure_config(config), runtime, given.pop("call_id", None))
+        try:
+            return handler(call, **given)
+        except (RefusedError, NotFoundError) as error:
+            raise ToolException(str(error)) from error
+        except (ProviderError, SearchUnavailableError) as error:
+            logger.warning("%s failed: %s", handler.__name__, error)
+            raise ToolException(str(error)) from error
+
+    @functools.wraps(run)
+    async def arun(*args: Any, **kwargs: Any) -> str:
+        return await in_worker(lambda: run(*args, **kwargs))
+
+    return _Tool(
+        name=handler.__name__,
+        description=description,
+        args_schema=create_model(handler.__name__, **fields),
+        func=run,
+        coroutine=arun,
+        handle_tool_error=True,
+        handle_validation_error=_explained,
+    )
+
+
+def _call(
+    store: Store, bound: Run | None, config: RunnableConfig, runtime: Any, call_id: str | None
+) -> Call:
+    configurable, key = config["configurable"], store.messages_key
+    session_id = configurable.get("thread_id", configurable.get("session_id"))
+    if bound and str(session_id) != bound.session_id:
+        return Call(bound, call_id)
+    run = Run.of(config, store)
+    if bound and run.user_id is None:
+        run = replace(run, user_id=bound.user_id)
+    messages = messages_in(getattr(runtime, "state", None), key)
+    if messages is None:
+        # A node that invokes a tool itself, without a ToolNode, hands it no state.
+        with suppress(KeyError):
+            messages = messages_in(configurable[_READ]([key]), key)
+    saving = run.address.ns and not run.foreign and configurable.get(_DURABILITY) != "exit"
+    root = (configurable.get("checkpoint_map") or {}).get("") if saving else None
+    return Call(run, call_id, messages, run.foreign and bool(configurable.get(_CHECKPOINTER)), root)
+
+
+def _explained(error: Any) -> str:
+    problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+    return f"Nothing was done. Correct the arguments and call again. {'; '.join(problems)}."
+
+
+def is_ours(tool: object) -> bool:
+    return isinstance(tool, _Tool)
+
+
+def refuse_clashes(tools: Iterable[object], ours: Iterable[BaseTool]) -> None:
+    theirs = (field_of(tool, "function") or tool for tool in tools if not is_ours(tool))
+    taken = {field_of(tool, "name") for tool in theirs}
+    if clashes := [tool.name for tool in ours if tool.name in taken]:
+        raise InvalidInputError(
+            f"The tool {clashes[0]!r} has the name of one of the memory's tools. Rename it."
+        )

@@ -1,0 +1,143 @@
+"""The tools through which a model writes, searches, loads and unloads blocks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+from langchain_core.messages import BaseMessage
+from langchain_core.tools import StructuredTool
+from pydantic import Field, WithJsonSchema
+
+from langchain_session_memory.blocks.block import Can
+from langchain_session_memory.blocks.branch import branch_of
+from langchain_session_memory.blocks.catalog import Catalog
+from langchain_session_memory.blocks.changes import Action, Change
+from langchain_session_memory.blocks.entries import StoredEntries
+from langchain_session_memory.blocks.external import External
+from langchain_session_memory.blocks.sources import StoredText
+from langchain_session_memory.errors import RefusedError
+from langchain_session_memory.messages import id_of
+from langchain_session_memory.run import Run
+from langchain_session_memory.storage.codec import digest_of
+from langchain_session_memory.tools.base import Call, make_tool
+from langchain_session_memory.view.skills import loads
+from langchain_session_memory.view.tool_pairs import pair_up
+
+_SET = """\
+Save to a context block, to keep something beyond this conversation's window. The system prompt is \
+a snapshot: a write is saved at once, but may not show there until later."""
+_SEARCH = "Search the entries of a context block. Use plain words."
+_LOAD = """\
+Load a skill listed in the system prompt. Its text stays in the conversation until you unload it. \
+A file that a skill mentions loads as 'skill/relative/path'."""
+_UNLOAD = "Unload a skill that you no longer need, to free its space. It can be loaded again."
+
+
+def _text(description: str, default: Any = ...) -> tuple[Any, Any]:
+    return (str if default is ... else str | None, Field(default, description=description))
+
+
+def _author(
+    messages: Sequence[BaseMessage], call_id: str | None, block: str, content: str
+) -> str | None:
+    """The id of the message that waits for this write. Plain arguments come with no call id."""
+    for call, asked, answered in reversed(pair_up(messages)):
+        args = call["args"] if isinstance(call["args"], dict) else {}
+        same = (args.get("block"), args.get("content")) == (block, content)
+        if answered is None and (call.get("id") == call_id if call_id else same):
+            return id_of(messages[asked])
+    return None
+
+
+class BlockTools:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def build(self, cans: Mapping[str, Can], bound: Run | None) -> list[StructuredTool]:
+        """The tools that blocks with these abilities need."""
+        how = "replace the text, append a line to it, or edit it by putting content in place of old"
+        writing = {
+            "content": _text("The text to write."),
+            "action": (Action, Field("replace", description=f"Whether to {how}.")),
+            "old": _text("For edit: the exact text to replace. It must occur once.", None),
+            "key": _text("The entry's name. Only for blocks of entries.", None),
+            "description": _text("For a skill: one line on when to load it.", None),
+        }
+        key = {"key": _text("The skill's key.")}
+        plans: list[tuple[Callable[..., str], str, Can, dict[str, Any]]] = [
+            (self.set_context, _SET, Can.WRITE, writing),
+            (self.search_context, _SEARCH, Can.SEARCH, {"query": _text("What to look for.")}),
+            (self.load_context, _LOAD, Can.LOAD, key),
+            (self.unload_context, _UNLOAD, Can.LOAD, key),
+        ]
+        tools = []
+        for handler, purpose, needs, fields in plans:
+            if labels := [label for label, can in cans.items() if needs in can]:
+                lines = (self._line(label, needs, cans[label]) for label in labels)
+                # A Literal of one label would become `const`, which not every provider accepts.
+                choice = Annotated[str, WithJsonSchema({"type": "string", "enum": labels})]
+                block = (choice, Field(description="The block's label."))
+                description = "\n".join([purpose, "Blocks:", *lines])
+                schema = {"block": block, **fields}
+                tools.append(make_tool(handler, description, schema, self._catalog.store, bound))
+        return tools
+
+    def set_context(self, call: Call, block: str, content: str, **options: Any) -> str:
+        catalog, change = self._catalog, Change(content, **options)
+        source = catalog.open(block, *catalog.at_head(call.run))
+        run = source.run
+        if message_id := _author(self._messages(call), call.id, block, content):
+            # Transcripts repeat tool-call ids, now and then even within one message. A copy of a
+            # session may resume the same call.
+            own = source.name.scope == "session"
+            name = repr((own or run.session_id, message_id, call.id, content, options))
+            change = replace(change, message_id=message_id, call=digest_of(name.encode()))
+        if isinstance(source, StoredText) and source.name.scope == "session":
+            if call.messages and call.saved_elsewhere and not run.address.ns:
+                run.record(catalog.store, call.messages)  # Or there would be no branch to follow.
+            source.branch = branch_of(catalog.store, call)
+        return catalog.write(source, change)
+
+    def search_context(self, call: Call, block: str, query: str) -> str:
+        found = self._keyed(call, block, Can.SEARCH).search(query)
+        return found or f"No results in {block!r}. Try other words."
+
+    def load_context(self, call: Call, block: str, key: str) -> str:
+        source = self._keyed(call, block, Can.LOAD)
+        text = source.load(key)
+        if text is None:
+            raise RefusedError(f"{key!r} was not found in {block!r}. It has:\n{source.get()}")
+        return text or f"{key!r} is empty."
+
+    def unload_context(self, call: Call, block: str, key: str) -> str:
+        messages = call.run.read(self._catalog.store, call.messages).messages
+        loaded = {
+            load.key
+            for load in loads(messages, pair_up(messages))
+            if load.block == block and load.unloaded is None
+        }
+        if key not in loaded:
+            raise RefusedError(f"{key!r} is not loaded. Loaded from {block!r}: {sorted(loaded)}.")
+        return f"Unloaded {key!r}."
+
+    def _messages(self, call: Call) -> Sequence[BaseMessage]:
+        if call.messages is None and call.id:
+            return call.run.read(self._catalog.store, None).messages
+        return call.messages or []
+
+    def _keyed(self, call: Call, label: str, needs: Can) -> StoredEntries | External:
+        source = self._catalog.open(label, *self._catalog.at_head(call.run))
+        if needs not in source.can or not isinstance(source, StoredEntries | External):
+            raise RefusedError(
+                f"Block {label!r} does not take this tool. See its tag in the prompt."
+            )
+        return source
+
+    def _line(self, label: str, needs: Can, can: Can) -> str:
+        block, notes = self._catalog.blocks[label], []
+        if needs is Can.WRITE and can != ~Can.READ:
+            notes.append("entries, each under a key" if can.is_keyed else "one text")
+        if needs is Can.WRITE and block.max_tokens:
+            notes.append(f"at most {block.max_tokens} tokens")
+        line = f"- {label} ({', '.join(notes)})" if notes else f"- {label}"
+        return f"{line}: {' '.join(block.description.split())}" if block.description else line

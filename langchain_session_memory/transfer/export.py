@@ -1,0 +1,100 @@
+"""Sessions and blocks as JSON Lines."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from langchain_session_memory.blocks.revisions import RevisionData
+from langchain_session_memory.inspection.outline import conversation
+from langchain_session_memory.search.entries import entry_content
+from langchain_session_memory.session.results import info_of
+from langchain_session_memory.storage.codec import Codec
+from langchain_session_memory.storage.inventory import snapshot
+from langchain_session_memory.storage.sql import to_datetime
+from langchain_session_memory.storage.tables import blocks, sessions
+from langchain_session_memory.storage.tables.blocks import BlockRow
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.store import Store
+from langchain_session_memory.transfer import export_format
+from langchain_session_memory.transfer.export_format import Line, Message
+from langchain_session_memory.tree.tree import Tree
+
+
+def export_sessions(store: Store, session_ids: Iterable[str]) -> Iterator[str]:
+    """One session is held in memory at a time."""
+
+    def work(session_id: str, tx: Transaction) -> list[str]:
+        row = sessions.find(tx, session_id)
+        return list(map(_text, _session(store.tree(tx, row)))) if row else []
+
+    for session_id in session_ids:
+        yield from snapshot(store.database, partial(work, session_id))
+
+
+def export_shared_blocks(store: Store, user_id: str | None) -> Iterator[str]:
+    """One user's blocks, or with None every user's and the global ones."""
+    for row in store.database.read(blocks.every):
+        if (row.scope, row.owner) == ("user", user_id) or (not user_id and row.scope != "session"):
+            yield _text(snapshot(store.database, partial(_block, codec=store.codec, row=row)))
+
+
+def _text(line: Line) -> str:
+    return export_format.dumps(line.model_dump()) + "\n"
+
+
+def _session(tree: Tree) -> Iterator[Line]:
+    session, info = tree.session, info_of(tree.codec, tree.session)
+    yield export_format.SessionLine(
+        id=info.id,
+        user_id=info.user_id,
+        title=info.title,
+        title_node=session.title_node,
+        last_node=session.last_node,
+        created_at=info.created_at,
+        updated_at=info.updated_at,
+    )
+    rows, summaries = conversation(tree)
+    for row, body in tree.with_bodies(rows):
+        time, message = to_datetime(row.created_at), Message.of(body.message())
+        yield export_format.MessageLine(
+            node=row.seq, parent=row.parent, created_at=time, message=message
+        )
+    for summary in summaries:
+        yield export_format.SummaryLine(
+            first=summary.first,
+            last=summary.last,
+            created_at=to_datetime(summary.created_at),
+            message=Message.of(tree.bodies.load([summary.body])[summary.body].message()),
+        )
+    for block in blocks.owned_by(tree.tx, "session", session.id):
+        yield _block(tree.tx, tree.codec, block)
+    window = None
+    if session.overlays:
+        shown = (entry for entry in tree.head().entries if entry.body.is_message)
+        window = [e.seq or Message.of(e.body.message()) for e in shown]
+    yield export_format.HeadLine(node=session.leaf, window=window)
+
+
+def _block(tx: Transaction, codec: Codec, row: BlockRow) -> export_format.BlockLine:
+    where = f"block {row.label!r}"
+    revisions = [
+        export_format.Revision(
+            **RevisionData(*codec.load(revision.data, where))._asdict(),
+            call=revision.call,
+            message_id=revision.message_id,
+            anchor=revision.anchor,
+            created_at=to_datetime(revision.created_at),
+        )
+        for revision in blocks.revisions(tx, row.key)
+    ]
+    entries = [
+        export_format.Entry(
+            key=entry.key,
+            description=codec.load(entry.description, where),
+            content=entry_content(codec, entry),
+        )
+        for entry in blocks.all_entries(tx, row.key)
+    ]
+    name = {"scope": row.scope, "owner": row.owner, "label": row.label}
+    return export_format.BlockLine.model_validate(
+        {**name, "revisions": revisions[::-1], "entries": entries}
+    )

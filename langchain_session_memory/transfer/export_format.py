@@ -1,0 +1,135 @@
+"""The lines of an export. docs/cli.md describes them."""
+
+import base64
+import json
+import re
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
+
+from langchain_core.messages import BaseMessage, messages_from_dict
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, TypeAdapter
+
+from langchain_session_memory.blocks.changes import Action
+from langchain_session_memory.validation import check_id, check_text
+
+# An export may come from anywhere, so only LangGraph's list of safe classes is ever built from it.
+_serde = JsonPlusSerializer(allowed_msgpack_modules=None)
+_TYPES = ("human", "ai", "tool", "system")
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+Name = Annotated[str, AfterValidator(lambda value: check_id(value, "name"))]
+Text = Annotated[str, AfterValidator(lambda value: check_text(value, "text"))]
+Number = Annotated[int, Field(ge=0, lt=2**31 - 1)]
+Node = Annotated[Number, Field(ge=1)]
+"""A node's number in its session. Summaries and block revisions refer to nodes by it."""
+
+
+def dumps(value: Any) -> str:
+    """JSON on one line, with nothing that a terminal obeys or that UTF-8 cannot hold."""
+
+    def plain(other: object) -> str:
+        return other.isoformat() if isinstance(other, datetime) else str(other)
+
+    text = json.dumps(value, ensure_ascii=False, skipkeys=True, default=plain)
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def _stock_type(message: BaseMessage) -> str:
+    """A subclass may have a type of its own, which nothing could read."""
+    stock = next(c for c in type(message).__mro__ if c.__module__.startswith("langchain_core."))
+    default = getattr(stock, "model_fields", {})["type"].default
+    return default if isinstance(default, str) else message.type
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Message(_Record):
+    type: str
+    data: dict[str, Any]
+    exact: str | None = None
+    """The serialized message, where JSON would change it: bytes or dates in an artifact."""
+
+    @classmethod
+    def of(cls, message: BaseMessage) -> Self:
+        fields = message.model_dump() | {"type": (kind := _stock_type(message))}
+        line = cls(type=kind, data=json.loads(dumps(fields)))
+        if kind not in _TYPES or line.read() != message:
+            line.exact = base64.b64encode(_serde.dumps_typed(message)[1]).decode()
+        return line
+
+    def read(self) -> BaseMessage:
+        exact = self.exact and _serde.loads_typed(("msgpack", base64.b64decode(self.exact)))
+        if isinstance(exact, BaseMessage):
+            return exact
+        return messages_from_dict([{"type": self.type, "data": self.data}])[0]
+
+
+class SessionLine(_Record):
+    type: Literal["session"] = "session"
+    format: Literal[1] = 1
+    id: Name
+    user_id: Name | None
+    title: str | None
+    title_node: Number
+    last_node: Number
+    created_at: AwareDatetime
+    updated_at: AwareDatetime
+
+
+class MessageLine(_Record):
+    type: Literal["message"] = "message"
+    node: Node
+    parent: Number
+    created_at: AwareDatetime
+    message: Message
+
+
+class SummaryLine(_Record):
+    type: Literal["summary"] = "summary"
+    first: Node
+    last: Node
+    created_at: AwareDatetime
+    message: Message
+
+
+class Revision(_Record):
+    text: str
+    action: Action
+    key: str | None
+    session_id: str
+    replay: Annotated[list[str | None], Field(min_length=2, max_length=2)] | None
+    call: Text
+    message_id: Text | None
+    anchor: Number | None
+    created_at: AwareDatetime
+
+
+class Entry(_Record):
+    key: Text
+    description: str | None
+    content: str
+
+
+class BlockLine(_Record):
+    type: Literal["block"] = "block"
+    scope: Literal["session", "user", "global"]
+    owner: Text
+    label: Name
+    revisions: list[Revision]
+    entries: list[Entry]
+
+
+class HeadLine(_Record):
+    """Ends a session, so that a file that was cut short is noticed."""
+
+    type: Literal["head"] = "head"
+    node: Number
+    window: list[Node | Message] | None
+    """What the head shows, where that is not the whole path."""
+
+
+Line = SessionLine | MessageLine | SummaryLine | BlockLine | HeadLine
+LINE: TypeAdapter[Line] = TypeAdapter(Annotated[Line, Field(discriminator="type")])

@@ -1,0 +1,113 @@
+"""Storing what an export holds. Nodes keep their numbers, which summaries and blocks refer to."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from langchain_core.messages import BaseMessage
+
+from langchain_session_memory.blocks.revisions import RevisionData
+from langchain_session_memory.checkpoints.update import save_update
+from langchain_session_memory.index.indexer import Indexer
+from langchain_session_memory.search.reindex import index_block
+from langchain_session_memory.storage.codec import Codec
+from langchain_session_memory.storage.sql import to_micros
+from langchain_session_memory.storage.tables import blocks, nodes, sessions, summaries
+from langchain_session_memory.storage.tables.blocks import BlockName, BlockRevisionRow, EntryRow
+from langchain_session_memory.storage.tables.nodes import ROOT
+from langchain_session_memory.storage.tables.summaries import SummaryRow
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.store import LockedTree, Store
+from langchain_session_memory.transfer.export_format import BlockLine
+from langchain_session_memory.transfer.export_reader import Exported
+from langchain_session_memory.transfer.report import DivergedError, Report
+from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.tree import pages
+from langchain_session_memory.tree.window import Contents, Entry
+
+
+def restore(store: Store, items: Iterable[Exported | BlockLine]) -> Report:
+    """A session or a block that already exists is left as it is."""
+    report = Report("messages")
+    for item in items:
+        if isinstance(item, BlockLine):
+            store.transaction(None, partial(_block, codec=store.codec, line=item))
+        else:
+            name, work = item.session.id, partial(_session, store=store, item=item)
+            report.attempt(name, partial(store.transaction, name, work))
+    return report
+
+
+def _session(tx: Transaction, indexer: Indexer, store: Store, item: Exported) -> int | None:
+    line = item.session
+    if (session := sessions.create(tx, line.id)) is None:
+        session = sessions.lock_or_create(tx, line.id)
+        is_same = session.created_at == to_micros(line.created_at)
+        if not is_same or session.last_node < line.last_node:
+            raise DivergedError
+        return None
+    tree = LockedTree(tx, session, store, indexer)
+    session.last_node = max([line.last_node, *item.messages])
+    _nodes(tree, item)
+    for summary, message in item.summaries:
+        width = tree.node(summary.last).depth - tree.node(summary.first).depth + 1
+        digest, time = _kept(tree, message).digest, to_micros(summary.created_at)
+        summaries.add(tx, tree.key, SummaryRow(summary.last, summary.first, width, digest, time))
+    for block in item.blocks:
+        _block(tx, indexer, store.codec, block)
+    if item.messages:
+        save_update(tree, store.messages_key, _head(tree, item), keep_tasks=False)
+    session.user_id, session.title_node = line.user_id, line.title_node
+    session.title = None if line.title is None else store.codec.dump(line.title)
+    session.created_at, session.updated_at = to_micros(line.created_at), to_micros(line.updated_at)
+    tree.finish()
+    return len(item.messages)
+
+
+def _kept(tree: LockedTree, message: BaseMessage) -> Body:
+    return tree.bodies.keep(tree.bodies.encode(message))
+
+
+def _nodes(tree: LockedTree, item: Exported) -> None:
+    rows = {0: ROOT}
+    for page in pages(item.messages.values()):
+        for line, message in page:
+            seq, parent, body = line.node, rows[line.parent], _kept(tree, message)
+            rows[seq] = parent.child(seq, body.digest, body.id, to_micros(line.created_at))
+            tree.spoken.append((seq, body))
+        nodes.add(tree.tx, tree.key, (rows[line.node] for line, _ in page))
+        tree.finish()
+
+
+def _head(tree: LockedTree, item: Exported) -> Contents:
+    leaf = tree.node(item.head)
+    if item.window is None:
+        return Contents.of(leaf, tree.latest(leaf.seq))
+    entries = [
+        Entry(_kept(tree, item.messages[shown][1]), shown, item.messages[shown][0].parent)
+        if isinstance(shown, int)
+        else Entry(_kept(tree, shown))
+        for shown in item.window
+    ]
+    return Contents.of(leaf, entries)
+
+
+def _block(tx: Transaction, indexer: Indexer, codec: Codec, line: BlockLine) -> None:
+    block = blocks.lock_or_create(tx, BlockName(line.scope, line.owner, line.label))
+    if blocks.next_revision(tx, block.key) > 1:
+        return
+    revisions = (
+        BlockRevisionRow(
+            number,
+            revision.call,
+            revision.message_id,
+            revision.anchor,
+            codec.dump([getattr(revision, name) for name in RevisionData._fields]),
+            to_micros(revision.created_at),
+        )
+        for number, revision in enumerate(line.revisions, 1)
+    )
+    blocks.add_revisions(tx, block.key, revisions)
+    for number, entry in enumerate(line.entries, 1):
+        row = EntryRow(number, entry.key, codec.dump(entry.description), codec.dump(entry.content))
+        blocks.put_entry(tx, block.key, row)
+    index_block(tx, indexer, codec, block)

@@ -1,0 +1,69 @@
+"""Importing the table of a `SQLChatMessageHistory`."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from langchain_core.messages import BaseMessage, messages_from_dict
+
+from langchain_session_memory.checkpoints import edits
+from langchain_session_memory.errors import InvalidInputError, SessionBusyError
+from langchain_session_memory.messages import OTHER, SUMMARY, role_of
+from langchain_session_memory.search.reindex import Progress
+from langchain_session_memory.session.inputs import to_message
+from langchain_session_memory.storage.database import Database
+from langchain_session_memory.storage.tables import nodes
+from langchain_session_memory.store import LockedTree, Store
+from langchain_session_memory.transfer.foreign_tables import HistoryTable
+from langchain_session_memory.transfer.report import DivergedError, Report
+from langchain_session_memory.validation import check_id, storable
+
+
+def import_histories(
+    store: Store, source: Database, table: HistoryTable, progress: Progress = iter
+) -> Report:
+    report = Report("messages")
+    row_ids = source.inspect(table.sessions)
+
+    def import_session(session_id: str) -> int | None:
+        rows = source.inspect(lambda tx: table.rows(tx, row_ids[session_id]))
+        work = partial(_add, key=store.messages_key, messages=list(_messages(table.name, rows)))
+        return store.write(check_id(session_id, "session id"), work)
+
+    for session_id in progress(list(row_ids)):
+        report.attempt(session_id, partial(import_session, session_id))
+    return report
+
+
+def _messages(table: str, rows: list[tuple[Any, Any]]) -> Iterator[BaseMessage]:
+    """A missing or repeated id is derived from the row, so that the next run finds the message."""
+    seen = set()
+    for row_id, stored in rows:
+        try:
+            fields = stored if isinstance(stored, dict) else json.loads(stored)
+            message = to_message(messages_from_dict([fields])[0])
+        except Exception as error:
+            raise InvalidInputError(
+                f"Row {row_id} of {table} is not a message: {error!r:.200}"
+            ) from error
+        if not message.id or message.id in seen:
+            message.id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{row_id} {stored!a}"))
+        seen.add(message.id)
+        if role_of(message) not in (SUMMARY, OTHER):
+            yield message
+
+
+def _add(tree: LockedTree, key: str, messages: list[BaseMessage]) -> int | None:
+    ids = [storable(str(message.id)) for message in messages]
+    stored = {row.message_id: row.seq for row in nodes.by_message_id(tree.tx, tree.key, ids)}
+    start = max((index + 1 for index, name in enumerate(ids) if name in stored), default=0)
+    if start == len(ids):
+        return None
+    if tree.session.leaf != stored[ids[start - 1]] if start else tree.session.last_node:
+        raise DivergedError
+    try:
+        return len(edits.append(tree, key, messages[start:], None))
+    except SessionBusyError:
+        raise DivergedError from None

@@ -1,0 +1,87 @@
+"""Saving and loading one session's blobs, within one transaction."""
+
+from collections.abc import Hashable, Iterable
+from functools import partial
+from typing import Any
+
+from langchain_session_memory.messages import id_of
+from langchain_session_memory.storage.codec import Codec, compress
+from langchain_session_memory.storage.tables import blobs
+from langchain_session_memory.storage.tables.blobs import VALUE, BlobRow
+from langchain_session_memory.storage.tables.sessions import SessionRow
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.tree import body as bodies
+from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.cache import Cache
+
+_ASK_FIRST_FROM = 8192
+"""For a blob of this size, asking whether it is stored costs less than sending it again."""
+_FEW = 16
+
+
+class Bodies:
+    def __init__(self, tx: Transaction, session: SessionRow, codec: Codec, recent: Cache) -> None:
+        self._tx = tx
+        self._session = session
+        self._codec = codec
+        self._recent = recent
+        self._encoded: dict[str, list[BlobRow]] = {}
+        self._kept: dict[str, BlobRow] = {}
+
+    def cache_key(self, name: Hashable) -> Hashable:
+        return (self._session.key, self._session.epoch, self._codec, name)
+
+    def encode(self, item: Any, salt: str = "") -> Body:
+        """The item's body. It is stored only if it is then passed to `keep`."""
+        # A message is met several times in a row: as input, as a write, in the list.
+        recent: Body | None = self._recent.get(self.cache_key(id_of(item)))
+        if recent and recent.matches(item):
+            return recent
+        body, rows = bodies.encode(self._codec, item, salt)
+        # A run that began before an erasure still holds the text, and must not bring it back.
+        if self._session.erased and blobs.present(self._tx, self._session.key, [body.digest]):
+            return self.load([body.digest])[body.digest]
+        self._encoded[body.digest] = rows
+        return body
+
+    def keep(self, body: Body) -> Body:
+        if rows := self._encoded.pop(body.digest, None):
+            self._kept.update((row.digest, row) for row in rows)
+            # The keys are taken now: later work in this commit may change the epoch.
+            for key in map(self.cache_key, (body.id, (body.digest,))):
+                self._tx.on_success.append(partial(self._recent.put, key, body, body.size))
+        return body
+
+    def keep_value(self, digest: str, data: bytes) -> None:
+        self._kept[digest] = BlobRow(digest, VALUE, None, None, data)
+
+    def flush(self) -> None:
+        if not self._kept:
+            return
+        rows, self._kept = self._kept, {}
+        large = [digest for digest, row in rows.items() if len(row.data) >= _ASK_FIRST_FROM]
+        stored = blobs.present(self._tx, self._session.key, large) if large else ()
+        new = (
+            BlobRow(*row[:4], compress(row.data)) for row in rows.values() if row[0] not in stored
+        )
+        blobs.add(self._tx, self._session.key, new)
+
+    def load(self, digests: Iterable[str], known: Iterable[Body] = ()) -> dict[str, Body]:
+        """The bodies by digest. Those among `known` are not read again."""
+        found = {body.digest: body for body in known}
+        missing = set(digests).difference(found)
+        if len(missing) <= _FEW:
+            recent = (self._recent.get(self.cache_key((digest,))) for digest in missing)
+            found.update((body.digest, body) for body in recent if body)
+        if missing := missing.difference(found):
+            self.flush()
+            rows = blobs.get(self._tx, self._session.key, missing)
+            wanted = (row.content for row in rows.values() if row.content)
+            contents = blobs.get(self._tx, self._session.key, wanted)
+            for digest, row in rows.items():
+                found[digest] = bodies.decode(self._codec, row, contents.get(row.content or ""))
+        return found
+
+    def load_value(self, digest: str) -> Any:
+        row = blobs.get(self._tx, self._session.key, [digest])[digest]
+        return self._codec.load(row.data, f"row {digest!r} of sm_blobs")

@@ -1,0 +1,1 @@
+"""Computes what a model is sent, with no database access."""

@@ -1,0 +1,45 @@
+"""Which skills a list of messages has loaded. It follows from the calls alone."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from langchain_core.messages import BaseMessage
+
+from langchain_session_memory.view.tool_pairs import Pair
+
+LOAD_TOOL, UNLOAD_TOOL = "load_context", "unload_context"
+
+
+class Load(NamedTuple):
+    block: str
+    key: str
+    result: int
+    """The place of the message that holds the text."""
+    unloaded: int | None
+    """The place of the result that confirmed the unload."""
+
+
+def loads(messages: Sequence[BaseMessage], pairs: list[Pair]) -> list[Load]:
+    found: list[Load] = []
+    for call, _, answered in pairs:
+        if (name := call.get("name")) not in (LOAD_TOOL, UNLOAD_TOOL) or answered is None:
+            continue
+        args = call.get("args")
+        if not isinstance(args, dict) or getattr(messages[answered], "status", None) == "error":
+            continue
+        skill = (str(args.get("block")), str(args.get("key")))
+        if name == LOAD_TOOL:
+            found.append(Load(*skill, answered, None))
+        else:
+            found = [
+                load._replace(unloaded=answered)
+                if load[:2] == skill and load.unloaded is None
+                else load
+                for load in found
+            ]
+    return found
+
+
+def collapsed(message: BaseMessage, load: Load) -> BaseMessage:
+    note = f"[{load.key!r} was unloaded. Call {LOAD_TOOL} to load it again.]"
+    return message.model_copy(update={"content": note})

@@ -1,0 +1,115 @@
+"""The view: what one model call is sent. It is computed from the messages, and never stored."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from langchain_core.messages import BaseMessage, HumanMessage
+
+from langchain_session_memory.compaction.settings import Truncation
+from langchain_session_memory.messages import calls_of
+from langchain_session_memory.run import Reading, Tip
+from langchain_session_memory.tree.body import Body
+from langchain_session_memory.view.skills import Load, collapsed, loads
+from langchain_session_memory.view.tokens import Tokens
+from langchain_session_memory.view.tool_pairs import Pair, are_whole, made_whole, pair_up
+from langchain_session_memory.view.truncation import Costs, Truncated, costs_of, truncated
+
+_MAX_COSTS = 50_000
+
+
+class Draft(NamedTuple):
+    """A view with still one message for each message of its reading."""
+
+    reading: Reading
+    roles: list[str]
+    pairs: list[Pair]
+    loads: list[Load]
+    shown: Truncated
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.shown.tokens)
+
+
+def draft(
+    reading: Reading, truncation: Truncation | None, tokens: Tokens, *, readable: bool
+) -> Draft:
+    messages, roles = list(reading.messages), [entry[0].role for entry in reading.entries]
+    costs = _costs(reading, truncation, tokens, readable)
+    pairs = pair_up(messages)
+    skills = loads(messages, pairs)
+    for load in skills:
+        if load.unloaded is not None:
+            messages[load.result] = collapsed(messages[load.result], load)
+        costs[load.result] = costs_of(messages[load.result], None, tokens, readable)
+    shown = truncated(messages, roles, costs, truncation, readable)
+    return Draft(reading, roles, pairs, skills, shown)
+
+
+def _costs(
+    reading: Reading, truncation: Truncation | None, tokens: Tokens, readable: bool
+) -> list[Costs]:
+    """Each body is measured once. An erased one keeps its digest, but not its size."""
+    known: dict[object, Costs] = tokens.measures.setdefault((truncation, readable), {})
+    if len(known) > _MAX_COSTS:
+        known.clear()
+
+    def measure(body: Body) -> Costs:
+        costs = costs_of(body.message(), truncation, tokens, readable)
+        return known.setdefault((body.digest, body.size), costs)
+
+    bodies = [entry[0] for entry in reading.entries]
+    return [known.get((body.digest, body.size)) or measure(body) for body in bodies]
+
+
+def finished(view: Draft, prompt_tip: Tip) -> list[BaseMessage]:
+    """The view in a form that providers accept."""
+    messages, roles = list(view.shown.messages), view.roles
+    start = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
+    if "system" in roles[start:]:
+        # Anthropic takes system messages only at the start.
+        for index, message in enumerate(messages):
+            if index > start and roles[index] == "system":
+                messages[index] = HumanMessage(_labelled(message.content), id=message.id)
+    for index in set(_after_a_change(view, prompt_tip)):
+        if roles[index] == "ai":
+            messages[index] = _unsigned(messages[index])
+    return messages if are_whole(roles, view.pairs) else made_whole(messages, view.pairs)
+
+
+def _unsigned(message: BaseMessage) -> BaseMessage:
+    if isinstance(message.content, str):
+        return message
+    kept = [block for block in message.content if not _is_signed(block, message)]
+    if len(kept) == len(message.content):
+        return message
+    return message.model_copy(update={"content": kept or ("" if calls_of(message) else "…")})
+
+
+def _labelled(content: Any) -> Any:
+    if isinstance(content, str):
+        return f"[System] {content}"
+    return [{"type": "text", "text": "[System]"}, *content]
+
+
+def _is_signed(block: Any, message: BaseMessage) -> bool:
+    """Anthropic's thinking, in its own form or LangChain's. It is bound to what came before it."""
+    if not isinstance(block, dict):
+        return False
+    if block.get("type") == "non_standard":
+        return _is_signed(block.get("value"), message)
+    if block.get("type") == "reasoning":
+        return message.response_metadata.get("model_provider") == "anthropic"
+    return block.get("type") in ("thinking", "redacted_thinking")
+
+
+def _after_a_change(view: Draft, prompt_tip: Tip) -> Iterator[int]:
+    """The messages whose prefix is no longer the one that they were written after."""
+    reading = view.reading
+    yield from view.shown.changed
+    for load in view.loads:
+        yield from range(load.result, load.unloaded or 0)
+    yield from range(reading.count_through(prompt_tip))
+    if summary := reading.summary:
+        index, mark = summary
+        yield from range(index, reading.count_through(Tip(mark.newest, None)))
