@@ -13,7 +13,7 @@ from langchain_session_memory.blocks.providers.directory import DirectorySkills
 from langchain_session_memory.blocks.providers.s3 import S3Skills, S3Text
 from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
 from langchain_session_memory.blocks.revisions import BlockRevision
-from langchain_session_memory.compaction.settings import Compaction, Truncation
+from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.compaction.summary import Summary
 from langchain_session_memory.errors import (
     CompactionError,
@@ -34,7 +34,7 @@ from langchain_session_memory.messages import is_summary
 from langchain_session_memory.search.hits import Hit
 from langchain_session_memory.session.results import Node, SessionInfo
 from langchain_session_memory.session.session import Session
-from langchain_session_memory.view.truncation import truncate_older_messages
+from langchain_session_memory.view.truncation import Truncation, truncate_older_messages
 
 __all__ = [
     "Block",

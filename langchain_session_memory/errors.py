@@ -53,3 +53,7 @@ class StorageError(SessionMemoryError):
 
 class SearchUnavailableError(StorageError):
     """The search index is off, damaged or out of date."""
+
+
+class MissingRowError(StorageError):
+    """A row that another one points to is not there."""

@@ -19,7 +19,7 @@ from langchain_session_memory.adapters.checkpointer import SessionCheckpointer
 from langchain_session_memory.adapters.middleware import CompactingMiddleware, SessionMiddleware
 from langchain_session_memory.blocks.block import Block
 from langchain_session_memory.blocks.frozen_prompt import Refresh
-from langchain_session_memory.compaction.settings import Compaction, Truncation
+from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.concurrency import in_worker, twin
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.maintenance import delete, retention
@@ -37,6 +37,7 @@ from langchain_session_memory.tools.recall import Recall
 from langchain_session_memory.transfer.saver import SaverThreads
 from langchain_session_memory.transfer.thread_import import import_threads
 from langchain_session_memory.validation import Id, check_count, check_id, check_user
+from langchain_session_memory.view.truncation import Truncation
 
 if TYPE_CHECKING:
     from langchain_core.chat_history import BaseChatMessageHistory

@@ -6,10 +6,10 @@ from typing import Any, get_args
 from langchain_core.messages import BaseMessage, SystemMessage
 
 from langchain_session_memory.blocks.frozen_prompt import Refresh
-from langchain_session_memory.blocks.sections import extended
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.run import Run
 from langchain_session_memory.session.parts import Parts
+from langchain_session_memory.view.system import extended
 from langchain_session_memory.view.view import finished
 
 

@@ -11,6 +11,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_session_memory.checkpoints.save import Address, contents_of
 from langchain_session_memory.checkpoints.update import save_update
 from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.langgraph_compat import CHECKPOINTER, RUNTIME
 from langchain_session_memory.messages import SUMMARY, SummaryMark, mark_of
 from langchain_session_memory.storage.tables import summaries
 from langchain_session_memory.store import Store
@@ -21,7 +22,6 @@ from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import Contents, Entry
 from langchain_session_memory.validation import check_id, check_user
 
-_RUNTIME, _CHECKPOINTER = "__pregel_runtime", "__pregel_checkpointer"
 _MANY_UNSAVED = 16
 
 
@@ -34,7 +34,7 @@ def user_of(config: RunnableConfig) -> str | None:
     configurable = config.get("configurable") or {}
     user = configurable.get("user_id")
     if user is None:
-        user = field_of(getattr(configurable.get(_RUNTIME), "context", None), "user_id")
+        user = field_of(getattr(configurable.get(RUNTIME), "context", None), "user_id")
     return None if user is None or user == "" else check_user(str(user))
 
 
@@ -100,10 +100,10 @@ class Run:
         user_id = user_of(config)
         if user_id is None:
             user_id = getattr(history, "user_id", None)
-        info = getattr(configurable.get(_RUNTIME), "execution_info", None)
+        info = getattr(configurable.get(RUNTIME), "execution_info", None)
         # The namespace is the task's. Without its last part it is the graph's.
         ns = (configurable.get("checkpoint_ns") or "").rpartition("|")[0]
-        saver_store = getattr(configurable.get(_CHECKPOINTER), "store", None)
+        saver_store = getattr(configurable.get(CHECKPOINTER), "store", None)
         ours = isinstance(saver_store, Store) and saver_store.database.same_as(store.database)
         address = Address(ns, info.checkpoint_id if info and ours else None)
         foreign = info is not None and not ours

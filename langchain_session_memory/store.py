@@ -1,14 +1,14 @@
 """The way in to a session's tree: a transaction, its lock, and the upkeep that follows a write."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langchain_session_memory.index.backends import MESSAGES
 from langchain_session_memory.index.indexer import Indexer, write_with_index
+from langchain_session_memory.index.text import searchable_text
 from langchain_session_memory.messages import ERASED, content_text
-from langchain_session_memory.search.hits import searchable_text
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.tables import sessions
@@ -16,6 +16,9 @@ from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree.cache import Cache
 from langchain_session_memory.tree.tree import Caches, Tree
+
+Progress = Callable[[list[str]], Iterable[str]]
+"""Wraps the list of session ids that a long job goes through."""
 
 T = TypeVar("T")
 

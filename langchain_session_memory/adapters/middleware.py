@@ -11,13 +11,13 @@ from langgraph.config import get_config
 from langchain_session_memory.adapters.runnables import fold
 from langchain_session_memory.blocks.block import Can
 from langchain_session_memory.blocks.frozen_prompt import Refresh
-from langchain_session_memory.compaction.summarizer import is_overflow
 from langchain_session_memory.concurrency import in_worker
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.request import Request, check_refresh
 from langchain_session_memory.run import Run, field_of
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.tools.base import is_ours, refuse_clashes
+from langchain_session_memory.view.model_rules import is_overflow
 
 
 class SessionMiddleware(AgentMiddleware[Any, Any]):

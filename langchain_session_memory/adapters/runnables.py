@@ -1,19 +1,18 @@
 """The prompt and the compaction node, for hand-built graphs and chains."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
-from langgraph.channels import AnyValue, LastValue, UntrackedValue
 from langgraph.types import Overwrite
 
 from langchain_session_memory.blocks.frozen_prompt import Refresh
-from langchain_session_memory.checkpoints.update import DEEP_SUMMARY
 from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.concurrency import in_worker
 from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.langgraph_compat import DEEP_SUMMARY, SEND, has_no_reducer
 from langchain_session_memory.request import Request, check_refresh
 from langchain_session_memory.run import Run, field_of
 from langchain_session_memory.session.parts import Parts
@@ -57,19 +56,12 @@ def fold(
     if run.foreign:
         run.record(store, messages)
     key, folded = store.messages_key, list(reading.messages)
-    if _has_no_reducer(config, key):
+    if has_no_reducer(config, key):
         # It would hold an Overwrite as its value, and a list that a node returns is streamed.
-        config["configurable"]["__pregel_send"]([(key, folded)])
+        config["configurable"][SEND]([(key, folded)])
         return None
     # An Overwrite is not streamed, and it suits any reducer.
     return {key: Overwrite(folded)}
-
-
-def _has_no_reducer(config: RunnableConfig, key: str) -> bool:
-    """LangGraph shows a node its channels only as an argument of the function that reads them."""
-    arguments = getattr(config["configurable"].get("__pregel_read"), "args", ())
-    channels = (held.get(key) for held in arguments if isinstance(held, Mapping))
-    return any(isinstance(channel, LastValue | UntrackedValue | AnyValue) for channel in channels)
 
 
 def _messages(parts: Parts, state: Any) -> list[BaseMessage]:

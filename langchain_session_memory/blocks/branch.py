@@ -1,15 +1,10 @@
 """Which branch a run is on, and which revisions of a block count there."""
 
-import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from langchain_session_memory.storage.tables import checkpoints, nodes
-from langchain_session_memory.store import Store
-from langchain_session_memory.tools.base import Call
+from langchain_session_memory.storage.tables import nodes
 from langchain_session_memory.tree.tree import Tree
-
-_SAVE_SECONDS = 2
 
 
 class Branch(NamedTuple):
@@ -46,28 +41,3 @@ Locate = Callable[[Tree], Branch]
 
 def head(tree: Tree) -> Branch:
     return Branch(tree.session.leaf)
-
-
-def branch_of(store: Store, call: Call) -> Locate:
-    if call.messages is None:
-        return head
-    run, root = call.run, _root_leaf(store, call)
-
-    def locate(tree: Tree) -> Branch:
-        ids = {message.id for message in call.messages or ()}
-        if root is not None:
-            return Branch(root, ids)
-        return Branch(run.locate(tree, call.messages).leaf, ids, is_guess=bool(run.address.ns))
-
-    return locate
-
-
-def _root_leaf(store: Store, call: Call) -> int | None:
-    """LangGraph saves in the background, so a quick subagent can outrun its root's checkpoint."""
-    deadline = time.monotonic() + _SAVE_SECONDS
-    while (root := call.root_checkpoint) and time.monotonic() < deadline:
-        row = store.read(call.run.session_id, lambda t: checkpoints.get(t.tx, t.key, "", root))
-        if row:
-            return row.leaf
-        time.sleep(0.01)
-    return None

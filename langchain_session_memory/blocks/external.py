@@ -15,9 +15,9 @@ from langchain_session_memory.blocks.changes import Change
 from langchain_session_memory.blocks.sources import Source
 from langchain_session_memory.concurrency import in_background, resolved
 from langchain_session_memory.errors import OwnershipError, ProviderError, RefusedError
-from langchain_session_memory.storage.sql import now
 from langchain_session_memory.storage.tables import blocks
 from langchain_session_memory.storage.tables.blocks import BlockName
+from langchain_session_memory.storage.times import now
 from langchain_session_memory.storage.transaction import Transaction
 
 

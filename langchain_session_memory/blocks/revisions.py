@@ -9,9 +9,9 @@ from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.blocks.changes import Action, Change
 from langchain_session_memory.errors import RefusedError
 from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.sql import now, to_datetime
 from langchain_session_memory.storage.tables import blocks
 from langchain_session_memory.storage.tables.blocks import BlockRevisionRow
+from langchain_session_memory.storage.times import now, to_datetime
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import storable
 

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Callable
 
-from langchain_core.messages import BaseMessage, SystemMessage
-
 from langchain_session_memory.blocks.block import Block, Can
 
 _RULE = "═" * 46
@@ -34,13 +32,3 @@ def _plain(text: str) -> str:
     """Only we draw rules, so that no text can pass for another block."""
     text = _LIKE_A_RULE.sub(lambda rule: rule[0].replace("═", "-"), text)
     return text.encode(errors="replace").decode()  # A lone surrogate would fail every request.
-
-
-def extended(own: BaseMessage | None, prompt: str) -> SystemMessage:
-    """The user's system message, followed by the prompt."""
-    if not isinstance(own, SystemMessage) or not own.content:
-        return SystemMessage(prompt)
-    if isinstance(own.content, str):
-        return own.model_copy(update={"content": f"{own.content}\n\n{prompt}"})
-    # A bare string among blocks would be dropped by Anthropic's caching middleware.
-    return own.model_copy(update={"content": [*own.content, {"type": "text", "text": prompt}]})

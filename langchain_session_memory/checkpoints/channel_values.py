@@ -15,7 +15,7 @@ from langchain_core.messages import BaseMessage
 from langgraph.types import Command, Overwrite, Send
 from pydantic import BaseModel
 
-from langchain_session_memory.langgraph_compat import Snapshot, refuse_transcript
+from langchain_session_memory.langgraph_compat import DeltaSnapshot, refuse_transcript
 from langchain_session_memory.storage.tables.blobs import VALUE
 from langchain_session_memory.tree.align import bodies_of, shared_prefix
 from langchain_session_memory.tree.body import Body
@@ -75,10 +75,14 @@ class Packer:
         return self._strip_fields(value, path, raw)
 
     def _strip_fields(self, value: Any, path: Path, raw: bool) -> Any:
-        if isinstance(value, Snapshot):
+        if isinstance(value, DeltaSnapshot):
             # A tuple cannot be assigned to, so only what is filled in place may be taken out.
             fillable = isinstance(value.value, list | dict)
-            return Snapshot(self._strip(value.value, [*path, "value"], raw)) if fillable else value
+            return (
+                DeltaSnapshot(self._strip(value.value, [*path, "value"], raw))
+                if fillable
+                else value
+            )
         names: Iterable[str] = ()
         if isinstance(value, Send | Overwrite | Command):
             names = (name for name in ("arg", "value", "update") if hasattr(value, name))

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from langchain_session_memory.checkpoints.channel_values import Packed, unpack
-from langchain_session_memory.langgraph_compat import Snapshot
+from langchain_session_memory.langgraph_compat import DeltaSnapshot
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, WriteRow
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import Window
@@ -39,7 +39,7 @@ def channel_values(
         if isinstance(value, str):
             contents = tree.open(Window(row.leaf, row.overlays), row.ns, remember=remember)
             messages = [entry[0].copy() for entry in contents.entries]
-            result[name] = messages if value == AS_LIST else Snapshot(messages)
+            result[name] = messages if value == AS_LIST else DeltaSnapshot(messages)
         else:
             packed[name] = value
     result.update(zip(packed, unpack(tree, row.ns, list(packed.values())), strict=True))

@@ -9,10 +9,10 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP
 from langchain_session_memory.checkpoints import delta
 from langchain_session_memory.checkpoints.channel_values import Packed, Packer
 from langchain_session_memory.checkpoints.format import AS_LIST, AS_SNAPSHOT, Record
-from langchain_session_memory.langgraph_compat import Snapshot
-from langchain_session_memory.storage.sql import now
+from langchain_session_memory.langgraph_compat import DeltaSnapshot
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, WriteRow
+from langchain_session_memory.storage.times import now
 from langchain_session_memory.tree.recorder import Mode, Recorder
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import EMPTY, Contents, Window
@@ -47,8 +47,8 @@ def save_checkpoint(
     before = stored or (tree.head() if orphan else EMPTY)
     channels = checkpoint["channel_values"]
     value = channels.get(messages_key)
-    form = AS_SNAPSHOT if isinstance(value, Snapshot) else AS_LIST
-    items = value.value if isinstance(value, Snapshot) else value
+    form = AS_SNAPSHOT if isinstance(value, DeltaSnapshot) else AS_LIST
+    items = value.value if isinstance(value, DeltaSnapshot) else value
     if type(items) is not list:
         items, form = None, ""
 

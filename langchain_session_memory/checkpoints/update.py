@@ -5,22 +5,20 @@ from typing import Any
 from uuid import UUID
 
 from langgraph.checkpoint.base.id import uuid6
-from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, TASKS
-from langgraph.constants import START
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
 from langchain_session_memory.checkpoints.format import AS_LIST, Record, record_of
 from langchain_session_memory.checkpoints.save import Address, save_record
 from langchain_session_memory.errors import SessionBusyError
-from langchain_session_memory.langgraph_compat import COUNTERS
+from langchain_session_memory.langgraph_compat import (
+    CHECKPOINT_FORMAT,
+    COUNTERS,
+    DEEP_SUMMARY,
+    TRIGGERS,
+)
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import Contents
-
-_FORMAT = 4
-TRIGGERS = ("branch:", "join:", "start:", START, TASKS)
-"""How the names begin of the channels that make a node run."""
-DEEP_SUMMARY = "_summarization_event"
-"""A deep agent's own summary. It names a place in the list, so it is void once the list shifts."""
 
 
 def next_version(current: Any) -> Any:
@@ -53,7 +51,7 @@ def save_update(tree: Tree, messages_key: str, contents: Contents, *, keep_tasks
     """Make `contents` the head, with the rest of the graph's state as it is."""
     parent = tree.session.checkpoint
     row = checkpoints.get(tree.tx, tree.key, "", parent) if parent else None
-    blank = Record({"v": _FORMAT, "channel_versions": {}, "versions_seen": {}}, {}, {})
+    blank = Record({"v": CHECKPOINT_FORMAT, "channel_versions": {}, "versions_seen": {}}, {}, {})
     fields, before, values = record_of(tree, row) if row else blank
 
     versions = fields["channel_versions"]

@@ -1,7 +1,7 @@
 """When to summarise, and what to shorten."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from langchain_core.runnables import Runnable
@@ -40,23 +40,3 @@ class Compaction:
         check_count(self.after_tokens, "after_tokens")
         for name in ("protect_head", "tail_tokens", "min_tail_messages"):
             check_count(getattr(self, name), name, 0)
-
-
-@dataclass(frozen=True)
-class Truncation:
-    """Shortens old messages in what the model is sent. Storage keeps the whole text.
-
-    All but the last `keep_recent` messages may be shortened, a batch at a time, once that saves
-    `batch_tokens`. A tool result above `max_result_tokens` is a preview from the start.
-    """
-
-    keep_recent: int = 4
-    max_tool_chars: int = 500
-    max_text_chars: int = 10_000
-    batch_tokens: int = 20_000
-    max_result_tokens: int = 20_000
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            minimum = 0 if field.name in ("keep_recent", "batch_tokens") else 1
-            check_count(getattr(self, field.name), field.name, minimum)

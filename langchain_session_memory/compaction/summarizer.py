@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langgraph.constants import TAG_NOSTREAM
@@ -14,6 +13,7 @@ from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.concurrency import caller_is_async, resolved
 from langchain_session_memory.errors import CompactionError
 from langchain_session_memory.messages import calls_of, content_text, kind_of, to_json
+from langchain_session_memory.view.model_rules import is_overflow
 from langchain_session_memory.view.tokens import Tokens
 
 _PROMPT = """\
@@ -44,21 +44,7 @@ _MIN_BUDGET, _MAX_BUDGET = 150, 8000
 _MIN_LIMIT, _DEFAULT_LIMIT = 600, 32_000
 _TOOL_CHARS = 4000
 _TAGS = re.compile(r"<(?=/?(conversation|previous_summary)>)")
-_OVERFLOW = re.compile(
-    r"context[\s_-]*(length|window|limit|size|overflow)|too many (input )?tokens|token limit"
-    r"|(^|(prompt|input|request|message)s?\b.{0,30})too (long|large|big)"
-    r"|exceed.{0,40}\btokens|\btokens?\b.{0,30}exceed",
-    re.IGNORECASE,
-)
 _CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
-
-
-def is_overflow(error: BaseException) -> bool:
-    """Not every provider package raises LangChain's own error for it."""
-    if isinstance(error, ContextOverflowError):
-        return True
-    text = str(error)[:2000]
-    return bool(_OVERFLOW.search(text)) and not re.search(r"rate.?limit|per min", text, re.I)
 
 
 def summarise(

@@ -8,9 +8,9 @@ from datetime import datetime
 from langchain_core.messages import BaseMessage, HumanMessage
 
 from langchain_session_memory.messages import SUMMARY_KEY, SummaryMark, content_text
-from langchain_session_memory.storage.sql import now, to_datetime
 from langchain_session_memory.storage.tables import summaries
 from langchain_session_memory.storage.tables.summaries import SummaryRow
+from langchain_session_memory.storage.times import now, to_datetime
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.view.skills import LOAD_TOOL
 

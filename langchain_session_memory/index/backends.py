@@ -13,7 +13,6 @@ from sqlalchemy.exc import DBAPIError
 
 from langchain_session_memory.errors import SearchUnavailableError
 from langchain_session_memory.index.analysis import terms
-from langchain_session_memory.search.ranking import Candidate
 from langchain_session_memory.storage import schema
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.migrations import quoted_prefix
@@ -48,6 +47,16 @@ _POSTGRES = {
     "node": "LATERAL (SELECT parent, run FROM {nodes} WHERE session = c.shelf AND seq = c.item "
     "OFFSET 0) n",
 }
+
+
+class Candidate(NamedTuple):
+    """An indexed text that has at least one of the query's terms."""
+
+    shelf: int
+    item: int
+    terms: str
+    parent: int = 0
+    run: int = 0
 
 
 def damaged(cause: object) -> SearchUnavailableError:

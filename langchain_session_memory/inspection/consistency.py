@@ -10,7 +10,6 @@ from langchain_session_memory.checkpoints.format import channel_values, packed_w
 from langchain_session_memory.errors import StorageError
 from langchain_session_memory.index.backends import ENTRIES, MESSAGES, damaged
 from langchain_session_memory.messages import ERASED
-from langchain_session_memory.search.reindex import Progress
 from langchain_session_memory.session.results import info_of
 from langchain_session_memory.storage import inventory
 from langchain_session_memory.storage.codec import Codec, decompress, salted_digest
@@ -28,7 +27,7 @@ from langchain_session_memory.storage.tables.blocks import BlockRow
 from langchain_session_memory.storage.tables.checkpoints import Link
 from langchain_session_memory.storage.tables.nodes import ROOT
 from langchain_session_memory.storage.transaction import Transaction
-from langchain_session_memory.store import Store
+from langchain_session_memory.store import Progress, Store
 from langchain_session_memory.tree.body import DERIVED_ID
 from langchain_session_memory.tree.tree import Tree, pages
 from langchain_session_memory.tree.window import Window

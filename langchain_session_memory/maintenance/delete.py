@@ -2,8 +2,8 @@
 
 from langchain_session_memory.index.backends import ENTRIES, MESSAGES
 from langchain_session_memory.index.indexer import Indexer
-from langchain_session_memory.storage.sql import now
 from langchain_session_memory.storage.tables import blocks, sessions
+from langchain_session_memory.storage.times import now
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.store import LockedTree, Store
 from langchain_session_memory.tree.window import EMPTY

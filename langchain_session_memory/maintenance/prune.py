@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from langchain_session_memory.checkpoints.channel_values import blob_of
 from langchain_session_memory.checkpoints.delta import replayed
 from langchain_session_memory.checkpoints.format import Record, packed_write, record_of
-from langchain_session_memory.checkpoints.update import TRIGGERS
+from langchain_session_memory.langgraph_compat import TRIGGERS
 from langchain_session_memory.storage.tables import blobs, checkpoints
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link
 from langchain_session_memory.tree.tree import Tree

@@ -7,11 +7,10 @@ from functools import partial
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.maintenance import prune
 from langchain_session_memory.maintenance.delete import delete_session
-from langchain_session_memory.search.reindex import Progress
-from langchain_session_memory.storage.sql import to_micros
 from langchain_session_memory.storage.tables import checkpoints, sessions
 from langchain_session_memory.storage.tables.checkpoints import Link
-from langchain_session_memory.store import LockedTree, Store
+from langchain_session_memory.storage.times import to_micros
+from langchain_session_memory.store import LockedTree, Progress, Store
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import check_count
 

@@ -17,7 +17,7 @@ from langchain_session_memory.checkpoints.channel_values import (
     with_skeleton,
 )
 from langchain_session_memory.checkpoints.format import packed_write
-from langchain_session_memory.checkpoints.update import DEEP_SUMMARY
+from langchain_session_memory.langgraph_compat import DEEP_SUMMARY
 from langchain_session_memory.maintenance.prune import drop_unused_values, records
 from langchain_session_memory.messages import ERASED, calls_of, content_text, id_of
 from langchain_session_memory.storage.tables import checkpoints

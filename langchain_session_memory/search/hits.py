@@ -3,19 +3,15 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
 
-from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.messages import ERASED, calls_of, content_text
+from langchain_session_memory.index.text import searchable_text
 from langchain_session_memory.search.query import Query
 from langchain_session_memory.search.ranking import Ranked
 from langchain_session_memory.storage.tables import nodes
-from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.tree import Path, Tree
 
-RECALL_TOOLS = ("search_history", "read_message")
-"""Their calls and results only repeat other messages, so they are not indexed."""
 _PHRASE_CHECKS = 200
 
 
@@ -31,29 +27,6 @@ class Hit:
     """Higher is better. Comparable only within one search."""
     on_branch: bool
     """Whether the message is on its session's current branch."""
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        value = list(value.items())
-    if isinstance(value, list | tuple):
-        for inner in value:
-            yield from _strings(inner)
-    elif value is not None:
-        yield str(value)
-
-
-def searchable_text(body: Body) -> str:
-    message = body.value if isinstance(body.value, BaseMessage) else body.message()
-    parts = [content_text(message.content)]
-    if parts == [ERASED]:
-        return ""
-    if isinstance(message, ToolMessage) and message.name:
-        parts = [] if message.name in RECALL_TOOLS else [f"{message.name}:", *parts]
-    for call in calls_of(message):
-        if call.get("name") not in RECALL_TOOLS:
-            parts += _strings([call.get("name"), call.get("args")])
-    return " ".join(filter(None, parts))
 
 
 def hits(

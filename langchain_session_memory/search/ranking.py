@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from langchain_session_memory.index.backends import Candidate
 from langchain_session_memory.search.query import Query
 
 _K1, _B = 1.2, 0.5
@@ -12,16 +13,6 @@ _NEIGHBOUR_SHARE = 0.3
 _TERM_CHARS = 9
 
 Place = tuple[int, int]
-
-
-class Candidate(NamedTuple):
-    """An indexed text that has at least one of the query's terms."""
-
-    shelf: int
-    item: int
-    terms: str
-    parent: int = 0
-    run: int = 0
 
 
 class Ranked(NamedTuple):

@@ -1,7 +1,5 @@
 """Building the search index anew from what is stored."""
 
-from collections.abc import Callable, Iterable
-
 from langchain_session_memory.index.backends import ENTRIES, MESSAGES, require_index
 from langchain_session_memory.index.indexer import Indexer
 from langchain_session_memory.search.entries import entry_text
@@ -9,11 +7,8 @@ from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables import blocks, nodes, sessions
 from langchain_session_memory.storage.tables.blocks import BlockName, BlockRow
 from langchain_session_memory.storage.transaction import Transaction
-from langchain_session_memory.store import LockedTree, Store
+from langchain_session_memory.store import LockedTree, Progress, Store
 from langchain_session_memory.tree.tree import pages
-
-Progress = Callable[[list[str]], Iterable[str]]
-"""Wraps the list of session ids that a long job goes through."""
 
 
 def index_session(tree: LockedTree) -> None:

@@ -9,13 +9,14 @@ from langchain_session_memory.blocks.block import Block, Can
 from langchain_session_memory.blocks.catalog import Catalog
 from langchain_session_memory.blocks.frozen_prompt import Prompts
 from langchain_session_memory.compaction.compactor import Compactor
-from langchain_session_memory.compaction.settings import Compaction, Truncation
+from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.run import Run
 from langchain_session_memory.store import Store
 from langchain_session_memory.tools.blocks import BlockTools
 from langchain_session_memory.tools.recall import Recall, RecallTools
 from langchain_session_memory.view.tokens import Tokens
+from langchain_session_memory.view.truncation import Truncation
 from langchain_session_memory.view.view import draft
 
 

@@ -8,10 +8,10 @@ from langchain_core.messages import BaseMessage
 
 from langchain_session_memory.errors import NotFoundError
 from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.sql import to_datetime, to_micros
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.storage.tables.sessions import Owner, SessionRow
+from langchain_session_memory.storage.times import to_datetime, to_micros
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.store import Store
 from langchain_session_memory.tree.tree import Tree

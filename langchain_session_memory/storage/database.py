@@ -11,7 +11,7 @@ from sqlalchemy import Engine, StaticPool, text
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from langchain_session_memory.concurrency import told_of_forks
-from langchain_session_memory.errors import InvalidInputError, StorageError
+from langchain_session_memory.errors import InvalidInputError, MissingRowError, StorageError
 from langchain_session_memory.storage import migrations
 from langchain_session_memory.storage.drivers import PostgresTransaction, SqliteTransaction
 from langchain_session_memory.storage.engine import BUSY_SECONDS, Location, open_engine
@@ -28,10 +28,6 @@ _REMEDIES = {
     "must be owner": "Run this as the role that owns the tables.",
     "connection": "Check the URL, and that the server is running.",
 }
-
-
-class MissingRowError(StorageError):
-    """A row that another one points to is not there."""
 
 
 class Database:

@@ -2,9 +2,7 @@
 
 import json
 import re
-import time
 from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta
 from operator import itemgetter
 from typing import Any
 
@@ -23,23 +21,8 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import Function
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
 _MANY_ROWS = re.compile(rb"(INSERT .* VALUES )(\(.*\))( ON CONFLICT DO NOTHING)")
 _NAMED = re.compile(r"%%|%\((\w+)\)s")
-
-
-def now() -> int:
-    """Times are stored as microseconds since 1970."""
-    return time.time_ns() // 1000
-
-
-def to_datetime(micros: int) -> datetime:
-    return _EPOCH + micros * _MICROSECOND
-
-
-def to_micros(moment: datetime) -> int:
-    return (moment.astimezone(UTC) - _EPOCH) // _MICROSECOND
 
 
 def matching(table: Table, *names: str) -> list[ColumnElement[bool]]:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
 from pydantic import create_model
 
+from langchain_session_memory.blocks.branch import Branch, Locate, head
 from langchain_session_memory.concurrency import in_worker
 from langchain_session_memory.errors import (
     InvalidInputError,
@@ -21,12 +23,15 @@ from langchain_session_memory.errors import (
     RefusedError,
     SearchUnavailableError,
 )
+from langchain_session_memory.langgraph_compat import CHECKPOINTER, DURABILITY, READ
 from langchain_session_memory.run import Run, field_of
+from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.store import Store
+from langchain_session_memory.tree.tree import Tree
+
+_SAVE_SECONDS = 2
 
 logger = logging.getLogger(__name__)
-
-_READ, _CHECKPOINTER, _DURABILITY = "__pregel_read", "__pregel_checkpointer", "__pregel_durability"
 
 
 class Call(NamedTuple):
@@ -107,10 +112,35 @@ def _call(
     if messages is None:
         # A node that invokes a tool itself, without a ToolNode, hands it no state.
         with suppress(KeyError):
-            messages = messages_in(configurable[_READ]([key]), key)
-    saving = run.address.ns and not run.foreign and configurable.get(_DURABILITY) != "exit"
+            messages = messages_in(configurable[READ]([key]), key)
+    saving = run.address.ns and not run.foreign and configurable.get(DURABILITY) != "exit"
     root = (configurable.get("checkpoint_map") or {}).get("") if saving else None
-    return Call(run, call_id, messages, run.foreign and bool(configurable.get(_CHECKPOINTER)), root)
+    return Call(run, call_id, messages, run.foreign and bool(configurable.get(CHECKPOINTER)), root)
+
+
+def branch_of(store: Store, call: Call) -> Locate:
+    if call.messages is None:
+        return head
+    run, root = call.run, _root_leaf(store, call)
+
+    def locate(tree: Tree) -> Branch:
+        ids = {message.id for message in call.messages or ()}
+        if root is not None:
+            return Branch(root, ids)
+        return Branch(run.locate(tree, call.messages).leaf, ids, is_guess=bool(run.address.ns))
+
+    return locate
+
+
+def _root_leaf(store: Store, call: Call) -> int | None:
+    """LangGraph saves in the background, so a quick subagent can outrun its root's checkpoint."""
+    deadline = time.monotonic() + _SAVE_SECONDS
+    while (root := call.root_checkpoint) and time.monotonic() < deadline:
+        row = store.read(call.run.session_id, lambda t: checkpoints.get(t.tx, t.key, "", root))
+        if row:
+            return row.leaf
+        time.sleep(0.01)
+    return None
 
 
 def _explained(error: Any) -> str:

@@ -9,7 +9,6 @@ from langchain_core.tools import StructuredTool
 from pydantic import Field, WithJsonSchema
 
 from langchain_session_memory.blocks.block import Can
-from langchain_session_memory.blocks.branch import branch_of
 from langchain_session_memory.blocks.catalog import Catalog
 from langchain_session_memory.blocks.changes import Action, Change
 from langchain_session_memory.blocks.entries import StoredEntries
@@ -19,7 +18,7 @@ from langchain_session_memory.errors import RefusedError
 from langchain_session_memory.messages import id_of
 from langchain_session_memory.run import Run
 from langchain_session_memory.storage.codec import digest_of
-from langchain_session_memory.tools.base import Call, make_tool
+from langchain_session_memory.tools.base import Call, branch_of, make_tool
 from langchain_session_memory.view.skills import loads
 from langchain_session_memory.view.tool_pairs import pair_up
 

@@ -7,7 +7,6 @@ from langchain_core.messages import BaseMessage
 from langchain_core.tools import StructuredTool
 from pydantic import Field
 
-from langchain_session_memory.blocks.branch import branch_of
 from langchain_session_memory.errors import RefusedError
 from langchain_session_memory.messages import full_text, role_of
 from langchain_session_memory.run import Run
@@ -16,7 +15,7 @@ from langchain_session_memory.search.sessions import search_session, search_sess
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.store import Store
-from langchain_session_memory.tools.base import Call, make_tool
+from langchain_session_memory.tools.base import Call, branch_of, make_tool
 from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
 
 Recall = Literal["session", "user"]

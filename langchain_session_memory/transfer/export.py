@@ -9,9 +9,9 @@ from langchain_session_memory.search.entries import entry_content
 from langchain_session_memory.session.results import info_of
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.inventory import snapshot
-from langchain_session_memory.storage.sql import to_datetime
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockRow
+from langchain_session_memory.storage.times import to_datetime
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.store import Store
 from langchain_session_memory.transfer import export_format

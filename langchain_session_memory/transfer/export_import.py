@@ -10,11 +10,11 @@ from langchain_session_memory.checkpoints.update import save_update
 from langchain_session_memory.index.indexer import Indexer
 from langchain_session_memory.search.reindex import index_block
 from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.sql import to_micros
 from langchain_session_memory.storage.tables import blocks, nodes, sessions, summaries
 from langchain_session_memory.storage.tables.blocks import BlockName, BlockRevisionRow, EntryRow
 from langchain_session_memory.storage.tables.nodes import ROOT
 from langchain_session_memory.storage.tables.summaries import SummaryRow
+from langchain_session_memory.storage.times import to_micros
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.store import LockedTree, Store
 from langchain_session_memory.transfer.export_format import BlockLine

@@ -11,11 +11,10 @@ from langchain_core.messages import BaseMessage, messages_from_dict
 from langchain_session_memory.checkpoints import edits
 from langchain_session_memory.errors import InvalidInputError, SessionBusyError
 from langchain_session_memory.messages import OTHER, SUMMARY, role_of
-from langchain_session_memory.search.reindex import Progress
 from langchain_session_memory.session.inputs import to_message
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.tables import nodes
-from langchain_session_memory.store import LockedTree, Store
+from langchain_session_memory.store import LockedTree, Progress, Store
 from langchain_session_memory.transfer.foreign_tables import HistoryTable
 from langchain_session_memory.transfer.report import DivergedError, Report
 from langchain_session_memory.validation import check_id, storable

@@ -10,11 +10,10 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP
 
 from langchain_session_memory.checkpoints.save import Address, save_checkpoint, save_writes
 from langchain_session_memory.run import user_of
-from langchain_session_memory.search.reindex import Progress
-from langchain_session_memory.storage.sql import now, to_micros
 from langchain_session_memory.storage.tables import checkpoints
-from langchain_session_memory.storage.tables.backdating import backdate_nodes
-from langchain_session_memory.store import LockedTree, Store
+from langchain_session_memory.storage.tables.nodes import backdate_nodes
+from langchain_session_memory.storage.times import now, to_micros
+from langchain_session_memory.store import LockedTree, Progress, Store
 from langchain_session_memory.transfer.report import DivergedError, Report
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import check_id

@@ -5,9 +5,9 @@ from enum import Enum, auto
 from typing import Any
 
 from langchain_session_memory.messages import SUMMARY, mark_of
-from langchain_session_memory.storage.sql import now
 from langchain_session_memory.storage.tables import nodes, summaries
 from langchain_session_memory.storage.tables.nodes import NodeRow, RevisionRow
+from langchain_session_memory.storage.times import now
 from langchain_session_memory.tree.align import Pair, align, bodies_of, shared_prefix
 from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.tree import Tree, pages

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from langchain_session_memory.errors import InvalidInputError, NotFoundError
+from langchain_session_memory.errors import InvalidInputError, MissingRowError, NotFoundError
 from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.database import MissingRowError
 from langchain_session_memory.storage.tables import nodes
 from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
 from langchain_session_memory.storage.tables.sessions import SessionRow

@@ -1,16 +1,37 @@
 """Shortening messages, on copies. The boundary is a pure function of the messages."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage, convert_to_messages
 
-from langchain_session_memory.compaction.settings import Truncation
 from langchain_session_memory.messages import block_text, is_summary, kind_of
+from langchain_session_memory.validation import check_count
 from langchain_session_memory.view.tokens import Tokens
 
 READ_TOOL = "read_message"
 _PREVIEW_CHARS = 4000
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """Shortens old messages in what the model is sent. Storage keeps the whole text.
+
+    All but the last `keep_recent` messages may be shortened, a batch at a time, once that saves
+    `batch_tokens`. A tool result above `max_result_tokens` is a preview from the start.
+    """
+
+    keep_recent: int = 4
+    max_tool_chars: int = 500
+    max_text_chars: int = 10_000
+    batch_tokens: int = 20_000
+    max_result_tokens: int = 20_000
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            minimum = 0 if field.name in ("keep_recent", "batch_tokens") else 1
+            check_count(getattr(self, field.name), field.name, minimum)
 
 
 class Truncated(NamedTuple):

@@ -1,18 +1,23 @@
 """The view: what one model call is sent. It is computed from the messages, and never stored."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage, HumanMessage
 
-from langchain_session_memory.compaction.settings import Truncation
-from langchain_session_memory.messages import calls_of
 from langchain_session_memory.run import Reading, Tip
 from langchain_session_memory.tree.body import Body
+from langchain_session_memory.view.model_rules import labelled, unsigned
 from langchain_session_memory.view.skills import Load, collapsed, loads
 from langchain_session_memory.view.tokens import Tokens
 from langchain_session_memory.view.tool_pairs import Pair, are_whole, made_whole, pair_up
-from langchain_session_memory.view.truncation import Costs, Truncated, costs_of, truncated
+from langchain_session_memory.view.truncation import (
+    Costs,
+    Truncated,
+    Truncation,
+    costs_of,
+    truncated,
+)
 
 _MAX_COSTS = 50_000
 
@@ -70,37 +75,11 @@ def finished(view: Draft, prompt_tip: Tip) -> list[BaseMessage]:
         # Anthropic takes system messages only at the start.
         for index, message in enumerate(messages):
             if index > start and roles[index] == "system":
-                messages[index] = HumanMessage(_labelled(message.content), id=message.id)
+                messages[index] = HumanMessage(labelled(message.content), id=message.id)
     for index in set(_after_a_change(view, prompt_tip)):
         if roles[index] == "ai":
-            messages[index] = _unsigned(messages[index])
+            messages[index] = unsigned(messages[index])
     return messages if are_whole(roles, view.pairs) else made_whole(messages, view.pairs)
-
-
-def _unsigned(message: BaseMessage) -> BaseMessage:
-    if isinstance(message.content, str):
-        return message
-    kept = [block for block in message.content if not _is_signed(block, message)]
-    if len(kept) == len(message.content):
-        return message
-    return message.model_copy(update={"content": kept or ("" if calls_of(message) else "…")})
-
-
-def _labelled(content: Any) -> Any:
-    if isinstance(content, str):
-        return f"[System] {content}"
-    return [{"type": "text", "text": "[System]"}, *content]
-
-
-def _is_signed(block: Any, message: BaseMessage) -> bool:
-    """Anthropic's thinking, in its own form or LangChain's. It is bound to what came before it."""
-    if not isinstance(block, dict):
-        return False
-    if block.get("type") == "non_standard":
-        return _is_signed(block.get("value"), message)
-    if block.get("type") == "reasoning":
-        return message.response_metadata.get("model_provider") == "anthropic"
-    return block.get("type") in ("thinking", "redacted_thinking")
 
 
 def _after_a_change(view: Draft, prompt_tip: Tip) -> Iterator[int]:

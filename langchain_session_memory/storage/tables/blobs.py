@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, delete, select
 
-from langchain_session_memory.storage.database import MissingRowError
+from langchain_session_memory.errors import MissingRowError
 from langchain_session_memory.storage.schema import blobs
 from langchain_session_memory.storage.sql import among, each, insert_new, matching
 from langchain_session_memory.storage.transaction import Transaction

@@ -10,6 +10,12 @@ from langchain_session_memory.storage.sql import each, insert_new, matching
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.validation import storable
 
+_BACKDATE = (
+    update(nodes)
+    .where(nodes.c.session == bindparam("of"), nodes.c.seq > bindparam("after"))
+    .values(created_at=bindparam("time"))
+)
+
 
 class NodeRow(NamedTuple):
     seq: int
@@ -117,3 +123,7 @@ def revisions_of(tx: Transaction, session: int, seqs: Iterable[int]) -> list[Rev
     wanted = list(seqs)
     rows = tx.rows(_REVISIONS, session=session, seqs=wanted) if wanted else []
     return sorted(RevisionRow(*row) for row in rows)
+
+
+def backdate_nodes(tx: Transaction, session: int, after: int, time: int) -> None:
+    tx.run(_BACKDATE, of=session, after=after, time=time)

@@ -10,7 +10,8 @@ from sqlalchemy import ColumnElement, Select, bindparam, delete, func, select, t
 
 from langchain_session_memory.errors import OwnershipError
 from langchain_session_memory.storage.schema import SESSION_TABLES, prompts, sessions
-from langchain_session_memory.storage.sql import insert_new, matching, now
+from langchain_session_memory.storage.sql import insert_new, matching
+from langchain_session_memory.storage.times import now
 from langchain_session_memory.storage.transaction import Transaction
 
 Owner = str | None | EllipsisType

@@ -1,0 +1,50 @@
+"""What model providers accept and reject, and how they say so."""
+
+import re
+from typing import Any
+
+from langchain_core.exceptions import ContextOverflowError
+from langchain_core.messages import BaseMessage
+
+from langchain_session_memory.messages import calls_of
+
+_OVERFLOW = re.compile(
+    r"context[\s_-]*(length|window|limit|size|overflow)|too many (input )?tokens|token limit"
+    r"|(^|(prompt|input|request|message)s?\b.{0,30})too (long|large|big)"
+    r"|exceed.{0,40}\btokens|\btokens?\b.{0,30}exceed",
+    re.IGNORECASE,
+)
+
+
+def unsigned(message: BaseMessage) -> BaseMessage:
+    if isinstance(message.content, str):
+        return message
+    kept = [block for block in message.content if not _is_signed(block, message)]
+    if len(kept) == len(message.content):
+        return message
+    return message.model_copy(update={"content": kept or ("" if calls_of(message) else "…")})
+
+
+def labelled(content: Any) -> Any:
+    if isinstance(content, str):
+        return f"[System] {content}"
+    return [{"type": "text", "text": "[System]"}, *content]
+
+
+def _is_signed(block: Any, message: BaseMessage) -> bool:
+    """Anthropic's thinking, in its own form or LangChain's. It is bound to what came before it."""
+    if not isinstance(block, dict):
+        return False
+    if block.get("type") == "non_standard":
+        return _is_signed(block.get("value"), message)
+    if block.get("type") == "reasoning":
+        return message.response_metadata.get("model_provider") == "anthropic"
+    return block.get("type") in ("thinking", "redacted_thinking")
+
+
+def is_overflow(error: BaseException) -> bool:
+    """Not every provider package raises LangChain's own error for it."""
+    if isinstance(error, ContextOverflowError):
+        return True
+    text = str(error)[:2000]
+    return bool(_OVERFLOW.search(text)) and not re.search(r"rate.?limit|per min", text, re.I)
