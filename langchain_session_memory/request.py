@@ -37,15 +37,15 @@ class Request:
 
     def shrink(self) -> bool:
         """Compact after the model refused the request as too long. False if nothing changed."""
-        compactor, before = self._parts.compactor, self._view.reading.summary
+        compactor, before = self._parts.compactor, self._view.placed.summary
         if compactor:
             compactor.after_overflow(self._run, self._messages, self._view, self._overhead())
             self._build()
-        return self._view.reading.summary != before
+        return self._view.placed.summary != before
 
     def assembled(self) -> tuple[SystemMessage | None, list[BaseMessage]]:
         """The system message, and the messages that follow it."""
-        system, view = self._system, finished(self._view, self.frozen.tip)
+        system, view = self._system, finished(self._view, self.frozen.position)
         if self.frozen.text:
             if system is None and view and isinstance(view[0], SystemMessage):
                 system, view = view[0], view[1:]
@@ -53,9 +53,9 @@ class Request:
         return system, view
 
     def _build(self) -> None:
-        reading = self._run.read(self._parts.store, self._messages)
-        self.frozen = self._parts.prompts.current(self._run, reading, self._refresh)
-        self._view = self._parts.draft(reading)
+        placed = self._run.read(self._parts.store, self._messages)
+        self.frozen = self._parts.prompts.current(self._run, placed, self._refresh)
+        self._view = self._parts.measured_view(placed)
 
     def _overhead(self) -> int:
         tokens = self._parts.tokens

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
-from langchain_session_memory.checkpoints.save import Address, contents_of
+from langchain_session_memory.checkpoints.save import Address, window_of
 from langchain_session_memory.checkpoints.update import save_update
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.langgraph_compat import CHECKPOINTER, RUNTIME
@@ -17,9 +17,9 @@ from langchain_session_memory.storage.tables import summaries
 from langchain_session_memory.store import Store
 from langchain_session_memory.tree.align import shared_prefix
 from langchain_session_memory.tree.recorder import Mode, Recorder
-from langchain_session_memory.tree.summaries import folded
+from langchain_session_memory.tree.summaries import with_summary
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import Contents, Entry
+from langchain_session_memory.tree.window import LoadedWindow, WindowItem
 from langchain_session_memory.validation import check_id, check_user
 
 _MANY_UNSAVED = 16
@@ -38,7 +38,7 @@ def user_of(config: RunnableConfig) -> str | None:
     return None if user is None or user == "" else check_user(str(user))
 
 
-class Tip(NamedTuple):
+class Position(NamedTuple):
     """How far a conversation had got: its newest node, and a message that may have had none."""
 
     node: int
@@ -46,11 +46,11 @@ class Tip(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class PlacedMessages:
     """The messages at hand, with the stored summary applied. Each has the entry at its place."""
 
     messages: Sequence[BaseMessage]
-    entries: Sequence[Entry]
+    items: Sequence[WindowItem]
     leaf: int
     summary: tuple[int, SummaryMark] | None
     """The place and the mark of the summary."""
@@ -63,11 +63,11 @@ class Reading:
     def ids(self) -> set[str | None]:
         return {message.id for message in self.messages}
 
-    def count_through(self, tip: Tip) -> int:
+    def count_through(self, position: Position) -> int:
         """How many of the messages were there at the tip."""
-        for index in reversed(range(len(self.entries))):
-            body, seq, _, _ = self.entries[index]
-            if 0 < seq <= tip.node or (tip.message_id and body.id == tip.message_id):
+        for index in reversed(range(len(self.items))):
+            body, seq, _, _ = self.items[index]
+            if 0 < seq <= position.node or (position.message_id and body.id == position.message_id):
                 return index + 1
         return 0
 
@@ -109,25 +109,27 @@ class Run:
         foreign = info is not None and not ours
         return cls(check_id(session_id, "thread_id"), user_id, address, foreign)
 
-    def read(self, store: Store, messages: Sequence[BaseMessage] | None) -> Reading:
+    def read(self, store: Store, messages: Sequence[BaseMessage] | None) -> PlacedMessages:
         """Place the messages in the tree, or with None read the head. Nothing is written."""
         return store.read(self.session_id, lambda tree: self.locate(tree, messages), self.user_id)
 
-    def locate(self, tree: Tree, messages: Sequence[BaseMessage] | None) -> Reading:
-        contents = tree.head() if messages is None else self._placed(tree, messages)
-        entries = folded(tree, contents)
-        folds = entries is not contents.entries
+    def locate(self, tree: Tree, messages: Sequence[BaseMessage] | None) -> PlacedMessages:
+        loaded = tree.head() if messages is None else self._placed(tree, messages)
+        items = with_summary(tree, loaded)
+        folds = items is not loaded.items
         if messages is None or folds:
-            given = dict(zip(map(id, contents.entries), messages or (), strict=False))
+            given = dict(zip(map(id, loaded.items), messages or (), strict=False))
             # An erased summary brings its range back. Put into state, that would be new messages.
-            restored = [entry for entry in entries if entry.seq and id(entry) not in given]
-            folds = folds and {e.seq for e in restored} <= {e.seq for e in contents.entries}
-            entries = [entry for entry in entries if entry.body.is_message or id(entry) in given]
-            messages = [given.get(id(entry)) or entry.body.message() for entry in entries]
+            restored = [item for item in items if item.seq and id(item) not in given]
+            folds = folds and {e.seq for e in restored} <= {e.seq for e in loaded.items}
+            items = [item for item in items if item.body.is_message or id(item) in given]
+            messages = [given.get(id(item)) or item.body.message() for item in items]
         session = tree.session
-        summary = _summary_among(tree, entries)
+        summary = _summary_among(tree, items)
         owner = self.user_id or session.user_id
-        return Reading(messages, entries, contents.leaf.seq, summary, folds, session.epoch, owner)
+        return PlacedMessages(
+            messages, items, loaded.leaf.seq, summary, folds, session.epoch, owner
+        )
 
     def record(self, store: Store, messages: Sequence[BaseMessage]) -> None:
         """Give every message at hand a node.
@@ -139,42 +141,42 @@ class Run:
             if self.address.ns or not self.foreign:
                 Recorder(tree, Mode.HIDDEN).record(self._base(tree), messages)
                 return
-            contents = Recorder(tree).record(tree.head(), messages)
-            if contents.window != tree.head_window:
-                save_update(tree, store.messages_key, contents, keep_tasks=False)
+            loaded = Recorder(tree).record(tree.head(), messages)
+            if loaded.window != tree.head_window:
+                save_update(tree, store.messages_key, loaded, keep_tasks=False)
 
         store.write(self.session_id, work, self.user_id)
 
-    def _placed(self, tree: Tree, messages: Sequence[BaseMessage]) -> Contents:
+    def _placed(self, tree: Tree, messages: Sequence[BaseMessage]) -> LoadedWindow:
         """Under another checkpointer most messages have no node, and encoding them is slow."""
         base = self._base(tree)
         if not self.foreign:
             return Recorder(tree, Mode.DRY).record(base, messages)
         name = repr((self.session_id, self.address.ns, tree.session.last_node, base.window))
         last = tree.cached(name)
-        known = len(last.entries)
+        known = len(last.items)
         if known and shared_prefix(last, messages) == known:
             # The list has left the tree, so what follows has no node either.
-            new = (Entry(tree.bodies.encode(message)) for message in messages[known:])
-            contents = last._replace(entries=[*last.entries, *new], chunks=last.chunks.copy())
+            new = (WindowItem(tree.bodies.encode(message)) for message in messages[known:])
+            loaded = last._replace(items=[*last.items, *new], chunks=last.chunks.copy())
         else:
-            contents = Recorder(tree, Mode.DRY).record(base, messages)
-        latest = contents.entries[-_MANY_UNSAVED:]
-        if len(latest) == _MANY_UNSAVED and not any(entry.seq for entry in latest):
-            tree.remember(name, contents)
-        return contents
+            loaded = Recorder(tree, Mode.DRY).record(base, messages)
+        latest = loaded.items[-_MANY_UNSAVED:]
+        if len(latest) == _MANY_UNSAVED and not any(item.seq for item in latest):
+            tree.remember(name, loaded)
+        return loaded
 
-    def _base(self, tree: Tree) -> Contents:
-        stored = contents_of(tree, self.address) if self.address.id else None
-        if stored and stored.entries:
+    def _base(self, tree: Tree) -> LoadedWindow:
+        stored = window_of(tree, self.address) if self.address.id else None
+        if stored and stored.items:
             return stored
         near = tree.cached(self.address.ns)
-        return near if self.address.ns and near.entries else tree.head()
+        return near if self.address.ns and near.items else tree.head()
 
 
-def _summary_among(tree: Tree, entries: Sequence[Entry]) -> tuple[int, SummaryMark] | None:
-    for index in reversed(range(len(entries))):
-        body = entries[index][0]
+def _summary_among(tree: Tree, items: Sequence[WindowItem]) -> tuple[int, SummaryMark] | None:
+    for index in reversed(range(len(items))):
+        body = items[index][0]
         if body.role == SUMMARY and (mark := mark_of(body.value)):
             rows = summaries.ending_between(tree.tx, tree.key, mark.last, mark.last)
             if any(row.body == body.digest for row in rows):

@@ -36,21 +36,21 @@ class LockedTree(Tree):
     def finish(self) -> None:
         """Write all that is still pending."""
         self.bodies.flush()
-        if self.spoken:
-            self._note_spoken()
+        if self.changed_nodes:
+            self._note_changed_nodes()
         if vars(self.session) != self._before:
             sessions.save(self.tx, self.session, self._before)
             self._before = dict(vars(self.session))
 
-    def _note_spoken(self) -> None:
-        spoken, self.spoken = self.spoken, []
-        for seq, body in spoken:
+    def _note_changed_nodes(self) -> None:
+        changed_nodes, self.changed_nodes = self.changed_nodes, []
+        for seq, body in changed_nodes:
             if body.role == "human" and (not self.session.title or seq == self.session.title_node):
                 text = content_text(body.message().content).lstrip()[: 4 * _TITLE_CHARS]
                 if text and text != ERASED:
                     title = " ".join(text.split())[:_TITLE_CHARS]
                     self.session.title, self.session.title_node = self.codec.dump(title), seq
-        texts = ((seq, searchable_text(body)) for seq, body in spoken)
+        texts = ((seq, searchable_text(body)) for seq, body in changed_nodes)
         if not self.indexer.put(self.tx, MESSAGES, self.key, texts):
             self.session.unindexed = True
 

@@ -47,15 +47,15 @@ def fold(
 ) -> dict[str, Any] | None:
     """Compact if due, and give the update that puts the summary into the graph's state."""
     store, run, messages = parts.store, Run.of(config, parts.store), _messages(parts, state)
-    reading = run.read(store, messages)
-    if compactor.if_due(run, messages, compactor.draft(reading)):
-        reading = run.read(store, messages)
+    placed = run.read(store, messages)
+    if compactor.if_due(run, messages, compactor.measured_view(placed)):
+        placed = run.read(store, messages)
     # A subgraph hands its list back to its parent, which would take the summary for a new message.
-    if not reading.folds or run.address.ns or field_of(state, DEEP_SUMMARY):
+    if not placed.folds or run.address.ns or field_of(state, DEEP_SUMMARY):
         return None
     if run.foreign:
         run.record(store, messages)
-    key, folded = store.messages_key, list(reading.messages)
+    key, folded = store.messages_key, list(placed.messages)
     if has_no_reducer(config, key):
         # It would hold an Overwrite as its value, and a list that a node returns is streamed.
         config["configurable"][SEND]([(key, folded)])

@@ -20,7 +20,7 @@ class Change:
     description: str | None = None
     message_id: str | None = None
     """The AI message whose tool call this is. None for a write from outside."""
-    call: str = field(default_factory=lambda: uuid.uuid4().hex)
+    write_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Names the write, so that it counts once however often it is retried."""
 
     def __post_init__(self) -> None:

@@ -55,7 +55,7 @@ class StoredEntries(Source):
 
         def work(tree: Tree, row: BlockRow, indexer: Indexer) -> str | None:
             tx, codec = tree.tx, tree.codec
-            if blocks.has_call(tx, row.key, change.call):
+            if blocks.has_call(tx, row.key, change.write_id):
                 return None
             old = blocks.entry(tx, row.key, key)
             text = self._checked(change, entry_content(codec, old) if old else "")

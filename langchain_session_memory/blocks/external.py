@@ -57,7 +57,9 @@ class External(Source):
     def write(self, change: Change) -> str | None:
         # An entry that cannot be loaded is only ever replaced, so its writers need not queue.
         with nullcontext() if self.can == Can.WRITE | Can.SEARCH else self._lease():
-            if self._read(lambda tree, row: row and blocks.has_call(tree.tx, row.key, change.call)):
+            if self._read(
+                lambda tree, row: row and blocks.has_call(tree.tx, row.key, change.write_id)
+            ):
                 return None
             text = self._checked(change, self._before(change))
             arguments: list[object] = [change.key, text] if self.can.is_keyed else [text]

@@ -13,7 +13,7 @@ from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.blocks.catalog import Catalog
 from langchain_session_memory.blocks.sections import section
 from langchain_session_memory.errors import ProviderError, RefusedError
-from langchain_session_memory.run import Reading, Run, Tip
+from langchain_session_memory.run import PlacedMessages, Position, Run
 from langchain_session_memory.storage.codec import digest_of
 from langchain_session_memory.storage.tables import prompts
 from langchain_session_memory.tree.tree import Tree
@@ -38,8 +38,8 @@ class Frozen(NamedTuple):
     """The tip when the text last changed."""
 
     @property
-    def tip(self) -> Tip:
-        return Tip(*self.changed_at)
+    def position(self) -> Position:
+        return Position(*self.changed_at)
 
     @property
     def cans(self) -> dict[str, Can]:
@@ -57,13 +57,13 @@ class Prompts:
         self._failed: TTLCache[tuple[str, ...], bool] = TTLCache(4096, _RETRY_SECONDS)
         self._lock = threading.Lock()
 
-    def current(self, run: Run, reading: Reading, refresh: Refresh) -> Frozen:
+    def current(self, run: Run, placed: PlacedMessages, refresh: Refresh) -> Frozen:
         """The stored prompt, rendered first if that is due. If that fails, the old one serves."""
         if not self._catalog.blocks:
             return _NONE
 
         def check(tree: Tree) -> tuple[Frozen | None, bool]:
-            stored, branch = _stored(tree), Branch(reading.leaf, reading.ids)
+            stored, branch = _stored(tree), Branch(placed.leaf, placed.ids)
             return stored, stored is not None and all(
                 branch.counts(tree, message_id, anchor) == counted
                 for message_id, anchor, counted in stored.dependencies
@@ -71,39 +71,39 @@ class Prompts:
 
         stored, on_branch = self._store.read(run.session_id, check, run.user_id)
         if stored is None:
-            return self._render(run, reading, None, [])
-        sound = on_branch and stored.definitions == self._fingerprint(reading)
-        if sound and set(_occasions(reading, refresh)).issubset(stored.occasions):
+            return self._render(run, placed, None, [])
+        sound = on_branch and stored.definitions == self._fingerprint(placed)
+        if sound and set(_occasions(placed, refresh)).issubset(stored.occasions):
             return stored
         # A provider that failed is not waited for again at every step, but it is in a new turn.
-        attempt = (run.session_id, *_occasions(reading, "turn"))
+        attempt = (run.session_id, *_occasions(placed, "turn"))
         with self._lock:
             if attempt in self._failed:
                 return stored
         try:
-            return self._render(run, reading, stored, stored.occasions if sound else [])
+            return self._render(run, placed, stored, stored.occasions if sound else [])
         except ProviderError as error:
             logger.warning("Session %r keeps its stored prompt. %s", run.session_id, error)
             with self._lock:
                 self._failed[attempt] = True
             return stored
 
-    def refreshed(self, run: Run, reading: Reading) -> Frozen:
+    def refreshed(self, run: Run, placed: PlacedMessages) -> Frozen:
         if not self._catalog.blocks:
             return _NONE
-        return self._render(run, reading, None, [], force=True)
+        return self._render(run, placed, None, [], force=True)
 
     def _render(
         self,
         run: Run,
-        reading: Reading,
+        placed: PlacedMessages,
         seen: Frozen | None,
         occasions: list[str],
         *,
         force: bool = False,
     ) -> Frozen:
-        catalog, branch = self._catalog, Branch(reading.leaf, reading.ids)
-        run = replace(run, user_id=reading.owner)
+        catalog, branch = self._catalog, Branch(placed.leaf, placed.ids)
+        run = replace(run, user_id=placed.owner)
         sources, sections = [], []
         for label in catalog.blocks:
             try:
@@ -113,10 +113,10 @@ class Prompts:
                 raise ProviderError(f"Block {label!r} failed: {error}") from error
         new = _NONE._replace(
             text="\n\n".join(filter(None, sections)),
-            definitions=self._fingerprint(reading),
+            definitions=self._fingerprint(placed),
             abilities={source.block.label: source.can.value for source in sources},
             dependencies=[list(found) for source in sources for found in source.dependencies],
-            occasions=[*occasions, *_occasions(reading, "turn")][-_MAX_OCCASIONS:],
+            occasions=[*occasions, *_occasions(placed, "turn")][-_MAX_OCCASIONS:],
         )
 
         def save(tree: Tree) -> Frozen:
@@ -124,20 +124,20 @@ class Prompts:
             if stored and stored != seen and not force and stored[1:5] == new[1:5]:
                 return stored  # Another run has just rendered it, and may have sent it.
             if stored:
-                last = reading.messages[-1].id if reading.messages else None
-                tip = (
+                last = placed.messages[-1].id if placed.messages else None
+                position = (
                     stored.changed_at if stored.text == new.text else [tree.session.last_node, last]
                 )
-                frozen = new._replace(changed_at=tip)
+                frozen = new._replace(changed_at=position)
             prompts.put(tree.tx, tree.key, tree.codec.dump(list(frozen)))
             return frozen
 
         return self._store.write(run.session_id, save, run.user_id)
 
-    def _fingerprint(self, reading: Reading) -> str:
+    def _fingerprint(self, placed: PlacedMessages) -> str:
         """A function may show what it knows of the user, so a new owner counts as a change."""
         personal = any(is_function(block.provider) for block in self._catalog.blocks.values())
-        return digest_of(repr((self._definitions, personal and reading.owner)).encode())
+        return digest_of(repr((self._definitions, personal and placed.owner)).encode())
 
 
 def _stored(tree: Tree) -> Frozen | None:
@@ -145,14 +145,14 @@ def _stored(tree: Tree) -> Frozen | None:
     return Frozen(*tree.codec.load(data, f"row {tree.key} of sm_prompts")) if data else None
 
 
-def _occasions(reading: Reading, refresh: Refresh) -> list[str]:
+def _occasions(placed: PlacedMessages, refresh: Refresh) -> list[str]:
     found = []
-    if refresh != "manual" and reading.summary:
-        found.append(reading.entries[reading.summary[0]].body.digest)
+    if refresh != "manual" and placed.summary:
+        found.append(placed.items[placed.summary[0]].body.digest)
     if refresh == "turn":
-        humans = (entry.body for entry in reversed(reading.entries) if entry.body.role == "human")
+        humans = (item.body for item in reversed(placed.items) if item.body.role == "human")
         if human := next(humans, None):
-            found.append(human.id or f"{reading.leaf} {human.digest}")
+            found.append(human.id or f"{placed.leaf} {human.digest}")
     return found
 
 

@@ -77,7 +77,7 @@ def add(
     )
     message_id = change.message_id and storable(change.message_id)
     number = blocks.next_revision(tree.tx, block)
-    row = BlockRevisionRow(number, change.call, message_id, anchor, data, now())
+    row = BlockRevisionRow(number, change.write_id, message_id, anchor, data, now())
     blocks.add_revisions(tree.tx, block, [row])
 
 

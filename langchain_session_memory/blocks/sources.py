@@ -94,7 +94,7 @@ class StoredText(Source):
 
     def write(self, change: Change) -> str | None:
         def work(tree: Tree, row: BlockRow, _: Indexer) -> str | None:
-            if blocks.has_call(tree.tx, row.key, change.call):
+            if blocks.has_call(tree.tx, row.key, change.write_id):
                 return None
             branch = self.branch(tree)
             before, dependencies = revisions.current(tree, row.key, branch)

@@ -109,14 +109,14 @@ class Packer:
         if len(items) >= _SHARE_FROM:
             # A subgraph returns the whole conversation at each turn. That must not cost its length.
             near = tree.cached(self._ns)
-            near = near if self._ns and near.entries else tree.head()
+            near = near if self._ns and near.items else tree.head()
             if count := shared_prefix(near, items):
                 references.append([near.window.leaf, near.window.overlays.hex(), count])
                 items = items[count:]
         places = iter(range(len(items)))
         bodies = bodies_of(
             items,
-            near.entries if near else (),
+            near.items if near else (),
             lambda item: tree.bodies.encode(item, f"{self._salt} {next(places)}"),
         )
         return references + [tree.bodies.keep(body).digest for body in bodies]
@@ -166,7 +166,7 @@ def unpack(
 ) -> list[Any]:
     """The values. Their inline skeletons are used up."""
     digests = {digest for packed in values for digest in _digests(packed)}
-    known = (entry.body for entry in tree.cached(ns).entries)
+    known = (item.body for item in tree.cached(ns).items)
     bodies = tree.bodies.load(digests, known) if digests else {}
 
     def messages(references: list[Any]) -> Iterator[Any]:
@@ -175,8 +175,8 @@ def unpack(
                 yield read(bodies[reference])
             else:
                 leaf, overlays, count = reference
-                entries = tree.open(Window(leaf, bytes.fromhex(overlays)), ns).entries
-                yield from (read(entry.body) for entry in entries[:count])
+                items = tree.open(Window(leaf, bytes.fromhex(overlays)), ns).items
+                yield from (read(item.body) for item in items[:count])
 
     result = []
     for packed in values:

@@ -9,18 +9,18 @@ from langgraph.checkpoint.base import DeltaChannelHistory
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 from langchain_session_memory.checkpoints.channel_values import unpack
-from langchain_session_memory.checkpoints.format import channel_values, packed_write, record_of
+from langchain_session_memory.checkpoints.format import channel_values, data_of, packed_write
 from langchain_session_memory.langgraph_compat import get_overwrite
 from langchain_session_memory.messages import OTHER, id_of
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link
 from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import Contents, Window
+from langchain_session_memory.tree.window import LoadedWindow, Window
 
 
 def follow(
-    tree: Tree, ns: str, parent_id: str, channel: str, before: Contents
+    tree: Tree, ns: str, parent_id: str, channel: str, before: LoadedWindow
 ) -> tuple[list[Any], int] | None:
     """The list after the parent's writes, and how many leading items they certainly left alone.
 
@@ -32,27 +32,27 @@ def follow(
     rows = checkpoints.writes_at(tree.tx, tree.key, ns, [parent_id], [channel])
     if not rows:
         return None
-    items = [entry[0].value for entry in before.entries]
-    ids = [entry[0].id for entry in before.entries]
-    kept, seen = len(items), set(ids)
+    messages = [item[0].value for item in before.items]
+    ids = [item[0].id for item in before.items]
+    kept, seen = len(messages), set(ids)
     for write in unpack(tree, ns, [packed_write(tree, row) for row in rows], _coerced):
         overwrites, value = get_overwrite(write)
         if overwrites:
-            items, ids, seen, kept, write = [], [], set(), 0, value or []
-        for item in write if isinstance(write, list) else [write]:
-            known, removes = id_of(item), isinstance(item, RemoveMessage)
+            messages, ids, seen, kept, write = [], [], set(), 0, value or []
+        for message in write if isinstance(write, list) else [write]:
+            known, removes = id_of(message), isinstance(message, RemoveMessage)
             if removes and known == REMOVE_ALL_MESSAGES:
-                items, ids, seen, kept = [], [], set(), 0
+                messages, ids, seen, kept = [], [], set(), 0
             elif known and known in seen and known in ids:
                 place = ids.index(known)
-                items[place], kept = item, min(kept, place)
+                messages[place], kept = message, min(kept, place)
                 if removes:
-                    del items[place], ids[place]
+                    del messages[place], ids[place]
             elif not removes:
-                items.append(item)
+                messages.append(message)
                 ids.append(known)
                 seen.add(known)
-    return items, kept
+    return messages, kept
 
 
 def _coerced(body: Body) -> Any:
@@ -94,7 +94,7 @@ def history(
     for link, written, seeded in replayed(target, channels, parent_of):
         counted[link.id] = written
         if seeded and (row := checkpoints.get(tree.tx, tree.key, ns, link.id)):
-            values = {name: v for name, v in record_of(tree, row).values.items() if name in seeded}
+            values = {name: v for name, v in data_of(tree, row).values.items() if name in seeded}
             for name, seed in channel_values(tree, row, values, remember=False).items():
                 result[name]["seed"] = seed
     age = {link_id: index for index, link_id in enumerate(counted)}

@@ -12,16 +12,16 @@ AS_LIST, AS_SNAPSHOT = "list", "snapshot"
 """In place of a packed value: the channel holds the checkpoint's window, in this form."""
 
 
-class Record(NamedTuple):
+class CheckpointData(NamedTuple):
     fields: dict[str, Any]
     """The checkpoint, without its id and its channel values."""
     metadata: dict[str, Any]
     values: dict[str, Packed | str]
 
 
-def record_of(tree: Tree, row: CheckpointRow) -> Record:
+def data_of(tree: Tree, row: CheckpointRow) -> CheckpointData:
     where = f"row ({tree.key}, {row.ns!r}, {row.id!r}) of sm_checkpoints"
-    return Record(*tree.codec.load(row.data, where))
+    return CheckpointData(*tree.codec.load(row.data, where))
 
 
 def packed_write(tree: Tree, row: WriteRow) -> Packed:
@@ -37,8 +37,8 @@ def channel_values(
     packed = {}
     for name, value in values.items():
         if isinstance(value, str):
-            contents = tree.open(Window(row.leaf, row.overlays), row.ns, remember=remember)
-            messages = [entry[0].copy() for entry in contents.entries]
+            loaded = tree.open(Window(row.leaf, row.overlays), row.ns, remember=remember)
+            messages = [item[0].copy() for item in loaded.items]
             result[name] = messages if value == AS_LIST else DeltaSnapshot(messages)
         else:
             packed[name] = value

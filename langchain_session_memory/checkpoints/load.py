@@ -7,7 +7,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
 
 from langchain_session_memory.checkpoints.channel_values import unpack
-from langchain_session_memory.checkpoints.format import channel_values, packed_write, record_of
+from langchain_session_memory.checkpoints.format import channel_values, data_of, packed_write
 from langchain_session_memory.checkpoints.save import Address
 from langchain_session_memory.errors import NoCheckpointError
 from langchain_session_memory.storage.tables import checkpoints
@@ -27,7 +27,7 @@ def load_checkpoint(
     row = checkpoints.get(tree.tx, tree.key, *address) if tree.key else None
     if row is None or row.pruned:
         return None
-    fields, metadata, values = record_of(tree, row)
+    fields, metadata, values = data_of(tree, row)
     if where and any(metadata.get(name) != value for name, value in where.items()):
         return None
     channels = channel_values(tree, row, values, remember=True)

@@ -8,14 +8,14 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP
 
 from langchain_session_memory.checkpoints import delta
 from langchain_session_memory.checkpoints.channel_values import Packed, Packer
-from langchain_session_memory.checkpoints.format import AS_LIST, AS_SNAPSHOT, Record
+from langchain_session_memory.checkpoints.format import AS_LIST, AS_SNAPSHOT, CheckpointData
 from langchain_session_memory.langgraph_compat import DeltaSnapshot
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, WriteRow
 from langchain_session_memory.storage.times import now
 from langchain_session_memory.tree.recorder import Mode, Recorder
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import EMPTY, Contents, Window
+from langchain_session_memory.tree.window import EMPTY, LoadedWindow, Window
 from langchain_session_memory.validation import check_text, storable
 
 
@@ -26,7 +26,7 @@ class Address(NamedTuple):
     id: str | None
 
 
-def contents_of(tree: Tree, address: Address) -> Contents | None:
+def window_of(tree: Tree, address: Address) -> LoadedWindow | None:
     """The window of a checkpoint, if that is stored."""
     if address == ("", tree.session.checkpoint):
         return tree.head()
@@ -42,7 +42,7 @@ def save_checkpoint(
     metadata: Mapping[str, Any],
 ) -> None:
     ns = parent.ns
-    stored = contents_of(tree, parent)
+    stored = window_of(tree, parent)
     orphan = stored is None and bool(parent.id) and not ns
     before = stored or (tree.head() if orphan else EMPTY)
     channels = checkpoint["channel_values"]
@@ -52,58 +52,60 @@ def save_checkpoint(
     if type(items) is not list:
         items, form = None, ""
 
-    contents, kept = before, 0
+    loaded, kept = before, 0
     if messages_key not in channels and messages_key in checkpoint["channel_versions"]:
         followed = parent.id and delta.follow(tree, ns, parent.id, messages_key, before)
         items, kept = followed or (None, 0)
-    elif items is None and before.entries:
-        contents = Contents.of(before.leaf, ())
+    elif items is None and before.items:
+        loaded = LoadedWindow.of(before.leaf, ())
     if items is not None:
         # A subgraph starts from the root's messages, so that it can reuse their nodes.
-        base = tree.head() if ns and items and not before.entries else before
-        contents = Recorder(tree, Mode.HIDDEN if ns else Mode.SPOKEN).record(base, items, kept)
-    tree.remember(ns, contents)
+        base = tree.head() if ns and items and not before.items else before
+        loaded = Recorder(tree, Mode.HIDDEN if ns else Mode.VISIBLE).record(base, items, kept)
+    tree.remember(ns, loaded)
 
     packer = Packer(tree, ns, messages_key, checkpoint["id"])
     values: dict[str, Packed | str] = {
         name: form if form and name == messages_key else packer.pack(name, held)
         for name, held in channels.items()
     }
-    if orphan and contents.entries and messages_key not in channels:
+    if orphan and loaded.items and messages_key not in channels:
         # Its parent was pruned or cleared during the run, so a DeltaChannel has nothing to replay.
         values[messages_key] = AS_LIST
     fields = {name: v for name, v in checkpoint.items() if name not in ("id", "channel_values")}
-    save_record(tree, parent, checkpoint["id"], Record(fields, dict(metadata), values), contents)
+    save_data(
+        tree, parent, checkpoint["id"], CheckpointData(fields, dict(metadata), values), loaded
+    )
 
 
-def save_record(
+def save_data(
     tree: Tree,
     parent: Address,
     checkpoint_id: str,
-    record: Record,
-    contents: Contents,
+    data: CheckpointData,
+    loaded: LoadedWindow,
     *,
     outside: bool = False,
 ) -> None:
-    source, run_id = record.metadata.get("source"), record.metadata.get("run_id")
+    source, run_id = data.metadata.get("source"), data.metadata.get("run_id")
     row = CheckpointRow(
         ns=parent.ns,
         id=check_text(checkpoint_id, "checkpoint id"),
         parent=parent.id,
         source=source and storable(str(source)),
         run_id=run_id and storable(str(run_id)),
-        leaf=contents.window.leaf,
-        overlays=contents.window.overlays,
-        channels=json.dumps(list(record.values)),
+        leaf=loaded.window.leaf,
+        overlays=loaded.window.overlays,
+        channels=json.dumps(list(data.values)),
         outside=outside,
         pruned=False,
-        data=tree.codec.dump(list(record)),
+        data=tree.codec.dump(list(data)),
     )
     checkpoints.put(tree.tx, tree.key, row)
     session = tree.session
     if not parent.ns and checkpoint_id >= (session.checkpoint or ""):
         session.checkpoint, session.updated_at = checkpoint_id, now()
-        tree.move_head(contents.window, contents.leaf.depth)
+        tree.move_head(loaded.window, loaded.leaf.depth)
 
 
 def save_writes(

@@ -7,8 +7,8 @@ from uuid import UUID
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
-from langchain_session_memory.checkpoints.format import AS_LIST, Record, record_of
-from langchain_session_memory.checkpoints.save import Address, save_record
+from langchain_session_memory.checkpoints.format import AS_LIST, CheckpointData, data_of
+from langchain_session_memory.checkpoints.save import Address, save_data
 from langchain_session_memory.errors import SessionBusyError
 from langchain_session_memory.langgraph_compat import (
     CHECKPOINT_FORMAT,
@@ -18,7 +18,7 @@ from langchain_session_memory.langgraph_compat import (
 )
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import Contents
+from langchain_session_memory.tree.window import LoadedWindow
 
 
 def next_version(current: Any) -> Any:
@@ -47,12 +47,14 @@ def refuse_if_paused(tree: Tree) -> None:
         )
 
 
-def save_update(tree: Tree, messages_key: str, contents: Contents, *, keep_tasks: bool) -> None:
+def save_update(tree: Tree, messages_key: str, loaded: LoadedWindow, *, keep_tasks: bool) -> None:
     """Make `contents` the head, with the rest of the graph's state as it is."""
     parent = tree.session.checkpoint
     row = checkpoints.get(tree.tx, tree.key, "", parent) if parent else None
-    blank = Record({"v": CHECKPOINT_FORMAT, "channel_versions": {}, "versions_seen": {}}, {}, {})
-    fields, before, values = record_of(tree, row) if row else blank
+    blank = CheckpointData(
+        {"v": CHECKPOINT_FORMAT, "channel_versions": {}, "versions_seen": {}}, {}, {}
+    )
+    fields, before, values = data_of(tree, row) if row else blank
 
     versions = fields["channel_versions"]
     versions[messages_key] = next_version(max(versions.values(), default=None))
@@ -60,8 +62,8 @@ def save_update(tree: Tree, messages_key: str, contents: Contents, *, keep_tasks
     values = {name: v for name, v in values.items() if keep_tasks or not name.startswith(TRIGGERS)}
     values[messages_key] = AS_LIST
     if DEEP_SUMMARY in values:
-        old = [entry.seq for entry in tree.head().entries]
-        if old != [entry.seq for entry in contents.entries[: len(old)]]:
+        old = [item.seq for item in tree.head().items]
+        if old != [item.seq for item in loaded.items[: len(old)]]:
             values[DEEP_SUMMARY] = [None]
     metadata = {"source": "update", "step": before.get("step", -1) + 1, "parents": {}}
     if counters := {k: v for k, v in before.get(COUNTERS, {}).items() if k != messages_key}:
@@ -71,6 +73,6 @@ def save_update(tree: Tree, messages_key: str, contents: Contents, *, keep_tasks
     if parent and checkpoint_id <= parent:
         # The parent comes from a machine whose clock is ahead, and the newest id is the head.
         checkpoint_id = str(UUID(int=UUID(parent).int + 1))
-    record = Record(fields, metadata, values)
-    save_record(tree, Address("", parent), checkpoint_id, record, contents, outside=True)
-    tree.remember("", contents)
+    data = CheckpointData(fields, metadata, values)
+    save_data(tree, Address("", parent), checkpoint_id, data, loaded, outside=True)
+    tree.remember("", loaded)

@@ -24,7 +24,7 @@ from langchain_session_memory.inspection.text import readable, speaker
 from langchain_session_memory.search.sessions import search_session, search_sessions
 from langchain_session_memory.session.results import newest_sessions
 from langchain_session_memory.storage import inventory, migrations
-from langchain_session_memory.tree.summaries import contents_at
+from langchain_session_memory.tree.summaries import window_at
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import check_user
 
@@ -76,7 +76,7 @@ def show(
     def work(tree: Tree) -> list[tuple[str | None, BaseMessage]]:
         end = None if leaf is None else tree.find(leaf)
         if history:
-            entries = reversed(contents_at(tree, end).entries)
+            entries = reversed(window_at(tree, end).items)
             found = ((entry.seq, entry.body) for entry in entries if entry.body.is_message)
         else:
             rows = tree.walk(end.seq if end else tree.session.leaf)
@@ -99,7 +99,7 @@ def draw_tree(
     session: SessionId,
     db: Db,
     schema: Schema = None,
-    unfolded: Annotated[bool, typer.Option("--all", help="Do not fold straight runs.")] = False,
+    show_all: Annotated[bool, typer.Option("--all", help="Do not fold straight runs.")] = False,
     as_json: Json = False,
 ) -> None:
     """Draw a session's branches, with its head and its summaries."""
@@ -111,7 +111,7 @@ def draw_tree(
             marks.setdefault(summary.first, []).append(f"summary {number} starts")
             size = counted(summary.width, "messages")
             marks.setdefault(summary.last, []).append(f"summary {number} ends: {size}")
-        rows = list(outline(nodes, None if unfolded or as_json else set(marks)))
+        rows = list(outline(nodes, None if show_all or as_json else set(marks)))
         messages = (body.message() for _, body in tree.with_bodies(row.node for row in rows))
         return [
             {
@@ -132,8 +132,8 @@ def draw_tree(
     for item in items:
         row = item["row"]
         indent = "│ " * row.level
-        if row.folded:
-            say(f"{indent}┊ {counted(row.folded, 'messages')}", dim=True)
+        if row.skipped:
+            say(f"{indent}┊ {counted(row.skipped, 'messages')}", dim=True)
         stem = indent[:-2] + "├─" if row.starts_branch else indent
         marks = "".join(f" [{mark}]" for mark in item["marks"])
         line = f"{stem}● {item['node_id']}{marks} {one_line(item['speaker'])}: {item['preview']}"

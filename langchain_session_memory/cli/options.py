@@ -69,7 +69,7 @@ def read_session(store: Store, session_id: str, work: Callable[[Tree], T]) -> T:
             raise NotFoundError(f"There is no session {session_id!r}. See `session-memory list`.")
         return work(store.tree(tx, row))
 
-    return inventory.snapshot(store.database, run)
+    return inventory.consistent_read(store.database, run)
 
 
 def _require_latest(version: int) -> None:

@@ -14,11 +14,11 @@ from langchain_session_memory.compaction.summarizer import summarise
 from langchain_session_memory.compaction.summary import Summary
 from langchain_session_memory.errors import CompactionError
 from langchain_session_memory.messages import SummaryMark
-from langchain_session_memory.run import Reading, Run
+from langchain_session_memory.run import PlacedMessages, Run
 from langchain_session_memory.store import Store
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.view.tokens import Tokens
-from langchain_session_memory.view.view import Draft
+from langchain_session_memory.view.view import MeasuredView
 
 Messages = Sequence[BaseMessage] | None
 """The messages at hand. None stands for the head."""
@@ -26,16 +26,20 @@ Messages = Sequence[BaseMessage] | None
 
 class Compactor:
     def __init__(
-        self, store: Store, settings: Compaction, tokens: Tokens, draft: Callable[[Reading], Draft]
+        self,
+        store: Store,
+        settings: Compaction,
+        tokens: Tokens,
+        measured_view: Callable[[PlacedMessages], MeasuredView],
     ) -> None:
         """`draft` gives what is measured: a view, or the messages as they are."""
         self._store = store
         self._settings = settings
         self._tokens = tokens
-        self.draft = draft
+        self.measured_view = measured_view
         self._backoff = Backoff()
 
-    def if_due(self, run: Run, messages: Messages, view: Draft, overhead: int = 0) -> bool:
+    def if_due(self, run: Run, messages: Messages, view: MeasuredView, overhead: int = 0) -> bool:
         """Whether it tried. `overhead` is what the request holds beside the view."""
         settings = self._settings
         if view.tokens + overhead <= settings.after_tokens:
@@ -49,7 +53,9 @@ class Compactor:
             self.compact(run, messages, overhead=overhead)
         return True
 
-    def after_overflow(self, run: Run, messages: Messages, view: Draft, overhead: int) -> None:
+    def after_overflow(
+        self, run: Run, messages: Messages, view: MeasuredView, overhead: int
+    ) -> None:
         """The model's limit is lower than the settings assume, so the tail is smaller too."""
         tail = min(tail_budget(self._settings), view.tokens // 5)
         with suppress(CompactionError):
@@ -91,23 +97,28 @@ class Compactor:
         report("end", run.session_id, tokens_before=before, tokens_after=after)
         return summary
 
-    def _view(self, run: Run, messages: Messages) -> Draft:
-        return self.draft(run.read(self._store, messages))
+    def _view(self, run: Run, messages: Messages) -> MeasuredView:
+        return self.measured_view(run.read(self._store, messages))
 
     def _summarise(
-        self, run: Run, view: Draft, chosen: Range, mark: SummaryMark, instructions: str | None
+        self,
+        run: Run,
+        view: MeasuredView,
+        chosen: Range,
+        mark: SummaryMark,
+        instructions: str | None,
     ) -> Summary:
         # From the tree, since a run that began before an erasure still holds the text.
-        messages = [entry.body.message() for entry in view.reading.entries]
+        messages = [item.body.message() for item in view.placed.items]
         for load in view.loads:
             # A skill can be loaded again, so its text would only crowd out what cannot.
             messages[load.result] = messages[load.result].model_copy(update={"content": "Loaded."})
         messages = messages[chosen.start : chosen.stop]
-        previous = stored.text_of(messages.pop(0)) if view.reading.summary else ""
+        previous = stored.text_of(messages.pop(0)) if view.placed.summary else ""
         text = summarise(self._settings, self._tokens, messages, previous, instructions)
 
         def save(tree: Tree) -> Summary | None:
-            if tree.session.epoch != view.reading.epoch:
+            if tree.session.epoch != view.placed.epoch:
                 return None
             return stored.save(tree, text, replace(mark, newest=tree.session.last_node))
 
@@ -117,16 +128,16 @@ class Compactor:
         return summary
 
 
-def _mark(view: Draft, chosen: Range) -> SummaryMark | None:
+def _mark(view: MeasuredView, chosen: Range) -> SummaryMark | None:
     """The range as nodes. In a list that the graph reordered, it may hold fewer, or none."""
-    seqs = [entry.seq for entry in view.reading.entries]
+    seqs = [item.seq for item in view.placed.items]
     low = max(seqs[: chosen.start], default=0)
-    high = min(filter(None, seqs[chosen.stop :]), default=view.reading.leaf + 1)
+    high = min(filter(None, seqs[chosen.stop :]), default=view.placed.leaf + 1)
     inside = [seq for seq in seqs[chosen.start : chosen.stop] if low < seq < high]
     if not inside:
         return None
     first, last, skills = min(inside), max(inside), []
-    if summary := view.reading.summary:
+    if summary := view.placed.summary:
         previous = summary[1]
         if last <= previous.last:
             return None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.messages import SUMMARY
-from langchain_session_memory.view.view import Draft
+from langchain_session_memory.view.view import MeasuredView
 
 
 class Range(NamedTuple):
@@ -26,9 +26,9 @@ def tail_budget(settings: Compaction) -> int:
     return settings.tail_tokens
 
 
-def choose(view: Draft, settings: Compaction, tail_tokens: int) -> Range | None:
+def choose(view: MeasuredView, settings: Compaction, tail_tokens: int) -> Range | None:
     roles, cuts = view.roles, _cuts(view)
-    if summary := view.reading.summary:
+    if summary := view.placed.summary:
         start = summary[0]
     else:
         systems = next((i for i, role in enumerate(roles) if role != "system"), len(roles))
@@ -52,14 +52,14 @@ def choose(view: Draft, settings: Compaction, tail_tokens: int) -> Range | None:
         for index in range(start, stop)
         if roles[index] != SUMMARY
         and index != pinned
-        and not (summary and index == start + 1 and 0 < view.reading.entries[index].seq <= covered)
+        and not (summary and index == start + 1 and 0 < view.placed.items[index].seq <= covered)
     ]
     if not fresh:
         return None
     return Range(start, stop, pinned, sum(view.shown.tokens[index] for index in fresh))
 
 
-def saves_enough(chosen: Range, view: Draft, overhead: int, settings: Compaction) -> bool:
+def saves_enough(chosen: Range, view: MeasuredView, overhead: int, settings: Compaction) -> bool:
     """When the protected part alone nears the threshold, not every step is worth a summary."""
     total = view.tokens + overhead
     if total - chosen.fresh_tokens >= settings.after_tokens:
@@ -67,12 +67,12 @@ def saves_enough(chosen: Range, view: Draft, overhead: int, settings: Compaction
     return chosen.fresh_tokens >= settings.after_tokens // 10
 
 
-def _cuts(view: Draft) -> list[int]:
+def _cuts(view: MeasuredView) -> list[int]:
     """The places before which the list can be cut without parting a call from its result."""
     count = len(view.roles)
     inside: set[int] = set()
-    spoken = (i for i in reversed(range(count)) if view.roles[i] != "tool")
-    latest = next(spoken, 0)
+    turns = (i for i in reversed(range(count)) if view.roles[i] != "tool")
+    latest = next(turns, 0)
     for _, asked, answered in view.pairs:
         # The last message's calls may be running now.
         running = count if asked == latest else asked

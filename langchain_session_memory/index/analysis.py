@@ -36,7 +36,7 @@ _LANGUAGES = {"LATIN": "english", "CYRILLIC": "russian", "GREEK": "greek", "ARAB
 _STEMMERS = {script: Stemmer.Stemmer(name, 0) for script, name in _LANGUAGES.items()}
 
 
-def fold(text: str) -> str:
+def normalise(text: str) -> str:
     """Without case or accents."""
     if text.isascii():
         return text.lower()
@@ -50,11 +50,11 @@ def _term(word: str) -> tuple[str, bool]:
 
     A term is a hash of the stem, so it is never query syntax, and the index holds no text.
     """
-    stem = folded = fold(word)
-    if stemmer := _STEMMERS.get(unicodedata.name(folded[:1] or " ", "").split(" ")[0]):
-        stem = stemmer.stemWord(folded)
+    stem = plain = normalise(word)
+    if stemmer := _STEMMERS.get(unicodedata.name(plain[:1] or " ", "").split(" ")[0]):
+        stem = stemmer.stemWord(plain)
     digest = hashlib.blake2b(stem.encode(), digest_size=8).digest()
-    return digest.translate(_LETTERS).decode(), folded in STOP_WORDS
+    return digest.translate(_LETTERS).decode(), plain in STOP_WORDS
 
 
 def tokens(text: str, *, query: bool = False) -> Iterator[tuple[str, bool, int]]:
@@ -64,12 +64,12 @@ def tokens(text: str, *, query: bool = False) -> Iterator[tuple[str, bool, int]]
         if match.lastindex is None:
             yield (*_term(match[0][:_MAX_WORD]), start)
             continue
-        run = unicodedata.normalize("NFKC", match[0])
-        for offset, pair in enumerate(pairwise(run)):
+        stretch = unicodedata.normalize("NFKC", match[0])
+        for offset, pair in enumerate(pairwise(stretch)):
             yield (*_term("".join(pair)), start + offset)
         # Single characters are stored too, for the query that is one character.
-        if not query or len(run) == 1:
-            yield from ((*_term(char), start + offset) for offset, char in enumerate(run))
+        if not query or len(stretch) == 1:
+            yield from ((*_term(char), start + offset) for offset, char in enumerate(stretch))
 
 
 def terms(text: str) -> list[str]:

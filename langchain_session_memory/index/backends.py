@@ -78,15 +78,15 @@ class Index(NamedTuple):
 
     def put(self, tx: Transaction, shelf: int, texts: Iterable[tuple[int, str]]) -> None:
         rows = ({"shelf": shelf, "item": item, "terms": " ".join(terms(t))} for item, t in texts)
-        tx.run_many(_statement(self.name, tx.dialect, tx.schema, "put"), rows)
+        tx.execute_many(_statement(self.name, tx.dialect, tx.schema, "put"), rows)
 
     def clear(self, tx: Transaction, shelf: int) -> None:
-        tx.run(_statement(self.name, tx.dialect, tx.schema, "clear"), shelf=shelf)
+        tx.execute(_statement(self.name, tx.dialect, tx.schema, "clear"), shelf=shelf)
 
     def purge(self, tx: Transaction) -> None:
         """FTS5 keeps the terms of removed rows until it merges its segments."""
         if tx.dialect == "sqlite":
-            tx.run(_statement(self.name, tx.dialect, tx.schema, "purge"))
+            tx.execute(_statement(self.name, tx.dialect, tx.schema, "purge"))
 
     def recreate(self, tx: Transaction) -> None:
         prefix = quoted_prefix(tx.schema)

@@ -6,7 +6,7 @@ from functools import partial
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from langchain_session_memory.checkpoints.channel_values import unpack
-from langchain_session_memory.checkpoints.format import channel_values, packed_write, record_of
+from langchain_session_memory.checkpoints.format import channel_values, data_of, packed_write
 from langchain_session_memory.errors import StorageError
 from langchain_session_memory.index.backends import ENTRIES, MESSAGES, damaged
 from langchain_session_memory.messages import ERASED
@@ -38,7 +38,7 @@ def check(store: Store, progress: Progress = iter) -> Iterator[str]:
     database = store.database
 
     def run(name: str, work: Callable[[Transaction], Iterable[str]]) -> Iterator[str]:
-        found = _failures(lambda: inventory.snapshot(database, lambda tx: list(work(tx))))
+        found = _failures(lambda: inventory.consistent_read(database, lambda tx: list(work(tx))))
         return (f"{name}: {problem}" for problem in found)
 
     yield from run("File", inventory.damaged_pages)
@@ -171,7 +171,7 @@ def _summaries(tree: Tree, digests: set[str]) -> Iterator[str]:
 def _checkpoint(tree: Tree, link: Link) -> Iterable[str]:
     if row := checkpoints.get(tree.tx, tree.key, link.ns, link.id):
         tree.open(Window(row.leaf, row.overlays), row.ns, remember=True)
-        channel_values(tree, row, record_of(tree, row).values, remember=False)
+        channel_values(tree, row, data_of(tree, row).values, remember=False)
         writes = checkpoints.writes_at(tree.tx, tree.key, row.ns, [row.id])
         unpack(tree, row.ns, [packed_write(tree, write) for write in writes])
     return ()

@@ -15,7 +15,7 @@ class Row(NamedTuple):
     """How many side branches deep it is."""
     node: NodeRow
     starts_branch: bool
-    folded: int
+    skipped: int
     """How many nodes are left out just above it."""
 
 
@@ -58,5 +58,5 @@ def outline(rows: Sequence[NodeRow], marked: set[int] | None) -> Iterator[Row]:
             continue
         if len(plain) == 1:
             yield plain.pop()
-        yield item._replace(folded=len(plain))
+        yield item._replace(skipped=len(plain))
         plain = []

@@ -9,7 +9,7 @@ from langchain_session_memory.storage.tables import blobs, blocks, nodes, sessio
 from langchain_session_memory.storage.tables.blocks import BlockName, BlockRevisionRow
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.store import LockedTree, Store
-from langchain_session_memory.tree.summaries import contents_at, on_branch
+from langchain_session_memory.tree.summaries import on_branch, window_at
 from langchain_session_memory.tree.tree import pages
 
 
@@ -30,25 +30,25 @@ def copy_branch(
 ) -> None:
     """`counts` says whether a block revision belongs to the branch."""
     tx, target = source.tx, _new_session(store, source, target_id)
-    contents = contents_at(source, leaf)
+    loaded = window_at(source, leaf)
 
     def copy_bodies(digests: Iterable[str]) -> None:
         rows = blobs.get(tx, source.key, digests).values()
         shared = blobs.get(tx, source.key, (row.content for row in rows if row.content))
         blobs.add(tx, target.key, [*rows, *shared.values()])
 
-    for page in pages(source.walk(contents.leaf.seq)):
+    for page in pages(source.walk(loaded.leaf.seq)):
         revisions = nodes.revisions_of(tx, source.key, (row.seq for row in page))
         copy_bodies([*(row.body for row in page), *(row.body for row in revisions)])
         nodes.add(tx, target.key, page)
         nodes.add_revisions(tx, target.key, revisions)
-    stored = summaries.ending_between(tx, source.key, 0, contents.leaf.seq)
-    for row in on_branch(source, contents.leaf.seq, stored):
+    stored = summaries.ending_between(tx, source.key, 0, loaded.leaf.seq)
+    for row in on_branch(source, loaded.leaf.seq, stored):
         copy_bodies([row.body])
         summaries.add(tx, target.key, row)
-    copy_bodies(entry.body.digest for entry in contents.entries if not entry.seq)
-    if contents.leaf.seq:
-        save_update(target, store.messages_key, contents, keep_tasks=False)
+    copy_bodies(entry.body.digest for entry in loaded.items if not entry.seq)
+    if loaded.leaf.seq:
+        save_update(target, store.messages_key, loaded, keep_tasks=False)
     if source.session.title_node:
         target.session.title, target.session.title_node = None, 0
     _finish(source, target, counts)

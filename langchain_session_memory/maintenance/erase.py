@@ -50,8 +50,8 @@ def erase(tree: LockedTree, names: list[str]) -> None:
     still_used = {label.content for label in labels if label.digest not in victims}
     blobs.remove(tx, key, {c.content for c in labels if c.content and c.content not in still_used})
     scrubber.run()
-    spoken = [(row.seq, "") for row in nodes.get(tx, key, seqs) if not row.hidden]
-    if not tree.indexer.put(tx, MESSAGES, key, spoken):
+    blanked = [(row.seq, "") for row in nodes.get(tx, key, seqs) if not row.hidden]
+    if not tree.indexer.put(tx, MESSAGES, key, blanked):
         session.unindexed = True
     tree.indexer.purge(tx, MESSAGES)
     session.erased = True

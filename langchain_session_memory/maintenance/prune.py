@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from langchain_session_memory.checkpoints.channel_values import blob_of
 from langchain_session_memory.checkpoints.delta import replayed
-from langchain_session_memory.checkpoints.format import Record, packed_write, record_of
+from langchain_session_memory.checkpoints.format import CheckpointData, data_of, packed_write
 from langchain_session_memory.langgraph_compat import TRIGGERS
 from langchain_session_memory.storage.tables import blobs, checkpoints
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link
@@ -53,7 +53,7 @@ def _replayed_by(tree: Tree, link: Link, links: dict[str, Link]) -> set[str]:
     """The ancestors as far back as a channel with no value here has a write or a seed."""
     row = checkpoints.get(tree.tx, tree.key, link.ns, link.id)
     assert row is not None
-    fields, _, values = record_of(tree, row)
+    fields, _, values = data_of(tree, row)
     absent = [
         n for n in fields["channel_versions"] if n not in values and not n.startswith(TRIGGERS)
     ]
@@ -69,11 +69,11 @@ def _replayed_by(tree: Tree, link: Link, links: dict[str, Link]) -> set[str]:
     return set(ids[: len(ancestors)])
 
 
-def records(tree: Tree) -> Iterator[tuple[CheckpointRow, Record]]:
+def all_checkpoints(tree: Tree) -> Iterator[tuple[CheckpointRow, CheckpointData]]:
     """Every checkpoint of the session, pruned or not."""
     for link in checkpoints.links(tree.tx, tree.key):
         if row := checkpoints.get(tree.tx, tree.key, link.ns, link.id):
-            yield row, record_of(tree, row)
+            yield row, data_of(tree, row)
 
 
 def drop_unused_values(tree: Tree) -> None:
@@ -81,7 +81,7 @@ def drop_unused_values(tree: Tree) -> None:
     unused: set[str | None] = {*blobs.of_kind(tree.tx, tree.key, blobs.VALUE)}
     if not unused:
         return
-    for _, record in records(tree):
-        unused -= {blob_of(v) for v in record.values.values() if not isinstance(v, str)}
+    for _, data in all_checkpoints(tree):
+        unused -= {blob_of(v) for v in data.values.values() if not isinstance(v, str)}
     unused -= {blob_of(packed_write(tree, w)) for w in checkpoints.all_writes(tree.tx, tree.key)}
     blobs.remove(tree.tx, tree.key, filter(None, unused))

@@ -18,7 +18,7 @@ from langchain_session_memory.checkpoints.channel_values import (
 )
 from langchain_session_memory.checkpoints.format import packed_write
 from langchain_session_memory.langgraph_compat import DEEP_SUMMARY
-from langchain_session_memory.maintenance.prune import drop_unused_values, records
+from langchain_session_memory.maintenance.prune import all_checkpoints, drop_unused_values
 from langchain_session_memory.messages import ERASED, calls_of, content_text, id_of
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.tree.tree import Tree
@@ -50,11 +50,11 @@ class Scrubber:
             if new := self._packed(write.channel, packed_write(tree, write)):
                 changed = write._replace(data=tree.codec.dump(new))
                 checkpoints.add_writes(tree.tx, tree.key, [changed], replace=True)
-        for row, record in records(tree):
-            values = {n: self._packed(n, v) for n, v in record.values.items() if type(v) is list}
+        for row, data in all_checkpoints(tree):
+            values = {n: self._packed(n, v) for n, v in data.values.items() if type(v) is list}
             if any(values.values()):
-                record.values.update((name, new) for name, new in values.items() if new)
-                checkpoints.put(tree.tx, tree.key, row._replace(data=tree.codec.dump(list(record))))
+                data.values.update((name, new) for name, new in values.items() if new)
+                checkpoints.put(tree.tx, tree.key, row._replace(data=tree.codec.dump(list(data))))
         drop_unused_values(tree)
 
     def _packed(self, channel: str, packed: Packed) -> Packed | None:

@@ -15,8 +15,8 @@ def index_session(tree: LockedTree) -> None:
     tree.session.unindexed = False
     for seqs in pages(range(1, tree.session.last_node + 1)):
         rows = nodes.between(tree.tx, tree.key, seqs[0], seqs[-1])
-        spoken = tree.with_bodies(row for row in rows if not row.hidden)
-        tree.spoken += [(row.seq, body) for row, body in spoken]
+        changed_nodes = tree.with_bodies(row for row in rows if not row.hidden)
+        tree.changed_nodes += [(row.seq, body) for row, body in changed_nodes]
         tree.finish()
     tree.finish()
 

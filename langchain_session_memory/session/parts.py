@@ -17,7 +17,7 @@ from langchain_session_memory.tools.blocks import BlockTools
 from langchain_session_memory.tools.recall import Recall, RecallTools
 from langchain_session_memory.view.tokens import Tokens
 from langchain_session_memory.view.truncation import Truncation
-from langchain_session_memory.view.view import draft
+from langchain_session_memory.view.view import measured_view
 
 
 class Parts:
@@ -43,13 +43,13 @@ class Parts:
         self.tokens = Tokens(token_counter)
         self.catalog = Catalog(blocks, store, self.tokens.text, session_of, provider_timeout)
         self.prompts = Prompts(self.catalog)
-        self.draft = partial(
-            draft, truncation=truncation, tokens=self.tokens, readable=recall is not None
+        self.measured_view = partial(
+            measured_view, truncation=truncation, tokens=self.tokens, readable=recall is not None
         )
-        whole = partial(draft, truncation=None, tokens=self.tokens, readable=False)
+        whole = partial(measured_view, truncation=None, tokens=self.tokens, readable=False)
         self.compactor, self.state_compactor = (
             Compactor(store, compaction, self.tokens, measured) if compaction else None
-            for measured in (self.draft, whole)
+            for measured in (self.measured_view, whole)
         )
         """The second is for a history or a state, which may be sent to a model as it is."""
         self._recall = recall and RecallTools(store, recall)

@@ -28,7 +28,7 @@ from langchain_session_memory.session.results import Node, nodes_of
 from langchain_session_memory.storage.tables import nodes, summaries
 from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
 from langchain_session_memory.store import LockedTree
-from langchain_session_memory.tree.summaries import contents_at
+from langchain_session_memory.tree.summaries import window_at
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import check_count, check_id, check_user
 
@@ -74,7 +74,7 @@ class Session:
 
         added, saved = self._write(work)
         if compactor := self._parts.state_compactor:
-            view = compactor.draft(self._run.read(self._store, None))
+            view = compactor.measured_view(self._run.read(self._store, None))
             if compactor.if_due(self._run, None, view):
                 key = self._store.messages_key
                 self._store.write_existing(self.id, lambda tree: edits.fold(tree, key, saved))
@@ -82,8 +82,8 @@ class Session:
 
     def history(self, leaf: str | None = None) -> list[BaseMessage]:
         """The branch as a model should read it: a compacted range is replaced by its summary."""
-        contents = self._read(lambda tree: contents_at(tree, _at(tree, leaf)))
-        return [entry.body.message() for entry in contents.entries if entry.body.is_message]
+        loaded = self._read(lambda tree: window_at(tree, _at(tree, leaf)))
+        return [item.body.message() for item in loaded.items if item.body.is_message]
 
     def transcript(
         self, leaf: str | None = None, limit: int | None = None, before: str | None = None
@@ -202,8 +202,8 @@ class Session:
 
     def freeze_system_prompt(self) -> str:
         """The stored prompt, rendered on first use. Raises `ProviderError` if that fails."""
-        reading = self._run.read(self._store, None)
-        return self._parts.prompts.current(self._run, reading, "manual").text
+        placed = self._run.read(self._store, None)
+        return self._parts.prompts.current(self._run, placed, "manual").text
 
     def refresh_system_prompt(self) -> str:
         """Render and store the prompt again. On `ProviderError` the stored one stays."""

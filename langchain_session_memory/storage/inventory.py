@@ -56,7 +56,7 @@ def pending_sql(database: Database) -> list[str]:
     return statements
 
 
-def snapshot(database: Database, work: Work[T]) -> T:
+def consistent_read(database: Database, work: Work[T]) -> T:
     """Read one state of the database, which a plain read on PostgreSQL does not."""
 
     def run(tx: Transaction) -> T:

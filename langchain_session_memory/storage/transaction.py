@@ -51,10 +51,10 @@ class Transaction:
     def value(self, statement: ClauseElement, **params: Any) -> Any:
         return next(iter(self.column(statement, **params)), None)
 
-    def run(self, statement: ClauseElement, **params: Any) -> None:
+    def execute(self, statement: ClauseElement, **params: Any) -> None:
         self._send(self._compiled(statement), [params])
 
-    def run_many(self, statement: ClauseElement, rows: Iterable[Mapping[str, Any]]) -> None:
+    def execute_many(self, statement: ClauseElement, rows: Iterable[Mapping[str, Any]]) -> None:
         if listed := list(rows):
             self._send(self._compiled(statement), listed)
 

@@ -34,7 +34,7 @@ _SAVE_SECONDS = 2
 logger = logging.getLogger(__name__)
 
 
-class Call(NamedTuple):
+class ToolContext(NamedTuple):
     run: Run
     id: str | None
     messages: list[BaseMessage] | None = None
@@ -70,7 +70,7 @@ def make_tool(
     store: Store,
     bound: Run | None,
 ) -> StructuredTool:
-    """`handler` takes a `Call` and the fields. With `bound`, the run's config is not needed."""
+    """`handler` takes a `ToolContext` and the fields. With `bound`, it needs no run config."""
 
     # LangChain injects `runtime` only under exactly this annotation.
     def run(config: RunnableConfig, runtime: ToolRuntime[Any, Any] = None, **given: Any) -> str:  # type: ignore[assignment]
@@ -100,11 +100,11 @@ def make_tool(
 
 def _call(
     store: Store, bound: Run | None, config: RunnableConfig, runtime: Any, call_id: str | None
-) -> Call:
+) -> ToolContext:
     configurable, key = config["configurable"], store.messages_key
     session_id = configurable.get("thread_id", configurable.get("session_id"))
     if bound and str(session_id) != bound.session_id:
-        return Call(bound, call_id)
+        return ToolContext(bound, call_id)
     run = Run.of(config, store)
     if bound and run.user_id is None:
         run = replace(run, user_id=bound.user_id)
@@ -115,10 +115,12 @@ def _call(
             messages = messages_in(configurable[READ]([key]), key)
     saving = run.address.ns and not run.foreign and configurable.get(DURABILITY) != "exit"
     root = (configurable.get("checkpoint_map") or {}).get("") if saving else None
-    return Call(run, call_id, messages, run.foreign and bool(configurable.get(CHECKPOINTER)), root)
+    return ToolContext(
+        run, call_id, messages, run.foreign and bool(configurable.get(CHECKPOINTER)), root
+    )
 
 
-def branch_of(store: Store, call: Call) -> Locate:
+def branch_of(store: Store, call: ToolContext) -> Locate:
     if call.messages is None:
         return head
     run, root = call.run, _root_leaf(store, call)
@@ -132,7 +134,7 @@ def branch_of(store: Store, call: Call) -> Locate:
     return locate
 
 
-def _root_leaf(store: Store, call: Call) -> int | None:
+def _root_leaf(store: Store, call: ToolContext) -> int | None:
     """LangGraph saves in the background, so a quick subagent can outrun its root's checkpoint."""
     deadline = time.monotonic() + _SAVE_SECONDS
     while (root := call.root_checkpoint) and time.monotonic() < deadline:

@@ -18,7 +18,7 @@ from langchain_session_memory.errors import RefusedError
 from langchain_session_memory.messages import id_of
 from langchain_session_memory.run import Run
 from langchain_session_memory.storage.codec import digest_of
-from langchain_session_memory.tools.base import Call, branch_of, make_tool
+from langchain_session_memory.tools.base import ToolContext, branch_of, make_tool
 from langchain_session_memory.view.skills import loads
 from langchain_session_memory.view.tool_pairs import pair_up
 
@@ -81,7 +81,7 @@ class BlockTools:
                 tools.append(make_tool(handler, description, schema, self._catalog.store, bound))
         return tools
 
-    def set_context(self, call: Call, block: str, content: str, **options: Any) -> str:
+    def set_context(self, call: ToolContext, block: str, content: str, **options: Any) -> str:
         catalog, change = self._catalog, Change(content, **options)
         source = catalog.open(block, *catalog.at_head(call.run))
         run = source.run
@@ -90,25 +90,25 @@ class BlockTools:
             # session may resume the same call.
             own = source.name.scope == "session"
             name = repr((own or run.session_id, message_id, call.id, content, options))
-            change = replace(change, message_id=message_id, call=digest_of(name.encode()))
+            change = replace(change, message_id=message_id, write_id=digest_of(name.encode()))
         if isinstance(source, StoredText) and source.name.scope == "session":
             if call.messages and call.saved_elsewhere and not run.address.ns:
                 run.record(catalog.store, call.messages)  # Or there would be no branch to follow.
             source.branch = branch_of(catalog.store, call)
         return catalog.write(source, change)
 
-    def search_context(self, call: Call, block: str, query: str) -> str:
+    def search_context(self, call: ToolContext, block: str, query: str) -> str:
         found = self._keyed(call, block, Can.SEARCH).search(query)
         return found or f"No results in {block!r}. Try other words."
 
-    def load_context(self, call: Call, block: str, key: str) -> str:
+    def load_context(self, call: ToolContext, block: str, key: str) -> str:
         source = self._keyed(call, block, Can.LOAD)
         text = source.load(key)
         if text is None:
             raise RefusedError(f"{key!r} was not found in {block!r}. It has:\n{source.get()}")
         return text or f"{key!r} is empty."
 
-    def unload_context(self, call: Call, block: str, key: str) -> str:
+    def unload_context(self, call: ToolContext, block: str, key: str) -> str:
         messages = call.run.read(self._catalog.store, call.messages).messages
         loaded = {
             load.key
@@ -119,12 +119,12 @@ class BlockTools:
             raise RefusedError(f"{key!r} is not loaded. Loaded from {block!r}: {sorted(loaded)}.")
         return f"Unloaded {key!r}."
 
-    def _messages(self, call: Call) -> Sequence[BaseMessage]:
+    def _messages(self, call: ToolContext) -> Sequence[BaseMessage]:
         if call.messages is None and call.id:
             return call.run.read(self._catalog.store, None).messages
         return call.messages or []
 
-    def _keyed(self, call: Call, label: str, needs: Can) -> StoredEntries | External:
+    def _keyed(self, call: ToolContext, label: str, needs: Can) -> StoredEntries | External:
         source = self._catalog.open(label, *self._catalog.at_head(call.run))
         if needs not in source.can or not isinstance(source, StoredEntries | External):
             raise RefusedError(

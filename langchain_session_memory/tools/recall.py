@@ -15,7 +15,7 @@ from langchain_session_memory.search.sessions import search_session, search_sess
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.store import Store
-from langchain_session_memory.tools.base import Call, branch_of, make_tool
+from langchain_session_memory.tools.base import ToolContext, branch_of, make_tool
 from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
 
 Recall = Literal["session", "user"]
@@ -48,7 +48,7 @@ class RecallTools:
             make_tool(self.read_message, _READ, page, self._store, bound),
         ]
 
-    def search_history(self, call: Call, query: str) -> str:
+    def search_history(self, call: ToolContext, query: str) -> str:
         store, run = self._store, call.run
         if run.foreign and call.messages and (call.saved_elsewhere or self._continues(call)):
             run.record(store, call.messages)
@@ -69,7 +69,7 @@ class RecallTools:
             lines.append(f"[{hit.node_id}] {role_of(hit.message)}{where}: {hit.snippet}")
         return "\n".join(lines) or "No messages match. Try other words."
 
-    def read_message(self, call: Call, id: str, offset: int = 0) -> str:
+    def read_message(self, call: ToolContext, id: str, offset: int = 0) -> str:
         run, name = call.run, id.strip("[] ")
         locate = branch_of(self._store, call)
 
@@ -90,10 +90,10 @@ class RecallTools:
         rest = f"[{len(text) - end} more characters. Call read_message again with offset={end}.]"
         return f"{text[offset:end]}\n{rest}"
 
-    def _continues(self, call: Call) -> bool:
+    def _continues(self, call: ToolContext) -> bool:
         """Whether recording the messages of a graph with no checkpointer hides no others."""
-        reading = call.run.read(self._store, call.messages)
-        return not reading.leaf or any(entry.seq for entry in reading.entries)
+        placed = call.run.read(self._store, call.messages)
+        return not placed.leaf or any(item.seq for item in placed.items)
 
     def _wider_owner(self, tree: Tree, run: Run) -> str | None:
         """With no user there is only the session: ownerless ones are not each other's."""

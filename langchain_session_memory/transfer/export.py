@@ -8,7 +8,7 @@ from langchain_session_memory.inspection.outline import conversation
 from langchain_session_memory.search.entries import entry_content
 from langchain_session_memory.session.results import info_of
 from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.inventory import snapshot
+from langchain_session_memory.storage.inventory import consistent_read
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockRow
 from langchain_session_memory.storage.times import to_datetime
@@ -27,14 +27,16 @@ def export_sessions(store: Store, session_ids: Iterable[str]) -> Iterator[str]:
         return list(map(_text, _session(store.tree(tx, row)))) if row else []
 
     for session_id in session_ids:
-        yield from snapshot(store.database, partial(work, session_id))
+        yield from consistent_read(store.database, partial(work, session_id))
 
 
 def export_shared_blocks(store: Store, user_id: str | None) -> Iterator[str]:
     """One user's blocks, or with None every user's and the global ones."""
     for row in store.database.read(blocks.every):
         if (row.scope, row.owner) == ("user", user_id) or (not user_id and row.scope != "session"):
-            yield _text(snapshot(store.database, partial(_block, codec=store.codec, row=row)))
+            yield _text(
+                consistent_read(store.database, partial(_block, codec=store.codec, row=row))
+            )
 
 
 def _text(line: Line) -> str:
@@ -69,7 +71,7 @@ def _session(tree: Tree) -> Iterator[Line]:
         yield _block(tree.tx, tree.codec, block)
     window = None
     if session.overlays:
-        shown = (entry for entry in tree.head().entries if entry.body.is_message)
+        shown = (entry for entry in tree.head().items if entry.body.is_message)
         window = [e.seq or Message.of(e.body.message()) for e in shown]
     yield export_format.HeadLine(node=session.leaf, window=window)
 

@@ -42,11 +42,11 @@ def _stock_type(message: BaseMessage) -> str:
     return default if isinstance(default, str) else message.type
 
 
-class _Record(BaseModel):
+class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class Message(_Record):
+class Message(_Strict):
     type: str
     data: dict[str, Any]
     exact: str | None = None
@@ -67,7 +67,7 @@ class Message(_Record):
         return messages_from_dict([{"type": self.type, "data": self.data}])[0]
 
 
-class SessionLine(_Record):
+class SessionLine(_Strict):
     type: Literal["session"] = "session"
     format: Literal[1] = 1
     id: Name
@@ -79,7 +79,7 @@ class SessionLine(_Record):
     updated_at: AwareDatetime
 
 
-class MessageLine(_Record):
+class MessageLine(_Strict):
     type: Literal["message"] = "message"
     node: Node
     parent: Number
@@ -87,7 +87,7 @@ class MessageLine(_Record):
     message: Message
 
 
-class SummaryLine(_Record):
+class SummaryLine(_Strict):
     type: Literal["summary"] = "summary"
     first: Node
     last: Node
@@ -95,7 +95,7 @@ class SummaryLine(_Record):
     message: Message
 
 
-class Revision(_Record):
+class Revision(_Strict):
     text: str
     action: Action
     key: str | None
@@ -107,13 +107,13 @@ class Revision(_Record):
     created_at: AwareDatetime
 
 
-class Entry(_Record):
+class Entry(_Strict):
     key: Text
     description: str | None
     content: str
 
 
-class BlockLine(_Record):
+class BlockLine(_Strict):
     type: Literal["block"] = "block"
     scope: Literal["session", "user", "global"]
     owner: Text
@@ -122,7 +122,7 @@ class BlockLine(_Record):
     entries: list[Entry]
 
 
-class HeadLine(_Record):
+class HeadLine(_Strict):
     """Ends a session, so that a file that was cut short is noticed."""
 
     type: Literal["head"] = "head"

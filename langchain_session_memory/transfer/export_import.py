@@ -22,7 +22,7 @@ from langchain_session_memory.transfer.export_reader import Exported
 from langchain_session_memory.transfer.report import DivergedError, Report
 from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.tree import pages
-from langchain_session_memory.tree.window import Contents, Entry
+from langchain_session_memory.tree.window import LoadedWindow, WindowItem
 
 
 def restore(store: Store, items: Iterable[Exported | BlockLine]) -> Report:
@@ -73,22 +73,22 @@ def _nodes(tree: LockedTree, item: Exported) -> None:
         for line, message in page:
             seq, parent, body = line.node, rows[line.parent], _kept(tree, message)
             rows[seq] = parent.child(seq, body.digest, body.id, to_micros(line.created_at))
-            tree.spoken.append((seq, body))
+            tree.changed_nodes.append((seq, body))
         nodes.add(tree.tx, tree.key, (rows[line.node] for line, _ in page))
         tree.finish()
 
 
-def _head(tree: LockedTree, item: Exported) -> Contents:
+def _head(tree: LockedTree, item: Exported) -> LoadedWindow:
     leaf = tree.node(item.head)
     if item.window is None:
-        return Contents.of(leaf, tree.latest(leaf.seq))
+        return LoadedWindow.of(leaf, tree.latest(leaf.seq))
     entries = [
-        Entry(_kept(tree, item.messages[shown][1]), shown, item.messages[shown][0].parent)
+        WindowItem(_kept(tree, item.messages[shown][1]), shown, item.messages[shown][0].parent)
         if isinstance(shown, int)
-        else Entry(_kept(tree, shown))
+        else WindowItem(_kept(tree, shown))
         for shown in item.window
     ]
-    return Contents.of(leaf, entries)
+    return LoadedWindow.of(leaf, entries)
 
 
 def _block(tx: Transaction, indexer: Indexer, codec: Codec, line: BlockLine) -> None:

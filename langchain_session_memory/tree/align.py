@@ -6,35 +6,35 @@ from typing import Any, NamedTuple
 
 from langchain_session_memory.messages import id_of
 from langchain_session_memory.tree.body import Body
-from langchain_session_memory.tree.window import CHUNK, Contents, Entry
+from langchain_session_memory.tree.window import CHUNK, LoadedWindow, WindowItem
 
 
-class Pair(NamedTuple):
+class Match(NamedTuple):
     """An item of the list, and the entry that it is, unchanged or edited. None if it is new."""
 
     body: Body
-    entry: Entry | None
+    item: WindowItem | None
 
     @property
     def seq(self) -> int:
-        return self.entry.seq if self.entry else 0
+        return self.item.seq if self.item else 0
 
     @property
     def is_edit(self) -> bool:
         """A node with new content. Gaining an id is not an edit."""
-        if self.entry is None or not self.entry.seq:
+        if self.item is None or not self.item.seq:
             return False
-        return self.body.digest != self.entry.body.digest and self.body.id == self.entry.body.id
+        return self.body.digest != self.item.body.digest and self.body.id == self.item.body.id
 
 
-def shared_prefix(contents: Contents, items: Sequence[Any], kept: int = 0) -> int:
+def shared_prefix(loaded: LoadedWindow, values: Sequence[Any], kept: int = 0) -> int:
     """How many leading items are certainly unchanged. The first `kept` are known to be."""
-    entries, end = contents.entries, min(len(contents.entries), len(items))
+    items, end = loaded.items, min(len(loaded.items), len(values))
     while kept < end:
         stop = kept + CHUNK
-        if kept % CHUNK == 0 and stop <= end and contents.chunk(kept)[0].matches(items[kept:stop]):
+        if kept % CHUNK == 0 and stop <= end and loaded.chunk(kept)[0].matches(values[kept:stop]):
             kept = stop
-        elif entries[kept][0].matches(items[kept]):
+        elif items[kept][0].matches(values[kept]):
             kept += 1
         else:
             break
@@ -42,21 +42,21 @@ def shared_prefix(contents: Contents, items: Sequence[Any], kept: int = 0) -> in
 
 
 def bodies_of(
-    items: Sequence[Any], entries: Sequence[Entry], encode: Callable[[Any], Body]
+    values: Sequence[Any], items: Sequence[WindowItem], encode: Callable[[Any], Body]
 ) -> list[Body]:
     """The items' bodies. Only those that no entry holds are encoded."""
-    known = {entry.body.id: entry.body for entry in entries}
+    known = {item.body.id: item.body for item in items}
     return [
-        body if (body := known.get(id_of(item))) and body.matches(item) else encode(item)
-        for item in items
+        body if (body := known.get(id_of(value))) and body.matches(value) else encode(value)
+        for value in values
     ]
 
 
-def align(entries: Sequence[Entry], bodies: Sequence[Body]) -> list[Pair]:
+def align(items: Sequence[WindowItem], bodies: Sequence[Body]) -> list[Match]:
     places: list[int | None] = [None] * len(bodies)
     by_digest: dict[str, deque[int]] = defaultdict(deque)
-    for place, entry in enumerate(entries):
-        by_digest[entry.body.digest].append(place)
+    for place, item in enumerate(items):
+        by_digest[item.body.digest].append(place)
 
     cursor = -1
     for index, body in enumerate(bodies):
@@ -67,24 +67,24 @@ def align(entries: Sequence[Entry], bodies: Sequence[Body]) -> list[Pair]:
         if equal:
             places[index] = cursor = equal.popleft()
 
-    free = set(range(len(entries))).difference(places)
+    free = set(range(len(items))).difference(places)
     by_id: dict[str | None, deque[int]] = defaultdict(deque)
     for place in sorted(free):
-        if entries[place].body.id is not None:
-            by_id[entries[place].body.id].append(place)
+        if items[place].body.id is not None:
+            by_id[items[place].body.id].append(place)
 
     cursor = -1
     for index, body in enumerate(bodies):
         found = places[index]
         if found is None and by_id[body.id]:
             found = by_id[body.id].popleft()
-        elif found is None and cursor + 1 in free and _gained_id(entries[cursor + 1].body, body):
+        elif found is None and cursor + 1 in free and _gained_id(items[cursor + 1].body, body):
             found = cursor + 1
         if found is not None:
             places[index] = cursor = found
             free.discard(found)
     return [
-        Pair(body, None if place is None else entries[place])
+        Match(body, None if place is None else items[place])
         for body, place in zip(bodies, places, strict=True)
     ]
 

@@ -12,7 +12,7 @@ from langchain_session_memory.errors import StorageError
 from langchain_session_memory.messages import OTHER, SUMMARY, as_message, id_of, role_of
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables.blobs import CONTENT, BlobRow
-from langchain_session_memory.tree.private_copy import Snapshot, is_plain
+from langchain_session_memory.tree.private_copy import PrivateCopy, is_plain
 from langchain_session_memory.validation import storable
 
 DERIVED_ID = "raw-"
@@ -21,7 +21,7 @@ DERIVED_ID = "raw-"
 _OBJECT_BYTES = 2500
 
 
-class Body(Snapshot):
+class Body(PrivateCopy):
     __slots__ = ("content", "digest", "id", "role", "size")
 
     def __init__(self, row: BlobRow, envelope: Any, content: Any, size: int) -> None:
@@ -34,7 +34,7 @@ class Body(Snapshot):
         """Roughly the memory that it takes."""
 
     @property
-    def is_speech(self) -> bool:
+    def can_be_node(self) -> bool:
         """Whether it can be a node."""
         return self.role not in (SUMMARY, OTHER)
 

@@ -91,7 +91,7 @@ def _all_given(names: tuple[str, ...]) -> _AllGiven:
     return _AllGiven(names)
 
 
-class Snapshot:
+class PrivateCopy:
     __slots__ = ("_extra", "_fields", "_plan", "value")
 
     def __init__(self, value: Any) -> None:
@@ -163,10 +163,10 @@ class Chunk:
 
     __slots__ = ("_kinds", "_values")
 
-    def __init__(self, snapshots: Sequence[Snapshot]) -> None:
-        usual = all(snapshot._plan for snapshot in snapshots)
-        self._kinds = [type(snapshot.value) for snapshot in snapshots] if usual else None
-        self._values = [v for s in snapshots for v in s._fields.values()] if usual else None
+    def __init__(self, copies: Sequence[PrivateCopy]) -> None:
+        usual = all(private._plan for private in copies)
+        self._kinds = [type(private.value) for private in copies] if usual else None
+        self._values = [v for s in copies for v in s._fields.values()] if usual else None
 
     def matches(self, items: Sequence[Any]) -> bool:
         """True means that all are equal."""

@@ -8,15 +8,15 @@ from langchain_session_memory.messages import SUMMARY, mark_of
 from langchain_session_memory.storage.tables import nodes, summaries
 from langchain_session_memory.storage.tables.nodes import NodeRow, RevisionRow
 from langchain_session_memory.storage.times import now
-from langchain_session_memory.tree.align import Pair, align, bodies_of, shared_prefix
+from langchain_session_memory.tree.align import Match, align, bodies_of, shared_prefix
 from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.tree import Tree, pages
-from langchain_session_memory.tree.window import Contents, Entry, Window
+from langchain_session_memory.tree.window import LoadedWindow, Window, WindowItem
 from langchain_session_memory.validation import storable
 
 
 class Mode(Enum):
-    SPOKEN = auto()
+    VISIBLE = auto()
     """The list is the conversation."""
     HIDDEN = auto()
     """Its new nodes stay hidden, until the conversation reaches the same messages."""
@@ -27,54 +27,54 @@ class Mode(Enum):
 class Recorder:
     """Builds one window."""
 
-    def __init__(self, tree: Tree, mode: Mode = Mode.SPOKEN) -> None:
+    def __init__(self, tree: Tree, mode: Mode = Mode.VISIBLE) -> None:
         self._tree = tree
         self._mode = mode
         self._leaf = nodes.ROOT
-        self._entries: list[Entry] = []
+        self._entries: list[WindowItem] = []
         self._new: list[NodeRow] = []
         self._off_tree = False
         self._repeats: dict[str, NodeRow] = {}
 
-    def record(self, base: Contents, items: Sequence[Any], kept: int = 0) -> Contents:
+    def record(self, base: LoadedWindow, values: Sequence[Any], kept: int = 0) -> LoadedWindow:
         """The first `kept` items are known to be those of `base`."""
-        shared = shared_prefix(base, items, kept)
-        rest = base.entries[shared:]
-        bodies = bodies_of(items[shared:], rest, self._tree.bodies.encode)
+        shared = shared_prefix(base, values, kept)
+        rest = base.items[shared:]
+        bodies = bodies_of(values[shared:], rest, self._tree.bodies.encode)
         if base.window.overlays and len(bodies) > len(rest) + 1:
             self._repeats = self._hidden_by(base, bodies)
         if not rest:
             return self.extend(base, bodies)
-        pairs = [Pair(entry.body, entry) for entry in base.entries[:shared]] + align(rest, bodies)
-        end = max((index + 1 for index, pair in enumerate(pairs) if pair.seq), default=0)
+        matches = [Match(item.body, item) for item in base.items[:shared]] + align(rest, bodies)
+        end = max((index + 1 for index, match in enumerate(matches) if match.seq), default=0)
 
-        fork = self._fork_point(base, pairs)
+        fork = self._fork_point(base, matches)
         self._leaf = fork or base.leaf
-        edit = next((index for index, pair in enumerate(pairs) if pair.is_edit), None)
-        if edit is not None and (fork or self._leaves_children_behind(pairs[end:])):
+        edit = next((index for index, match in enumerate(matches) if match.is_edit), None)
+        if edit is not None and (fork or self._leaves_children_behind(matches[end:])):
             end = edit
-            self._leaf = self._tree.node(self._tree.node(pairs[edit].seq).parent)
-        self._entries = [self._keep(pair) for pair in pairs[:end]]
-        self._append([pair.body for pair in pairs[end:]], inserted=_inserted(pairs[end:]))
-        return Contents.of(self._leaf, self._entries)
+            self._leaf = self._tree.node(self._tree.node(matches[edit].seq).parent)
+        self._entries = [self._keep(match) for match in matches[:end]]
+        self._append([match.body for match in matches[end:]], inserted=_inserted(matches[end:]))
+        return LoadedWindow.of(self._leaf, self._entries)
 
-    def extend(self, base: Contents, bodies: Sequence[Body]) -> Contents:
+    def extend(self, base: LoadedWindow, bodies: Sequence[Body]) -> LoadedWindow:
         """The window with these at its end, as descendants of its leaf."""
         if not bodies:
             return base
-        self._leaf, self._entries = base.leaf, list(base.entries)
+        self._leaf, self._entries = base.leaf, list(base.items)
         self._append(bodies)
         added = self._entries[-len(bodies) :]
-        if all(entry.seq > base.leaf.seq and not entry.revision for entry in added):
+        if all(item.seq > base.leaf.seq and not item.revision for item in added):
             window = Window(self._leaf.seq, base.window.overlays)
-            return Contents(window, self._leaf, self._entries, base.chunks.copy())
-        return Contents.of(self._leaf, self._entries)
+            return LoadedWindow(window, self._leaf, self._entries, base.chunks.copy())
+        return LoadedWindow.of(self._leaf, self._entries)
 
-    def revise(self, node: NodeRow, body: Body, *, latest: bool = True) -> Entry:
+    def revise(self, node: NodeRow, body: Body, *, latest: bool = True) -> WindowItem:
         """The node, shown as `body`."""
         tree = self._tree
         if self._mode is Mode.DRY:
-            return Entry(body, node.seq, node.parent)
+            return WindowItem(body, node.seq, node.parent)
         numbers = {
             row.body: row.number for row in nodes.revisions_of(tree.tx, tree.key, [node.seq])
         }
@@ -83,73 +83,73 @@ class Recorder:
             numbers[body.digest] = len(numbers)
             row = RevisionRow(node.seq, numbers[body.digest], tree.bodies.keep(body).digest)
             nodes.add_revisions(tree.tx, tree.key, [row])
-        if latest and self._mode is Mode.SPOKEN and (node.hidden or node.latest != body.digest):
+        if latest and self._mode is Mode.VISIBLE and (node.hidden or node.latest != body.digest):
             message_id = body.id and storable(body.id)
             tree.save_nodes(
                 [node._replace(latest=body.digest, message_id=message_id, hidden=False)]
             )
-            tree.spoken.append((node.seq, body))
-        return Entry(body, node.seq, node.parent, numbers[body.digest])
+            tree.changed_nodes.append((node.seq, body))
+        return WindowItem(body, node.seq, node.parent, numbers[body.digest])
 
-    def _hidden_by(self, base: Contents, bodies: Sequence[Body]) -> dict[str, NodeRow]:
+    def _hidden_by(self, base: LoadedWindow, bodies: Sequence[Body]) -> dict[str, NodeRow]:
         """The nodes that the window hides and these repeat, as when a client resends it all."""
-        tree, shown = self._tree, {entry.body.id for entry in base.entries}
+        tree, shown = self._tree, {item.body.id for item in base.items}
         ids = {storable(str(b.id)) for b in bodies if b.has_own_id and b.id not in shown}
         rows = tree.on_path(nodes.by_message_id(tree.tx, tree.key, ids), base.leaf.seq)
         return {digest: row for row in rows for digest in (row.body, row.latest)}
 
-    def _fork_point(self, base: Contents, pairs: list[Pair]) -> NodeRow | None:
+    def _fork_point(self, base: LoadedWindow, matches: list[Match]) -> NodeRow | None:
         """Where the list branches off: it drops a suffix, and keeps a human message before it."""
-        top = max((pair.seq for pair in pairs), default=0)
-        if not any(pair.seq and pair.body.role == "human" for pair in pairs):
+        top = max((match.seq for match in matches), default=0)
+        if not any(match.seq and match.body.role == "human" for match in matches):
             return None
-        if not any(entry.seq > top for entry in base.entries):
+        if not any(item.seq > top for item in base.items):
             return None
-        for body, entry in pairs:
+        for body, item in matches:
             if body.role == SUMMARY:
-                if entry is None:
+                if item is None:
                     return None  # The suffix was summarised, not taken back.
                 mark = mark_of(body.value)
                 if mark and top < mark.last and self._is_ancestor(mark.last, base.leaf.seq):
                     top = mark.last
         return self._tree.node(top)
 
-    def _leaves_children_behind(self, tail: list[Pair]) -> bool:
-        following = {pair.body.digest for pair in tail}
+    def _leaves_children_behind(self, tail: list[Match]) -> bool:
+        following = {match.body.digest for match in tail}
         children = self._tree.children(self._leaf.seq)
         return any(not child.hidden and child.body not in following for child in children)
 
-    def _keep(self, pair: Pair) -> Entry:
-        body, entry = pair
-        if entry is None or not 0 < entry.seq <= self._leaf.seq:
+    def _keep(self, match: Match) -> WindowItem:
+        body, item = match
+        if item is None or not 0 < item.seq <= self._leaf.seq:
             return self._insertion(body)
-        if body.digest == entry.body.digest:
-            return entry
+        if body.digest == item.body.digest:
+            return item
         # A raw form keeps the id that we gave it: LangGraph invents a new one at each replay.
-        latest = pair.is_edit or entry.body.id is None
-        return self.revise(self._tree.node(entry.seq), body, latest=latest)
+        latest = match.is_edit or item.body.id is None
+        return self.revise(self._tree.node(item.seq), body, latest=latest)
 
-    def _insertion(self, body: Body) -> Entry:
-        return Entry(body if self._mode is Mode.DRY else self._tree.bodies.keep(body))
+    def _insertion(self, body: Body) -> WindowItem:
+        return WindowItem(body if self._mode is Mode.DRY else self._tree.bodies.keep(body))
 
     def _append(self, bodies: Sequence[Body], inserted: frozenset[int] = frozenset()) -> None:
         pinned = None
         for index, body in enumerate(bodies):
             if pinned and body.digest in (pinned.body, pinned.latest):
-                entry = self.revise(pinned, body, latest=False)
+                item = self.revise(pinned, body, latest=False)
             elif (node := self._repeats.get(body.digest)) and node.seq <= self._leaf.seq:
-                plain = Entry(body, node.seq, node.parent)
-                entry = plain if body.digest == node.body else self.revise(node, body, latest=False)
-            elif body.is_speech and index not in inserted and not self._off_tree:
-                entry = self._child(body)
+                plain = WindowItem(body, node.seq, node.parent)
+                item = plain if body.digest == node.body else self.revise(node, body, latest=False)
+            elif body.can_be_node and index not in inserted and not self._off_tree:
+                item = self._child(body)
             else:
-                entry = self._insertion(body)
-            self._entries.append(entry)
+                item = self._insertion(body)
+            self._entries.append(item)
             pinned = self._skip_range_of(body) if body.role == SUMMARY else None
         if self._new:
             nodes.add(self._tree.tx, self._tree.key, self._new)
 
-    def _child(self, body: Body) -> Entry:
+    def _child(self, body: Body) -> WindowItem:
         tree, parent = self._tree, self._leaf
         for child in () if self._new else tree.children(parent.seq):
             if body.digest in (child.body, child.latest):
@@ -157,15 +157,15 @@ class Recorder:
                 return self.revise(child, body, latest=child.hidden)
         if self._mode is Mode.DRY:
             self._off_tree = True
-            return Entry(body)
+            return WindowItem(body)
         seq = tree.session.last_node = tree.session.last_node + 1
         self._leaf = parent.child(seq, tree.bodies.keep(body).digest, body.id, now())
         if self._mode is Mode.HIDDEN:
             self._leaf = self._leaf._replace(hidden=True)
         self._new.append(self._leaf)
-        if self._mode is Mode.SPOKEN:
-            tree.spoken.append((seq, body))
-        return Entry(body, seq, parent.seq)
+        if self._mode is Mode.VISIBLE:
+            tree.changed_nodes.append((seq, body))
+        return WindowItem(body, seq, parent.seq)
 
     def _skip_range_of(self, body: Body) -> NodeRow | None:
         """Move the leaf past a summary's range, which no checkpoint may have held.
@@ -179,11 +179,13 @@ class Recorder:
         if not any(row.body == body.digest for row in stored):
             return None
         if self._is_ancestor(self._leaf.seq, mark.last):
-            if self._mode is Mode.SPOKEN:
+            if self._mode is Mode.VISIBLE:
                 hidden = [row for row in tree.walk(mark.last, self._leaf.seq) if row.hidden]
                 for page in pages(reversed(hidden)):
                     tree.save_nodes([row._replace(hidden=False) for row in page])
-                    tree.spoken += [(row.seq, shown) for row, shown in tree.with_bodies(page)]
+                    tree.changed_nodes += [
+                        (row.seq, shown) for row, shown in tree.with_bodies(page)
+                    ]
             self._leaf = tree.node(mark.last)
         elif not self._is_ancestor(mark.last, self._leaf.seq):
             return None
@@ -193,6 +195,6 @@ class Recorder:
         return seq == 0 or (seq <= leaf and self._tree.path(leaf, seq).holds(seq))
 
 
-def _inserted(tail: list[Pair]) -> frozenset[int]:
+def _inserted(tail: list[Match]) -> frozenset[int]:
     """The items that the window already showed without their being nodes. They stay that way."""
-    return frozenset(index for index, pair in enumerate(tail) if pair.entry and not pair.seq)
+    return frozenset(index for index, match in enumerate(tail) if match.item and not match.seq)

@@ -7,7 +7,7 @@ from langchain_session_memory.storage.tables import summaries
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.storage.tables.summaries import SummaryRow
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import Contents, Entry
+from langchain_session_memory.tree.window import LoadedWindow, WindowItem
 
 
 def on_branch(tree: Tree, leaf: int, rows: list[SummaryRow]) -> list[SummaryRow]:
@@ -18,68 +18,70 @@ def on_branch(tree: Tree, leaf: int, rows: list[SummaryRow]) -> list[SummaryRow]
     return [row for row in rows if path.holds(row.last)]
 
 
-def branch(tree: Tree, leaf: NodeRow) -> Contents:
+def branch(tree: Tree, leaf: NodeRow) -> LoadedWindow:
     """The window of the path to `leaf`. The summarised range is not read."""
     rows = on_branch(tree, leaf.seq, summaries.ending_between(tree.tx, tree.key, 0, leaf.seq))
     if not rows:
-        return Contents.of(leaf, tree.latest(leaf.seq))
+        return LoadedWindow.of(leaf, tree.latest(leaf.seq))
     row = _widest(rows)
     head, tail = tree.latest(tree.node(row.first).parent), tree.latest(leaf.seq, row.last)
-    return Contents.of(leaf, [*head, *_shown(tree, row, tail)])
+    return LoadedWindow.of(leaf, [*head, *_shown(tree, row, tail)])
 
 
-def folded(tree: Tree, contents: Contents) -> Sequence[Entry]:
+def with_summary(tree: Tree, loaded: LoadedWindow) -> Sequence[WindowItem]:
     """The window's entries, with the widest summary applied. The same object if none applies."""
-    entries, leaf = contents.entries, contents.leaf.seq
+    items, leaf = loaded.items, loaded.leaf.seq
     ours = [
         (index, mark)
-        for index, entry in enumerate(entries)
-        if entry[0].role == SUMMARY and (mark := mark_of(entry.body.value))
+        for index, item in enumerate(items)
+        if item[0].role == SUMMARY and (mark := mark_of(item.body.value))
     ]
     index, mark = ours[-1] if ours else (0, None)
     rows = summaries.ending_between(tree.tx, tree.key, mark.last if mark else 0, leaf)
-    current = next((row for row in rows if mark and row.body == entries[index].body.digest), None)
+    current = next((row for row in rows if mark and row.body == items[index].body.digest), None)
     if current:
-        entries = _without_repeats(entries, index, current)
+        items = _without_repeats(items, index, current)
     if current and rows == [current]:
-        return entries
+        return items
     if mark and not current:
         # It was erased, or pasted in from another session, so its numbers mean nothing here.
         rows = summaries.ending_between(tree.tx, tree.key, 0, leaf)
-    oldest = min((entry.seq for entry in entries if entry.seq), default=0)
+    oldest = min((item.seq for item in items if item.seq), default=0)
     rows = on_branch(tree, leaf, [row for row in rows if row == current or row.last >= oldest])
-    erased = mark and not current and entries[index].body.value.content == ERASED
+    erased = mark and not current and items[index].body.value.content == ERASED
     rows = [row for row in rows if not (mark and erased and row.last < mark.last)]
     if rows and (row := _widest(rows)) != current:
-        covered = [i for i, entry in enumerate(entries) if row.first <= entry.seq <= row.last]
+        covered = [i for i, item in enumerate(items) if row.first <= item.seq <= row.last]
         covered += [i for i, other in ours if other.last <= row.last and (current or erased)]
         if covered:
-            return [*entries[: min(covered)], *_shown(tree, row, entries[max(covered) + 1 :])]
+            return [*items[: min(covered)], *_shown(tree, row, items[max(covered) + 1 :])]
     if mark and erased and tree.path(leaf, mark.last).holds(mark.last):
         # Its summary was erased, so the range is shown again until it is summarised anew.
-        unfolded = branch(tree, tree.node(mark.last)).entries
-        start = next(i for i, entry in enumerate(unfolded) if not 0 < entry.seq < mark.first)
-        after = (entry for entry in entries[index + 1 :] if not 0 < entry.seq <= mark.last)
-        return [*entries[:index], *unfolded[start:], *after]
-    return entries
+        unfolded = branch(tree, tree.node(mark.last)).items
+        start = next(i for i, item in enumerate(unfolded) if not 0 < item.seq < mark.first)
+        after = (item for item in items[index + 1 :] if not 0 < item.seq <= mark.last)
+        return [*items[:index], *unfolded[start:], *after]
+    return items
 
 
 def _widest(rows: list[SummaryRow]) -> SummaryRow:
     return max(rows, key=lambda row: (row.width, row.last))
 
 
-def _without_repeats(entries: Sequence[Entry], index: int, row: SummaryRow) -> Sequence[Entry]:
+def _without_repeats(
+    items: Sequence[WindowItem], index: int, row: SummaryRow
+) -> Sequence[WindowItem]:
     """Drop summarised messages that were sent again. A pinned one is right after the summary."""
-    start = index + 1 + (index + 1 < len(entries) and entries[index + 1].body.role == "human")
-    rest = [entry for entry in entries[start:] if not row.first <= entry[1] <= row.last]
-    return entries if start + len(rest) == len(entries) else [*entries[:start], *rest]
+    start = index + 1 + (index + 1 < len(items) and items[index + 1].body.role == "human")
+    rest = [item for item in items[start:] if not row.first <= item[1] <= row.last]
+    return items if start + len(rest) == len(items) else [*items[:start], *rest]
 
 
-def _is_tool_step(entry: Entry) -> bool:
-    return entry.body.role == "tool" or bool(getattr(entry.body.value, "tool_calls", None))
+def _is_tool_step(item: WindowItem) -> bool:
+    return item.body.role == "tool" or bool(getattr(item.body.value, "tool_calls", None))
 
 
-def _shown(tree: Tree, row: SummaryRow, tail: Sequence[Entry]) -> list[Entry]:
+def _shown(tree: Tree, row: SummaryRow, tail: Sequence[WindowItem]) -> list[WindowItem]:
     """The summary and what follows it. The latest human message stays verbatim."""
     body = tree.bodies.load([row.body])[row.body]
     mark = mark_of(body.value)
@@ -87,24 +89,24 @@ def _shown(tree: Tree, row: SummaryRow, tail: Sequence[Entry]) -> list[Entry]:
     if not pinned and all(map(_is_tool_step, tail)):
         pinned = row.last  # On this branch the range may end in a question that is still open.
     kept = tree.latest(pinned, pinned - 1) if pinned else []
-    return [Entry(body), *(entry for entry in kept if entry.body.role == "human"), *tail]
+    return [WindowItem(body), *(item for item in kept if item.body.role == "human"), *tail]
 
 
-def contents_at(tree: Tree, leaf: NodeRow | None) -> Contents:
+def window_at(tree: Tree, leaf: NodeRow | None) -> LoadedWindow:
     """The window of the branch that ends at `leaf`, or of the head, with its summary applied."""
-    contents = tree.head()
-    if leaf is not None and leaf.seq != contents.leaf.seq:
-        contents = _cut(contents, leaf) or branch(tree, leaf)
-    entries = folded(tree, contents)
-    return contents if entries is contents.entries else Contents.of(contents.leaf, entries)
+    loaded = tree.head()
+    if leaf is not None and leaf.seq != loaded.leaf.seq:
+        loaded = _cut(loaded, leaf) or branch(tree, leaf)
+    items = with_summary(tree, loaded)
+    return loaded if items is loaded.items else LoadedWindow.of(loaded.leaf, items)
 
 
-def _cut(head: Contents, leaf: NodeRow) -> Contents | None:
+def _cut(head: LoadedWindow, leaf: NodeRow) -> LoadedWindow | None:
     """The head as far as `leaf`, which keeps what the graph removed or summarised before it."""
-    for index, entry in enumerate(head.entries):
-        mark = mark_of(entry.body.value)
-        if max(entry.seq, mark.last if mark else 0) > leaf.seq:
+    for index, item in enumerate(head.items):
+        mark = mark_of(item.body.value)
+        if max(item.seq, mark.last if mark else 0) > leaf.seq:
             break
-        if 0 < entry.seq == leaf.seq:
-            return Contents.of(leaf, head.entries[: index + 1])
+        if 0 < item.seq == leaf.seq:
+            return LoadedWindow.of(leaf, head.items[: index + 1])
     return None

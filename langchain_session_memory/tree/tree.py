@@ -14,7 +14,14 @@ from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.body_store import Bodies
 from langchain_session_memory.tree.cache import Cache
-from langchain_session_memory.tree.window import EMPTY, Contents, Entry, Overlay, Window, unpack
+from langchain_session_memory.tree.window import (
+    EMPTY,
+    LoadedWindow,
+    Overlay,
+    Window,
+    WindowItem,
+    unpack,
+)
 from langchain_session_memory.validation import storable
 
 T = TypeVar("T")
@@ -32,11 +39,11 @@ def pages(items: Iterable[T]) -> Iterator[list[T]]:
 class Path(NamedTuple):
     """The nodes from the root to a leaf, as ascending runs."""
 
-    runs: list[tuple[int, int]]
+    stretches: list[tuple[int, int]]
 
     def holds(self, seq: int) -> bool:
-        index = bisect_right(self.runs, seq, key=lambda run: run[0])
-        return seq == 0 or (index > 0 and seq <= self.runs[index - 1][1])
+        index = bisect_right(self.stretches, seq, key=lambda ends: ends[0])
+        return seq == 0 or (index > 0 and seq <= self.stretches[index - 1][1])
 
 
 class Caches(NamedTuple):
@@ -53,10 +60,10 @@ class Tree:
         self.key = session.key
         self.codec = codec
         self.bodies = Bodies(tx, session, codec, caches.recent)
-        self.spoken: list[tuple[int, Body]] = []
+        self.changed_nodes: list[tuple[int, Body]] = []
         """Nodes that joined the conversation or were revised, for the title and the index."""
         self._windows = caches.windows
-        self._opened: dict[str, Contents] = {}
+        self._opened: dict[str, LoadedWindow] = {}
         self._nodes = {0: ROOT}
 
     def node_id(self, seq: int) -> str:
@@ -85,7 +92,7 @@ class Tree:
 
     def path(self, leaf: int, floor: int = 1) -> Path:
         """The path to `leaf`. It may lack the nodes before `floor`."""
-        return Path(nodes.runs(self.tx, self.key, leaf, max(floor, 1)) if leaf else [])
+        return Path(nodes.stretches(self.tx, self.key, leaf, max(floor, 1)) if leaf else [])
 
     def on_path(self, rows: list[NodeRow], leaf: int) -> list[NodeRow]:
         """Those of the nodes, which are oldest first, that are on the path to `leaf`."""
@@ -127,25 +134,25 @@ class Tree:
     def head_window(self) -> Window:
         return Window(self.session.leaf, self.session.overlays)
 
-    def head(self) -> Contents:
+    def head(self) -> LoadedWindow:
         return self.open(self.head_window, remember=True)
 
     def move_head(self, window: Window, depth: int) -> None:
         self.session.leaf, self.session.overlays = window
         self.session.message_count = depth
 
-    def cached(self, ns: str) -> Contents:
+    def cached(self, ns: str) -> LoadedWindow:
         return self._opened.get(ns) or self._windows.get(self.bodies.cache_key(ns)) or EMPTY
 
-    def remember(self, ns: str, contents: Contents) -> None:
-        if contents is self.cached(ns):
+    def remember(self, ns: str, loaded: LoadedWindow) -> None:
+        if loaded is self.cached(ns):
             return
-        self._opened[ns] = contents
+        self._opened[ns] = loaded
         key = self.bodies.cache_key(ns)
-        size = 500 + contents.size()
-        self.tx.on_success.append(lambda: self._windows.put(key, contents, size))
+        size = 500 + loaded.size()
+        self.tx.on_success.append(lambda: self._windows.put(key, loaded, size))
 
-    def open(self, window: Window, ns: str = "", *, remember: bool = False) -> Contents:
+    def open(self, window: Window, ns: str = "", *, remember: bool = False) -> LoadedWindow:
         """Read a window. What it shares with the namespace's last one is not read again."""
         known = self.cached(ns)
         if known.window == window:
@@ -153,24 +160,26 @@ class Tree:
         if window == EMPTY.window:
             return EMPTY
         leaf = known.leaf if window.leaf == known.leaf.seq else self.node(window.leaf)
-        near = known.entries or self.cached("").entries
-        entries = self.read(window.leaf, unpack(window.overlays), near)
-        contents = Contents(window, leaf, entries, {})
+        near = known.items or self.cached("").items
+        items = self.read(window.leaf, unpack(window.overlays), near)
+        loaded = LoadedWindow(window, leaf, items, {})
         if remember:
-            self.remember(ns, contents)
-        return contents
+            self.remember(ns, loaded)
+        return loaded
 
-    def read(self, leaf: int, overlays: list[Overlay], near: Sequence[Entry]) -> list[Entry]:
-        plain = {entry.seq: entry for entry in near if not entry.revision}
+    def read(
+        self, leaf: int, overlays: list[Overlay], near: Sequence[WindowItem]
+    ) -> list[WindowItem]:
+        plain = {item.seq: item for item in near if not item.revision}
         # Newest first: an entry, or the digest, node, parent and revision to make one from.
-        found: list[Entry | tuple[str, int, int, int]] = []
+        found: list[WindowItem | tuple[str, int, int, int]] = []
         revised = [s[0] for o in overlays for s in o.shown if not isinstance(s, str) and s[1]]
         revisions = {(s, n): body for s, n, body in nodes.revisions_of(self.tx, self.key, revised)}
         for overlay in reversed([Overlay(0, 0, []), *overlays]):
             while leaf > overlay.last:
-                if entry := plain.get(leaf):
-                    found.append(entry)
-                    leaf = entry.parent
+                if item := plain.get(leaf):
+                    found.append(item)
+                    leaf = item.parent
                 else:
                     row = self.node(leaf)
                     found.append((row.body, leaf, row.parent, 0))
@@ -184,22 +193,22 @@ class Tree:
                     raise MissingRowError(f"Row {(self.key, *shown)} of sm_revisions is missing.")
                 found.append((revisions.get(shown, row.body), row.seq, row.parent, shown[1]))
             leaf = overlay.after
-        digests = [item[0] for item in found if not isinstance(item, Entry)]
-        bodies = self.bodies.load(digests, (entry.body for entry in near)) if digests else {}
+        digests = [part[0] for part in found if not isinstance(part, WindowItem)]
+        bodies = self.bodies.load(digests, (item.body for item in near)) if digests else {}
         return [
-            item if isinstance(item, Entry) else Entry(bodies[item[0]], *item[1:])
-            for item in reversed(found)
+            part if isinstance(part, WindowItem) else WindowItem(bodies[part[0]], *part[1:])
+            for part in reversed(found)
         ]
 
-    def latest(self, leaf: int, stop: int = 0) -> list[Entry]:
+    def latest(self, leaf: int, stop: int = 0) -> list[WindowItem]:
         """The path after `stop`, through `leaf`, each node in its latest revision."""
         rows = list(self.walk(leaf, stop))[::-1]
         revised = nodes.revisions_of(self.tx, self.key, (r.seq for r in rows if r.latest != r.body))
         numbers = {(seq, body): number for seq, number, body in revised}
-        bodies = self.bodies.load(
-            (r.latest for r in rows), (e.body for e in self.cached("").entries)
-        )
+        bodies = self.bodies.load((r.latest for r in rows), (e.body for e in self.cached("").items))
         return [
-            Entry(bodies[row.latest], row.seq, row.parent, numbers.get((row.seq, row.latest), 0))
+            WindowItem(
+                bodies[row.latest], row.seq, row.parent, numbers.get((row.seq, row.latest), 0)
+            )
             for row in rows
         ]

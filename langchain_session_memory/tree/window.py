@@ -28,7 +28,7 @@ class Overlay(NamedTuple):
     """The digest of a body that is not a node, or a node and its revision number."""
 
 
-class Entry(NamedTuple):
+class WindowItem(NamedTuple):
     """One message of a window. `seq` is 0 if it is not a node."""
 
     body: Body
@@ -37,41 +37,41 @@ class Entry(NamedTuple):
     revision: int = 0
 
 
-class Contents(NamedTuple):
+class LoadedWindow(NamedTuple):
     """A window, read."""
 
     window: Window
     leaf: NodeRow
-    entries: Sequence[Entry]
+    items: Sequence[WindowItem]
     chunks: dict[int, tuple[Chunk, int]]
     """Filled on demand. A window that only adds entries starts from a copy."""
 
     def chunk(self, start: int) -> tuple[Chunk, int]:
         """The `CHUNK` entries from `start`, ready to compare, and the memory that they take."""
         if start not in self.chunks:
-            bodies = [entry.body for entry in self.entries[start : start + CHUNK]]
+            bodies = [item.body for item in self.items[start : start + CHUNK]]
             self.chunks[start] = Chunk(bodies), sum(body.size for body in bodies)
         return self.chunks[start]
 
     def size(self) -> int:
-        whole = len(self.entries) // CHUNK * CHUNK
-        rest = sum([entry[0].size for entry in self.entries[whole:]])
+        whole = len(self.items) // CHUNK * CHUNK
+        rest = sum([item[0].size for item in self.items[whole:]])
         return rest + sum([self.chunk(start)[1] for start in range(0, whole, CHUNK)])
 
     @classmethod
-    def of(cls, leaf: NodeRow, entries: Sequence[Entry]) -> "Contents":
-        return cls(Window(leaf.seq, pack(overlays_of(leaf.seq, entries))), leaf, entries, {})
+    def of(cls, leaf: NodeRow, items: Sequence[WindowItem]) -> "LoadedWindow":
+        return cls(Window(leaf.seq, pack(overlays_of(leaf.seq, items))), leaf, items, {})
 
 
-EMPTY = Contents(Window(0, b""), ROOT, (), {})
+EMPTY = LoadedWindow(Window(0, b""), ROOT, (), {})
 
 
-def overlays_of(leaf: int, entries: Iterable[Entry]) -> list[Overlay]:
+def overlays_of(leaf: int, items: Iterable[WindowItem]) -> list[Overlay]:
     """The overlays that turn the path to `leaf` into these entries. No two are adjacent."""
     overlays = []
     previous = 0
     shown: list[str | tuple[int, int]] = []
-    for body, seq, parent, revision in entries:
+    for body, seq, parent, revision in items:
         if seq <= previous or revision:
             shown.append((seq, revision) if seq else body.digest)
             continue
@@ -91,15 +91,15 @@ def pack(overlays: list[Overlay]) -> bytes:
     packed: list[object] = [_VERSION]
     position = 0
     for after, last, shown in overlays:
-        items: list[object] = []
+        parts: list[object] = []
         previous = after
-        for item in shown:
-            if isinstance(item, str):
-                items.append(item)
+        for part in shown:
+            if isinstance(part, str):
+                parts.append(part)
             else:
-                items.append([item[0] - previous, item[1]])
-                previous = item[0]
-        packed.append([after - position, last - after, *items])
+                parts.append([part[0] - previous, part[1]])
+                previous = part[0]
+        packed.append([after - position, last - after, *parts])
         position = last
     return compress(json.dumps(packed, separators=(",", ":")).encode())
 
@@ -115,14 +115,14 @@ def unpack(data: bytes) -> list[Overlay]:
         raise StorageError(f"Cannot decode the overlays {data[:40]!r}: {error!r}.") from error
     overlays = []
     position = 0
-    for gap, width, *items in packed:
+    for gap, width, *parts in packed:
         after = previous = position + gap
         shown: list[str | tuple[int, int]] = []
-        for item in items:
-            if not isinstance(item, str):
-                previous += item[0]
-                item = (previous, item[1])
-            shown.append(item)
+        for part in parts:
+            if not isinstance(part, str):
+                previous += part[0]
+                part = (previous, part[1])
+            shown.append(part)
         position = after + width
         overlays.append(Overlay(after, position, shown))
     return overlays

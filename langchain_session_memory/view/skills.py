@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.view.tool_pairs import Pair
+from langchain_session_memory.view.tool_pairs import ToolPair
 
 LOAD_TOOL, UNLOAD_TOOL = "load_context", "unload_context"
 
@@ -19,7 +19,7 @@ class Load(NamedTuple):
     """The place of the result that confirmed the unload."""
 
 
-def loads(messages: Sequence[BaseMessage], pairs: list[Pair]) -> list[Load]:
+def loads(messages: Sequence[BaseMessage], pairs: list[ToolPair]) -> list[Load]:
     found: list[Load] = []
     for call, _, answered in pairs:
         if (name := call.get("name")) not in (LOAD_TOOL, UNLOAD_TOOL) or answered is None:

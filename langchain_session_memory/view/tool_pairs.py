@@ -13,7 +13,7 @@ UNKNOWN_OUTCOME = (
 )
 
 
-class Pair(NamedTuple):
+class ToolPair(NamedTuple):
     """A call, with the places of its message and of its result."""
 
     call: Any
@@ -21,7 +21,7 @@ class Pair(NamedTuple):
     answered: int | None
 
 
-def pair_up(messages: Sequence[BaseMessage]) -> list[Pair]:
+def pair_up(messages: Sequence[BaseMessage]) -> list[ToolPair]:
     """Every call in order. A result belongs to the latest message that has a call with its id."""
     pairs: list[list[Any]] = []
     waiting: dict[str, list[list[Any]]] = {}
@@ -38,10 +38,10 @@ def pair_up(messages: Sequence[BaseMessage]) -> list[Pair]:
                     same_id.append(pair)
                 else:
                     waiting[call_id] = [pair]
-    return list(map(Pair._make, pairs))
+    return list(map(ToolPair._make, pairs))
 
 
-def are_whole(roles: list[str], pairs: list[Pair]) -> bool:
+def are_whole(roles: list[str], pairs: list[ToolPair]) -> bool:
     """The quick test that `made_whole` would change nothing."""
     ids = set()
     for call, asked, answered in pairs:
@@ -53,9 +53,9 @@ def are_whole(roles: list[str], pairs: list[Pair]) -> bool:
     return len(ids) == len(pairs) == roles.count("tool") and "" not in ids
 
 
-def made_whole(messages: Sequence[BaseMessage], pairs: list[Pair]) -> list[BaseMessage]:
+def made_whole(messages: Sequence[BaseMessage], pairs: list[ToolPair]) -> list[BaseMessage]:
     """Each call followed at once by its result, under an id of its own. Strays are dropped."""
-    asked: dict[int, list[Pair]] = defaultdict(list)
+    asked: dict[int, list[ToolPair]] = defaultdict(list)
     for pair in pairs:
         asked[pair.asked].append(pair)
     whole: list[BaseMessage] = []

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage, HumanMessage
 
-from langchain_session_memory.run import Reading, Tip
+from langchain_session_memory.run import PlacedMessages, Position
 from langchain_session_memory.tree.body import Body
 from langchain_session_memory.view.model_rules import labelled, unsigned
 from langchain_session_memory.view.skills import Load, collapsed, loads
 from langchain_session_memory.view.tokens import Tokens
-from langchain_session_memory.view.tool_pairs import Pair, are_whole, made_whole, pair_up
+from langchain_session_memory.view.tool_pairs import ToolPair, are_whole, made_whole, pair_up
 from langchain_session_memory.view.truncation import (
     Costs,
     Truncated,
@@ -22,12 +22,12 @@ from langchain_session_memory.view.truncation import (
 _MAX_COSTS = 50_000
 
 
-class Draft(NamedTuple):
+class MeasuredView(NamedTuple):
     """A view with still one message for each message of its reading."""
 
-    reading: Reading
+    placed: PlacedMessages
     roles: list[str]
-    pairs: list[Pair]
+    pairs: list[ToolPair]
     loads: list[Load]
     shown: Truncated
 
@@ -36,11 +36,11 @@ class Draft(NamedTuple):
         return sum(self.shown.tokens)
 
 
-def draft(
-    reading: Reading, truncation: Truncation | None, tokens: Tokens, *, readable: bool
-) -> Draft:
-    messages, roles = list(reading.messages), [entry[0].role for entry in reading.entries]
-    costs = _costs(reading, truncation, tokens, readable)
+def measured_view(
+    placed: PlacedMessages, truncation: Truncation | None, tokens: Tokens, *, readable: bool
+) -> MeasuredView:
+    messages, roles = list(placed.messages), [item[0].role for item in placed.items]
+    costs = _costs(placed, truncation, tokens, readable)
     pairs = pair_up(messages)
     skills = loads(messages, pairs)
     for load in skills:
@@ -48,11 +48,11 @@ def draft(
             messages[load.result] = collapsed(messages[load.result], load)
         costs[load.result] = costs_of(messages[load.result], None, tokens, readable)
     shown = truncated(messages, roles, costs, truncation, readable)
-    return Draft(reading, roles, pairs, skills, shown)
+    return MeasuredView(placed, roles, pairs, skills, shown)
 
 
 def _costs(
-    reading: Reading, truncation: Truncation | None, tokens: Tokens, readable: bool
+    placed: PlacedMessages, truncation: Truncation | None, tokens: Tokens, readable: bool
 ) -> list[Costs]:
     """Each body is measured once. An erased one keeps its digest, but not its size."""
     known: dict[object, Costs] = tokens.measures.setdefault((truncation, readable), {})
@@ -63,11 +63,11 @@ def _costs(
         costs = costs_of(body.message(), truncation, tokens, readable)
         return known.setdefault((body.digest, body.size), costs)
 
-    bodies = [entry[0] for entry in reading.entries]
+    bodies = [item[0] for item in placed.items]
     return [known.get((body.digest, body.size)) or measure(body) for body in bodies]
 
 
-def finished(view: Draft, prompt_tip: Tip) -> list[BaseMessage]:
+def finished(view: MeasuredView, prompt_changed: Position) -> list[BaseMessage]:
     """The view in a form that providers accept."""
     messages, roles = list(view.shown.messages), view.roles
     start = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
@@ -76,19 +76,19 @@ def finished(view: Draft, prompt_tip: Tip) -> list[BaseMessage]:
         for index, message in enumerate(messages):
             if index > start and roles[index] == "system":
                 messages[index] = HumanMessage(labelled(message.content), id=message.id)
-    for index in set(_after_a_change(view, prompt_tip)):
+    for index in set(_after_a_change(view, prompt_changed)):
         if roles[index] == "ai":
             messages[index] = unsigned(messages[index])
     return messages if are_whole(roles, view.pairs) else made_whole(messages, view.pairs)
 
 
-def _after_a_change(view: Draft, prompt_tip: Tip) -> Iterator[int]:
+def _after_a_change(view: MeasuredView, prompt_changed: Position) -> Iterator[int]:
     """The messages whose prefix is no longer the one that they were written after."""
-    reading = view.reading
+    placed = view.placed
     yield from view.shown.changed
     for load in view.loads:
         yield from range(load.result, load.unloaded or 0)
-    yield from range(reading.count_through(prompt_tip))
-    if summary := reading.summary:
+    yield from range(placed.count_through(prompt_changed))
+    if summary := placed.summary:
         index, mark = summary
-        yield from range(index, reading.count_through(Tip(mark.newest, None)))
+        yield from range(index, placed.count_through(Position(mark.newest, None)))

@@ -41,7 +41,7 @@ _LABELS = select(*blobs.c[BodyLabel._fields]).where(
 
 
 def add(tx: Transaction, session: int, rows: Iterable[BlobRow]) -> None:
-    tx.run_many(_INSERT, ({"session": session, **row._asdict()} for row in rows))
+    tx.execute_many(_INSERT, ({"session": session, **row._asdict()} for row in rows))
 
 
 def get(tx: Transaction, session: int, digests: Iterable[str]) -> dict[str, BlobRow]:
@@ -68,4 +68,4 @@ def labels(tx: Transaction, session: int) -> list[BodyLabel]:
 
 def remove(tx: Transaction, session: int, digests: Iterable[str]) -> None:
     if unwanted := list(digests):
-        tx.run(_DELETE, session=session, digests=unwanted)
+        tx.execute(_DELETE, session=session, digests=unwanted)

@@ -92,7 +92,7 @@ def find(tx: Transaction, name: BlockName, *, lock: bool = False) -> BlockRow | 
 
 def lock_or_create(tx: Transaction, name: BlockName) -> BlockRow:
     while (row := find(tx, name, lock=True)) is None:
-        tx.run(_CREATE, **name._asdict(), leased_until=0, unindexed=False)
+        tx.execute(_CREATE, **name._asdict(), leased_until=0, unindexed=False)
     return row
 
 
@@ -105,16 +105,16 @@ def every(tx: Transaction) -> list[BlockRow]:
 
 
 def save(tx: Transaction, row: BlockRow) -> None:
-    tx.run(_SAVE, at=row.key, leased_until=row.leased_until, unindexed=row.unindexed)
+    tx.execute(_SAVE, at=row.key, leased_until=row.leased_until, unindexed=row.unindexed)
 
 
 def mark_unindexed(tx: Transaction) -> None:
-    tx.run(update(blocks).values(unindexed=True))
+    tx.execute(update(blocks).values(unindexed=True))
 
 
 def remove(tx: Transaction, block: int) -> None:
     for statement in _DELETE:
-        tx.run(statement, block=block)
+        tx.execute(statement, block=block)
 
 
 def next_revision(tx: Transaction, block: int) -> int:
@@ -122,7 +122,7 @@ def next_revision(tx: Transaction, block: int) -> int:
 
 
 def add_revisions(tx: Transaction, block: int, rows: Iterable[BlockRevisionRow]) -> None:
-    tx.run_many(_ADD_REVISION, ({"block": block, **row._asdict()} for row in rows))
+    tx.execute_many(_ADD_REVISION, ({"block": block, **row._asdict()} for row in rows))
 
 
 def has_call(tx: Transaction, block: int, call: str) -> bool:
@@ -139,7 +139,7 @@ def revisions(tx: Transaction, block: int) -> Iterator[BlockRevisionRow]:
 
 def remove_following(tx: Transaction, block: int) -> None:
     """Delete the revisions that follow a branch."""
-    tx.run(_DELETE_FOLLOWING, block=block)
+    tx.execute(_DELETE_FOLLOWING, block=block)
 
 
 def entry(tx: Transaction, block: int, key: str) -> EntryRow | None:
@@ -163,7 +163,7 @@ def next_entry(tx: Transaction, block: int) -> int:
 
 
 def put_entry(tx: Transaction, block: int, row: EntryRow) -> None:
-    tx.run(_PUT_ENTRY, block=block, **row._asdict())
+    tx.execute(_PUT_ENTRY, block=block, **row._asdict())
 
 
 def count_entries(tx: Transaction, block: int) -> int:

@@ -85,7 +85,7 @@ _DELETE_WRITES = delete(writes).where(*_at)
 
 
 def put(tx: Transaction, session: int, row: CheckpointRow) -> None:
-    tx.run(_PUT, session=session, **row._asdict())
+    tx.execute(_PUT, session=session, **row._asdict())
 
 
 def get(tx: Transaction, session: int, ns: str, checkpoint_id: str | None) -> CheckpointRow | None:
@@ -130,17 +130,17 @@ def sessions_of_runs(tx: Transaction, run_ids: list[str]) -> list[str]:
 
 
 def remove(tx: Transaction, session: int, ns: str, ids: list[str]) -> None:
-    tx.run(_DELETE, of=session, within=ns, ids=ids)
-    tx.run(_DELETE_WRITES, session=session, ns=ns, ids=ids)
+    tx.execute(_DELETE, of=session, within=ns, ids=ids)
+    tx.execute(_DELETE_WRITES, session=session, ns=ns, ids=ids)
 
 
 def mark_pruned(tx: Transaction, session: int, ns: str, ids: list[str]) -> None:
-    tx.run(_MARK_PRUNED, of=session, within=ns, ids=ids)
+    tx.execute(_MARK_PRUNED, of=session, within=ns, ids=ids)
 
 
 def add_writes(tx: Transaction, session: int, rows: Iterable[WriteRow], *, replace: bool) -> None:
     params = ({"session": session, **row._asdict()} for row in rows)
-    tx.run_many(_REPLACE_WRITE if replace else _ADD_WRITE, params)
+    tx.execute_many(_REPLACE_WRITE if replace else _ADD_WRITE, params)
 
 
 def writes_at(

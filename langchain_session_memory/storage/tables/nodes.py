@@ -77,16 +77,18 @@ _ends = select(cast(bindparam("leaf"), Integer).label("seq")).cte("ends", recurs
 _ends = _ends.union_all(
     select(_field("parent", _field("run", _ends.c.seq))).where(_ends.c.seq >= bindparam("floor"))
 )
-_RUNS = select(_field("run", _ends.c.seq), _ends.c.seq).where(_ends.c.seq >= bindparam("floor"))
+_STRETCHES = select(_field("run", _ends.c.seq), _ends.c.seq).where(
+    _ends.c.seq >= bindparam("floor")
+)
 
 
 def add(tx: Transaction, session: int, rows: Iterable[NodeRow]) -> None:
-    tx.run_many(_INSERT, ({"session": session, **row._asdict()} for row in rows))
+    tx.execute_many(_INSERT, ({"session": session, **row._asdict()} for row in rows))
 
 
 def save(tx: Transaction, session: int, rows: Iterable[NodeRow]) -> None:
     """Write what can change: the latest revision, and whether the node is hidden."""
-    tx.run_many(_UPDATE, ({"of": session, "at": row.seq, **row._asdict()} for row in rows))
+    tx.execute_many(_UPDATE, ({"of": session, "at": row.seq, **row._asdict()} for row in rows))
 
 
 def get(tx: Transaction, session: int, seqs: Iterable[int]) -> list[NodeRow]:
@@ -109,14 +111,14 @@ def children(tx: Transaction, session: int, parent: int) -> list[NodeRow]:
     return sorted(row for row in get(tx, session, seqs) if row.parent == parent)
 
 
-def runs(tx: Transaction, session: int, leaf: int, floor: int) -> list[tuple[int, int]]:
+def stretches(tx: Transaction, session: int, leaf: int, floor: int) -> list[tuple[int, int]]:
     """The path to `leaf` as ascending (first, last) runs, from node `floor` on at least."""
-    rows = tx.rows(_RUNS, session=session, leaf=leaf, floor=floor)
+    rows = tx.rows(_STRETCHES, session=session, leaf=leaf, floor=floor)
     return sorted((first, last) for first, last in rows if first)
 
 
 def add_revisions(tx: Transaction, session: int, rows: Iterable[RevisionRow]) -> None:
-    tx.run_many(_ADD_REVISION, ({"session": session, **row._asdict()} for row in rows))
+    tx.execute_many(_ADD_REVISION, ({"session": session, **row._asdict()} for row in rows))
 
 
 def revisions_of(tx: Transaction, session: int, seqs: Iterable[int]) -> list[RevisionRow]:
@@ -126,4 +128,4 @@ def revisions_of(tx: Transaction, session: int, seqs: Iterable[int]) -> list[Rev
 
 
 def backdate_nodes(tx: Transaction, session: int, after: int, time: int) -> None:
-    tx.run(_BACKDATE, of=session, after=after, time=time)
+    tx.execute(_BACKDATE, of=session, after=after, time=time)

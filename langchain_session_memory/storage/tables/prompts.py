@@ -16,4 +16,4 @@ def get(tx: Transaction, session: int) -> bytes | None:
 
 
 def put(tx: Transaction, session: int, data: bytes) -> None:
-    tx.run(_PUT, session=session, data=data)
+    tx.execute(_PUT, session=session, data=data)

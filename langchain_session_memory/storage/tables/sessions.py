@@ -79,7 +79,7 @@ def create(tx: Transaction, session_id: str) -> SessionRow | None:
     """The new row, locked. None if the id is taken, also by a transaction that raced with this."""
     new = SessionRow(0, session_id, created_at=now(), updated_at=now())
     new.invalidate_caches()
-    tx.run(_CREATE, **vars(new))
+    tx.execute(_CREATE, **vars(new))
     row = find(tx, session_id, lock=True)
     return row if row and row.epoch == new.epoch else None
 
@@ -93,17 +93,17 @@ def _update(names: tuple[str, ...]) -> Any:
 def save(tx: Transaction, row: SessionRow, before: dict[str, Any]) -> None:
     """Write the fields that differ from `before`."""
     changed = {name: value for name, value in vars(row).items() if value != before[name]}
-    tx.run(_update(tuple(changed)), at=row.key, **changed)
+    tx.execute(_update(tuple(changed)), at=row.key, **changed)
 
 
 def empty(tx: Transaction, key: int) -> None:
     """Delete the session's rows in every table that is keyed by session."""
     for statement in _EMPTY.values():
-        tx.run(statement, session=key)
+        tx.execute(statement, session=key)
 
 
 def remove(tx: Transaction, row: SessionRow) -> None:
-    tx.run(_DELETE, key=row.key)
+    tx.execute(_DELETE, key=row.key)
     del tx.locked[row.id]
 
 
@@ -113,7 +113,9 @@ def copy_rows(tx: Transaction, source: int, target: int) -> None:
             rest = [column for column in table.c if column.name != "session"]
             rows = select(bindparam("target", type_=sessions.c.key.type), *rest)
             rows = rows.where(*matching(table, "session"))
-            tx.run(table.insert().from_select(list(table.c), rows), session=source, target=target)
+            tx.execute(
+                table.insert().from_select(list(table.c), rows), session=source, target=target
+            )
 
 
 def owned_by(owner: Owner) -> list[ColumnElement[bool]]:
@@ -150,5 +152,5 @@ def totals(tx: Transaction, owner: Owner) -> tuple[int, bool]:
 
 
 def mark_unindexed(tx: Transaction) -> None:
-    tx.run(update(sessions).values(unindexed=True))
+    tx.execute(update(sessions).values(unindexed=True))
     tx.locked.clear()

@@ -29,7 +29,7 @@ _ENDING = (
 
 
 def add(tx: Transaction, session: int, row: SummaryRow) -> None:
-    tx.run(_INSERT, session=session, **row._asdict())
+    tx.execute(_INSERT, session=session, **row._asdict())
 
 
 def ending_between(tx: Transaction, session: int, low: int, high: int) -> list[SummaryRow]:
@@ -37,4 +37,4 @@ def ending_between(tx: Transaction, session: int, low: int, high: int) -> list[S
 
 
 def remove(tx: Transaction, session: int, row: SummaryRow) -> None:
-    tx.run(_DELETE, session=session, last=row.last, first=row.first)
+    tx.execute(_DELETE, session=session, last=row.last, first=row.first)
