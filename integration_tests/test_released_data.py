@@ -1,0 +1,215 @@
+"""What release 0.1.0 stored still reads back and carries on. See `released/v1/write.py`."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import psycopg
+import pytest
+from langchain_core.messages import HumanMessage
+from langgraph.types import Command
+from pydantic import ValidationError
+
+from integration_tests.command import run
+from integration_tests.released.v1 import application as app
+from integration_tests.scripted import Scripted, assert_whole_pairs, texts, thread
+
+
+class Copy(NamedTuple):
+    """A database that holds one fixture, and what the release read back from that fixture."""
+
+    database: str
+    recorded: dict
+    encrypted: bool = False
+    schema: str | None = None
+
+    def open(self, **options):
+        return app.open_memory(
+            self.database, encrypted=self.encrypted, schema=self.schema, **options
+        )
+
+    def command(self, *arguments):
+        schema = ["--schema", self.schema] if self.schema else []
+        key = {"LANGGRAPH_AES_KEY": app.KEY} if self.encrypted else {}
+        return run(*arguments, "--db", self.database, *schema, **key)
+
+
+@pytest.fixture(autouse=True)
+def working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    app.write_files()
+
+
+@pytest.fixture(params=["plain", "encrypted", "postgres", "postgres-schema"])
+def released(request, tmp_path):
+    name = request.param
+    if not name.startswith("postgres"):
+        path = tmp_path / "copy.db"
+        path.write_bytes(app.fixture(f"{name}.sqlite"))
+        return Copy(str(path), app.recorded(name), encrypted=name == "encrypted")
+    url = request.getfixturevalue("postgres_url")
+    schema = "Tenant-B" if name == "postgres-schema" else None
+    with psycopg.connect(url) as connection:
+        if schema:
+            connection.execute(f'CREATE SCHEMA "{schema}"; SET search_path = "{schema}"')
+        connection.execute(app.fixture("postgres.sql"))
+    return Copy(url, app.recorded("postgres"), schema=schema)
+
+
+@pytest.fixture
+def imported(url):
+    Path("export.jsonl").write_bytes(app.fixture("export.jsonl"))
+    copy = Copy(url, app.recorded("export"))
+    assert copy.command("import", "export.jsonl").status == 0
+    return copy
+
+
+def assert_reads_as_recorded(copy):
+    with copy.open() as memory:
+        read = app.read_back(memory, copy.recorded)
+    for part, expected in copy.recorded.items():
+        assert read[part] == expected, part
+
+
+def assert_sound(copy):
+    assert copy.command("check", "--json").json == []
+
+
+def said(messages):
+    """Recorded messages without their ids, which a deep agent may not have given yet."""
+    return [
+        [message[name] for name in ("class", "content", "tool_calls", "tool_call_id")]
+        for message in messages
+    ]
+
+
+def assert_takes_a_turn(copy, memory, session_id):
+    model = Scripted(replies=["Go on."])
+    question = HumanMessage("What next?", id="next")
+    state = app.graph_of(session_id, memory, model).invoke(
+        {"messages": [question]}, thread(session_id)
+    )
+
+    (request,) = model.requests
+    seen = app.plain([message for message in request if message.type != "system"])
+    assert said(seen[:-1]) == said(copy.recorded["histories"][session_id]), session_id
+    assert request[-1].text == "What next?"
+    transcript = memory.session(session_id).transcript()
+    assert app.plain(transcript[:-2]) == copy.recorded["transcripts"][session_id], session_id
+    assert texts(transcript[-2:]) == ["What next?", "Go on."]
+    return state
+
+
+def test_everything_reads_back_as_the_release_read_it(released):
+    assert_reads_as_recorded(released)
+
+
+def test_the_command_migrates_it_and_finds_no_damage(released):
+    assert released.command("migrate").status == 0
+    assert_sound(released)
+    assert_reads_as_recorded(released)
+
+
+def test_the_frozen_prompt_is_rendered_again_only_when_the_blocks_are_defined_anew(released):
+    frozen, written_since = released.recorded["prompt"], "Lives in Bergen."
+    assert written_since not in frozen
+    model = Scripted()
+    with released.open() as memory:
+        app.graph_of("blocks", memory, model).invoke({"messages": "Hello"}, thread("blocks"))
+        assert model.requests[0][0].text == frozen
+        assert memory.session("blocks").freeze_system_prompt() == frozen
+
+    with released.open(blocks=app.blocks()[1:]) as memory:
+        app.graph_of("blocks", memory, model).invoke({"messages": "Hello"}, thread("blocks"))
+        assert written_since in model.requests[1][0].text
+
+
+def test_erased_text_stays_gone(released):
+    with released.open() as memory:
+        assert texts(memory.session("erased").transcript()) == ["[erased]", "Noted."]
+        read = app.read_back(memory, released.recorded.keys() - {"searches"})
+        if not released.encrypted:
+            memory.reindex()
+            assert memory.search(app.ERASED_WORD) == []
+
+    assert app.ERASED_WORD not in json.dumps(read)
+    assert app.ERASED_WORD not in released.command("export", "erased").ok
+
+
+def test_a_paused_run_resumes_and_runs_only_its_waiting_tool_once(released):
+    model, ran = Scripted(replies=["Done."]), []
+    with released.open() as memory:
+        agent = app.booking_agent(memory, model, ran)
+        (waiting,) = agent.get_state(thread("paused")).interrupts
+        assert waiting.value == {"confirm": "Rome"}
+        agent.invoke(Command(resume={waiting.id: "yes"}), thread("paused"))
+        agent.invoke({"messages": "Thanks."}, thread("paused"))
+        transcript = memory.session("paused").transcript()
+
+    assert ran == ["book"]
+    earlier = ["Book Rome.", "", "Rome costs 90.", "Booked Rome: yes", "Done.", "Thanks."]
+    assert texts(model.requests[-1][1:]) == texts(transcript[:-1]) == earlier
+    assert_whole_pairs(transcript)
+    assert_sound(released)
+
+
+def test_each_session_takes_another_turn_with_its_whole_conversation(released):
+    with released.open() as memory:
+        states = {
+            session_id: assert_takes_a_turn(released, memory, session_id)
+            for session_id in sorted(released.recorded["transcripts"].keys() - {"paused"})
+        }
+
+    for session_id, channel in [("deep", "files"), ("deep-pruned", "files"), ("ledger", "rows")]:
+        newest = released.recorded["state_histories"][session_id][0]
+        assert app.plain(states[session_id][channel]) == newest["values"][channel]
+    assert_sound(released)
+
+
+def test_a_message_is_found_by_its_long_id(released):
+    with released.open() as memory:
+        assert memory.session("odd").transcript(app.LONG_ID + "-twin")[-1].text == "In Tokyo."
+
+
+@pytest.mark.xfail(
+    raises=AssertionError,
+    strict=True,
+    reason="A message is looked up by the first 256 characters of its id.",
+)
+def test_long_message_ids_that_start_alike_are_told_apart(released):
+    with released.open() as memory:
+        assert memory.session("odd").transcript(app.LONG_ID)[-1].text == "Where is this café?"
+
+
+def test_new_sessions_and_blocks_do_not_collide_with_stored_ones(released):
+    with released.open() as memory:
+        session = memory.session("new", "cy")
+        (node,) = session.append("Hello")
+        session.write_block("notes", "Aisle seat.")
+        assert [revision.content for revision in session.block_history("notes")] == ["Aisle seat."]
+
+    assert node.id not in {n["id"] for nodes in released.recorded["nodes"].values() for n in nodes}
+    assert_sound(released)
+
+
+@pytest.mark.xfail(
+    raises=ValidationError,
+    strict=True,
+    reason="The export takes the lease of an external provider for a shared block.",
+)
+def test_the_whole_database_exports(released):
+    assert released.command("migrate").status == 0
+    lines = map(json.loads, released.command("export").ok.splitlines())
+    exported = {line["id"] for line in lines if line["type"] == "session"}
+    assert exported == released.recorded["transcripts"].keys()
+
+
+def test_an_export_imports_as_the_release_imported_it(imported):
+    assert_reads_as_recorded(imported)
+    assert_sound(imported)
+
+
+def test_imported_sessions_take_another_turn(imported):
+    with imported.open() as memory:
+        for session_id in sorted(imported.recorded["transcripts"].keys() - {"paused"}):
+            assert_takes_a_turn(imported, memory, session_id)
