@@ -99,7 +99,7 @@ def draw_tree(
     session: SessionId,
     db: Db,
     schema: Schema = None,
-    show_all: Annotated[bool, typer.Option("--all", help="Do not fold straight runs.")] = False,
+    show_all: Annotated[bool, typer.Option("--all", help="Show every message.")] = False,
     as_json: Json = False,
 ) -> None:
     """Draw a session's branches, with its head and its summaries."""

@@ -24,10 +24,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(MissingExtraError.of("The session-memory command", "cli"), file=sys.stderr)
         return 1
 
-    # It warns of each class of the user's program that it meets, with advice that is not for here.
+    # LangGraph's serde warns of each stored class of the user's, with advice meant for programs.
     logging.getLogger("langgraph.checkpoint.serde").setLevel(logging.ERROR)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Its encoding may lack a character.
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may not be UTF-8.
     given = _command_first(list(sys.argv[1:] if arguments is None else arguments))
     try:
         return app(given or ["--help"], prog_name="session-memory", standalone_mode=False) or 0

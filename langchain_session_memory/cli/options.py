@@ -37,7 +37,7 @@ SessionId = Annotated[str, typer.Argument(metavar="SESSION", help="A session's (
 
 _KEY = "LANGGRAPH_AES_KEY"
 _MAX_MESSAGE_BYTES = 10**9
-"""What both databases can hold. What a program has already stored elsewhere is not refused."""
+"""The most that both databases hold, so that an import takes whatever its source stored."""
 
 
 @contextmanager

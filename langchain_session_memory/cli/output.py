@@ -19,7 +19,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, as `\\x1b`."""
+    """Spell out control characters, as `\\x1b`, so that a terminal does not obey them."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -33,7 +33,7 @@ def say(text: str = "", **style: Any) -> None:
 
 
 def say_indented(text: str) -> None:
-    """So that stored text cannot pass for a heading."""
+    """Indent every line, so that stored text cannot pass for a heading."""
     say("  " + text.replace("\n", "\n  "))
 
 
@@ -60,7 +60,7 @@ def counted(number: int, plural: str) -> str:
 
 
 def progress(items: Iterable[T]) -> Iterator[T]:
-    """With a bar on standard error, if that is a terminal."""
+    """Yield the items, with a progress bar on standard error if that is a terminal."""
     console = Console(stderr=True)
     if console.is_terminal:
         items = track(items, "Sessions", console=console, transient=True)

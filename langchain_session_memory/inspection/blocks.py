@@ -15,7 +15,7 @@ class StoredBlock(NamedTuple):
     scope: str
     owner: str
     text: str
-    """On the session's current branch."""
+    """The block's text on the session's current branch."""
     entries: dict[str, str]
 
 

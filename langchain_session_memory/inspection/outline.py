@@ -1,4 +1,4 @@
-"""A session's branches as rows to draw, with the straight runs folded."""
+"""A session's branches as rows to draw, with the middle of straight stretches skipped."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,11 +12,11 @@ from langchain_session_memory.tree.tree import Tree
 
 class Row(NamedTuple):
     level: int
-    """How many side branches deep it is."""
+    """How many side branches deep the node is."""
     node: NodeRow
     starts_branch: bool
     skipped: int
-    """How many nodes are left out just above it."""
+    """How many nodes are left out just above this row."""
 
 
 def conversation(tree: Tree) -> tuple[list[NodeRow], list[SummaryRow]]:
@@ -28,7 +28,7 @@ def conversation(tree: Tree) -> tuple[list[NodeRow], list[SummaryRow]]:
 
 
 def outline(rows: Sequence[NodeRow], marked: set[int] | None) -> Iterator[Row]:
-    """Marked nodes, forks and the ends of runs are never folded. With None, nothing is.
+    """The rows to draw. Forks, leaves and marked nodes always get one; with None, all nodes do.
 
     At a fork the largest subtree goes straight on and the others are indented, so the level stays
     below log2 of the number of nodes, however often an answer was regenerated.
@@ -40,7 +40,7 @@ def outline(rows: Sequence[NodeRow], marked: set[int] | None) -> Iterator[Row]:
         sizes[row.parent] += sizes[row.seq] + 1
 
     def below(seq: int, level: int) -> Iterator[Row]:
-        """In reverse, as the stack takes them."""
+        """The rows of a node's children, last first, because a stack reverses them."""
         if children[seq]:
             main = max(children[seq], key=lambda child: sizes[child.seq])
             yield Row(level, main, False, 0)

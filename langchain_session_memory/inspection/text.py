@@ -11,7 +11,7 @@ def speaker(message: BaseMessage) -> str:
 
 
 def readable(message: BaseMessage) -> str:
-    """Its text and tool calls, after a note for each image, file or other block without text."""
+    """The message's text and tool calls, after a note for each content block without text."""
     content = message.content if isinstance(message.content, list) else []
     notes = [
         f"[{block.get('type')}]"
