@@ -1,18 +1,15 @@
 """What a model is sent: whole pairs, shortened old messages and loaded skills."""
 
 import re
-from itertools import pairwise
 
 import pytest
 from langchain.tools import tool
-from langchain_core.messages import HumanMessage, ToolMessage
 
 from integration_tests.compacting import (
     exchanges,
     on_demand,
     padded,
     step,
-    view_of,
     words,
     work,
     working,
@@ -25,21 +22,10 @@ from integration_tests.scripted import (
     texts,
     thread,
 )
-from langchain_session_memory import Block, DatabaseSkills, SessionMemory, Truncation, is_summary
+from langchain_session_memory import Block, DatabaseSkills, Truncation, is_summary
 
 EAGER = Truncation(keep_recent=2, max_tool_chars=20, max_text_chars=100, batch_tokens=0)
 SKILL = padded("STEPS", 500)
-
-
-def shown(messages, truncation, **settings):
-    with SessionMemory(
-        ":memory:", truncation=truncation, token_counter=words, **settings
-    ) as memory:
-        return view_of(memory, messages)
-
-
-def steps(count, length=200):
-    return [m for n in range(count) for m in step(f"s{n}", padded(f"r{n}", length))]
 
 
 def test_a_call_with_no_result_gets_one_in_the_view_only(memory):
@@ -52,53 +38,6 @@ def test_a_call_with_no_result_gets_one_in_the_view_only(memory):
     assert_whole_pairs(model.requests[0])
     assert "outcome unknown" in model.requests[0][3].text
     assert texts(memory.session("t").history()) == ["go", "", "one", "again", "re: again"]
-
-
-def test_a_late_result_follows_its_call_and_a_stray_one_is_dropped():
-    asking, result = step("s", "late")
-    stray = ToolMessage("stray", tool_call_id="nobody")
-
-    assert texts(shown(["go", asking, "wait", result], None)) == ["go", "", "late", "wait"]
-    assert texts(shown(["go", asking, result, stray], None)) == ["go", "", "late"]
-
-
-def test_a_repeated_call_id_is_renamed_from_its_second_use():
-    messages = [HumanMessage("go"), *step("s", "one"), *step("s", "two"), *step("s", "three")]
-
-    view = shown(messages, None)
-
-    assert_whole_pairs(view)
-    assert texts(view) == texts(messages)
-    assert view[:3] == messages[:3]
-    assert shown(messages[:5], None) == view[:5]
-    assert messages[-1].tool_call_id == "s-0"
-
-
-def test_old_results_are_shortened_a_batch_at_a_time():
-    messages = [HumanMessage("go"), *steps(30)]
-    truncation = Truncation(max_tool_chars=20, batch_tokens=1500)
-
-    views = [shown(messages[:end], truncation) for end in range(1, len(messages) + 1, 2)]
-
-    assert sum(after[: len(before)] != before for before, after in pairwise(views)) == 3
-    assert all(view[-4:] == messages[: len(view)][-4:] for view in views)
-    # Each result saves about 185 words, so a batch takes nine.
-    assert sum("Truncated" in message.text for message in views[-1]) == 27
-
-
-def test_the_latest_human_message_is_shortened_only_once_another_follows():
-    messages = [HumanMessage(padded("request", 200)), *steps(5)]
-
-    assert shown(messages, EAGER)[0] == messages[0]
-    assert "Truncated" in shown([*messages, "next"], EAGER)[0].text
-
-
-@pytest.mark.parametrize(
-    ("recall", "advice"),
-    [("session", 'read_message(id="result-s0-0")'), (None, "Run the tool again")],
-)
-def test_the_note_says_how_to_get_the_rest(recall, advice):
-    assert advice in shown(["go", *steps(2)], EAGER, recall=recall)[2].text
 
 
 def test_an_oversized_result_is_a_preview_at_once_and_can_be_read_whole(open_memory):

@@ -74,7 +74,7 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
         system, view = ours.assembled()
         tools, cans = request.tools, ours.frozen.cans
         if cans != self._declared and cans.keys() == self._declared.keys():
-            # The prompt has settled what each function provider gives this session.
+            # A provider function may give this session less than the tools were declared for.
             needed = self._tools_for(tuple(cans.items()))
             offered = (needed.get(field_of(t, "name")) if is_ours(t) else t for t in tools)
             tools = [tool for tool in offered if tool is not None]

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 def prompt(parts: Parts, refresh: Refresh) -> Runnable[Any, list[BaseMessage]]:
     check_refresh(refresh)
-    # It cannot see the tools that the model is bound to, but ours are likely among them.
+    # The model's own tools are unknown here. Ours are counted, as they are likely among them.
     tools = parts.tools(parts.catalog.declared())
 
     def build(state: Any, config: RunnableConfig) -> list[BaseMessage]:
@@ -57,7 +57,8 @@ def fold(
         run.record(store, messages)
     key, folded = store.messages_key, list(placed.messages)
     if has_no_reducer(config, key):
-        # It would hold an Overwrite as its value, and a list that a node returns is streamed.
+        # A channel with no reducer would store the Overwrite object itself, and returning a plain
+        # list would stream every message again. So write to the channel directly.
         config["configurable"][SEND]([(key, folded)])
         return None
     # An Overwrite is not streamed, and it suits any reducer.

@@ -32,7 +32,7 @@ def labelled(content: Any) -> Any:
 
 
 def _is_signed(block: Any, message: BaseMessage) -> bool:
-    """Anthropic's thinking, in its own form or LangChain's. It is bound to what came before it."""
+    """Whether a content block is Anthropic's thinking, which is bound to what came before it."""
     if not isinstance(block, dict):
         return False
     if block.get("type") == "non_standard":
@@ -43,7 +43,7 @@ def _is_signed(block: Any, message: BaseMessage) -> bool:
 
 
 def is_overflow(error: BaseException) -> bool:
-    """Not every provider package raises LangChain's own error for it."""
+    """Whether a request was too long. Not every client raises LangChain's own error for that."""
     if isinstance(error, ContextOverflowError):
         return True
     text = str(error)[:2000]

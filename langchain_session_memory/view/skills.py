@@ -1,4 +1,4 @@
-"""Which skills a list of messages has loaded. It follows from the calls alone."""
+"""Which skills a list of messages has loaded, as its tool calls show."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,9 +14,9 @@ class Load(NamedTuple):
     block: str
     key: str
     result: int
-    """The place of the message that holds the text."""
+    """The index of the tool result that holds the skill's text."""
     unloaded: int | None
-    """The place of the result that confirmed the unload."""
+    """The index of the tool result that confirmed its unloading, if any."""
 
 
 def loads(messages: Sequence[BaseMessage], pairs: list[ToolPair]) -> list[Load]:

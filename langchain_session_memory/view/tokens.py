@@ -8,13 +8,13 @@ from contextlib import suppress
 from typing import Any
 
 import tiktoken
-from cachetools import LRUCache
 from langchain_core.messages import BaseMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from langchain_session_memory.concurrency import in_background
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.messages import CALL_BLOCKS, block_text, calls_of, to_json
+from langchain_session_memory.tree.cache import Cache
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _MESSAGE_TOKENS = 4
 _CALL_TOKENS = 8
 _LOAD_SECONDS = 5
 _SLICE_CHARS = 10_000
-"""tiktoken takes quadratic time, or overflows its stack, on one long run of similar characters."""
+"""Text is counted in slices: tiktoken is quadratic on a long stretch of similar characters."""
 _MAX_COUNTS = 50_000
 _MEDIA = ("image", "audio", "video", "file", "document", "media")
 
@@ -31,7 +31,7 @@ _loading = threading.Lock()
 
 
 def estimate(text: str) -> int:
-    """Four ASCII characters make a token, and so does about one character of Chinese."""
+    """A count without a tokenizer: a token is four ASCII characters, or about one of Chinese."""
     size = len(text.encode(errors="replace"))
     return -(-(size + (size - len(text)) // 2) // 4)
 
@@ -61,23 +61,16 @@ class Tokens:
             raise InvalidInputError(f"token_counter must be a function of text, not {counter!r}.")
         self._counter = counter
         self._warned = False
-        # Keyed by hash, so that no text is kept. Two generations make a cheap LRU with no lock.
-        self._counts: dict[int, int] = {}
-        self._older: dict[int, int] = {}
-        self.measures: dict[object, dict[object, Any]] = {}
-        """What the view has worked out from these counts, for each of its settings."""
-        self._tools: LRUCache[int, tuple[Any, int]] = LRUCache(1024)
-        self._tools_lock = threading.Lock()
+        self._counts = Cache(_MAX_COUNTS)
+        self._tools = Cache(1024)
+        self.costs = Cache(_MAX_COUNTS)
+        """What each stored message costs, so that a view measures it only once."""
 
     def text(self, text: str) -> int:
-        if not text:
-            return 0
-        key = hash(text)
-        count = self._counts.get(key)
+        # The key is a hash, so that the cache keeps no text.
+        count: int | None = self._counts.get(hash(text)) if text else 0
         if count is None:
-            if len(self._counts) >= _MAX_COUNTS:
-                self._older, self._counts = self._counts, {}
-            count = self._counts[key] = self._older.get(key) or self._count(text)
+            self._counts.put(hash(text), count := self._count(text), 1)
         return count
 
     def content(self, content: Any) -> int:
@@ -99,7 +92,7 @@ class Tokens:
             return self.text(str(block))
         kind = str(block.get("type"))
         if kind in CALL_BLOCKS:
-            return 0  # A copy of one of the message's tool calls.
+            return 0  # The same call is counted among the message's tool calls.
         source = block.get("source")
         if isinstance(source, dict) and source.get("type") == "text":
             return self.text(str(source.get("data")))
@@ -114,14 +107,13 @@ class Tokens:
     def _tool(self, tool: Any) -> int:
         if isinstance(tool, dict):
             return self.text(to_json(tool))
-        # A schema takes a millisecond to make. The entry holds the tool, so the id stays its own.
-        with self._tools_lock:
-            if id(tool) not in self._tools:
-                schema = str(tool)
-                with suppress(Exception):
-                    schema = to_json(convert_to_openai_tool(tool))
-                self._tools[id(tool)] = (tool, self.text(schema))
-            return self._tools[id(tool)][1]
+        # A schema takes a millisecond to make. The cache holds the tool, so its id is not reused.
+        if (known := self._tools.get(id(tool))) is None:
+            schema = str(tool)
+            with suppress(Exception):
+                schema = to_json(convert_to_openai_tool(tool))
+            self._tools.put(id(tool), known := (tool, self.text(schema)), 1)
+        return int(known[1])
 
     def _count(self, text: str) -> int:
         if self._counter is None:

@@ -1,4 +1,4 @@
-"""Tool calls and their results. Providers reject one without the other, and a repeated id."""
+"""Tool calls and their results. Model providers reject either alone, and a repeated id."""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ UNKNOWN_OUTCOME = (
 
 
 class ToolPair(NamedTuple):
-    """A call, with the places of its message and of its result."""
+    """A tool call, with the indexes of the message that makes it and of its result."""
 
     call: Any
     asked: int
@@ -42,7 +42,7 @@ def pair_up(messages: Sequence[BaseMessage]) -> list[ToolPair]:
 
 
 def are_whole(roles: list[str], pairs: list[ToolPair]) -> bool:
-    """The quick test that `made_whole` would change nothing."""
+    """Whether the pairs need no repair, which is quicker to tell than to repair them."""
     ids = set()
     for call, asked, answered in pairs:
         if answered is None or not call.get("name"):
@@ -54,7 +54,7 @@ def are_whole(roles: list[str], pairs: list[ToolPair]) -> bool:
 
 
 def made_whole(messages: Sequence[BaseMessage], pairs: list[ToolPair]) -> list[BaseMessage]:
-    """Each call followed at once by its result, under an id of its own. Strays are dropped."""
+    """Give each call its own id and a result right after it. Drop results that have no call."""
     asked: dict[int, list[ToolPair]] = defaultdict(list)
     for pair in pairs:
         asked[pair.asked].append(pair)
@@ -88,7 +88,7 @@ def _unused(call_id: str | None, uses: dict[str, int]) -> str:
     name = stem = call_id or "call"
     while name in uses:
         uses[stem] += 1
-        # Providers cap the length of an id, OpenAI at 40 characters.
+        # Model providers cap the length of an id, OpenAI at 40 characters.
         name = f"{stem[:32]}_{uses[stem]}"
     uses[name] = 1
     return name
@@ -107,7 +107,7 @@ def _with_ids(message: BaseMessage, ids: list[str]) -> BaseMessage:
             return {**block, field: new[block.get(field)].popleft()}
         return block
 
-    # Anthropic is not sent a call with no name, and would then see a result without a call.
+    # langchain-anthropic drops a call with no name, which would leave its result alone.
     calls = [
         {**call, "id": call_id, "name": call.get("name") or "unknown"}
         for call, call_id in zip(calls, ids, strict=True)

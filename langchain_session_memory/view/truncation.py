@@ -1,4 +1,4 @@
-"""Shortening messages, on copies. The boundary is a pure function of the messages."""
+"""Shortening messages, on copies. Which ones are shortened depends on the messages alone."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
@@ -111,12 +111,12 @@ def truncated(
 
 
 def _ageing(roles: Sequence[str], costs: Sequence[Costs], keep: int) -> list[tuple[int, int]]:
-    """The old messages that are worth shortening, each after the list length that made it old."""
+    """For each old message worth shortening: how long the list was when it aged, and its index."""
     aged = []
     for index in [index for index, cost in enumerate(costs) if cost[1]]:
         newer = index + keep
         if roles[index] == "human":
-            # It is the request that is being worked on, until the next one comes.
+            # The model is still working on a human message until the next one comes.
             later = (i for i in range(index + 1, len(roles)) if roles[i] == "human")
             newer = max(newer, next(later, len(roles)))
         if newer < len(roles):
@@ -165,14 +165,14 @@ def _shortened(message: BaseMessage, limit: int, tail: int, readable: bool) -> A
     for block, text in zip(content, texts, strict=True):
         if text and offset < end and offset + len(text) > start:
             block = _with_text(block, text[: max(start - offset, 0)] + note + text[end - offset :])
-            note = "…"  # Providers reject an empty text block.
+            note = "…"  # Model providers reject an empty text block.
         blocks.append(block)
         offset += len(text)
     return blocks
 
 
 def _texts_of(blocks: list[Any], limit: int) -> list[str]:
-    """The text that may be cut from each block. Cutting spoils JSON, so a little of it stays."""
+    """What may be cut from each content block. Cutting spoils JSON, so short JSON stays whole."""
     texts = list(map(_text_of, blocks))
     data = {index for index, block in enumerate(blocks) if _text_field(block) == "json"}
     if sum(len(texts[index]) for index in data) > limit:

@@ -6,24 +6,15 @@ from typing import NamedTuple
 from langchain_core.messages import BaseMessage, HumanMessage
 
 from langchain_session_memory.run import PlacedMessages, Position
-from langchain_session_memory.tree.body import Body
 from langchain_session_memory.view.model_rules import labelled, unsigned
 from langchain_session_memory.view.skills import Load, collapsed, loads
 from langchain_session_memory.view.tokens import Tokens
 from langchain_session_memory.view.tool_pairs import ToolPair, are_whole, made_whole, pair_up
-from langchain_session_memory.view.truncation import (
-    Costs,
-    Truncated,
-    Truncation,
-    costs_of,
-    truncated,
-)
-
-_MAX_COSTS = 50_000
+from langchain_session_memory.view.truncation import Truncated, Truncation, costs_of, truncated
 
 
 class MeasuredView(NamedTuple):
-    """A view with still one message for each message of its reading."""
+    """The view with its token counts, before repairs. It has one message for each placed one."""
 
     placed: PlacedMessages
     roles: list[str]
@@ -40,7 +31,15 @@ def measured_view(
     placed: PlacedMessages, truncation: Truncation | None, tokens: Tokens, *, readable: bool
 ) -> MeasuredView:
     messages, roles = list(placed.messages), [item[0].role for item in placed.items]
-    costs = _costs(placed, truncation, tokens, readable)
+    costs = []
+    for body, *_ in placed.items:
+        # An erased body keeps its digest, so its size is part of the key.
+        key = (body.digest, body.size, truncation, readable)
+        if (known := tokens.costs.get(key)) is None:
+            tokens.costs.put(
+                key, known := costs_of(body.message(), truncation, tokens, readable), 1
+            )
+        costs.append(known)
     pairs = pair_up(messages)
     skills = loads(messages, pairs)
     for load in skills:
@@ -51,24 +50,8 @@ def measured_view(
     return MeasuredView(placed, roles, pairs, skills, shown)
 
 
-def _costs(
-    placed: PlacedMessages, truncation: Truncation | None, tokens: Tokens, readable: bool
-) -> list[Costs]:
-    """Each body is measured once. An erased one keeps its digest, but not its size."""
-    known: dict[object, Costs] = tokens.measures.setdefault((truncation, readable), {})
-    if len(known) > _MAX_COSTS:
-        known.clear()
-
-    def measure(body: Body) -> Costs:
-        costs = costs_of(body.message(), truncation, tokens, readable)
-        return known.setdefault((body.digest, body.size), costs)
-
-    bodies = [item[0] for item in placed.items]
-    return [known.get((body.digest, body.size)) or measure(body) for body in bodies]
-
-
 def finished(view: MeasuredView, prompt_changed: Position) -> list[BaseMessage]:
-    """The view in a form that providers accept."""
+    """The view in a form that model providers accept."""
     messages, roles = list(view.shown.messages), view.roles
     start = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
     if "system" in roles[start:]:
