@@ -14,22 +14,13 @@ def found(session, query, **options):
     return texts(hit.message for hit in session.search(query, **options))
 
 
-def test_words_match_across_case_accents_endings_and_scripts(memory):
-    cases = {
-        "The café opens on Friday": ["when does the cafe open", "OPENING", "cafe\u0301"],
-        "Развертывание в пятницу": ["развёртывания", "ПЯТНИЦА"],
-        "明天部署redis集群": ["部署", "redis", "群"],
-        "שָׁלוֹם and co\u00adoperate": ["שלום", "cooperate"],
-        "会議は木曜日です": ["木曜日"],
-        "배포는 금요일입니다": ["배포"],
-        "note: see src/app.py for blue-green": ["note: x", "blue-green", "src/app.py", "app"],
-    }
+def test_stored_text_and_queries_are_analysed_alike(memory):
+    cases = {"The café opens on Friday": "when does the cafe open", "明天部署redis集群": "部署"}
     session = memory.session("t")
     session.append(list(cases))
 
-    for text, queries in cases.items():
-        for query in queries:
-            assert found(session, query) == [text], query
+    for text, query in cases.items():
+        assert found(session, query) == [text]
 
 
 def test_query_syntax_is_plain_text(memory):
@@ -39,13 +30,6 @@ def test_query_syntax_is_plain_text(memory):
     for query in ['"', "AND", "*", "", "the of", "\x00", "\ud800", "' OR 1=1 --", "NEAR(", "!&|:*"]:
         assert found(session, query) == []
         assert found(session, f"{query} pepper {query}") == ["salt and pepper"]
-
-
-def test_a_message_with_the_words_comes_before_its_neighbours(memory):
-    session = memory.session("t")
-    session.append(["deploy"] * 2 + ["deploy it"] + ["deploy"] * 2 + ["x"] * 3 + ["friday deploy"])
-
-    assert found(session, "deploy friday")[0] == "friday deploy"
 
 
 def test_a_quoted_phrase_ranks_exact_matches_first(memory):

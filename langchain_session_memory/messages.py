@@ -33,7 +33,7 @@ _ROLES = (
 
 @dataclass(frozen=True)
 class SummaryMark:
-    """What one of our summary messages says about itself. Numbers are nodes."""
+    """What one of our summary messages records about its range. The numbers are node numbers."""
 
     first: int
     last: int
@@ -67,12 +67,12 @@ def as_message(item: Any) -> BaseMessage | None:
 
 
 def is_dumped(item: Any) -> bool:
-    """Whether it is in the form that LangChain's `dumpd` gives."""
+    """Whether the item is in the form that LangChain's `dumpd` gives."""
     return type(item) is dict and "lc" in item and isinstance(item.get("kwargs"), dict)
 
 
 def id_of(item: Any) -> str | None:
-    """The item's own id. Converting a raw form would invent one."""
+    """Return the item's own id, without converting it: that would invent an id for a raw form."""
     if is_dumped(item):
         item = item["kwargs"]
     found = item.get("id") if isinstance(item, dict) else getattr(item, "id", None)
@@ -90,7 +90,7 @@ def role_of(message: BaseMessage | None) -> str:
 
 
 def kind_of(message: BaseMessage) -> str:
-    """The role of the message's class. `isinstance` is slow on pydantic models."""
+    """Return the role of the message's class, cached because `isinstance` is slow on pydantic."""
     return _class_role(type(message))
 
 
@@ -107,7 +107,7 @@ def to_json(value: Any) -> str:
 
 
 def block_text(block: Any) -> str:
-    """What a content block says. Media, thinking and tool calls say nothing here."""
+    """Return a content block's text. Media, thinking and tool calls have none."""
     if not isinstance(block, dict):
         return str(block)
     if isinstance(block.get("text"), str) and block.get("type") != "reasoning":
@@ -127,7 +127,7 @@ def content_text(content: Any) -> str:
 
 
 def calls_of(message: BaseMessage) -> list[Any]:
-    """The tool calls that need a result. Providers are sent the invalid ones too."""
+    """Return the tool calls that need a result. Model providers are sent the invalid ones too."""
     if kind_of(message) != "ai":
         return []
     fields = message.__dict__

@@ -3,9 +3,8 @@
 from langchain_session_memory.blocks import revisions
 from langchain_session_memory.blocks.block import Can
 from langchain_session_memory.blocks.changes import Change
-from langchain_session_memory.blocks.providers import skill_files
+from langchain_session_memory.blocks.providers import entry_limits, skill_files
 from langchain_session_memory.blocks.sources import Source
-from langchain_session_memory.errors import RefusedError
 from langchain_session_memory.index.backends import ENTRIES
 from langchain_session_memory.index.indexer import Indexer
 from langchain_session_memory.search.entries import entry_content, entry_text, search_entries
@@ -13,10 +12,6 @@ from langchain_session_memory.search.query import Query
 from langchain_session_memory.storage.tables import blocks
 from langchain_session_memory.storage.tables.blocks import BlockRow, EntryRow
 from langchain_session_memory.tree.tree import Tree
-
-_MAX_RESULTS = 5
-_RESULT_CHARS = 2000
-_MAX_KEY_CHARS = 255
 
 
 class StoredEntries(Source):
@@ -28,10 +23,10 @@ class StoredEntries(Source):
 
         def work(tree: Tree, row: BlockRow | None) -> str | None:
             results = []
-            for entry in search_entries(tree.tx, tree.codec, row, query, _MAX_RESULTS):
+            for entry in search_entries(tree.tx, tree.codec, row, query, entry_limits.MAX_RESULTS):
                 content = entry_content(tree.codec, entry)
-                if len(content) > _RESULT_CHARS:
-                    content = query.snippet(content, _RESULT_CHARS)
+                if len(content) > entry_limits.MAX_RESULT_CHARS:
+                    content = query.snippet(content, entry_limits.MAX_RESULT_CHARS)
                 results.append(f"[{entry.key}]\n{content}")
             return "\n\n".join(results) or None
 
@@ -48,10 +43,7 @@ class StoredEntries(Source):
 
     def write(self, change: Change) -> str | None:
         key, is_skill = change.key or "", Can.LOAD in self.can
-        if is_skill:
-            skill_files.check_key(key)
-        elif not key.isprintable() or len(key) > _MAX_KEY_CHARS:
-            raise RefusedError(f"Give a key of 1 to {_MAX_KEY_CHARS} characters, on one line.")
+        (skill_files.check_key if is_skill else entry_limits.check_entry_key)(key)
 
         def work(tree: Tree, row: BlockRow, indexer: Indexer) -> str | None:
             tx, codec = tree.tx, tree.codec

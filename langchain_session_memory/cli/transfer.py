@@ -1,6 +1,5 @@
 """The commands that move conversations out and in."""
 
-import os
 import sys
 from collections.abc import Iterable
 from enum import StrEnum
@@ -13,6 +12,7 @@ import typer
 from langchain_session_memory.cli.options import Db, Schema, User, opened, read_session
 from langchain_session_memory.cli.output import counted, one_line, progress, say
 from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.files import replace_file
 from langchain_session_memory.inspection.page import page
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.transfer.export import export_sessions, export_shared_blocks
@@ -69,16 +69,7 @@ def _write(texts: Iterable[str], path: Path | None) -> None:
         with path.open("wb") as device:
             device.writelines(chunks)
     else:
-        # An export that fails must not replace an earlier one, nor pass for a whole one.
-        partial = Path(f"{path.resolve()}.{os.getpid()}.partial")
-        try:
-            with partial.open("wb") as file:
-                file.writelines(chunks)
-            if path.exists():
-                partial.chmod(path.stat().st_mode)
-            partial.replace(path.resolve())
-        finally:
-            partial.unlink(missing_ok=True)
+        replace_file(path.resolve(), chunks)
 
 
 def import_(

@@ -13,15 +13,15 @@ from langchain_session_memory.index.stop_words import STOP_WORDS
 
 MAX_CHARS = 1_000_000
 MAX_TERMS = 50_000
-"""Of one text. PostgreSQL caps a tsvector at 1 MB."""
+"""The most terms that one text is indexed by, because PostgreSQL caps a tsvector at 1 MB."""
 _MAX_WORD = 100
 
-# Scripts with no spaces between words, and Korean, whose words end in particles.
+# These scripts are indexed by character pairs: they have no spaces, or (Korean) attach particles.
 _UNSPACED = (
     "\u0e01-\u0e4e\u1100-\u11ff\u3005\u3041-\u309f\u30a1-\u30fa\u30fc-\u30ff\u3130-\u318f"
     "\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
 )
-# Soft hyphens, combining accents and vowel signs, which \w leaves out.
+# \w leaves out soft hyphens, combining accents and vowel signs, and would split a word at them.
 _POINTS = "\u00ad\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u064b-\u065f"
 _MARKS = f"{_POINTS}\u0300-\u036f\u0900-\u0963\u0966-\u0dff"
 _WORD = re.compile(f"([{_UNSPACED}]+)|(?:[^\\W_{_UNSPACED}]+|[{_MARKS}]+)+")
@@ -30,14 +30,12 @@ _UNACCENTED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "
 _ASCII_WORD = re.compile(f"([a-z0-9]{{1,{_MAX_WORD}}})[a-z0-9]*")
 _LETTERS = b"abcdefghijklmnopqrstuvwxyz234567" * 8
 _LANGUAGES = {"LATIN": "english", "CYRILLIC": "russian", "GREEK": "greek", "ARABIC": "arabic"}
-
-
-# Shared between threads: with no cache, stemming a word is one call that holds the GIL.
+# Threads can share a stemmer that has no cache, because stemming is one call that holds the GIL.
 _STEMMERS = {script: Stemmer.Stemmer(name, 0) for script, name in _LANGUAGES.items()}
 
 
 def normalise(text: str) -> str:
-    """Without case or accents."""
+    """Return the text in lower case and without accents."""
     if text.isascii():
         return text.lower()
     bare = _ACCENT.sub("", unicodedata.normalize("NFKD", text).casefold())
@@ -67,13 +65,13 @@ def tokens(text: str, *, query: bool = False) -> Iterator[tuple[str, bool, int]]
         stretch = unicodedata.normalize("NFKC", match[0])
         for offset, pair in enumerate(pairwise(stretch)):
             yield (*_term("".join(pair)), start + offset)
-        # Single characters are stored too, for the query that is one character.
+        # Single characters are indexed too, so that a query of one character finds them.
         if not query or len(stretch) == 1:
             yield from ((*_term(char), start + offset) for offset, char in enumerate(stretch))
 
 
 def terms(text: str) -> list[str]:
-    """What the index holds for a text."""
+    """Return the terms that a text is indexed by, in order and without stop words."""
     if text.isascii():
         words = _ASCII_WORD.findall(text[:MAX_CHARS].lower())
         return [term for term, stop in map(_term, words) if not stop][:MAX_TERMS]

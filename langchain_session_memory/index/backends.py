@@ -21,7 +21,7 @@ from langchain_session_memory.storage.transaction import Transaction
 
 _ALL_UP_TO = 5000
 _PER_TERM = 1000
-"""With more matches than that, only this many of the newest count for each common term."""
+"""Past `_ALL_UP_TO` matches, a search takes only this many of the newest for each term."""
 
 # On SQLite the rowid holds the shelf and the item, so that one shelf is one range of the index.
 _SQLITE = {
@@ -56,7 +56,7 @@ class Candidate(NamedTuple):
     item: int
     terms: str
     parent: int = 0
-    run: int = 0
+    stretch: int = 0
 
 
 def damaged(cause: object) -> SearchUnavailableError:
@@ -84,7 +84,7 @@ class Index(NamedTuple):
         tx.execute(_statement(self.name, tx.dialect, tx.schema, "clear"), shelf=shelf)
 
     def purge(self, tx: Transaction) -> None:
-        """FTS5 keeps the terms of removed rows until it merges its segments."""
+        """Merge FTS5's segments, which until then keep the terms of removed rows."""
         if tx.dialect == "sqlite":
             tx.execute(_statement(self.name, tx.dialect, tx.schema, "purge"))
 

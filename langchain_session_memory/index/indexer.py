@@ -1,4 +1,4 @@
-"""Index writes that cannot break the write that they come with."""
+"""Writes to the index inside a save, so that a failing index never fails the save."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -21,21 +21,22 @@ class Indexer:
     def put(
         self, tx: Transaction, index: Index, shelf: int, texts: Iterable[tuple[int, str]]
     ) -> bool:
-        """False if the texts were left out."""
-        if self.enabled:
-            self.used = True
+        """Index the texts, and return False if indexing is off."""
+        if self._use():
             index.put(tx, shelf, texts)
         return self.enabled
 
     def clear(self, tx: Transaction, index: Index, shelf: int) -> None:
-        if self.enabled:
-            self.used = True
+        if self._use():
             index.clear(tx, shelf)
 
     def purge(self, tx: Transaction, index: Index) -> None:
-        if self.enabled:
-            self.used = True
+        if self._use():
             index.purge(tx)
+
+    def _use(self) -> bool:
+        self.used = self.enabled
+        return self.enabled
 
 
 def write_with_index(

@@ -1,4 +1,4 @@
-"""Words too common to tell messages apart, in their folded form."""
+"""Words too common to tell messages apart, as `normalise` spells them."""
 
 _ENGLISH = """
 a about after again all also am an and any are as at be because been before being both but by can

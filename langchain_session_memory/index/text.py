@@ -9,7 +9,7 @@ from langchain_session_memory.messages import ERASED, calls_of, content_text
 from langchain_session_memory.tree.body import Body
 
 RECALL_TOOLS = ("search_history", "read_message")
-"""Their calls and results only repeat other messages, so they are not indexed."""
+"""The calls and results of these tools only repeat other messages, so they are not indexed."""
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -20,7 +20,7 @@ def entry_text(codec: Codec, entry: EntryRow) -> str:
 def search_entries(
     tx: Transaction, codec: Codec, block: BlockRow | None, query: Query, limit: int
 ) -> list[EntryRow]:
-    """Best first."""
+    """Return the entries that match, best first."""
     require_index(codec)
     if block is None:
         return []

@@ -49,7 +49,7 @@ def hits(
                 if on_branch or not current_only:
                     yield place, branch[0], on_branch
 
-    # The index has no stop words, so it takes the text to tell an exact phrase from a near one.
+    # The index has no stop words, so only a message's text tells an exact phrase from a near one.
     chosen = list(islice(placed(), max(limit, _PHRASE_CHECKS) if query.phrases else limit))
     bodies = {}
     for tree in {tree for _, tree, _ in chosen}:

@@ -36,7 +36,7 @@ class Query:
         return sum(_joined(phrase, stop_words=True) in whole for phrase in self.phrases)
 
     def snippet(self, text: str, size: int = SNIPPET_CHARS) -> str:
-        """One line, from the stretch of the text that has the most of the terms."""
+        """One line, from the part of the text that has the most of the terms."""
         start = 0
         if len(text) > size:
             wanted, best = set(self.terms), 0

@@ -22,7 +22,7 @@ class Ranked(NamedTuple):
 
 
 def rank(query: Query, candidates: Sequence[Candidate], total: int) -> list[Ranked]:
-    """Best first. `total` is the number of texts that were searched."""
+    """Return the candidates, best first. `total` is the number of texts that were searched."""
     if not candidates:
         return []
     counts = [[c.terms.count(term) for term in query.terms] for c in candidates]
@@ -38,9 +38,9 @@ def rank(query: Query, candidates: Sequence[Candidate], total: int) -> list[Rank
         own[candidate[:2]] = sum(parts)
 
     scores = defaultdict(float, own)
-    for shelf, item, _, parent, run in candidates:
-        # The grandparent is known without a lookup when it is in the same run.
-        for before in (parent, parent - 1 if run < parent else 0):
+    for shelf, item, _, parent, stretch in candidates:
+        # The grandparent is known without a lookup when it is in the same stretch.
+        for before in (parent, parent - 1 if stretch < parent else 0):
             if (shelf, before) in own:
                 scores[shelf, item] += _NEIGHBOUR_SHARE * own[shelf, before]
                 scores[shelf, before] += _NEIGHBOUR_SHARE * own[shelf, item]

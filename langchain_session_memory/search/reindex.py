@@ -15,8 +15,8 @@ def index_session(tree: LockedTree) -> None:
     tree.session.unindexed = False
     for seqs in pages(range(1, tree.session.last_node + 1)):
         rows = nodes.between(tree.tx, tree.key, seqs[0], seqs[-1])
-        changed_nodes = tree.with_bodies(row for row in rows if not row.hidden)
-        tree.changed_nodes += [(row.seq, body) for row, body in changed_nodes]
+        visible = tree.with_bodies(row for row in rows if not row.hidden)
+        tree.changed_nodes += [(row.seq, body) for row, body in visible]
         tree.finish()
     tree.finish()
 
@@ -30,11 +30,11 @@ def index_block(tx: Transaction, indexer: Indexer, codec: Codec, block: BlockRow
 
 
 def reindex(store: Store, progress: Progress = iter) -> int:
-    """One session at a time, so that agents can go on. Returns the number of sessions."""
+    """Rebuild one session at a time, so that agents can go on. Return the number of sessions."""
     require_index(store.codec)
 
     def start(tx: Transaction) -> None:
-        # Marked, so that a search never takes a half-built index for a whole one.
+        # The marks keep a search from taking a half-built index for a whole one.
         sessions.mark_unindexed(tx)
         blocks.mark_unindexed(tx)
         MESSAGES.recreate(tx)

@@ -29,13 +29,7 @@ def search_session(
 
 
 def search_sessions(
-    store: Store,
-    tx: Transaction,
-    owner: Owner,
-    text: str,
-    limit: int,
-    *,
-    current_only: bool = False,
+    store: Store, tx: Transaction, owner: Owner, text: str, limit: int, current_only: bool = False
 ) -> list[Hit]:
     query = _parse(store, text, limit)
     total, unindexed = sessions.totals(tx, owner)

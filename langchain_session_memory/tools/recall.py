@@ -55,7 +55,7 @@ class RecallTools:
         locate = branch_of(store, call)
 
         def work(tree: Tree) -> list[Hit]:
-            tree.session.leaf = locate(tree).leaf  # The head may lag, or be another run's.
+            tree.session.leaf = locate(tree).leaf  # The head may lag behind this run's branch.
             if not (owner := self._wider_owner(tree, run)):
                 return search_session(store, tree, query, _MAX_HITS, current_only=True)
             hits = search_sessions(store, tree.tx, owner, query, _MAX_HITS, current_only=True)
@@ -64,7 +64,7 @@ class RecallTools:
         lines = []
         for hit in store.read(run.session_id, work, run.user_id):
             if hit.message.type == "tool" and _RESULTS.match(hit.message.text):
-                continue  # The index knows our results by their name, which a caller may omit.
+                continue  # A recall result that was saved without its tool's name is indexed.
             where = "" if hit.session_id == run.session_id else ", in another conversation"
             lines.append(f"[{hit.node_id}] {role_of(hit.message)}{where}: {hit.snippet}")
         return "\n".join(lines) or "No messages match. Try other words."
@@ -78,7 +78,7 @@ class RecallTools:
             return self._find(tree, run, name)
 
         message = self._store.read(run.session_id, work, run.user_id)
-        # The newest messages may not be stored yet.
+        # Tools can run before the newest messages are stored, so look in the run's state too.
         message = message or next((m for m in reversed(call.messages or []) if m.id == name), None)
         if message is None:
             raise RefusedError(f"There is no message {id!r}. Use an id from search_history.")
@@ -91,12 +91,12 @@ class RecallTools:
         return f"{text[offset:end]}\n{rest}"
 
     def _continues(self, call: ToolContext) -> bool:
-        """Whether recording the messages of a graph with no checkpointer hides no others."""
+        """Whether the run's messages continue the transcript, so recording them hides nothing."""
         placed = call.run.read(self._store, call.messages)
         return not placed.leaf or any(item.seq for item in placed.items)
 
     def _wider_owner(self, tree: Tree, run: Run) -> str | None:
-        """With no user there is only the session: ownerless ones are not each other's."""
+        """Return the user whose other sessions the tools reach. Ownerless ones share nothing."""
         return (run.user_id or tree.session.user_id) if self._scope == "user" else None
 
     def _find(self, tree: Tree, run: Run, name: str) -> BaseMessage | None:

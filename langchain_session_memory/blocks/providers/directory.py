@@ -2,10 +2,8 @@
 
 import logging
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from langchain_session_memory.blocks.providers.skill_files import (
@@ -16,6 +14,7 @@ from langchain_session_memory.blocks.providers.skill_files import (
     read_text,
 )
 from langchain_session_memory.errors import InvalidInputError, ProviderError, RefusedError
+from langchain_session_memory.files import replace_file
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ class DirectorySkills(FileSkills):
 
     def _walk(self, prefix: str, trail: tuple[Path, ...]) -> Iterator[str]:
         folder = self._resolve(prefix)
-        if folder in trail:  # A link back to a folder above.
+        if folder in trail:  # A link to a folder above would make the walk endless.
             return
         for name in os.listdir(folder):
             if name.startswith("."):
@@ -79,20 +78,10 @@ class DirectorySkills(FileSkills):
     def _write(self, path: str, data: bytes) -> None:
         with self._reporting():
             target = self._resolve(path)
-            if target.is_dir():  # An empty one.
+            if target.is_dir():  # The caller takes an empty folder for a missing file.
                 target /= "SKILL.md"
             target.parent.mkdir(parents=True, exist_ok=True)
-            draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-            try:
-                with draft.open("xb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                with suppress(FileNotFoundError):
-                    shutil.copymode(target, draft)
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
+            replace_file(target, [data])
 
     def _resolve(self, path: str) -> Path:
         root = os.path.realpath(self._root, strict=True)

@@ -23,7 +23,7 @@ from langchain_session_memory.errors import (
     RefusedError,
 )
 
-_PARALLEL_READS = 8  # Within the ten connections that a boto3 client keeps.
+_PARALLEL_READS = 8  # A boto3 client keeps ten connections, so more threads would only wait.
 
 
 class S3Skills(FileSkills):
@@ -61,7 +61,7 @@ class S3Skills(FileSkills):
             if self._allows(key)
         }
         shown = list(skills.values())[:MAX_LISTED]
-        known = self._descriptions  # Replaced, never changed, so threads need no lock.
+        known = self._descriptions  # This dict is only ever replaced, so threads need no lock.
         with ThreadPoolExecutor(_PARALLEL_READS) as pool:
             found = pool.map(lambda f: known[f] if f in known else self._description(f[0]), shown)
             self._descriptions = descriptions = dict(zip(shown, found, strict=True))
@@ -132,7 +132,7 @@ class _Bucket:
             raise InvalidInputError(f"client must be a boto3.client('s3'), not {client!r}.")
         self.name = name
         self._given = client
-        self._own: dict[int, Any] = {}  # By process: a fork must not share its parent's sockets.
+        self._own: dict[int, Any] = {}  # One client per process id: a fork must not share sockets.
         self._lock = threading.Lock()
 
     def pages(self, **query: str) -> list[dict[str, Any]]:

@@ -66,7 +66,7 @@ def describe(content: str) -> str | None:
     raw = entry[1] if entry else ""
     # Published skills often have an unquoted colon or bracket, in this field or in another.
     for source in (header[1], f"description:{raw}"):
-        with suppress(Exception):  # Not only YAMLError: bad escapes, deep nesting, no such field.
+        with suppress(Exception):  # Bad escapes and deep nesting raise more than YAMLError.
             value = yaml.load(source, yaml.BaseLoader)["description"]
             if isinstance(value, str):
                 return value.strip() or None
@@ -144,7 +144,8 @@ class FileSkills(ABC):
     def set(self, key: str, content: str, description: str | None = None) -> None:
         """Create or replace a skill. Raises as `load` does.
 
-        The description goes into the front matter. With none, there or here, the old one stays.
+        The description goes into the front matter. If neither it nor `content` gives one, the
+        skill keeps the description that it had.
         """
         self._check(key)
         for parent in _parents(key):
@@ -175,7 +176,7 @@ class FileSkills(ABC):
 
     @abstractmethod
     def _names(self, folder: str) -> list[str]:
-        """What lies directly in a folder; nothing if there is no such folder."""
+        """Return the names directly inside a folder, or none if there is no such folder."""
 
     @abstractmethod
     def _read(self, path: str) -> tuple[str, str | None] | None:
@@ -191,7 +192,7 @@ def _normalise(content: str) -> str:
 
 
 def _skill_folder(path: str) -> str:
-    """The folder of which this is the SKILL.md, in any letter case; else empty."""
+    """Return the folder if the path is its SKILL.md, in any letter case, and else nothing."""
     folder, _, name = path.rpartition("/")
     return folder if name.lower() == _MAIN_FILE.lower() else ""
 

@@ -6,11 +6,8 @@ from contextlib import suppress
 from langchain_core.documents import Document
 from langchain_core.vectorstores import VectorStore
 
+from langchain_session_memory.blocks.providers import entry_limits as limits
 from langchain_session_memory.errors import InvalidInputError, ProviderError, RefusedError
-
-MAX_RESULTS = 5
-MAX_RESULT_CHARS = 2000
-MAX_KEY_CHARS = 255
 
 _KEY_NAMESPACE = uuid.UUID("6f0f4f0e-5b0c-4a55-9d0b-3f2a8c1e7b64")
 
@@ -37,15 +34,14 @@ class VectorStoreSearch:
         if not query.strip():
             raise RefusedError("The query is empty. Say what to look for.")
         try:
-            documents = self._store.similarity_search(query, k=MAX_RESULTS)
+            documents = self._store.similarity_search(query, k=limits.MAX_RESULTS)
         except Exception as error:
             raise ProviderError(f"{self!r} cannot search: {error!r}") from error
         return "\n\n".join(map(_entry, documents)) or None
 
     def set(self, key: str, content: str) -> None:
         """Add an entry, or replace the one with this key. Raises `ProviderError`."""
-        if not key.strip() or not key.isprintable() or len(key) > MAX_KEY_CHARS:
-            raise RefusedError(f"Give a key of 1 to {MAX_KEY_CHARS} characters, on one line.")
+        limits.check_entry_key(key)
         if not content.strip():
             raise RefusedError("The content is empty. Give the text to store.")
         # Some stores take only UUIDs as ids.
@@ -65,6 +61,6 @@ class VectorStoreSearch:
 def _entry(document: Document) -> str:
     key = document.metadata.get("context_key") or document.id or "no key"
     text = document.page_content
-    if len(text) > MAX_RESULT_CHARS:
-        text = f"{text[:MAX_RESULT_CHARS]}… ({len(text) - MAX_RESULT_CHARS} more characters)"
-    return f"[{key!s:.{MAX_KEY_CHARS}}]\n{text}"
+    if (excess := len(text) - limits.MAX_RESULT_CHARS) > 0:
+        text = f"{text[:-excess]}… ({excess} more characters)"
+    return f"[{key!s:.{limits.MAX_KEY_CHARS}}]\n{text}"

@@ -1,0 +1,32 @@
+from langchain_session_memory.index.analysis import terms
+from langchain_session_memory.index.backends import Candidate
+from langchain_session_memory.search.query import Query
+from langchain_session_memory.search.ranking import rank
+
+
+def ranked(text, messages):
+    """The positions of the messages of one unbranched session that match, best first."""
+    query = Query.parse(text)
+    candidates = [
+        Candidate(1, seq, " ".join(terms(message)), seq - 1, 1)
+        for seq, message in enumerate(messages, 1)
+        if set(query.terms) & set(terms(message))
+    ]
+    return [place.item - 1 for place in rank(query, candidates, len(messages))]
+
+
+def test_a_rare_word_counts_for_more_than_a_common_one():
+    assert ranked("kettle tea", ["kettle", "x", "x", "tea", "x", "x", "tea"])[0] == 0
+
+
+def test_a_short_message_comes_before_a_long_one_with_the_same_words():
+    assert ranked("kettle", ["kettle", "x", "x", "kettle among many unrelated words"]) == [0, 3]
+
+
+def test_a_matching_neighbour_lifts_a_message():
+    assert ranked("kettle red", ["red", "kettle", "x", "x", "kettle"])[1:] == [1, 4]
+
+
+def test_a_message_with_all_the_words_comes_before_those_that_neighbours_lift():
+    messages = ["deploy"] * 5 + ["x"] * 3 + ["friday deploy"] + ["x", "x", "friday"] * 9
+    assert ranked("deploy friday", messages)[0] == 8
