@@ -56,4 +56,4 @@ class SearchUnavailableError(StorageError):
 
 
 class MissingRowError(StorageError):
-    """A row that another one points to is not there."""
+    """A row that another row points to is missing."""

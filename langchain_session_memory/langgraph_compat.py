@@ -1,35 +1,31 @@
 """Every private or beta name of LangGraph and deep agents that the package uses.
 
 The names are imported, not spelled out, so that one which LangGraph removes fails here, at import.
-A misspelled config key would instead read as absent: for `RUNTIME`, as a run with no user.
+Attributes are read with no default for the same reason: a lost one must not read as "no user".
 """
 
 from collections.abc import Mapping
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import CONFIG_KEY_CHECKPOINT_MAP as CHECKPOINT_MAP
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER as CHECKPOINTER
 from langgraph._internal._constants import CONFIG_KEY_DURABILITY as DURABILITY
 from langgraph._internal._constants import CONFIG_KEY_READ as READ
 from langgraph._internal._constants import CONFIG_KEY_RUNTIME as RUNTIME
 from langgraph._internal._constants import CONFIG_KEY_SEND as SEND
+from langgraph._internal._constants import NS_END, NS_SEP
 from langgraph.channels import AnyValue, LastValue, UntrackedValue
 from langgraph.channels.binop import _get_overwrite as get_overwrite
 from langgraph.checkpoint.serde.types import TASKS, _TranscriptRef, _TranscriptWrite
 from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
 from langgraph.constants import START
+from langgraph.runtime import DEFAULT_RUNTIME, Runtime
 
 from langchain_session_memory.errors import InvalidInputError
 
-__all__ = [
-    "CHECKPOINTER",
-    "DURABILITY",
-    "READ",
-    "RUNTIME",
-    "SEND",
-    "DeltaSnapshot",
-    "get_overwrite",
-]
+__all__ = ["CHECKPOINTER", "CHECKPOINT_MAP", "DURABILITY", "NS_END", "NS_SEP", "READ", "SEND"]
+__all__ += ["DeltaSnapshot", "get_overwrite"]
 
 CHECKPOINT_FORMAT = 4
 """The layout of the checkpoints that we write ourselves. LangGraph migrates older layouts."""
@@ -37,7 +33,12 @@ COUNTERS = "counters_since_delta_snapshot"
 TRIGGERS = ("branch:", "join:", "start:", START, TASKS)
 """The prefixes of the channels that make a node run."""
 DEEP_SUMMARY = "_summarization_event"
-"""A deep agent's own summary. It names a place in the list, so it is void once the list shifts."""
+"""The channel of a deep agent's own summary. It holds a list index, void once the list shifts."""
+
+
+def runtime_of(config: RunnableConfig) -> Runtime[Any]:
+    """The graph's runtime. Outside a graph, one with no context and no `execution_info`."""
+    return (config.get("configurable") or {}).get(RUNTIME) or DEFAULT_RUNTIME
 
 
 def refuse_transcript(value: Any) -> None:
@@ -50,6 +51,6 @@ def refuse_transcript(value: Any) -> None:
 
 def has_no_reducer(config: RunnableConfig, key: str) -> bool:
     """LangGraph shows a node its channels only as an argument of the function that reads them."""
-    arguments = getattr(config["configurable"].get(READ), "args", ())
-    channels = (held.get(key) for held in arguments if isinstance(held, Mapping))
+    read = config["configurable"].get(READ)
+    channels = (held.get(key) for held in read.args if isinstance(held, Mapping)) if read else ()
     return any(isinstance(channel, LastValue | UntrackedValue | AnyValue) for channel in channels)

@@ -60,7 +60,7 @@ class SessionMemory:
         compaction: When and how to summarise. None never does.
         truncation: How to shorten old messages in the view. None never does.
         recall: What `search_history` and `read_message` reach. None leaves them out.
-        token_counter: From text to a count. The default is tiktoken's `o200k_base`.
+        token_counter: Counts the tokens of a text. The default is tiktoken's `o200k_base`.
         serde: The serializer of all stored text. An encrypting one turns search off.
         schema: The PostgreSQL schema for the tables.
         messages_key: The channel of the graph's state that holds the conversation.
@@ -132,7 +132,7 @@ class SessionMemory:
         return self._parts.tools(self._parts.catalog.declared())
 
     def prompt(self, *, refresh: Refresh = "compaction") -> Runnable[Any, list[BaseMessage]]:
-        """From a state or a message list to the system message and the view. Compacts if due."""
+        """Turns a state or messages into the system message and the view. Compacts if due."""
         return runnables.prompt(self._parts, refresh)
 
     def compaction_node(self) -> Runnable[Any, dict[str, Any] | None]:

@@ -11,7 +11,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_session_memory.checkpoints.save import Address, window_of
 from langchain_session_memory.checkpoints.update import save_update
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.langgraph_compat import CHECKPOINTER, RUNTIME
+from langchain_session_memory.langgraph_compat import CHECKPOINTER, NS_SEP, runtime_of
 from langchain_session_memory.messages import SUMMARY, SummaryMark, mark_of
 from langchain_session_memory.storage.tables import summaries
 from langchain_session_memory.store import Store
@@ -23,10 +23,11 @@ from langchain_session_memory.tree.window import LoadedWindow, WindowItem
 from langchain_session_memory.validation import check_id, check_user
 
 _MANY_UNSAVED = 16
+"""A list that ends in this many messages with no node is cached, as encoding them is slow."""
 
 
 def field_of(holder: Any, name: str) -> Any:
-    """A state or a context may be a mapping or an object."""
+    """A field of a graph's state or context, which may be a mapping or an object."""
     return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
 
 
@@ -34,12 +35,22 @@ def user_of(config: RunnableConfig) -> str | None:
     configurable = config.get("configurable") or {}
     user = configurable.get("user_id")
     if user is None:
-        user = field_of(getattr(configurable.get(RUNTIME), "context", None), "user_id")
+        user = field_of(runtime_of(config).context, "user_id")
     return None if user is None or user == "" else check_user(str(user))
 
 
+def session_id_of(*candidates: object) -> str:
+    """The first of the values that a run's config has set."""
+    if (found := next((name for name in candidates if name is not None), None)) is None:
+        raise InvalidInputError(
+            'The run has no thread_id. Pass config={"configurable": {"thread_id": ...}}, '
+            "or session_id in a chain."
+        )
+    return check_id(found, "thread_id")
+
+
 class Position(NamedTuple):
-    """How far a conversation had got: its newest node, and a message that may have had none."""
+    """How far a conversation had got: its newest node, and its last message's id."""
 
     node: int
     message_id: str | None
@@ -47,15 +58,15 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class PlacedMessages:
-    """The messages at hand, with the stored summary applied. Each has the entry at its place."""
+    """A run's messages, with the stored summary applied. `items` has each one's node, if any."""
 
     messages: Sequence[BaseMessage]
     items: Sequence[WindowItem]
     leaf: int
     summary: tuple[int, SummaryMark] | None
-    """The place and the mark of the summary."""
+    """The index of our summary among the messages, and its mark."""
     folds: bool
-    """Whether the list changed, and a graph can take the new one as its state."""
+    """Whether applying the summary changed the list, and a graph can take it as its state."""
     epoch: int
     owner: str | None
 
@@ -64,7 +75,7 @@ class PlacedMessages:
         return {message.id for message in self.messages}
 
     def count_through(self, position: Position) -> int:
-        """How many of the messages were there at the tip."""
+        """How many of the messages the conversation already had at `position`."""
         for index in reversed(range(len(self.items))):
             body, seq, _, _ = self.items[index]
             if 0 < seq <= position.node or (position.message_id and body.id == position.message_id):
@@ -79,35 +90,23 @@ class Run:
     address: Address = Address("", None)  # noqa: RUF009
     """The checkpoint that the current step started from. It is often not stored yet."""
     foreign: bool = False
-    """A graph whose state is kept by another checkpointer, or by none."""
+    """Whether the graph's state is kept by another checkpointer, or by none."""
 
     @classmethod
     def of(cls, config: RunnableConfig, store: Store) -> "Run":
         configurable = config.get("configurable") or {}
         # A chain's chat history knows its session, whatever keys the chain's config uses.
         history = configurable.get("message_history")
-        names = (
-            getattr(getattr(history, "session", None), "id", None),
-            configurable.get("thread_id"),
-            configurable.get("session_id"),
-        )
-        session_id = next((name for name in names if name is not None), None)
-        if session_id is None:
-            raise InvalidInputError(
-                'The run has no thread_id. Pass config={"configurable": {"thread_id": ...}}, '
-                "or session_id in a chain."
-            )
-        user_id = user_of(config)
-        if user_id is None:
-            user_id = getattr(history, "user_id", None)
-        info = getattr(configurable.get(RUNTIME), "execution_info", None)
-        # The namespace is the task's. Without its last part it is the graph's.
-        ns = (configurable.get("checkpoint_ns") or "").rpartition("|")[0]
+        names = configurable.get("thread_id"), configurable.get("session_id")
+        session_id = session_id_of(field_of(field_of(history, "session"), "id"), *names)
+        user_id = user_of(config) or field_of(history, "user_id")
+        info = runtime_of(config).execution_info
+        # A task's namespace is its graph's, with one more part at the end.
+        ns = (configurable.get("checkpoint_ns") or "").rpartition(NS_SEP)[0]
         saver_store = getattr(configurable.get(CHECKPOINTER), "store", None)
         ours = isinstance(saver_store, Store) and saver_store.database.same_as(store.database)
         address = Address(ns, info.checkpoint_id if info and ours else None)
-        foreign = info is not None and not ours
-        return cls(check_id(session_id, "thread_id"), user_id, address, foreign)
+        return cls(session_id, user_id, address, foreign=info is not None and not ours)
 
     def read(self, store: Store, messages: Sequence[BaseMessage] | None) -> PlacedMessages:
         """Place the messages in the tree, or with None read the head. Nothing is written."""
@@ -119,9 +118,9 @@ class Run:
         folds = items is not loaded.items
         if messages is None or folds:
             given = dict(zip(map(id, loaded.items), messages or (), strict=False))
-            # An erased summary brings its range back. Put into state, that would be new messages.
+            # Erasing a summary brings its range back, which a reducer would take for new messages.
             restored = [item for item in items if item.seq and id(item) not in given]
-            folds = folds and {e.seq for e in restored} <= {e.seq for e in loaded.items}
+            folds = folds and {i.seq for i in restored} <= {i.seq for i in loaded.items}
             items = [item for item in items if item.body.is_message or id(item) in given]
             messages = [given.get(id(item)) or item.body.message() for item in items]
         session = tree.session
@@ -132,9 +131,10 @@ class Run:
         )
 
     def record(self, store: Store, messages: Sequence[BaseMessage]) -> None:
-        """Give every message at hand a node.
+        """Give each of the run's messages a node.
 
-        Our checkpointer or chat history will adopt the nodes. With neither, the head moves now.
+        The nodes stay hidden until our checkpointer or chat history saves the same messages.
+        Another checkpointer never will, so under one the head moves now.
         """
 
         def work(tree: Tree) -> None:
@@ -148,7 +148,6 @@ class Run:
         store.write(self.session_id, work, self.user_id)
 
     def _placed(self, tree: Tree, messages: Sequence[BaseMessage]) -> LoadedWindow:
-        """Under another checkpointer most messages have no node, and encoding them is slow."""
         base = self._base(tree)
         if not self.foreign:
             return Recorder(tree, Mode.DRY).record(base, messages)
@@ -156,7 +155,7 @@ class Run:
         last = tree.cached(name)
         known = len(last.items)
         if known and shared_prefix(last, messages) == known:
-            # The list has left the tree, so what follows has no node either.
+            # The cached list ends in messages with no node, so later ones have none either.
             new = (WindowItem(tree.bodies.encode(message)) for message in messages[known:])
             loaded = last._replace(items=[*last.items, *new], chunks=last.chunks.copy())
         else:

@@ -1,4 +1,4 @@
-"""LangChain's chat history interface. Only this module imports it: it leaves in core 2.0."""
+"""LangChain's chat history interface. Only this module imports it, as core 2.0 removes it."""
 
 from collections.abc import Sequence
 

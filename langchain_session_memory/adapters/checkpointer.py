@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import partial
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -28,7 +28,7 @@ from langchain_session_memory.concurrency import in_worker, twin
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.maintenance import delete, prune
 from langchain_session_memory.maintenance.copy import copy_session
-from langchain_session_memory.run import user_of
+from langchain_session_memory.run import session_id_of, user_of
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.store import LockedTree, Store
@@ -42,14 +42,10 @@ _STRATEGIES: dict[str, prune.Choice] = {
 
 def _locate(config: RunnableConfig) -> tuple[str, Address]:
     configurable = config.get("configurable") or {}
-    if configurable.get("thread_id") is None:
-        raise InvalidInputError(
-            'The run has no thread_id. Pass config={"configurable": {"thread_id": ...}}.'
-        )
     ns = check_text(configurable.get("checkpoint_ns") or "", "checkpoint namespace")
     checkpoint_id = configurable.get("checkpoint_id")
     address = Address(ns, check_id(checkpoint_id, "checkpoint id") if checkpoint_id else None)
-    return check_id(configurable["thread_id"], "thread_id"), address
+    return session_id_of(configurable.get("thread_id")), address
 
 
 def _ids(values: Sequence[str], what: str) -> list[str]:
@@ -75,8 +71,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         self.store.codec = Codec(maybe_add_typed_methods(serde), self.store.codec.max_bytes)
 
     def get_next_version(self, current: str | None, channel: None = None) -> str:
-        version: str = next_version(current)
-        return version
+        return cast(str, next_version(current))
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         session_id, address = _locate(config)
@@ -133,7 +128,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         user_id, merged = user_of(config), get_checkpoint_metadata(config, metadata)
 
         def work(tree: LockedTree) -> None:
-            # Like any other checkpointer this one refuses nobody, so a group can share a thread.
+            # A user who is not the owner may still write, so that a group can share a thread.
             tree.session.user_id = tree.session.user_id or user_id
             save_checkpoint(tree, self.store.messages_key, parent, checkpoint, merged)
 

@@ -1,4 +1,4 @@
-"""From the forms in which callers give messages to whole messages with ids."""
+"""Turns the forms in which callers give messages into whole messages with ids."""
 
 import uuid
 from collections.abc import Iterable, Mapping
@@ -6,6 +6,7 @@ from typing import Any
 
 from langchain_core.messages import (
     BaseMessage,
+    MessageLikeRepresentation,
     RemoveMessage,
     convert_to_messages,
     message_chunk_to_message,
@@ -15,6 +16,8 @@ from langchain_core.prompt_values import PromptValue
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.tree.tree import NODE_PREFIX
 from langchain_session_memory.validation import check_id
+
+Messages = MessageLikeRepresentation | Iterable[MessageLikeRepresentation] | PromptValue
 
 _ROLES = ("human", "user", "ai", "assistant", "system", "developer")
 
@@ -35,7 +38,7 @@ def to_message(item: Any) -> BaseMessage:
 
 
 def to_messages(given: Any) -> list[BaseMessage]:
-    """The caller's objects are not changed: one with no id is copied."""
+    """A message with no id gets one on a copy, so that the caller's object does not change."""
     if isinstance(given, PromptValue):
         given = given.to_messages()
     is_pair = isinstance(given, tuple) and len(given) == 2 and given[0] in _ROLES

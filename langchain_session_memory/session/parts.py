@@ -51,7 +51,7 @@ class Parts:
             Compactor(store, compaction, self.tokens, measured) if compaction else None
             for measured in (self.measured_view, whole)
         )
-        """The second is for a history or a state, which may be sent to a model as it is."""
+        """`state_compactor` counts untruncated messages, as a history is sent without a view."""
         self._recall = recall and RecallTools(store, recall)
 
     def tools(self, cans: Mapping[str, Can], bound: Run | None = None) -> list[StructuredTool]:

@@ -36,7 +36,7 @@ class SessionInfo:
     created_at: datetime
     updated_at: datetime
     message_count: int
-    """On the current branch."""
+    """The number of messages on the current branch."""
 
 
 def nodes_of(tree: Tree, rows: Iterable[NodeRow]) -> list[Node]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, MessageLikeRepresentation
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import StructuredTool
 
@@ -22,7 +22,7 @@ from langchain_session_memory.messages import is_summary
 from langchain_session_memory.run import Run
 from langchain_session_memory.search.hits import Hit
 from langchain_session_memory.search.sessions import search_session
-from langchain_session_memory.session.inputs import to_message, to_messages
+from langchain_session_memory.session.inputs import Messages, to_message, to_messages
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.results import Node, nodes_of
 from langchain_session_memory.storage.tables import nodes, summaries
@@ -30,7 +30,7 @@ from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
 from langchain_session_memory.store import LockedTree
 from langchain_session_memory.tree.summaries import window_at
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.validation import check_count, check_id, check_user
+from langchain_session_memory.validation import Id, check_count, check_id, check_user
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Session:
     an async twin with an `a` prefix.
     """
 
-    def __init__(self, parts: Parts, session_id: object, user_id: object = None) -> None:
+    def __init__(self, parts: Parts, session_id: Id, user_id: Id | None = None) -> None:
         self.id = check_id(session_id, "session id")
         self.user_id = check_user(user_id)
         self._parts = parts
@@ -57,7 +57,7 @@ class Session:
     def __repr__(self) -> str:
         return f"Session({self.id!r}, user_id={self.user_id!r})"
 
-    def append(self, messages: Any, parent: str | None = None) -> list[Node]:
+    def append(self, messages: Messages, parent: str | None = None) -> list[Node]:
         """Add one message or many, after the head or as a new branch under `parent`.
 
         Returns their nodes. Stored messages and summaries change nothing; a known id with new
@@ -128,7 +128,7 @@ class Session:
         """
         return self._read(lambda tree: load.config_at(tree, tree.find(at)))
 
-    def fork(self, new_id: object, at: str | None = None) -> "Session":
+    def fork(self, new_id: Id, at: str | None = None) -> "Session":
         """Copy a branch, with its summaries and session blocks, to a session with a new id."""
         target = Session(self._parts, new_id, self.user_id)
 
@@ -146,7 +146,7 @@ class Session:
         self._write(work)
         return target
 
-    def update(self, message: Any) -> None:
+    def update(self, message: MessageLikeRepresentation) -> None:
         """Revise the message with the same id. Raises `SessionBusyError` during an interrupt."""
         new = to_message(message)
         if not new.id:
@@ -193,11 +193,8 @@ class Session:
     def tools(self) -> list[StructuredTool]:
         """The memory's tools, bound to this session, so that they need no run config."""
         catalog = self._parts.catalog
-        run, _ = catalog.at_head(self._run)
-        cans = {
-            label: abilities(catalog.provider_of(block, run), label)
-            for label, block in catalog.blocks.items()
-        }
+        run, blocks = catalog.at_head(self._run)[0], catalog.blocks.values()
+        cans = {b.label: abilities(catalog.provider_of(b, run), b.label) for b in blocks}
         return self._parts.tools(cans, self._run)
 
     def freeze_system_prompt(self) -> str:
@@ -248,14 +245,9 @@ class Session:
     def _write(self, work: Callable[[LockedTree], T]) -> T:
         return self._store.write(self.id, work, self.user_id)
 
-    def _destroy(self, work: Callable[[LockedTree], None]) -> bool:
-        """False if the session is not stored."""
-
-        def run(tree: LockedTree) -> bool:
-            work(tree)
-            return True
-
-        found = self._store.write_existing(self.id, run, self.user_id)
+    def _destroy(self, work: Callable[[LockedTree], object]) -> bool:
+        """Returns False if the session is not stored."""
+        found = self._store.write_existing(self.id, lambda tree: [work(tree)], self.user_id)
         self._store.database.empty_log()
         return bool(found)
 
