@@ -1,6 +1,7 @@
 """Opening databases, good and bad, and the limits of what they store."""
 
 import asyncio
+import hashlib
 import sqlite3
 import sys
 import uuid
@@ -140,11 +141,10 @@ def test_a_database_from_a_newer_release_is_refused(open_memory, url):
 
 def test_the_sql_of_released_migrations_never_changes(url):
     dialect = create_engine(parse_url(url)).dialect
-    released = Path(__file__).with_name("schemas") / f"{dialect.name}.sql"
+    released = {"sqlite": "ddf7b150b4415446", "postgresql": "a6282cbd8b313917"}
+    script = "".join(";".join([*migration_sql(dialect, None), ""]).split())
 
-    assert " ".join("; ".join(migration_sql(dialect, None)).split()) + ";" == " ".join(
-        released.read_text().split()
-    )
+    assert hashlib.sha256(script.encode()).hexdigest()[:16] == released[dialect.name]
 
 
 def test_the_official_tables_get_a_warning_and_stay_untouched(tmp_path):

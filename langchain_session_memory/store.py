@@ -1,4 +1,4 @@
-"""The way in to a session's tree: a transaction, its lock, and the upkeep that follows a write."""
+"""Opens a session's tree in a transaction, and keeps its title and index current after a write."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -75,7 +75,7 @@ class Store:
         return Tree(tx, row, self.codec, self.caches)
 
     def read(self, session_id: str, work: Callable[[Tree], T], user_id: str | None = None) -> T:
-        """A session that is not stored reads as an empty one, with the key 0."""
+        """Run `work` on the tree. A session that is not stored reads as empty, with the key 0."""
 
         def run(tx: Transaction) -> T:
             row = sessions.find(tx, session_id) or SessionRow(0, session_id)

@@ -48,7 +48,7 @@ class Packer:
         return with_skeleton(self._tree, skeleton, self._slots)
 
     def _strip(self, value: Any, path: Path, raw: bool) -> Any:
-        """`raw` says that this is the place for messages, so a string or a dict is one too."""
+        """The value without its messages. Where `raw`, a string or a dict is a message too."""
         if isinstance(value, list) and value:
             kinds = set(map(type, value))
             if raw or any(issubclass(kind, BaseMessage) for kind in kinds):
@@ -107,7 +107,8 @@ class Packer:
         references: list[Any] = []
         near = None
         if len(items) >= _SHARE_FROM:
-            # A subgraph returns the whole conversation at each turn. That must not cost its length.
+            # A subgraph returns the whole conversation at each turn, so a list that starts like
+            # the window is stored as a reference to it.
             near = tree.cached(self._ns)
             near = near if self._ns and near.items else tree.head()
             if count := shared_prefix(near, items):
@@ -164,7 +165,7 @@ def skeleton_of(tree: Tree, packed: Packed) -> Any:
 def unpack(
     tree: Tree, ns: str, values: Sequence[Packed], read: Callable[[Body], Any] = Body.copy
 ) -> list[Any]:
-    """The values. Their inline skeletons are used up."""
+    """The values with their messages put back. An empty list in `values` is filled in place."""
     digests = {digest for packed in values for digest in _digests(packed)}
     known = (item.body for item in tree.cached(ns).items)
     bodies = tree.bodies.load(digests, known) if digests else {}

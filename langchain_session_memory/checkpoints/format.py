@@ -9,7 +9,7 @@ from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import Window
 
 AS_LIST, AS_SNAPSHOT = "list", "snapshot"
-"""In place of a packed value: the channel holds the checkpoint's window, in this form."""
+"""Stored in place of a packed value when the channel holds the checkpoint's window."""
 
 
 class CheckpointData(NamedTuple):

@@ -43,10 +43,11 @@ def load_checkpoint(
 
 
 def config_at(tree: Tree, node: NodeRow) -> RunnableConfig:
+    """The config from which a graph answers the node again, or goes on after it."""
     links = checkpoints.links_at(tree.tx, tree.key, node.seq)
     is_question = tree.bodies.load([node.latest])[node.latest].role == "human"
     usable = [link for link in links if link.source != "input"]
-    # One that was made outside the graph has no task, so nothing would answer the question.
+    # A checkpoint made outside the graph has no task, so nothing would answer the question.
     chosen = min(usable, key=lambda link: is_question and link.outside, default=None)
     if chosen is None:
         raise NoCheckpointError(

@@ -70,7 +70,7 @@ def save_checkpoint(
         for name, held in channels.items()
     }
     if orphan and loaded.items and messages_key not in channels:
-        # Its parent was pruned or cleared during the run, so a DeltaChannel has nothing to replay.
+        # The parent was pruned or cleared during the run, so a DeltaChannel has nothing to replay.
         values[messages_key] = AS_LIST
     fields = {name: v for name, v in checkpoint.items() if name not in ("id", "channel_values")}
     save_data(

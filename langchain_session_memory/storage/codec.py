@@ -17,8 +17,8 @@ _COMPRESS_FROM = 200
 _PROBE = "Is this text stored in the clear?"
 
 
-# A context is costly to make and serves one call at a time. LangGraph saves each run from new
-# threads, so idle ones are kept here and not by thread.
+# A zstd context is costly to make and serves one call at a time. LangGraph saves each run from new
+# threads, so idle contexts are pooled and not kept by thread.
 _idle: "SimpleQueue[tuple[ZstdCompressor, ZstdDecompressor]]" = SimpleQueue()
 
 
@@ -49,7 +49,7 @@ def decompress(data: bytes) -> bytes:
 
 
 def digest_of(*parts: bytes) -> str:
-    """120 bits, as 20 characters."""
+    """A hash of 120 bits, as 20 characters."""
     hasher = hashlib.blake2b(digest_size=15)
     for part in parts:
         hasher.update(part)
@@ -84,7 +84,7 @@ class Codec:
         return self.digest(value, data, salt), data
 
     def digest(self, value: Any, serialized: bytes, salt: str) -> str:
-        """Refuses a value that is too large."""
+        """The digest of the value's clear form. A value that is too large is refused."""
         self.check_size(len(serialized))
         clear = self._clear.dumps_typed(value)[1] if self._clear else serialized
         return salted_digest(salt, clear)

@@ -69,7 +69,7 @@ def consistent_read(database: Database, work: Work[T]) -> T:
 
 
 def newest_data(tx: Transaction) -> bytes | None:
-    """Something that the serde wrote, to tell which serde that was."""
+    """A stored value, from whose type tag the caller can tell which serde wrote the database."""
     for table in (schema.checkpoints, schema.block_revisions):
         newest = (column.desc() for column in table.primary_key)
         if data := tx.value(select(table.c.data).order_by(*newest).limit(1)):

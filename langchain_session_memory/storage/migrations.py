@@ -3,13 +3,12 @@
 import warnings
 import zlib
 from collections.abc import Callable
+from importlib.resources import files
 
-from sqlalchemy import ClauseElement, Dialect, func, inspect, select
-from sqlalchemy.schema import CreateIndex, CreateTable
+from sqlalchemy import Dialect, func, inspect, select
 
 from langchain_session_memory.errors import StorageError
 from langchain_session_memory.storage import schema as tables
-from langchain_session_memory.storage.sql import Compiled
 from langchain_session_memory.storage.transaction import Transaction
 
 
@@ -18,19 +17,11 @@ def quoted_prefix(schema: str | None) -> str:
 
 
 def _initial(dialect: Dialect, schema: str | None) -> list[str]:
-    statements = []
-    for table in tables.metadata.tables.values():
-        indexes = sorted(table.indexes, key=lambda index: str(index.name))
-        creates: list[ClauseElement] = [CreateTable(table), *map(CreateIndex, indexes)]
-        for create in creates:
-            # A script has no parameters, so the driver would not undo the doubling of "%".
-            statements.append(Compiled(create, dialect, schema).sql.strip().replace("%%", "%"))
-    for name in (tables.MESSAGE_INDEX, tables.ENTRY_INDEX):
-        statements += tables.index_ddl(dialect.name, quoted_prefix(schema), name)
-    return statements
+    sql = files(__package__).joinpath(f"ddl/1_{dialect.name}.sql").read_text()
+    return [part.format(schema=quoted_prefix(schema)) for part in sql.split(";\n")[:-1]]
 
 
-# Version n is the nth entry. The SQL of a released entry never changes; a test holds a copy of it.
+# Version n is the nth entry. The SQL of a released entry never changes; a test holds its digest.
 MIGRATIONS: dict[str, Callable[[Dialect, str | None], list[str]]] = {"initial": _initial}
 LATEST = len(MIGRATIONS)
 

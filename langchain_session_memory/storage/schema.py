@@ -84,7 +84,7 @@ nodes = Table(
     Column("message_id", _Name),
     _required("hidden", Boolean),
     _required("created_at", BigInteger),
-    # A child is the next node unless it starts a run, so only the starts need an index.
+    # A child is the next node unless it starts a stretch, so only the starts need an index.
     Index(
         "sm_nodes_branch",
         "session",
@@ -93,7 +93,7 @@ nodes = Table(
         sqlite_where=text("run = seq"),
         postgresql_where=text("run = seq"),
     ),
-    # Partial, so that no planner takes it for a lookup by session and number.
+    # This index is partial so that no planner uses it to look a node up by its number.
     Index(
         "sm_nodes_message",
         "session",

@@ -8,7 +8,6 @@ _MICROSECOND = timedelta(microseconds=1)
 
 
 def now() -> int:
-    """Times are stored as microseconds since 1970."""
     return time.time_ns() // 1000
 
 

@@ -16,7 +16,7 @@ from langchain_session_memory.tree.private_copy import PrivateCopy, is_plain
 from langchain_session_memory.validation import storable
 
 DERIVED_ID = "raw-"
-"""Starts the id that a raw form without one is known by."""
+"""The prefix of the id that we give to a raw form, such as a string, that has none."""
 
 _OBJECT_BYTES = 2500
 
@@ -31,11 +31,10 @@ class Body(PrivateCopy):
         self.content = row.content
         self.id = _known_id(self.value, row.digest)
         self.size = _OBJECT_BYTES + size
-        """Roughly the memory that it takes."""
+        """Roughly the bytes of memory that the body takes."""
 
     @property
     def can_be_node(self) -> bool:
-        """Whether it can be a node."""
         return self.role not in (SUMMARY, OTHER)
 
     @property
@@ -77,9 +76,7 @@ def _content_of(item: Any) -> Any:
 
 def with_content(item: Any, content: Any) -> Any:
     if isinstance(item, BaseMessage):
-        message = item.__copy__()
-        message.__dict__["content"] = content
-        return message
+        return item.model_copy(update={"content": content})
     if isinstance(item, dict):
         return {**item, "content": content}
     return content if isinstance(item, str) else type(item)((item[0], content))
@@ -119,5 +116,5 @@ def decode(codec: Codec, row: BlobRow, content_row: BlobRow | None) -> Body:
 
 
 def _weight(total: int, envelope: int) -> int:
-    # Fields are many small objects, held twice; content is mostly one string.
+    # A message's fields are many small objects, which take more memory than their stored form.
     return total + 3 * min(envelope, 4000)

@@ -33,7 +33,7 @@ class Bodies:
 
     def encode(self, item: Any, salt: str = "") -> Body:
         """The item's body. It is stored only if it is then passed to `keep`."""
-        # A message is met several times in a row: as input, as a write, in the list.
+        # A turn saves each message several times: in the input or a write, and then in the list.
         recent: Body | None = self._recent.get(self.cache_key(id_of(item)))
         if recent and recent.matches(item):
             return recent
@@ -47,7 +47,7 @@ class Bodies:
     def keep(self, body: Body) -> Body:
         if rows := self._encoded.pop(body.digest, None):
             self._kept.update((row.digest, row) for row in rows)
-            # The keys are taken now: later work in this commit may change the epoch.
+            # The cache keys are made now, because later work in this commit may change the epoch.
             for key in map(self.cache_key, (body.id, (body.digest,))):
                 self._tx.on_success.append(partial(self._recent.put, key, body, body.size))
         return body

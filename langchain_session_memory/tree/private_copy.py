@@ -1,28 +1,33 @@
 """A private copy of a message, which is quick to compare with and quick to copy.
 
 Graphs edit messages in place, so object identity says nothing, and `==` on messages ignores
-generated ids. Serializing each message at each step to find the changes would be too slow.
+generated ids. Sending each message through the serde at each step would be too slow.
 """
 
-import copy
-import marshal
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from itertools import chain
+from collections.abc import Sequence
+from copy import deepcopy
+from functools import partial
+from itertools import chain, compress
 from operator import attrgetter
 from typing import Any
 
+import ormsgpack
 from langchain_core.messages import BaseMessage
-from pydantic import BaseModel
 
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
-_TEXT = frozenset({str, type(None)})
-_EMPTY: dict[type, Any] = {dict: {}, list: []}
-_MARSHAL_BYTES = 1000
-_SLOTS = ("__dict__", "__pydantic_extra__", "__pydantic_fields_set__", "__pydantic_private__")
-_set_fields, _set_extra, _set_given, _set_private = (vars(BaseModel)[n].__set__ for n in _SLOTS)
-_fields_of, _extra_of = map(attrgetter, _SLOTS[:2])
-_new = object.__new__
+_PACKED_BYTES = 2000
+"""A larger field is not packed. Copies share its long strings, which then compare by identity."""
+_fields_of, _extra_of = attrgetter("__dict__"), attrgetter("model_extra")
+# MessagePack tells 1 from 1.0 and True, unlike ==. These options make it refuse any other object.
+_pack = partial(
+    ormsgpack.packb,
+    option=ormsgpack.OPT_PASSTHROUGH_SUBCLASS
+    | ormsgpack.OPT_PASSTHROUGH_TUPLE
+    | ormsgpack.OPT_PASSTHROUGH_DATACLASS
+    | ormsgpack.OPT_PASSTHROUGH_DATETIME
+    | ormsgpack.OPT_PASSTHROUGH_ENUM
+    | ormsgpack.OPT_PASSTHROUGH_UUID,
+)
 
 
 class _Exactly:
@@ -48,11 +53,10 @@ def is_plain(value: Any) -> bool:
 
 
 def _strict(value: Any) -> Any:
+    """What equals the value and nothing else."""
     kind = type(value)
-    if kind in _EMPTY and not value:
-        return _EMPTY[kind]
     if kind is dict:
-        return {k: v if type(v) in _TEXT else _strict(v) for k, v in value.items()}
+        return {key: _strict(inner) for key, inner in value.items()}
     if kind is list:
         return [_strict(inner) for inner in value]
     if kind in (int, float, bool):
@@ -67,115 +71,96 @@ def _clone(value: Any) -> Any:
         return {k: v if type(v) in _SCALARS else _clone(v) for k, v in value.items()}
     if kind is list:
         return [v if type(v) in _SCALARS else _clone(v) for v in value]
-    return value if kind in _SCALARS else copy.deepcopy(value)
+    return value if kind in _SCALARS else deepcopy(value)
 
 
-class _AllGiven(set[str]):
-    """The `model_fields_set` of a message that was given every field, as a decoded one is.
-
-    It cannot grow, so all such messages share one: copying it would double the cost of a copy.
-    """
-
-    def add(self, *_: Any) -> None:
-        pass
-
-    update = discard = remove = clear = add
-    __copy__ = set.copy
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return set, (list(self),)
-
-
-@lru_cache(maxsize=256)
-def _all_given(names: tuple[str, ...]) -> _AllGiven:
-    return _AllGiven(names)
+def _is_small(field: Any) -> bool:
+    try:
+        return not field or len(_pack(field)) <= _PACKED_BYTES
+    except ormsgpack.MsgpackEncodeError:
+        return False
 
 
 class PrivateCopy:
-    __slots__ = ("_extra", "_fields", "_plan", "value")
+    """Holds a value that is never changed, and never handed to a caller."""
+
+    __slots__ = ("_large", "_packed", "_small", "_strict", "value")
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        """Never changed, and never handed to a caller."""
-        self._plan: tuple[Any, ...] | None = None
+        self._packed = b""
+        """The small lists and dicts among a usual message's fields. Empty for any other value."""
         if not isinstance(value, BaseMessage):
-            self._extra, self._fields = None, _strict(value)
-            return
-        fields = value.__dict__
-        self._fields = _strict(fields)
-        if usage := fields.get("usage_metadata"):
-            # The one field that is full of numbers is typed, and so needs no strict comparison.
-            self._fields["usage_metadata"] = usage
-        self._extra = _strict(value.__pydantic_extra__ or {})
-        given = _all_given(tuple(fields))
-        usual = value.__pydantic_extra__ == {} and not value.__pydantic_private__
-        if usual and value.__pydantic_fields_set__ == given:
-            _set_given(value, given)
-            makers = tuple(_maker(n, f) for n, f in fields.items() if type(f) not in _SCALARS)
-            self._plan = (type(value), fields, given, makers)
+            self._strict = _strict(value)
+        elif value.model_extra or value.__private_attributes__:
+            self._strict = _strict(dict(value))
+        else:
+            small, self._large, self._strict = {}, [], {}
+            for name, field in vars(value).items():
+                kind = type(field)
+                if kind is str or field is None:
+                    self._strict[name] = field
+                elif kind in (dict, list) and _is_small(field):
+                    small[name] = field
+                else:
+                    self._strict[name] = _strict(field)
+                    self._large.append(name)
+            self._small, self._packed = tuple(small), _pack(small)
 
     def matches(self, item: Any) -> bool:
         """True means equal. False may only mean that the item holds something unusual."""
         if type(item) is not type(self.value):
             return False
         try:
-            if self._extra is None:
-                return bool(self._fields == item)
-            return bool(self._fields == item.__dict__ and self._extra == (_extra_of(item) or {}))
+            if not self._packed:
+                return bool(self._strict == (dict(item) if isinstance(item, BaseMessage) else item))
+            rest = vars(item).copy()
+            small = {name: rest.pop(name) for name in self._small}
+            return self._strict == rest and _pack(small) == self._packed and not item.model_extra
         except Exception:
             return False
 
     def copy(self) -> Any:
-        if self._plan is None:
+        if not self._packed:
             return _clone(self.value)
-        kind, fields, given, makers = self._plan
-        fields = fields.copy()
-        for name, make in makers:
-            fields[name] = make()
-        message = _new(kind)
-        _set_fields(message, fields)
-        _set_extra(message, {})
-        _set_given(message, given)
-        _set_private(message, None)
+        message = self.value.__copy__()
+        fields = vars(message)
+        fields.update(ormsgpack.unpackb(self._packed))
+        for name in self._large:
+            fields[name] = _clone(fields[name])
         return message
 
 
-def _maker(name: str, field: Any) -> tuple[str, Callable[[], Any]]:
-    """The field's name, and the quickest function that gives a copy of it."""
-    if type(field) in (list, dict) and not field:
-        return _empty(name, list if type(field) is list else dict)
-    # marshal copies strings too, which is a loss once they are long.
-    if is_plain(field) and len(data := marshal.dumps(field)) <= _MARSHAL_BYTES:
-        return name, partial(marshal.loads, data)
-    return name, partial(_clone, field)
-
-
-@lru_cache(maxsize=256)
-def _empty(name: str, kind: Callable[[], Any]) -> tuple[str, Callable[[], Any]]:
-    return name, kind
-
-
 class Chunk:
-    """Consecutive snapshots, laid out flat.
+    """Consecutive private copies, laid out so that comparing them runs no Python for each."""
 
-    The whole window is compared at each step of a graph, and what that costs is memory traffic.
-    """
-
-    __slots__ = ("_kinds", "_values")
+    __slots__ = ("_is_packed", "_is_strict", "_kinds", "_packed", "_strict")
 
     def __init__(self, copies: Sequence[PrivateCopy]) -> None:
-        usual = all(private._plan for private in copies)
+        usual = all(private._packed for private in copies)
         self._kinds = [type(private.value) for private in copies] if usual else None
-        self._values = [v for s in copies for v in s._fields.values()] if usual else None
+        self._is_packed: list[bool] = []
+        self._strict, small = [], []
+        for private in copies if usual else ():
+            for name, field in vars(private.value).items():
+                self._is_packed.append(packed := name in private._small and bool(field))
+                if packed:
+                    small.append(field)
+                else:
+                    self._strict.append(private._strict.get(name, field))
+        self._is_strict = [not packed for packed in self._is_packed]
+        self._packed = _pack(small)
 
     def matches(self, items: Sequence[Any]) -> bool:
         """True means that all are equal."""
+        if list(map(type, items)) != self._kinds or any(map(_extra_of, items)):
+            return False
+        fields: list[Any] = list(chain.from_iterable(map(dict.values, map(_fields_of, items))))
         try:
             return (
-                list(map(type, items)) == self._kinds
-                and not any(map(_extra_of, items))
-                and list(chain.from_iterable(map(dict.values, map(_fields_of, items))))
-                == self._values
+                len(fields) == len(self._is_packed)
+                and list(compress(fields, self._is_strict)) == self._strict
+                and _pack(list(compress(fields, self._is_packed))) == self._packed
             )
         except Exception:
             return False

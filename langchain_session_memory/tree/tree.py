@@ -2,8 +2,9 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from typing import NamedTuple, TypeVar
+
+from langchain_core.utils.iter import batch_iterate
 
 from langchain_session_memory.errors import InvalidInputError, MissingRowError, NotFoundError
 from langchain_session_memory.storage.codec import Codec
@@ -31,13 +32,11 @@ _PAGE = 256
 
 
 def pages(items: Iterable[T]) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while page := list(islice(iterator, _PAGE)):
-        yield page
+    return batch_iterate(_PAGE, items)
 
 
 class Path(NamedTuple):
-    """The nodes from the root to a leaf, as ascending runs."""
+    """The nodes from the root to a leaf, as ascending (first, last) stretches."""
 
     stretches: list[tuple[int, int]]
 
@@ -120,7 +119,7 @@ class Tree:
         return [row for row in nodes.get(self.tx, self.key, [int(seq)]) if not row.hidden]
 
     def find(self, name: str, leaf: int | None = None) -> NodeRow:
-        """A message id means its last node on the branch of `leaf` or the head, else its newest."""
+        """The node with this id. Of several, the last on the branch of `leaf` or the head wins."""
         if not isinstance(name, str):
             raise InvalidInputError(f"Pass the id of a node or a message, not {name!r:.80}.")
         rows = self.named(name)
@@ -171,7 +170,7 @@ class Tree:
         self, leaf: int, overlays: list[Overlay], near: Sequence[WindowItem]
     ) -> list[WindowItem]:
         plain = {item.seq: item for item in near if not item.revision}
-        # Newest first: an entry, or the digest, node, parent and revision to make one from.
+        # The window, newest first: an item, or the digest, node, parent and revision of one.
         found: list[WindowItem | tuple[str, int, int, int]] = []
         revised = [s[0] for o in overlays for s in o.shown if not isinstance(s, str) and s[1]]
         revisions = {(s, n): body for s, n, body in nodes.revisions_of(self.tx, self.key, revised)}
@@ -205,7 +204,7 @@ class Tree:
         rows = list(self.walk(leaf, stop))[::-1]
         revised = nodes.revisions_of(self.tx, self.key, (r.seq for r in rows if r.latest != r.body))
         numbers = {(seq, body): number for seq, number, body in revised}
-        bodies = self.bodies.load((r.latest for r in rows), (e.body for e in self.cached("").items))
+        bodies = self.bodies.load((r.latest for r in rows), (i.body for i in self.cached("").items))
         return [
             WindowItem(
                 bodies[row.latest], row.seq, row.parent, numbers.get((row.seq, row.latest), 0)

@@ -38,16 +38,16 @@ class WindowItem(NamedTuple):
 
 
 class LoadedWindow(NamedTuple):
-    """A window, read."""
+    """A window with its messages read."""
 
     window: Window
     leaf: NodeRow
     items: Sequence[WindowItem]
     chunks: dict[int, tuple[Chunk, int]]
-    """Filled on demand. A window that only adds entries starts from a copy."""
+    """What `chunk` has computed. A window that only adds items starts from a copy of it."""
 
     def chunk(self, start: int) -> tuple[Chunk, int]:
-        """The `CHUNK` entries from `start`, ready to compare, and the memory that they take."""
+        """The `CHUNK` items from `start`, ready to compare, and the memory that they take."""
         if start not in self.chunks:
             bodies = [item.body for item in self.items[start : start + CHUNK]]
             self.chunks[start] = Chunk(bodies), sum(body.size for body in bodies)
@@ -67,7 +67,7 @@ EMPTY = LoadedWindow(Window(0, b""), ROOT, (), {})
 
 
 def overlays_of(leaf: int, items: Iterable[WindowItem]) -> list[Overlay]:
-    """The overlays that turn the path to `leaf` into these entries. No two are adjacent."""
+    """The overlays that turn the path to `leaf` into these items. No two are adjacent."""
     overlays = []
     previous = 0
     shown: list[str | tuple[int, int]] = []

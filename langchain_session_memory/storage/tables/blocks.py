@@ -29,7 +29,7 @@ class BlockRow(NamedTuple):
 class BlockRevisionRow(NamedTuple):
     number: int
     call: str
-    """Names the write, so that repeating it changes nothing."""
+    """The id of the write that made the revision, so that a repeated write changes nothing."""
     message_id: str | None
     anchor: int | None
     """The head's leaf when a message wrote this. None if the write holds on every branch."""
@@ -130,7 +130,7 @@ def has_call(tx: Transaction, block: int, call: str) -> bool:
 
 
 def revisions(tx: Transaction, block: int) -> Iterator[BlockRevisionRow]:
-    """Newest first, fetched as they are needed."""
+    """The block's revisions, newest first, fetched as they are needed."""
     before = 2**31 - 1
     while rows := tx.rows(_REVISIONS, block=block, before=before):
         yield from (BlockRevisionRow(*row) for row in rows)

@@ -21,9 +21,9 @@ class CheckpointRow(NamedTuple):
     channels: str
     """A JSON list: the channels that have a value here."""
     outside: bool
-    """Made outside the graph, so without the pending writes of its parent."""
+    """True if made outside the graph. The pending writes of its parent then do not apply to it."""
     pruned: bool
-    """Invisible, and kept only because a DeltaChannel replays its writes."""
+    """True if hidden from callers, and kept only because a DeltaChannel replays its writes."""
     data: bytes
 
 
@@ -95,7 +95,7 @@ def get(tx: Transaction, session: int, ns: str, checkpoint_id: str | None) -> Ch
 
 
 def links(tx: Transaction, session: int) -> list[Link]:
-    """All of them, oldest first within each namespace."""
+    """All of the session's checkpoints, oldest first within each namespace."""
     return [Link(*row) for row in tx.rows(_LINKS, session=session)]
 
 

@@ -21,7 +21,7 @@ class NodeRow(NamedTuple):
     seq: int
     parent: int
     run: int
-    """The first node of the run that this one is in. In a run, each node's parent is seq - 1."""
+    """The first node of this node's stretch. Within a stretch, each node's parent is seq - 1."""
     depth: int
     body: str
     latest: str
@@ -49,7 +49,8 @@ _all = select(*nodes.c[NodeRow._fields]).where(*matching(nodes, "session"))
 _INSERT = insert_new(nodes)
 _GET = each(_all, nodes.c.seq, "seqs")
 _BETWEEN = _all.where(nodes.c.seq.between(bindparam("low"), bindparam("high"))).order_by("seq")
-# These ask only for what their index holds, or SQLite would rather read the whole session.
+# The next two queries ask only for what their index holds,
+# or SQLite would rather read the whole session.
 _seqs = select(nodes.c.seq).where(*matching(nodes, "session"))
 _BY_MESSAGE = each(_seqs, nodes.c.message_id, "ids")
 _BRANCHES = _seqs.where(*matching(nodes, "parent"), nodes.c.run == nodes.c.seq)
@@ -67,7 +68,7 @@ _REVISIONS = each(
 
 
 def _field(name: str, seq: ColumnElement[int]) -> ColumnElement[int]:
-    # As a subquery and not a join, so that no planner can turn the lookup into a scan.
+    # The lookup is a subquery and not a join, so that no planner can turn it into a scan.
     node = nodes.alias()
     query = select(node.c[name]).where(node.c.session == bindparam("session"), node.c.seq == seq)
     return query.correlate_except(node).scalar_subquery()
@@ -101,7 +102,7 @@ def between(tx: Transaction, session: int, low: int, high: int) -> list[NodeRow]
 
 
 def by_message_id(tx: Transaction, session: int, ids: Iterable[str]) -> list[NodeRow]:
-    """Oldest first. Hidden nodes are left out."""
+    """The visible nodes that have one of the message ids, oldest first."""
     rows = get(tx, session, tx.column(_BY_MESSAGE, session=session, ids=list(ids)))
     return sorted(row for row in rows if not row.hidden)
 
@@ -112,7 +113,7 @@ def children(tx: Transaction, session: int, parent: int) -> list[NodeRow]:
 
 
 def stretches(tx: Transaction, session: int, leaf: int, floor: int) -> list[tuple[int, int]]:
-    """The path to `leaf` as ascending (first, last) runs, from node `floor` on at least."""
+    """The path to `leaf` as ascending (first, last) stretches, at least from node `floor` on."""
     rows = tx.rows(_STRETCHES, session=session, leaf=leaf, floor=floor)
     return sorted((first, last) for first, last in rows if first)
 

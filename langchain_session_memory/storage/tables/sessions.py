@@ -37,7 +37,7 @@ class SessionRow:
     updated_at: int = 0
 
     def invalidate_caches(self) -> None:
-        # Random, so that a database restored from a backup cannot repeat an epoch.
+        # The epoch is random, so that a database restored from a backup cannot repeat an epoch.
         self.epoch = secrets.randbits(62)
 
     def admit(self, user_id: str | None) -> None:
@@ -127,7 +127,7 @@ def owned_by(owner: Owner) -> list[ColumnElement[bool]]:
 def newest(
     tx: Transaction, owner: Owner, limit: int, before: tuple[int, int] | None
 ) -> list[SessionRow]:
-    """`before` is a time of last change and a key."""
+    """The sessions that changed last. `before` is a session's time of last change and its key."""
     query: Select[Any] = select(sessions).where(*owned_by(owner))
     if before:
         time, key = (bindparam(None, part, type_=sessions.c.key.type) for part in before)
