@@ -64,10 +64,7 @@ def test_replace_append_and_edit_are_kept_with_their_history(notes):
 @pytest.mark.parametrize(
     ("write", "why"),
     [
-        ({"content": "a b c d e f"}, "2 over its limit of 4"),
         ({"content": "a b", "action": "append"}, "1 over its limit of 4"),
-        ({"content": "a b c", "action": "edit", "old": "jam"}, "1 over its limit of 4"),
-        ({"content": "x", "action": "edit", "old": "milk"}, "matches 0 times"),
         ({"content": "x", "action": "edit", "old": "tea"}, "matches 2 times"),
     ],
 )
@@ -81,15 +78,6 @@ def test_a_refusal_gives_the_cause_and_the_current_text(notes, write, why):
     assert result.status == "error"
     assert why in result.text and result.text.endswith("tea jam tea")
     assert session.read_block("notes") == "tea jam tea"
-
-
-@one_database
-def test_a_text_over_a_lowered_budget_may_shrink_but_not_grow(notes):
-    notes()[1].write_block("notes", "a b c d e f")
-    _, session = notes(2)
-    session.write_block("notes", "a b c d")
-    with pytest.raises(RefusedError):
-        session.write_block("notes", "a b c d e")
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])

@@ -122,7 +122,7 @@ def is_function(provider: object) -> bool:
 
 
 def abilities(provider: object, label: str) -> Can:
-    """Until it is called with a session, a function may turn out to be able to do anything."""
+    """What a provider can do. A function has every ability, unless it is annotated as text."""
     if provider is None:
         return Can.WRITE
     if isinstance(provider, str | PathLike):
@@ -132,7 +132,7 @@ def abilities(provider: object, label: str) -> Can:
     if is_function(provider):
         returns = getattr(provider, "__annotations__", {}).get("return")
         return Can.READ if returns in (str, str | None, "str", "str | None") else ~Can.READ
-    if not _takes_nothing(getattr(provider, "get", None)):
+    if not accepts(getattr(provider, "get", None)):
         raise InvalidInputError(
             f"The provider of block {label!r} must be text, a Path, a function, or an instance "
             f"with a get() that takes no arguments, not {provider!r:.80}."
@@ -152,16 +152,12 @@ def accepts(method: Any, *arguments: object) -> bool:
     return True
 
 
-def _takes_nothing(method: object) -> bool:
-    return callable(method) and accepts(method)
-
-
 def by_label(blocks: Iterable[Block]) -> dict[str, Block]:
     found: dict[str, Block] = {}
     for block in blocks if isinstance(blocks, Iterable) else [None]:
         if not isinstance(block, Block):
             raise InvalidInputError(f"blocks must be a list of Block objects, not {blocks!r:.80}.")
-        # Headers are in capitals, so the model could not tell two such blocks apart.
+        # The prompt shows labels in capitals, so labels that differ only in case would clash.
         if any(label.upper() == block.label.upper() for label in found):
             raise InvalidInputError(f"Duplicate block label {block.label!r}. Labels must differ.")
         found[block.label] = block

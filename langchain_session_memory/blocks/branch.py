@@ -10,33 +10,34 @@ from langchain_session_memory.tree.tree import Tree
 class Branch(NamedTuple):
     leaf: int
     at_hand: Collection[str | None] = ()
-    """The ids of a run's messages. The newest may have no node yet."""
+    """The ids of the run's messages, because the newest may have no node yet."""
     is_guess: bool = False
-    """A subgraph's, when nothing tells where its root stands."""
+    """True in a subgraph that cannot find its root's checkpoint. Its writes count everywhere."""
 
     def counts(self, tree: Tree, message_id: str | None, anchor: int | None) -> bool:
+        """Whether a revision, written by this message at this anchor, holds on the branch."""
         if anchor is None:
             return True
         rows = nodes.by_message_id(tree.tx, tree.key, [message_id]) if message_id else []
         seqs = [row.seq for row in rows]
         if len(seqs) > 1:
-            # An edited message is a sibling with the same id. The author is the first from then on.
+            # Edits share their message's id. The writer is the first such node from the anchor on.
             seqs = [seq for seq in seqs if seq >= anchor][:1] or seqs
         elif message_id and message_id in self.at_hand:
             return True
-        # A subagent's message never joins the tree, so it counts from where the tree then stood.
+        # A subagent's message never joins the conversation, so the anchor stands in for it.
         seqs = seqs or [anchor]
         return any(map(tree.path(self.leaf, min(seqs)).holds, seqs))
 
     def anchor(self, tree: Tree) -> int:
-        """0 is on every branch."""
+        """The node that a write made now is tied to. Node 0 is on every branch."""
         if self.is_guess:
             return 0
         return next((row.seq for row in tree.walk(self.leaf) if not row.hidden), 0)
 
 
 Locate = Callable[[Tree], Branch]
-"""A write finds its branch once it holds the lock, since the head may move until then."""
+"""Finds the branch inside a write's transaction, since the head can move until it is locked."""
 
 
 def head(tree: Tree) -> Branch:

@@ -1,4 +1,4 @@
-"""A memory's blocks, and the way from one of them to its content in a run."""
+"""A memory's blocks, and how a run opens one to read or write it."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -47,7 +47,7 @@ class Catalog:
         return {label: abilities(block.provider, label) for label, block in self.blocks.items()}
 
     def at_head(self, run: Run) -> tuple[Run, Locate]:
-        """The run as the session's owner, and the current branch."""
+        """The run, acting for the session's owner if it names no user, and the head's branch."""
         session = self.store.read(run.session_id, lambda tree: tree.session, run.user_id)
         return replace(run, user_id=run.user_id or session.user_id), head
 
@@ -81,7 +81,7 @@ class Catalog:
         return "" if answer is None else answer
 
     def write(self, source: Source, change: Change) -> str:
-        """Returns what to tell the writer. Raises `RefusedError`."""
+        """Make the change, and return the confirmation for the model. Raises `RefusedError`."""
         block = source.block
         if Can.WRITE not in source.can:
             raise RefusedError(f"Block {block.label!r} is read-only. Write to another, or go on.")

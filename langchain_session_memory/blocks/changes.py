@@ -19,17 +19,15 @@ class Change:
     key: str | None = None
     description: str | None = None
     message_id: str | None = None
-    """The AI message whose tool call this is. None for a write from outside."""
+    """The AI message whose tool call makes this write. None when a program makes it."""
     write_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Names the write, so that it counts once however often it is retried."""
 
     def __post_init__(self) -> None:
         if self.action not in get_args(Action):
             raise RefusedError(f"The action is 'replace', 'append' or 'edit', not {self.action!r}.")
-        optional = (self.old, self.key, self.description)
-        if not isinstance(self.content, str) or not all(
-            isinstance(v, str | None) for v in optional
-        ):
+        optional = (v for v in (self.old, self.key, self.description) if v is not None)
+        if not all(isinstance(v, str) for v in (self.content, *optional)):
             raise RefusedError("content, old, key and description must be text.")
         if self.action == "edit" and not self.old:
             raise RefusedError("An edit needs `old`: the exact text to replace with `content`.")
@@ -48,7 +46,7 @@ class Change:
         old = self.old or ""
         matches = text.count(old)
         if matches == 1 and text.find(old) != text.rfind(old):
-            matches = 2  # They overlap.
+            matches = 2  # count() misses matches that overlap.
         if matches != 1:
             advice = "Include more of the text around it" if matches else "Copy it exactly"
             raise RefusedError(
@@ -59,7 +57,7 @@ class Change:
 
 
 def checked(block: Block, change: Change, text: str, count: Callable[[str], int]) -> str:
-    """The text after the change. One that is over the budget already may always shrink."""
+    """The text after the change. A text that is already over the budget may always shrink."""
     new, budget = change.applied_to(text), block.max_tokens
     if budget is None or (tokens := count(new)) <= budget:
         return new

@@ -56,10 +56,8 @@ class External(Source):
 
     def write(self, change: Change) -> str | None:
         # An entry that cannot be loaded is only ever replaced, so its writers need not queue.
-        with nullcontext() if self.can == Can.WRITE | Can.SEARCH else self._lease():
-            if self._read(
-                lambda tree, row: row and blocks.has_call(tree.tx, row.key, change.write_id)
-            ):
+        with nullcontext() if self.can == Can.WRITE | Can.SEARCH else self._locked():
+            if self._read(lambda t, row: row and blocks.has_call(t.tx, row.key, change.write_id)):
                 return None
             text = self._checked(change, self._before(change))
             arguments: list[object] = [change.key, text] if self.can.is_keyed else [text]
@@ -93,10 +91,10 @@ class External(Source):
         return answer
 
     @contextmanager
-    def _lease(self) -> Iterator[None]:
-        """Makes get-then-set atomic across processes, with no transaction held meanwhile.
+    def _locked(self) -> Iterator[None]:
+        """Make a provider's get and set atomic across processes, with no transaction held.
 
-        It is per label: there is no telling which sessions share what a provider keeps.
+        One lock serves the label, since we cannot tell which sessions share a provider's text.
         """
         name, database = BlockName("lease", "", self.block.label), self.store.database
         seconds = 2 * self.timeout + 5
@@ -109,7 +107,7 @@ class External(Source):
             return free
 
         def take() -> int | None:
-            # The time also names the holder, so two writers must not pick the same.
+            # The expiry time also identifies the holder, so a random part keeps writers apart.
             until = now() + int(seconds * 1e6) + secrets.randbelow(10**6)
             return until if database.write(repr(name), lambda tx: swap(tx, None, until)) else None
 

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from os import PathLike
 from typing import Any, Literal, NamedTuple
@@ -27,15 +28,17 @@ _MAX_OCCASIONS = 32
 
 
 class Frozen(NamedTuple):
+    """A session's stored prompt. It is stored as a list, so the order of the fields is fixed."""
+
     text: str
     definitions: str
     abilities: dict[str, int]
     dependencies: list[list[Any]]
-    """Each a `Dependency`, as a list, which is how every serde gives it back."""
+    """The revisions that the text depends on. Each is a list, as a serde returns a tuple."""
     occasions: list[str]
-    """The summaries and turns that it was rendered for. Subagents have their own, so it is many."""
+    """The summaries and turns that already caused a refresh. Subagents add turns of their own."""
     changed_at: list[Any]
-    """The tip when the text last changed."""
+    """The `Position` of the conversation when the text last changed."""
 
     @property
     def position(self) -> Position:
@@ -53,12 +56,12 @@ class Prompts:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._store = catalog.store
-        self._definitions = repr(list(map(_definition, catalog.blocks.values())))
+        self._fingerprint = fingerprint(catalog.blocks.values())
         self._failed: TTLCache[tuple[str, ...], bool] = TTLCache(4096, _RETRY_SECONDS)
         self._lock = threading.Lock()
 
     def current(self, run: Run, placed: PlacedMessages, refresh: Refresh) -> Frozen:
-        """The stored prompt, rendered first if that is due. If that fails, the old one serves."""
+        """The stored prompt, rendered first if that is due. If a provider fails, the old one."""
         if not self._catalog.blocks:
             return _NONE
 
@@ -72,10 +75,10 @@ class Prompts:
         stored, on_branch = self._store.read(run.session_id, check, run.user_id)
         if stored is None:
             return self._render(run, placed, None, [])
-        sound = on_branch and stored.definitions == self._fingerprint(placed)
+        sound = on_branch and stored.definitions == self._fingerprint(placed.owner)
         if sound and set(_occasions(placed, refresh)).issubset(stored.occasions):
             return stored
-        # A provider that failed is not waited for again at every step, but it is in a new turn.
+        # A failed provider is tried again in the next turn, so that not every step waits for it.
         attempt = (run.session_id, *_occasions(placed, "turn"))
         with self._lock:
             if attempt in self._failed:
@@ -113,7 +116,7 @@ class Prompts:
                 raise ProviderError(f"Block {label!r} failed: {error}") from error
         new = _NONE._replace(
             text="\n\n".join(filter(None, sections)),
-            definitions=self._fingerprint(placed),
+            definitions=self._fingerprint(placed.owner),
             abilities={source.block.label: source.can.value for source in sources},
             dependencies=[list(found) for source in sources for found in source.dependencies],
             occasions=[*occasions, *_occasions(placed, "turn")][-_MAX_OCCASIONS:],
@@ -125,19 +128,19 @@ class Prompts:
                 return stored  # Another run has just rendered it, and may have sent it.
             if stored:
                 last = placed.messages[-1].id if placed.messages else None
-                position = (
-                    stored.changed_at if stored.text == new.text else [tree.session.last_node, last]
-                )
-                frozen = new._replace(changed_at=position)
+                same, now = stored.text == new.text, [tree.session.last_node, last]
+                frozen = new._replace(changed_at=stored.changed_at if same else now)
             prompts.put(tree.tx, tree.key, tree.codec.dump(list(frozen)))
             return frozen
 
         return self._store.write(run.session_id, save, run.user_id)
 
-    def _fingerprint(self, placed: PlacedMessages) -> str:
-        """A function may show what it knows of the user, so a new owner counts as a change."""
-        personal = any(is_function(block.provider) for block in self._catalog.blocks.values())
-        return digest_of(repr((self._definitions, personal and placed.owner)).encode())
+
+def fingerprint(blocks: Collection[Block]) -> Callable[[str | None], str]:
+    """From a session's owner to a digest of the blocks. Only a function can see the owner."""
+    definitions = repr(list(map(_definition, blocks)))
+    personal = any(is_function(block.provider) for block in blocks)
+    return lambda owner: digest_of(repr((definitions, personal and owner)).encode())
 
 
 def _stored(tree: Tree) -> Frozen | None:
@@ -157,7 +160,7 @@ def _occasions(placed: PlacedMessages, refresh: Refresh) -> list[str]:
 
 
 def _definition(block: Block) -> tuple[object, ...]:
-    """What is the same in every process that has the same code."""
+    """A block, described alike in every process. Only our own providers have a stable repr."""
     provider, kind = block.provider, type(block.provider)
     ours = kind.__module__.startswith(InDatabase.__module__.rpartition(".")[0])
     if not (ours or isinstance(provider, str | PathLike | None)):

@@ -16,7 +16,7 @@ from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import storable
 
 Dependency = tuple[str | None, int | None, bool]
-"""A revision's message and anchor, and whether it counted."""
+"""A revision's message id and anchor, and whether it held on the branch that was read."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class BlockRevision:
     """One write to a block."""
 
     content: str
-    """The text after it. Empty for an entry of a searchable or loadable block."""
+    """The text after the write. Empty for an entry of a searchable or loadable block."""
     action: Action
     key: str | None
     session_id: str
@@ -40,7 +40,7 @@ class RevisionData(NamedTuple):
     key: str | None
     session_id: str
     replay: list[str | None] | None
-    """The content and the old text of a write that holds on every branch, if its base varies."""
+    """`content` and `old` of an append or edit that is applied anew to each branch's own text."""
 
 
 def _data(codec: Codec, block: int, row: BlockRevisionRow) -> RevisionData:
@@ -63,7 +63,7 @@ def current(tree: Tree, block: int, branch: Branch) -> tuple[str, list[Dependenc
             break
         replays.append(Change(data.replay[0] or "", data.action, data.replay[1]))
     for change in reversed(replays):
-        with suppress(RefusedError):  # An edit of text that this branch lacks.
+        with suppress(RefusedError):  # The edit's old text is not on this branch.
             text = change.applied_to(text)
     return text, dependencies
 
@@ -72,9 +72,7 @@ def add(
     tree: Tree, block: int, change: Change, text: str, anchor: int | None, *, replay: bool = False
 ) -> None:
     again = [change.content, change.old] if replay else None
-    data = tree.codec.dump(
-        list(RevisionData(text, change.action, change.key, tree.session.id, again))
-    )
+    data = tree.codec.dump([*RevisionData(text, change.action, change.key, tree.session.id, again)])
     message_id = change.message_id and storable(change.message_id)
     number = blocks.next_revision(tree.tx, block)
     row = BlockRevisionRow(number, change.write_id, message_id, anchor, data, now())
@@ -82,7 +80,6 @@ def add(
 
 
 def history(tree: Tree, block: int, branch: Branch) -> list[BlockRevision]:
-    """Oldest first."""
     return [
         BlockRevision(
             *_data(tree.codec, block, row)[:4],

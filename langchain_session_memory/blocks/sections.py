@@ -1,34 +1,31 @@
-"""The text of the system prompt, and its place after the user's own."""
+"""How a block is shown in the system prompt."""
 
 import re
 from collections.abc import Callable
 
 from langchain_session_memory.blocks.block import Block, Can
 
+_TAGS = {Can.SEARCH: "[searchable]", Can.LOAD: "[loadable]"}
 _RULE = "═" * 46
-_LIKE_A_RULE = re.compile(r"═(?:[^\w\n]?═){2,}")  # Also with invisible characters between.
+_LIKE_A_RULE = re.compile(r"═(?:[^\w\n]?═){2,}")  # An invisible character may split a rule.
 
 
 def section(block: Block, can: Can, text: str, count: Callable[[str], int]) -> str:
-    """Empty for a block that has nothing to show and no tool."""
+    """A block's header and text, or nothing for a read-only block that is empty."""
     if not can and not text.strip():
         return ""
     header = [block.label.upper()]
     if description := " ".join((block.description or "").split()):
         header.append(f"({description})")
-    if block.max_tokens and not can.is_keyed:
+    if (budget := block.max_tokens) and not can.is_keyed:
         used = count(text)
-        header.append(
-            f"[{round(100 * used / block.max_tokens)}% — {used}/{block.max_tokens} tokens]"
-        )
-    tags = [
-        tag for able, tag in ((Can.SEARCH, "[searchable]"), (Can.LOAD, "[loadable]")) if able in can
-    ]
+        header.append(f"[{round(100 * used / budget)}% — {used}/{budget} tokens]")
+    tags = [tag for able, tag in _TAGS.items() if able in can]
     header += tags or ["[writable]" if can else "[readonly]"]
     return "\n".join([_RULE, _plain(" ".join(header)), _RULE, _plain(text)]).rstrip("\n")
 
 
 def _plain(text: str) -> str:
-    """Only we draw rules, so that no text can pass for another block."""
+    """Replace what looks like a section's rule, so that no text can pass for another block."""
     text = _LIKE_A_RULE.sub(lambda rule: rule[0].replace("═", "-"), text)
     return text.encode(errors="replace").decode()  # A lone surrogate would fail every request.

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 @dataclass
 class Source(ABC):
-    """A block's tools check `can` before they search, load or write."""
+    """One block's content. Callers check `can` before they search, load or write."""
 
     block: Block
     can: Can
@@ -35,7 +35,7 @@ class Source(ABC):
     branch: Locate
     count: Callable[[str], int]
     dependencies: list[Dependency] = field(default_factory=list, init=False)
-    """What the last `get` took from the branch."""
+    """The revisions whose place on or off the branch decided the last `get`."""
 
     @abstractmethod
     def get(self) -> str:
@@ -66,7 +66,7 @@ class Source(ABC):
         )
 
     def _write(self, work: Callable[[Tree, BlockRow, Indexer], T]) -> T:
-        """Runs with the block locked. With no user to own it, a shared block makes no session."""
+        """Run with the block locked. A write to a shared block stores no ownerless session."""
         store, session_id = self.store, self.run.session_id
 
         def shared(tx: Transaction, indexer: Indexer) -> T:

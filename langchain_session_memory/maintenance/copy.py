@@ -28,7 +28,7 @@ def copy_branch(
     leaf: NodeRow | None,
     counts: Callable[[BlockRevisionRow], bool],
 ) -> None:
-    """`counts` says whether a block revision belongs to the branch."""
+    """`counts` chooses the block revisions that belong to the branch, and so are copied."""
     tx, target = source.tx, _new_session(store, source, target_id)
     loaded = window_at(source, leaf)
 
@@ -46,7 +46,7 @@ def copy_branch(
     for row in on_branch(source, loaded.leaf.seq, stored):
         copy_bodies([row.body])
         summaries.add(tx, target.key, row)
-    copy_bodies(entry.body.digest for entry in loaded.items if not entry.seq)
+    copy_bodies(item.body.digest for item in loaded.items if not item.seq)
     if loaded.leaf.seq:
         save_update(target, store.messages_key, loaded, keep_tasks=False)
     if source.session.title_node:

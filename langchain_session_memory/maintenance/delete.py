@@ -10,7 +10,7 @@ from langchain_session_memory.tree.window import EMPTY
 
 
 def clear(tree: LockedTree) -> None:
-    """Node numbers go on from where they were, so that an old node id never names a new node."""
+    """Empty a session. Node numbers are not reset, so an old node id never names a new node."""
     session = tree.session
     sessions.empty(tree.tx, tree.key)
     tree.indexer.clear(tree.tx, MESSAGES, tree.key)

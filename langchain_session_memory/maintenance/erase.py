@@ -93,7 +93,7 @@ def _victims(tree: Tree, labels: list[BodyLabel], names: list[str]) -> tuple[set
 def _of_subagents(
     tree: Tree, rows: list[NodeRow], labels: list[BodyLabel], seqs: set[int]
 ) -> set[int]:
-    """The hidden nodes that follow from the erased tool calls. No search would find them."""
+    """The hidden nodes of subagents that the erased calls started, which no search can find."""
     calling: set[int] = set()
     briefs: set[str] = set()
     for row, body in tree.with_bodies(row for row in rows if row.seq in seqs):
@@ -130,7 +130,7 @@ def _remove_summaries(tree: Tree, labels: list[BodyLabel], seqs: set[int]) -> se
             placed |= among
             if among and covers(after, last):
                 found |= among
-    # No window shows a deep agent's summary, or one whose checkpoints were pruned.
+    # A summary that no window shows (a deep agent's, or after pruning) may cover any node.
     known = {ids[digest] for digest in placed} - {None}
     found |= {digest for digest in ids.keys() - placed if ids[digest] not in known}
     named = {ids[digest] for digest in found} - {None}
@@ -138,7 +138,7 @@ def _remove_summaries(tree: Tree, labels: list[BodyLabel], seqs: set[int]) -> se
 
 
 def _stand_in(item: Any) -> Any:
-    """The same role, id and tool pairing, in the same form, and nothing else."""
+    """What replaces an erased message: its role, id and tool pairing, in its own form."""
     message = as_message(item)
     item = message if is_dumped(item) else item
     calls = [

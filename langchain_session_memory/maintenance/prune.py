@@ -13,7 +13,7 @@ from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import EMPTY, Window
 
 Choice = Callable[[list[Link]], list[Link]]
-"""From a namespace's checkpoints, oldest first, to those to drop."""
+"""Takes one namespace's checkpoints, oldest first, and returns those to drop."""
 
 
 def chosen(tree: Tree, choose: Choice) -> Iterator[tuple[str, dict[str, Link], set[str]]]:
@@ -27,7 +27,7 @@ def chosen(tree: Tree, choose: Choice) -> Iterator[tuple[str, dict[str, Link], s
 
 
 def drop(tree: Tree, choose: Choice, *, roll_back: bool = False) -> int:
-    """Returns how many went. With none left, the head stays unless `roll_back` is set."""
+    """Drop checkpoints and count them. If none is left, only `roll_back` empties the head."""
     count = 0
     for ns, links, dropped in list(chosen(tree, choose)):
         count += len(dropped)
@@ -50,7 +50,7 @@ def drop(tree: Tree, choose: Choice, *, roll_back: bool = False) -> int:
 
 
 def _replayed_by(tree: Tree, link: Link, links: dict[str, Link]) -> set[str]:
-    """The ancestors as far back as a channel with no value here has a write or a seed."""
+    """The ids of the ancestors from which a DeltaChannel rebuilds its value at this checkpoint."""
     row = checkpoints.get(tree.tx, tree.key, link.ns, link.id)
     assert row is not None
     fields, _, values = data_of(tree, row)

@@ -29,7 +29,7 @@ def prune_checkpoints(store: Store, keep: int, dry_run: bool, progress: Progress
 
 
 def _older_than_newest(tree: Tree, keep: int) -> prune.Choice:
-    """The newest root checkpoints stay, with those of the subgraphs that have run since."""
+    """Keep the newest root checkpoints, and those of the subgraphs that have run since."""
     spaces: dict[str, list[str]] = defaultdict(list)
     for link in checkpoints.links(tree.tx, tree.key):
         if not link.pruned:
@@ -37,7 +37,7 @@ def _older_than_newest(tree: Tree, keep: int) -> prune.Choice:
     oldest_kept = min(spaces[""][-keep:], default="")
 
     def choose(links: list[Link]) -> list[Link]:
-        # A subgraph's namespace has its task's id, unless it keeps state from call to call.
+        # A colon marks a namespace that served one task. Other subgraphs use their state again.
         finished = links and ":" in links[-1].ns and links[-1].id < oldest_kept
         return links if finished else links[:-keep]
 

@@ -60,7 +60,7 @@ class Scrubber:
     def _packed(self, channel: str, packed: Packed) -> Packed | None:
         """The value without its copies, or None if it has none."""
         if channel == DEEP_SUMMARY:
-            return [None]  # The agent then reads its whole list again, and summarises it anew.
+            return [None]  # With no summary, a deep agent reads its list and makes a new one.
         blob, by_text = blob_of(packed), channel in _LANGGRAPHS
         if blob and (blob, by_text) in self._clean:
             return None

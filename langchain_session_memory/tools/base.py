@@ -40,7 +40,7 @@ class ToolContext(NamedTuple):
     messages: list[BaseMessage] | None = None
     """The graph's messages. None outside a graph."""
     saved_elsewhere: bool = False
-    """Whether a checkpointer other than ours keeps them."""
+    """Whether another checkpointer than ours keeps the graph's messages."""
     root_checkpoint: str | None = None
     """In a subgraph, the root's checkpoint, if our checkpointer has it or is about to."""
 
@@ -52,7 +52,7 @@ class _Tool(StructuredTool):
         # Many models fill in every argument, with null or "" for those that they do not mean.
         unset = [n for n, f in fields.items() if not f.is_required() and given.get(n) in (None, "")]
         parsed: Any = super()._parse_input({n: given[n] for n in given if n not in unset}, None)
-        # LangChain's own way to inject the id would refuse a call that has none.
+        # The id is passed by hand, as InjectedToolCallId would refuse a call that has none.
         return {**parsed, "call_id": tool_call_id}
 
 
@@ -70,13 +70,13 @@ def make_tool(
     store: Store,
     bound: Run | None,
 ) -> StructuredTool:
-    """`handler` takes a `ToolContext` and the fields. With `bound`, it needs no run config."""
+    """A tool named after `handler`. With `bound`, it serves that session and needs no config."""
 
     # LangChain injects `runtime` only under exactly this annotation.
     def run(config: RunnableConfig, runtime: ToolRuntime[Any, Any] = None, **given: Any) -> str:  # type: ignore[assignment]
-        call = _call(store, bound, ensure_config(config), runtime, given.pop("call_id", None))
+        context = _context(store, bound, ensure_config(config), runtime, given.pop("call_id", None))
         try:
-            return handler(call, **given)
+            return handler(context, **given)
         except (RefusedError, NotFoundError) as error:
             raise ToolException(str(error)) from error
         except (ProviderError, SearchUnavailableError) as error:
@@ -98,7 +98,7 @@ def make_tool(
     )
 
 
-def _call(
+def _context(
     store: Store, bound: Run | None, config: RunnableConfig, runtime: Any, call_id: str | None
 ) -> ToolContext:
     configurable, key = config["configurable"], store.messages_key
@@ -115,30 +115,29 @@ def _call(
             messages = messages_in(configurable[READ]([key]), key)
     saving = run.address.ns and not run.foreign and configurable.get(DURABILITY) != "exit"
     root = (configurable.get("checkpoint_map") or {}).get("") if saving else None
-    return ToolContext(
-        run, call_id, messages, run.foreign and bool(configurable.get(CHECKPOINTER)), root
-    )
+    elsewhere = run.foreign and bool(configurable.get(CHECKPOINTER))
+    return ToolContext(run, call_id, messages, elsewhere, root)
 
 
-def branch_of(store: Store, call: ToolContext) -> Locate:
-    if call.messages is None:
+def branch_of(store: Store, context: ToolContext) -> Locate:
+    if context.messages is None:
         return head
-    run, root = call.run, _root_leaf(store, call)
+    run, root = context.run, _root_leaf(store, context)
 
     def locate(tree: Tree) -> Branch:
-        ids = {message.id for message in call.messages or ()}
+        ids = {message.id for message in context.messages or ()}
         if root is not None:
             return Branch(root, ids)
-        return Branch(run.locate(tree, call.messages).leaf, ids, is_guess=bool(run.address.ns))
+        return Branch(run.locate(tree, context.messages).leaf, ids, is_guess=bool(run.address.ns))
 
     return locate
 
 
-def _root_leaf(store: Store, call: ToolContext) -> int | None:
-    """LangGraph saves in the background, so a quick subagent can outrun its root's checkpoint."""
+def _root_leaf(store: Store, context: ToolContext) -> int | None:
+    """The leaf of the root's checkpoint. It is waited for, as LangGraph saves in the background."""
     deadline = time.monotonic() + _SAVE_SECONDS
-    while (root := call.root_checkpoint) and time.monotonic() < deadline:
-        row = store.read(call.run.session_id, lambda t: checkpoints.get(t.tx, t.key, "", root))
+    while (root := context.root_checkpoint) and time.monotonic() < deadline:
+        row = store.read(context.run.session_id, lambda t: checkpoints.get(t.tx, t.key, "", root))
         if row:
             return row.leaf
         time.sleep(0.01)

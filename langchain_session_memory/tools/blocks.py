@@ -39,7 +39,7 @@ def _text(description: str, default: Any = ...) -> tuple[Any, Any]:
 def _author(
     messages: Sequence[BaseMessage], call_id: str | None, block: str, content: str
 ) -> str | None:
-    """The id of the message that waits for this write. Plain arguments come with no call id."""
+    """The id of the message that waits for this write. With no call id, the arguments decide."""
     for call, asked, answered in reversed(pair_up(messages)):
         args = call["args"] if isinstance(call["args"], dict) else {}
         same = (args.get("block"), args.get("content")) == (block, content)
@@ -73,7 +73,7 @@ class BlockTools:
         for handler, purpose, needs, fields in plans:
             if labels := [label for label, can in cans.items() if needs in can]:
                 lines = (self._line(label, needs, cans[label]) for label in labels)
-                # A Literal of one label would become `const`, which not every provider accepts.
+                # A Literal of one label would become `const`, which some model providers refuse.
                 choice = Annotated[str, WithJsonSchema({"type": "string", "enum": labels})]
                 block = (choice, Field(description="The block's label."))
                 description = "\n".join([purpose, "Blocks:", *lines])
@@ -81,35 +81,35 @@ class BlockTools:
                 tools.append(make_tool(handler, description, schema, self._catalog.store, bound))
         return tools
 
-    def set_context(self, call: ToolContext, block: str, content: str, **options: Any) -> str:
+    def set_context(self, context: ToolContext, block: str, content: str, **options: Any) -> str:
         catalog, change = self._catalog, Change(content, **options)
-        source = catalog.open(block, *catalog.at_head(call.run))
+        source = catalog.open(block, *catalog.at_head(context.run))
         run = source.run
-        if message_id := _author(self._messages(call), call.id, block, content):
-            # Transcripts repeat tool-call ids, now and then even within one message. A copy of a
-            # session may resume the same call.
+        if message_id := _author(self._messages(context), context.id, block, content):
+            # Models repeat call ids, so the write is named by its message and arguments too. The
+            # session is part of the name for a shared block, since a copy may resume the same call.
             own = source.name.scope == "session"
-            name = repr((own or run.session_id, message_id, call.id, content, options))
+            name = repr((own or run.session_id, message_id, context.id, content, options))
             change = replace(change, message_id=message_id, write_id=digest_of(name.encode()))
         if isinstance(source, StoredText) and source.name.scope == "session":
-            if call.messages and call.saved_elsewhere and not run.address.ns:
-                run.record(catalog.store, call.messages)  # Or there would be no branch to follow.
-            source.branch = branch_of(catalog.store, call)
+            if context.messages and context.saved_elsewhere and not run.address.ns:
+                run.record(catalog.store, context.messages)  # A branch needs nodes.
+            source.branch = branch_of(catalog.store, context)
         return catalog.write(source, change)
 
-    def search_context(self, call: ToolContext, block: str, query: str) -> str:
-        found = self._keyed(call, block, Can.SEARCH).search(query)
+    def search_context(self, context: ToolContext, block: str, query: str) -> str:
+        found = self._keyed(context, block, Can.SEARCH).search(query)
         return found or f"No results in {block!r}. Try other words."
 
-    def load_context(self, call: ToolContext, block: str, key: str) -> str:
-        source = self._keyed(call, block, Can.LOAD)
+    def load_context(self, context: ToolContext, block: str, key: str) -> str:
+        source = self._keyed(context, block, Can.LOAD)
         text = source.load(key)
         if text is None:
             raise RefusedError(f"{key!r} was not found in {block!r}. It has:\n{source.get()}")
         return text or f"{key!r} is empty."
 
-    def unload_context(self, call: ToolContext, block: str, key: str) -> str:
-        messages = call.run.read(self._catalog.store, call.messages).messages
+    def unload_context(self, context: ToolContext, block: str, key: str) -> str:
+        messages = context.run.read(self._catalog.store, context.messages).messages
         loaded = {
             load.key
             for load in loads(messages, pair_up(messages))
@@ -119,17 +119,16 @@ class BlockTools:
             raise RefusedError(f"{key!r} is not loaded. Loaded from {block!r}: {sorted(loaded)}.")
         return f"Unloaded {key!r}."
 
-    def _messages(self, call: ToolContext) -> Sequence[BaseMessage]:
-        if call.messages is None and call.id:
-            return call.run.read(self._catalog.store, None).messages
-        return call.messages or []
+    def _messages(self, context: ToolContext) -> Sequence[BaseMessage]:
+        if context.messages is None and context.id:
+            return context.run.read(self._catalog.store, None).messages
+        return context.messages or []
 
-    def _keyed(self, call: ToolContext, label: str, needs: Can) -> StoredEntries | External:
-        source = self._catalog.open(label, *self._catalog.at_head(call.run))
+    def _keyed(self, context: ToolContext, label: str, needs: Can) -> StoredEntries | External:
+        source = self._catalog.open(label, *self._catalog.at_head(context.run))
         if needs not in source.can or not isinstance(source, StoredEntries | External):
-            raise RefusedError(
-                f"Block {label!r} does not take this tool. See its tag in the prompt."
-            )
+            advice = "See its tag in the prompt."
+            raise RefusedError(f"Block {label!r} does not take this tool. {advice}")
         return source
 
     def _line(self, label: str, needs: Can, can: Can) -> str:
