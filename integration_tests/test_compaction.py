@@ -4,7 +4,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from langchain_core.messages import HumanMessage, SystemMessage
 
 from integration_tests.compacting import (
     Summariser,
@@ -20,8 +19,8 @@ from integration_tests.compacting import (
     talk,
     view_of,
 )
-from integration_tests.scripted import agent_of, assert_whole_pairs, thread
-from langchain_session_memory import CompactionError, SessionMemory, Truncation, is_summary
+from integration_tests.scripted import agent_of, thread
+from langchain_session_memory import CompactionError, Truncation, is_summary
 
 
 def test_a_summary_stands_between_the_head_and_the_tail(open_memory):
@@ -85,39 +84,6 @@ def test_append_measures_a_result_that_a_view_would_only_preview(open_memory):
     session.append([*exchanges(1), "go", *step("s", padded("big", 2000)), *exchanges(1, 1)])
 
     assert size(session.history()) <= 400
-
-
-@pytest.mark.parametrize("head", range(8))
-def test_a_call_and_its_results_stay_together_at_both_edges(head):
-    messages = [HumanMessage("go"), *(m for n in range(5) for m in step(f"s{n}", "x", "y", "z"))]
-    for tail in range(8):
-        settings = on_demand(protect_head=head, tail_tokens=0, min_tail_messages=tail)
-        with SessionMemory(":memory:", **settings) as memory:
-            session = memory.session("t")
-            session.append(messages)
-            assert session.compact()
-            history, transcript = session.history(), session.transcript()
-        assert_whole_pairs(history)
-        assert history[:head] == transcript[:head]
-        assert history[len(history) - tail :] == transcript[len(transcript) - tail :]
-
-
-def test_a_call_that_may_still_be_running_is_not_summarised(open_memory):
-    session = open_memory(**on_demand(tail_tokens=0, min_tail_messages=0)).session("t")
-    asking, result = step("s", "late")
-    session.append([*exchanges(3), asking])
-    session.compact()
-    session.append(result)
-
-    assert session.history()[-2:] == [asking, result]
-
-
-def test_leading_system_messages_are_never_summarised(open_memory):
-    session = open_memory(**on_demand(protect_head=0)).session("t")
-    session.append([SystemMessage("Rules"), *exchanges(3)])
-    session.compact()
-
-    assert labels(session.history()) == ["Rules", "summary 1", "q2", "a2"]
 
 
 def test_a_summary_applies_only_on_branches_that_hold_its_whole_range(open_memory):

@@ -28,8 +28,8 @@ _caller = _Caller()
 
 @functools.cache
 def _pool(_pid: int, slow: bool) -> ThreadPoolExecutor:
-    # Keyed by process, as threads do not survive a fork. Work that may wait for a model or a
-    # provider has its own pool, so that it cannot starve the checkpointer.
+    # Each process has its own pools, because threads do not survive a fork. Slow work, which may
+    # wait for a model or a provider, is kept apart so that it cannot starve the checkpointer.
     return ThreadPoolExecutor(256 if slow else 8, thread_name_prefix="session-memory")
 
 
@@ -97,10 +97,7 @@ def in_background(call: Callable[[], T]) -> "Future[T]":
 
 
 def resolved(value: T | Awaitable[T]) -> T:
-    """The value, awaited if need be.
-
-    It is awaited on the async caller's loop when there is one, where the user's clients live.
-    """
+    """Await the value if need be: on the async caller's loop, to which its clients are bound."""
     if not inspect.isawaitable(value):
         return value
 

@@ -32,7 +32,7 @@ class Compactor:
         tokens: Tokens,
         measured_view: Callable[[PlacedMessages], MeasuredView],
     ) -> None:
-        """`draft` gives what is measured: a view, or the messages as they are."""
+        """`measured_view` decides what counts: a truncated view, or the messages as they are."""
         self._store = store
         self._settings = settings
         self._tokens = tokens
@@ -40,7 +40,7 @@ class Compactor:
         self._backoff = Backoff()
 
     def if_due(self, run: Run, messages: Messages, view: MeasuredView, overhead: int = 0) -> bool:
-        """Whether it tried. `overhead` is what the request holds beside the view."""
+        """Compact if due, and say whether it tried. `overhead` counts the prompt and the tools."""
         settings = self._settings
         if view.tokens + overhead <= settings.after_tokens:
             return False
@@ -56,7 +56,7 @@ class Compactor:
     def after_overflow(
         self, run: Run, messages: Messages, view: MeasuredView, overhead: int
     ) -> None:
-        """The model's limit is lower than the settings assume, so the tail is smaller too."""
+        """Compact with a shorter tail, because the model accepts less than the settings assume."""
         tail = min(tail_budget(self._settings), view.tokens // 5)
         with suppress(CompactionError):
             self.compact(run, messages, overhead=overhead, tail_tokens=tail)
@@ -70,7 +70,7 @@ class Compactor:
         overhead: int = 0,
         tail_tokens: int | None = None,
     ) -> Summary | None:
-        """None if all the messages are protected. A failure is reported, and then raised."""
+        """Store a summary, unless all messages are protected. A failure is reported and raised."""
         settings, store = self._settings, self._store
         if messages is not None:
             run.record(store, messages)
@@ -108,7 +108,7 @@ class Compactor:
         mark: SummaryMark,
         instructions: str | None,
     ) -> Summary:
-        # From the tree, since a run that began before an erasure still holds the text.
+        # Read the tree's messages, because a run that began before an erasure holds erased text.
         messages = [item.body.message() for item in view.placed.items]
         for load in view.loads:
             # A skill can be loaded again, so its text would only crowd out what cannot.
@@ -129,7 +129,7 @@ class Compactor:
 
 
 def _mark(view: MeasuredView, chosen: Range) -> SummaryMark | None:
-    """The range as nodes. In a list that the graph reordered, it may hold fewer, or none."""
+    """The nodes that the range covers, without any that the graph has moved out of order."""
     seqs = [item.seq for item in view.placed.items]
     low = max(seqs[: chosen.start], default=0)
     high = min(filter(None, seqs[chosen.stop :]), default=view.placed.leaf + 1)

@@ -33,7 +33,7 @@ def report_failure(settings: Compaction, session_id: str, error: Exception, toke
 
 
 class Backoff:
-    """After each failure in a row a session skips twice as many of its chances, up to 32."""
+    """After a failure a session skips its next 2 compactions, then 4, and so on up to 32."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -9,18 +9,18 @@ from langchain_session_memory.view.view import MeasuredView
 
 
 class Range(NamedTuple):
-    """Places in a view."""
+    """The messages to summarise, as indexes into a view."""
 
     start: int
     stop: int
     pinned: int | None
-    """The latest human message, if it is inside. It stays verbatim."""
+    """The latest human message, which stays verbatim, if the range holds it."""
     fresh_tokens: int
     """What the range costs now, without the previous summary and the pinned message."""
 
 
 def tail_budget(settings: Compaction) -> int:
-    """The default tail gives way to a threshold that it would fill."""
+    """The tokens to keep at the end. The default shrinks if it alone would pass the threshold."""
     if settings.tail_tokens == Compaction.tail_tokens >= settings.after_tokens:
         return settings.after_tokens // 5
     return settings.tail_tokens
@@ -36,7 +36,7 @@ def choose(view: MeasuredView, settings: Compaction, tail_tokens: int) -> Range 
             (cut for cut in cuts if cut >= max(settings.protect_head, systems)), len(roles)
         )
 
-    # After the cut the tail is shown whole again, until it makes a truncation batch of its own.
+    # The tail is measured at full size, because a summary undoes the truncation of what follows.
     before = [0, *accumulate(view.shown.full_tokens)]
     allowed = [cut for cut in cuts if len(roles) - cut >= settings.min_tail_messages]
     fitting = (cut for cut in allowed if before[-1] - before[cut] <= tail_tokens)
@@ -60,7 +60,7 @@ def choose(view: MeasuredView, settings: Compaction, tail_tokens: int) -> Range 
 
 
 def saves_enough(chosen: Range, view: MeasuredView, overhead: int, settings: Compaction) -> bool:
-    """When the protected part alone nears the threshold, not every step is worth a summary."""
+    """Require a minimum saving, or a large protected part would cause a summary at every step."""
     total = view.tokens + overhead
     if total - chosen.fresh_tokens >= settings.after_tokens:
         return chosen.fresh_tokens >= max(view.tokens // 3, total // 8)
@@ -74,7 +74,7 @@ def _cuts(view: MeasuredView) -> list[int]:
     turns = (i for i in reversed(range(count)) if view.roles[i] != "tool")
     latest = next(turns, 0)
     for _, asked, answered in view.pairs:
-        # The last message's calls may be running now.
+        # The last AI message's calls may still be running, so nothing after it can be cut off.
         running = count if asked == latest else asked
         inside.update(range(asked + 1, (running if answered is None else answered) + 1))
     return [cut for cut in range(count + 1) if cut not in inside]

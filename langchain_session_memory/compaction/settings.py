@@ -1,4 +1,4 @@
-"""When to summarise, and what to shorten."""
+"""The settings of compaction."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass

@@ -59,7 +59,7 @@ def summarise(
     profile = getattr(settings.summarizer, "profile", None)
     limit = max(settings.after_tokens, _DEFAULT_LIMIT)
     if isinstance(profile, dict) and profile.get("max_input_tokens"):
-        limit = profile["max_input_tokens"] * 3 // 4  # The rest is for the answer.
+        limit = profile["max_input_tokens"] * 3 // 4  # A quarter is left for the answer.
     wanted = min(max(replaced // 5, tokens.text(previous)), settings.after_tokens // 5, _MAX_BUDGET)
 
     summary = previous
@@ -137,7 +137,7 @@ def _ask(summarizer: Any, prompt: str) -> Any:
         try:
             return runnable.invoke(prompt, config)
         except TypeError as error:
-            if "`ainvoke`" not in str(error):  # What a Runnable with an async-only step says.
+            if "`ainvoke`" not in str(error):  # LangChain's error for an async-only step.
                 raise
     return resolved(runnable.ainvoke(prompt, config))
 

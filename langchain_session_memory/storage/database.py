@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 from sqlalchemy import Engine, StaticPool, text
@@ -21,6 +22,7 @@ from langchain_session_memory.validation import check_id
 
 T = TypeVar("T")
 Work = Callable[[Transaction], T]
+_Opener = Callable[[], Transaction]
 
 _REMEDIES = {
     "not a database": "Name a SQLite file, or a path where a new one can be made.",
@@ -31,7 +33,7 @@ _REMEDIES = {
 
 
 class Database:
-    """Work is a function of a transaction. It may run twice, so it must be safe to repeat."""
+    """Runs work: a function of a transaction, which may be run again after a failure."""
 
     def __init__(self, location: Location, schema: str | None = None) -> None:
         self.engine = open_engine(location)
@@ -41,9 +43,12 @@ class Database:
         self.schema = schema
         self._owned = not isinstance(location, Engine)
         self._one_connection = isinstance(self.engine.pool, StaticPool)
-        self._statements = Statements(self.engine, schema)
         direct = SqliteTransaction if self.is_sqlite else PostgresTransaction
-        self._kind = direct if self._owned else Transaction
+        style = None if self.is_sqlite else "numeric_dollar"
+        self._plain = partial(Transaction, Statements(self.engine, schema))
+        self._fast = (
+            partial(direct, Statements(self.engine, schema, style)) if self._owned else self._plain
+        )
         self._begin_read = "BEGIN" if self.is_sqlite else None
         self._begin_write = (
             "BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN ISOLATION LEVEL READ COMMITTED"
@@ -55,10 +60,10 @@ class Database:
     def read(self, work: Work[T]) -> T:
         self._prepare()
         try:
-            results: list[T] = self._run([work], self._begin_read, self._kind)
+            results: list[T] = self._run([work], self._begin_read, self._fast)
         except MissingRowError:
             # Reads on PostgreSQL take no snapshot, so a deletion can fall between two of them.
-            results = self._run([work], self._begin_read, self._kind)
+            results = self._run([work], self._begin_read, self._fast)
         return results[0]
 
     def write(self, session_id: str | None, work: Work[T]) -> T:
@@ -103,10 +108,10 @@ class Database:
             self._ready = True
 
     def _commit(self, works: Sequence[Work[Any]]) -> list[Any]:
-        return self._run(works, self._begin_write, self._kind)
+        return self._run(works, self._begin_write, self._fast)
 
     def _run(
-        self, works: Sequence[Work[Any]], begin: str | None, kind: type[Transaction] = Transaction
+        self, works: Sequence[Work[Any]], begin: str | None, kind: _Opener | None = None
     ) -> list[Any]:
         try:
             try:
@@ -120,14 +125,14 @@ class Database:
             reason = str(cause).strip().partition("\n")[0]
             remedy = next((fix for sign, fix in _REMEDIES.items() if sign in reason), "")
             where = self.engine.url.database or ":memory:"
-            # Not chained to SQLAlchemy's error, which prints the parameters: users' messages.
+            # SQLAlchemy's error prints the parameters, which hold users' text, so skip it.
             raise StorageError(f"Database {where}: {reason}. {remedy}".strip()) from cause
 
     def _attempt(
-        self, works: Sequence[Work[Any]], begin: str | None, kind: type[Transaction]
+        self, works: Sequence[Work[Any]], begin: str | None, kind: _Opener | None
     ) -> list[Any]:
         with self._exclusive:
-            tx, failed = kind(self._statements), True
+            tx, failed = (kind or self._plain)(), True
             try:
                 if begin:
                     tx.script(begin)
@@ -161,8 +166,8 @@ class Database:
 
 
 def _empty_log(tx: Transaction) -> None:
-    # Writers queue behind this while it waits for readers, so it gives up soon. The log is then
-    # emptied when the last connection closes.
+    # Writers are blocked while a WAL checkpoint waits for readers, so it waits only a second.
+    # If it gives up, SQLite empties the log when the last connection closes.
     timeout = tx.value(text("PRAGMA busy_timeout"))
     tx.script("PRAGMA busy_timeout=1000")
     try:
@@ -172,7 +177,7 @@ def _empty_log(tx: Transaction) -> None:
 
 
 def _enable_wal(tx: Transaction) -> None:
-    # This pragma does not wait for the busy timeout when several processes issue it at once.
+    # Switching to WAL ignores the busy timeout when several processes do it at once, so retry.
     deadline = time.monotonic() + BUSY_SECONDS
     while True:
         try:

@@ -1,10 +1,11 @@
-"""Transactions that talk to the driver itself, on engines of our own.
+"""Transactions that talk to the driver itself, on engines that this package created.
 
 A turn is some fifty small statements, and SQLAlchemy's bookkeeping costs more than running them.
 """
 
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from selectors import EVENT_READ, EVENT_WRITE
 from typing import Any
 
 from sqlalchemy import Engine
@@ -56,66 +57,87 @@ class SqliteTransaction(_Direct):
 
 
 class PostgresTransaction(_Direct):
-    """Sends what it held back with the next query, so that a save is two round trips.
+    """Holds statements back, and sends them with the next query as one pipeline.
 
-    Several statements fit in one message only without server-side parameters, so psycopg quotes
-    the values, as its `ClientCursor` does.
+    It uses psycopg's libpq wrapper, because `Connection.pipeline` costs several system calls for
+    each statement.
     """
 
     def script(self, sql: str) -> None:
-        self._held += (b";", sql.encode())
+        self._held.append((sql, (), (), ()))
 
     def flush(self) -> None:
         if self._held:
-            self._execute(fetch=False)
+            self._round_trip()
 
     def _open(self, engine: Engine) -> None:
         super()._open(engine)
-        self._held: list[bytes] = []
+        self._psycopg: Any = engine.dialect.loaded_dbapi
+        self._held: list[tuple[str, Any, Any, Any]] = []
         self._size = 0
-        info = self._pooled.info
-        if "cursor" not in info:
-            from psycopg.adapt import Transformer
-
-            info["cursor"] = self._driver.cursor()
-            info["quote"] = Transformer(self._driver).as_literal
-        self._cursor, self._quote = info["cursor"], info["quote"]
+        if "adapter" not in self._pooled.info:
+            self._pooled.info["adapter"] = self._psycopg.adapt.Transformer(self._driver)
+        self._adapter = self._pooled.info["adapter"]
 
     def _query(self, compiled: Compiled, params: Mapping[str, Any]) -> Sequence[Any]:
-        self._held += (b";", self._filled(compiled, params))
-        return self._execute(fetch=True)
+        self._hold(compiled, params)
+        result = self._round_trip()
+        self._adapter.set_pgresult(result)
+        rows: list[Any] = self._adapter.load_rows(0, result.ntuples, tuple)
+        return rows
 
     def _send(self, compiled: Compiled, rows: Sequence[Mapping[str, Any]]) -> None:
-        for index, row in enumerate(rows):
-            filled = self._filled(compiled, row)
-            if index and compiled.head and self._held:
-                self._held[-1:] = (b",", filled, compiled.tail)
-            else:
-                self._held += (b";", compiled.head, filled, compiled.tail)
-            self._size += len(filled)
+        for row in rows:
+            self._hold(compiled, row)
             if self._size > _MAX_HELD_BYTES:
                 self.flush()
 
-    def _filled(self, compiled: Compiled, params: Mapping[str, Any]) -> bytes:
-        quote = self._quote
+    def _hold(self, compiled: Compiled, params: Mapping[str, Any]) -> None:
+        values, adapter = compiled.bind(params), self._adapter
         try:
-            values = [b"NULL" if v is None else quote(v) for v in compiled.values(params)]
+            dumped = adapter.dump_sequence(
+                values, [self._psycopg.adapt.PyFormat.AUTO] * len(values)
+            )
         except self._error as error:
             raise DBAPIError(None, None, error) from error
-        return compiled.template % tuple(values)
+        self._held.append((compiled.sql, dumped, adapter.types, adapter.formats))
+        self._size += sum(map(len, filter(None, dumped)))
 
-    def _execute(self, *, fetch: bool) -> list[Any]:
-        held, self._held, self._size = self._held, [], 0
+    def _round_trip(self) -> Any:
+        """Send the held statements, and return the result of the last."""
         try:
-            self._cursor.execute(b"".join(held[1:]))
-            if not fetch:
-                return []
-            while self._cursor.nextset():
-                pass
-            rows: list[Any] = self._cursor.fetchall()
+            return self._driver.wait(self._pipeline())
         except self._error as error:
-            lost = self._driver.broken or self._driver.closed
-            if lost:
-                self._engine.dispose()  # Its other connections are most likely gone too.
+            if lost := self._driver.closed:
+                self._engine.dispose()  # The pool's other connections are most likely dead too.
             raise DBAPIError(None, None, error, connection_invalidated=lost) from error
-        return rows
+
+    def _pipeline(self) -> Generator[int, int, Any]:
+        """Yields what to wait for on the socket, as `Connection.wait` expects."""
+        held, self._held, self._size = self._held, [], 0
+        pg, pq, previous = self._driver.pgconn, self._psycopg.pq, None
+        pg.enter_pipeline_mode()
+        for sql, values, types, formats in held:
+            if (sql, types) == previous:  # The server still has it as its unnamed statement.
+                pg.send_query_prepared(b"", values, formats, pq.Format.BINARY)
+            else:
+                pg.send_query_params(sql.encode(), values, types, formats, pq.Format.BINARY)
+            previous = sql, types
+        pg.pipeline_sync()
+        while pg.flush():
+            yield EVENT_READ | EVENT_WRITE
+            pg.consume_input()
+        results: list[Any] = []
+        while len(results) <= len(held):  # The last result is that of the sync.
+            while pg.is_busy():
+                yield EVENT_READ
+                pg.consume_input()
+            if result := pg.get_result():
+                results.append(result)
+            elif self._driver.closed:
+                raise self._psycopg.OperationalError("the connection is lost")
+        pg.exit_pipeline_mode()
+        for result in results:
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                raise self._psycopg.errors.error_from_result(result)
+        return results[-2]

@@ -1,4 +1,4 @@
-"""From what the user names as a database to a SQLAlchemy engine."""
+"""Turns a path, a URL or a user's engine into the SQLAlchemy engine to use."""
 
 import os
 import re
@@ -58,7 +58,7 @@ def _borrowed(engine: Engine) -> Engine:
             "This Engine gives each thread its own in-memory database, and LangGraph saves from "
             "several threads. Pass ':memory:', or create it with poolclass=StaticPool."
         )
-    # We send BEGIN and COMMIT ourselves. The option holds only while we have a connection.
+    # `Database` sends BEGIN and COMMIT itself. Autocommit ends when a connection is given back.
     if engine.name == "postgresql":
         return engine.execution_options(isolation_level="AUTOCOMMIT")
     return engine
@@ -86,7 +86,7 @@ def _sqlite(url: URL) -> Engine:
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _record: object) -> None:
         connection.execute("PRAGMA synchronous=FULL")
-        # Always on, or rows that were rewritten earlier would leave copies that erase cannot reach.
+        # Without secure_delete, every update leaves old bytes in the file that erase cannot reach.
         connection.execute("PRAGMA secure_delete=ON")
 
     return engine

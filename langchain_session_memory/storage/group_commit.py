@@ -23,7 +23,7 @@ class _Line(Generic[W]):
 
 
 class Batcher(Generic[W]):
-    """Runs the work of each line one batch at a time, on the thread of one of its callers."""
+    """Queues work by name, and commits each queue in batches on the thread of one caller."""
 
     def __init__(self, commit: Callable[[Sequence[W]], list[Any]]) -> None:
         self._commit = commit

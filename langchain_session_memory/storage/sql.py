@@ -1,9 +1,7 @@
-"""Statements that read the same on both databases, and their compilation."""
+"""Builds statements that work on both databases, and compiles each once."""
 
 import json
-import re
 from collections.abc import Mapping
-from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import (
@@ -20,9 +18,6 @@ from sqlalchemy import (
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import Function
-
-_MANY_ROWS = re.compile(rb"(INSERT .* VALUES )(\(.*\))( ON CONFLICT DO NOTHING)")
-_NAMED = re.compile(r"%%|%\((\w+)\)s")
 
 
 def matching(table: Table, *names: str) -> list[ColumnElement[bool]]:
@@ -57,7 +52,7 @@ class _Each(ClauseElement):
 def each(query: Select[Any], column: ColumnElement[Any], name: str) -> ClauseElement:
     """The query with `among`, as one index lookup for each value.
 
-    PostgreSQL would else read all of a session's rows whenever its statistics take them for few.
+    With plain `among`, PostgreSQL scans all of a session's rows when it estimates them to be few.
     """
     return _Each(query, column, name)
 
@@ -107,7 +102,7 @@ def next_number(column: ColumnElement[int]) -> ColumnElement[int]:
 
 
 class Compiled:
-    """A statement's SQL, made once: building it anew would cost more than running it."""
+    """A statement's SQL, kept because compiling it costs more than running it."""
 
     def __init__(self, statement: ClauseElement, dialect: Dialect, schema: str | None) -> None:
         options: dict[str, Any] = {}
@@ -117,29 +112,16 @@ class Compiled:
         self.sql: str = compiled.string
         names = getattr(compiled, "bind_names", {})
         self._constants = {name: bind.value for bind, name in names.items() if not bind.required}
-        self._positional = bool(getattr(compiled, "positional", False))
-        order = compiled.positiontup if self._positional else _NAMED.findall(self.sql)
-        names = [name for name in order if name]
-        # With one name, itemgetter would give no tuple.
-        self._pick = itemgetter(*names) if names[1:] else lambda p: tuple([p[n] for n in names])
+        self._order: list[str] | None = getattr(compiled, "positiontup", None)
         self._has_lists = "json_each" in self.sql
-        template = _NAMED.sub(lambda found: "%b" if found[1] else "%%", self.sql).encode()
-        insert = _MANY_ROWS.fullmatch(template)
-        self.head, self.template, self.tail = insert.groups() if insert else (b"", template, b"")
-        """The template has a place for each of `values`. With a head, it may be repeated."""
-        self.head = self.head.replace(b"%%", b"%")
-
-    def values(self, params: Mapping[str, Any]) -> tuple[Any, ...]:
-        picked: tuple[Any, ...] = self._pick(
-            {**self._constants, **params} if self._constants else params
-        )
-        return picked
 
     def bind(self, params: Mapping[str, Any]) -> Any:
-        """The parameters as the driver takes them."""
-        if not self._positional:
-            return {**self._constants, **params}
-        values = self.values(params)
+        """The parameters as the driver takes them: by name, or by position."""
+        if self._constants:
+            params = {**self._constants, **params}
+        if self._order is None:
+            return params
+        values = tuple(map(params.__getitem__, self._order))
         if self._has_lists:
             return tuple([json.dumps(value) if type(value) is list else value for value in values])
         return values

@@ -10,22 +10,24 @@ from langchain_session_memory.storage.sql import Compiled
 
 
 class Statements(WeakKeyDictionary[ClauseElement, Compiled]):
-    """The SQL of each statement, for one database."""
+    """The compiled SQL of each statement, for one database and one style of parameters."""
 
-    def __init__(self, engine: Engine, schema: str | None) -> None:
+    def __init__(self, engine: Engine, schema: str | None, paramstyle: str | None = None) -> None:
         super().__init__()
         self.engine = engine
         self.schema = schema
+        kind: Any = type(engine.dialect)
+        self._dialect = kind(paramstyle=paramstyle) if paramstyle else engine.dialect
 
     def compiled(self, statement: ClauseElement) -> Compiled:
         try:
             return self[statement]
         except KeyError:
-            return self.setdefault(statement, Compiled(statement, self.engine.dialect, self.schema))
+            return self.setdefault(statement, Compiled(statement, self._dialect, self.schema))
 
 
 class Transaction:
-    """Runs through SQLAlchemy, so the events and the logging of a user's engine apply.
+    """Runs through SQLAlchemy, so that the events and the logging of a user's engine apply.
 
     A subclass may hold back a statement that returns nothing until the next one that does.
     """
@@ -38,7 +40,7 @@ class Transaction:
         self.on_success: list[Callable[[], None]] = []
         """Called once the work is committed, so that a cache never holds what was rolled back."""
         self.locked: dict[str, Any] = {}
-        """The sessions that are locked, as they now stand, for the other work in the batch."""
+        """The session rows that this transaction has locked, shared by all of its work."""
         self._compiled = statements.compiled
         self._open(statements.engine)
 
@@ -59,11 +61,11 @@ class Transaction:
             self._send(self._compiled(statement), listed)
 
     def script(self, sql: str) -> None:
-        """Run SQL that has no parameters."""
+        """Run one statement that has no parameters."""
         self.connection.exec_driver_sql(sql, execution_options={"no_parameters": True})
 
     def flush(self) -> None:
-        """Send what was held back."""
+        """Send the statements that a subclass has held back."""
 
     def close(self, *, failed: bool) -> None:
         with self.connection:
@@ -73,7 +75,7 @@ class Transaction:
     def _open(self, engine: Engine) -> None:
         self.connection = engine.connect()
         if self.dialect == "sqlite":
-            # A user's engine may begin a deferred transaction of its own.
+            # A user's engine may begin a deferred transaction, which would make our BEGIN fail.
             self.connection.begin()
             self.connection.connection.rollback()
 
