@@ -1,11 +1,14 @@
-"""With compaction, a turn and a cold open at 2,000 and at 100,000 stored messages."""
+"""With compaction, a turn and a cold open from 2,000 to 1,000,000 stored messages."""
 
-from benchmarks.harness import apart, databases, side_by_side, table
+from functools import partial
+
+from benchmarks.harness import apart, databases, options, table
+from benchmarks.timing import Contestant, side_by_side
 from benchmarks.workload import Talker, past_turns
 from integration_tests.scripted import thread
 from langchain_session_memory import Compaction, SessionMemory
 
-STORED = (2000, 100_000)
+STORED = (2000, 100_000, 1_000_000)
 _BATCH_TURNS = 250
 
 
@@ -17,7 +20,7 @@ def opened(location):
 
 
 def fill(location, messages):
-    """Both sizes end on the same thousand messages, so that their windows are the same."""
+    """All sizes end on the same thousand messages, so that their windows are the same."""
     with opened(location) as memory:
         session = memory.session("t")
         for start in reversed(range(0, messages // 4, _BATCH_TURNS)):
@@ -25,29 +28,32 @@ def fill(location, messages):
             session.compact()
 
 
-def a_turn(location):
+def turns(location):
     with opened(location) as memory:
-        talker = Talker(memory.checkpointer, middleware=[memory.middleware()])
+        talker = Talker(memory.checkpointer, memory=memory, middleware=[memory.middleware()])
         talker.turn()
-        yield talker.turn
+        while True:
+            yield talker.turn, talker.catch_up
 
 
-def a_cold_open(location):
+def cold_opens(location):
     def read():
         with opened(location) as memory:
             memory.checkpointer.get_tuple(thread())
 
-    yield read
+    while True:
+        yield read, lambda: None
 
 
 def main():
-    rows = []
+    sizes, rows = options.stored or STORED, []
     with databases() as kinds:
         for kind, new in kinds.items():
-            locations = [new() for _ in STORED]
-            for location, messages in zip(locations, STORED, strict=True):
+            locations = [new() for _ in sizes]
+            for location, messages in zip(locations, sizes, strict=True):
                 apart(fill, location, messages)
-            each = [(location,) for location in locations]
-            rows.append([kind, *side_by_side(a_turn, each), *side_by_side(a_cold_open, each)])
-    header = ["", *(f"{what} at {count:,}" for what in ("turn", "cold open") for count in STORED)]
-    table("With compaction, in ms, by stored messages", header, rows)
+            for name, actions in (("cold open", cold_opens), ("turn", turns)):
+                costs = side_by_side([Contestant([partial(actions, at)]) for at in locations])
+                rows.append([f"{kind}, {name}", *(cost.ms for cost in costs)])
+                rows.append([f"{kind}, {name}, CPU", *(cost.cpu_ms for cost in costs)])
+    table("With compaction, in ms, by stored messages", ["", *map("{:,}".format, sizes)], rows)

@@ -1,19 +1,20 @@
-"""What the benchmarks share: the data, fresh databases, fresh processes, timing and tables."""
+"""What the benchmarks share: the data, fresh databases, fresh processes and tables."""
 
+import gc
 import multiprocessing
 import os
 import statistics
 import tempfile
 import time
+from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import psycopg
-
 from integration_tests.servers import Postgres
 
-TURNS = 21
+options = Namespace(db=None, cell=None, saver=None, turns=None, stored=None)
+"""The command line. Only the main process has it."""
 
 
 def data(name):
@@ -28,61 +29,32 @@ def data(name):
 @contextmanager
 def databases():
     """For each kind of database, a function that gives the location of a new, empty one."""
-    with tempfile.TemporaryDirectory() as folder, Postgres() as server:
-        yield {
-            "SQLite": lambda: str(Path(tempfile.mkdtemp(dir=folder), "bench.db")),
-            "PostgreSQL": server.create_database,
-        }
+    kinds = {}
+    with ExitStack() as stack:
+        if options.db != "postgres":
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            kinds["SQLite"] = lambda: str(Path(tempfile.mkdtemp(dir=folder), "bench.db"))
+        if options.db != "sqlite":
+            kinds["PostgreSQL"] = stack.enter_context(Postgres()).create_database
+        yield kinds
 
 
 def is_postgres(location):
     return location.startswith("postgresql://")
 
 
-def disk_bytes(location):
-    """A closed SQLite file, or all tables of a PostgreSQL database with their indexes."""
-    if not is_postgres(location):
-        return sum(file.stat().st_size for file in Path(location).parent.iterdir())
-    with psycopg.connect(location) as connection:
-        query = "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"
-        return int(connection.execute(query).fetchone()[0])
-
-
 def apart(function, *arguments):
     """The function's result, from a process of its own."""
-    with _process() as pool:
+    with processes() as pool:
         return pool.submit(function, *arguments).result()
 
 
-def side_by_side(setup, contestants):
-    """The median time of each contestant's action, which `setup(*arguments)` yields.
-
-    Each has a process of its own. They take turns, three actions at a time, so that a drift in
-    the machine's speed touches all alike.
-    """
-    with ExitStack() as stack:
-        pools = [stack.enter_context(_process()) for _ in contestants]
-        for pool, arguments in zip(pools, contestants, strict=True):
-            pool.submit(_enter, setup, arguments).result()
-        times = [[] for _ in pools]
-        for _ in range(TURNS // 3):
-            for pool, own in zip(pools, times, strict=True):
-                own += pool.submit(_time_three).result()
-    return list(map(statistics.median, times))
-
-
-def _process():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
-def _enter(setup, arguments):
-    global _open, _action
-    _open = setup(*arguments)
-    _action = next(_open)
-
-
-def _time_three():
-    return [milliseconds(_action) for _ in range(3)]
+def processes(count=1):
+    """Workers that are forked from one that has made the imports, which take seconds."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.turns"])
+    # Full collections of the imported modules' objects would land on contestants at random.
+    return ProcessPoolExecutor(count, context, initializer=gc.freeze)
 
 
 def milliseconds(action):
@@ -91,7 +63,7 @@ def milliseconds(action):
     return 1000 * (time.perf_counter() - start)
 
 
-def median_ms(action, times=TURNS):
+def median_ms(action, times):
     return statistics.median(milliseconds(action) for _ in range(times))
 
 

@@ -10,7 +10,7 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_model_call
 from langgraph.checkpoint.memory import InMemorySaver
 
-from benchmarks.harness import data
+from benchmarks.harness import data, table
 from benchmarks.prefix import size_of
 from benchmarks.replaying import conversations
 from integration_tests.scripted import Scripted, thread
@@ -59,8 +59,7 @@ def measure(memory, checkpointer, messages):
 def main():
     (messages,) = conversations(data("coding.jsonl"))
     messages = window(messages)
-    print(f"{len(messages)} messages, {sum(map(size_of, messages)):,} tokens, SQLite, CPU time\n")
-    print("| Checkpointer | Median | Least |\n|---|---|---|")
+    rows = []
     for name, other in [("memory.checkpointer", None), ("InMemorySaver", InMemorySaver())]:
         with (
             tempfile.TemporaryDirectory() as folder,
@@ -71,4 +70,6 @@ def main():
             ) as memory,
         ):
             times = measure(memory, other or memory.checkpointer, messages)
-        print(f"| {name} | {statistics.median(times):.1f} ms | {min(times):.1f} ms |")
+        rows.append([name, statistics.mean(times), statistics.median(times), min(times)])
+    title = f"CPU ms a call: {len(messages)} messages, {sum(map(size_of, messages)):,} tokens"
+    table(title, ["Checkpointer", "Mean", "Median", "Least"], rows)

@@ -7,7 +7,7 @@ from functools import cache
 import tiktoken
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from benchmarks.harness import data
+from benchmarks.harness import data, table
 from benchmarks.replaying import conversations, replay
 from integration_tests.scripted import Scripted, assert_whole_pairs
 from langchain_session_memory import Compaction, SessionMemory
@@ -80,13 +80,12 @@ def measure(messages, database=":memory:", **settings):
 
 def main():
     (messages,) = conversations(data("coding.jsonl"))
-    print("| Settings | Requests | Extend the last | Largest | Broken pairs | Compactions |")
-    print("|---|---|---|---|---|---|")
+    rows = []
     for settings in SETTINGS.values():
         f = measure(messages, **settings)
         name = ", ".join(f"{key}={value:_}" for key, value in settings.items()) or "default"
-        print(
-            f"| {name} | {f.requests} | {f.extending / (f.requests - 1):.1%} "
-            f"| {f.largest:,} tokens | {f.broken} "
-            f"| {f.within_turns} within turns, {f.between_turns} between |"
-        )
+        extending = f"{f.extending / (f.requests - 1):.1%}"
+        compactions = f"{f.within_turns} within turns, {f.between_turns} between"
+        rows.append([name, f.requests, extending, f"{f.largest:,} tokens", f.broken, compactions])
+    header = ["Settings", "Requests", "Extend the last", "Largest", "Broken pairs", "Compactions"]
+    table("Replaying coding.jsonl", header, rows)
