@@ -142,7 +142,8 @@ def test_a_database_from_a_newer_release_is_refused(open_memory, url):
 def test_the_sql_of_released_migrations_never_changes(url):
     dialect = create_engine(parse_url(url)).dialect
     released = {"sqlite": "ddf7b150b4415446", "postgresql": "a6282cbd8b313917"}
-    script = "".join(";".join([*migration_sql(dialect, None), ""]).split())
+    first = migration_sql(dialect, None)[: -len(migration_sql(dialect, None, 1))]
+    script = "".join(";".join([*first, ""]).split())
 
     assert hashlib.sha256(script.encode()).hexdigest()[:16] == released[dialect.name]
 

@@ -1,14 +1,17 @@
 """Forward-only changes to the schema, and the ledger of those applied."""
 
+import re
 import warnings
 import zlib
 from collections.abc import Callable
 from importlib.resources import files
 
 from sqlalchemy import Dialect, func, inspect, select
+from sqlalchemy.schema import CreateColumn, CreateIndex, CreateTable
 
 from langchain_session_memory.errors import StorageError
 from langchain_session_memory.storage import schema as tables
+from langchain_session_memory.storage.sql import Compiled
 from langchain_session_memory.storage.transaction import Transaction
 
 
@@ -21,8 +24,37 @@ def _initial(dialect: Dialect, schema: str | None) -> list[str]:
     return [part.format(schema=quoted_prefix(schema)) for part in sql.split(";\n")[:-1]]
 
 
+def _second(dialect: Dialect, schema: str | None) -> list[str]:
+    """Whatever `schema.py` has that version 1 has not."""
+    initial, prefix = " ".join(";".join(_initial(dialect, None)).split()), quoted_prefix(schema)
+    statements: list[str] = []
+
+    def sql(element: "CreateTable | CreateIndex") -> str:
+        return Compiled(element, dialect, schema).sql.strip().replace("%%", "%")
+
+    for table in tables.metadata.tables.values():
+        if found := re.search(rf"CREATE TABLE {table.name} (\([^;]*)", initial):
+            old = re.findall(r'(?:\(|, )"?([a-z_]+)"? [A-Z]', found[1])
+            alter = f"ALTER TABLE {prefix}{table.name}"
+            statements += [f"{alter} DROP COLUMN {name}" for name in old if name not in table.c]
+            added = (CreateColumn(c).compile(dialect=dialect) for c in table.c if c.name not in old)
+            statements += [f"{alter} ADD COLUMN {column}" for column in added]
+        else:
+            statements.append(sql(CreateTable(table)))
+        new = (index for index in table.indexes if f"INDEX {index.name} " not in initial)
+        statements += sorted(sql(CreateIndex(index)) for index in new)
+    for name in (tables.MESSAGE_INDEX, tables.ENTRY_INDEX):
+        if any(part not in initial for part in tables.index_ddl(dialect.name, "", name)):
+            statements.append(f"DROP TABLE {prefix}{name}")
+            statements += tables.index_ddl(dialect.name, prefix, name)
+    return statements
+
+
 # Version n is the nth entry. The SQL of a released entry never changes; a test holds its digest.
-MIGRATIONS: dict[str, Callable[[Dialect, str | None], list[str]]] = {"initial": _initial}
+MIGRATIONS: dict[str, Callable[[Dialect, str | None], list[str]]] = {
+    "initial": _initial,
+    "second": _second,
+}
 LATEST = len(MIGRATIONS)
 
 
