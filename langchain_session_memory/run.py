@@ -12,12 +12,11 @@ from langchain_session_memory.checkpoints.save import Address, window_of
 from langchain_session_memory.checkpoints.update import save_update
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.langgraph_compat import CHECKPOINTER, NS_SEP, runtime_of
-from langchain_session_memory.messages import SUMMARY, SummaryMark, mark_of
-from langchain_session_memory.storage.tables import summaries
+from langchain_session_memory.messages import SUMMARY, SummaryMark
 from langchain_session_memory.store import Store
 from langchain_session_memory.tree.align import shared_prefix
 from langchain_session_memory.tree.recorder import Mode, Recorder
-from langchain_session_memory.tree.summaries import with_summary
+from langchain_session_memory.tree.summaries import stored_mark, with_summary
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import LoadedWindow, WindowItem
 from langchain_session_memory.validation import check_id, check_user
@@ -176,8 +175,6 @@ class Run:
 def _summary_among(tree: Tree, items: Sequence[WindowItem]) -> tuple[int, SummaryMark] | None:
     for index in reversed(range(len(items))):
         body = items[index][0]
-        if body.role == SUMMARY and (mark := mark_of(body.value)):
-            rows = summaries.ending_between(tree.tx, tree.key, mark.last, mark.last)
-            if any(row.body == body.digest for row in rows):
-                return index, mark
+        if body.role == SUMMARY and (mark := stored_mark(tree, body)):
+            return index, mark
     return None

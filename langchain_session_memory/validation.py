@@ -19,7 +19,7 @@ def check_text(value: str, what: str) -> str:
 
 
 def check_id(value: object, what: str) -> str:
-    """The id as text."""
+    """The id as text. `what` names it in the error."""
     if not isinstance(value, Id) or value == "":
         raise InvalidInputError(
             f"The {what} must be a non-empty string, an int or a UUID, not {value!r}."

@@ -22,12 +22,10 @@ from langchain_session_memory.tree.window import LoadedWindow, Window
 def follow(
     tree: Tree, ns: str, parent_id: str, channel: str, before: LoadedWindow
 ) -> tuple[list[Any], int] | None:
-    """The list after the parent's writes, and how many leading items they certainly left alone.
+    """The list after the parent's writes, if any, and how many leading items they left alone.
 
-    None if there are no writes to the channel.
-
-    The graph's reducer is unknown here, so this applies the rules that LangGraph's and deep
-    agents' share. It only keeps the tree current: the graph replays the writes themselves.
+    The graph's reducer is unknown here, so the rules are those that LangGraph's and deep agents'
+    reducers share. The list only keeps the tree current: the graph replays the writes themselves.
     """
     rows = checkpoints.writes_at(tree.tx, tree.key, ns, [parent_id], [channel])
     if not rows:
@@ -62,10 +60,7 @@ def _coerced(body: Body) -> Any:
 def replayed(
     start: Link | CheckpointRow, channels: Iterable[str], parent_of: Callable[[str], Link | None]
 ) -> Iterator[tuple[Link, set[str], set[str]]]:
-    """The ancestors that rebuild the channels, newest first.
-
-    With each come the channels whose writes there count, and those that it seeds.
-    """
+    """Newest first, each ancestor to replay, the channels it writes to, and those it seeds."""
     child, remaining = start, set(channels)
     while remaining and child.parent and (link := parent_of(child.parent)):
         seeded = remaining.intersection(json.loads(link.channels))
@@ -88,7 +83,7 @@ def history(
             links.update((link.id, link) for link in page)
         return links.get(parent_id)
 
-    # The target's window has most of the bodies that the seed and the writes need.
+    # Caching the target's window first spares decoding most bodies of the seed and the writes.
     tree.open(Window(target.leaf, target.overlays), ns, remember=True)
     counted: dict[str, set[str]] = {}
     for link, written, seeded in replayed(target, channels, parent_of):

@@ -3,13 +3,13 @@
 from collections import defaultdict
 
 from langchain_core.messages import BaseMessage
-from langgraph.checkpoint.serde.types import TASKS
 
-from langchain_session_memory.checkpoints.format import data_of
 from langchain_session_memory.checkpoints.save import Address, window_of
-from langchain_session_memory.checkpoints.update import refuse_if_paused, save_update
-from langchain_session_memory.errors import SessionBusyError
-from langchain_session_memory.messages import calls_of
+from langchain_session_memory.checkpoints.update import (
+    refuse_if_dispatched,
+    refuse_if_paused,
+    save_update,
+)
 from langchain_session_memory.storage.tables import checkpoints, nodes
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.tree.body import Body
@@ -23,10 +23,10 @@ from langchain_session_memory.validation import storable
 def append(
     tree: Tree, messages_key: str, messages: list[BaseMessage], parent: NodeRow | None
 ) -> list[int]:
-    """The node of each message, new or not. What can be no node has none."""
+    """Append the messages and return their node numbers, old or new. A summary has none."""
     refuse_if_paused(tree)
     if parent is None:
-        _refuse_if_dispatched(tree, messages)
+        refuse_if_dispatched(tree, messages)
     loaded = window_at(tree, parent)
     bodies = [tree.bodies.encode(message) for message in messages]
     stored, on_branch = _known(tree, bodies, loaded.leaf.seq, anywhere=parent is None)
@@ -53,7 +53,7 @@ def append(
 def _known(
     tree: Tree, bodies: list[Body], leaf: int, *, anywhere: bool
 ) -> tuple[dict[str, int], dict[str | None, NodeRow]]:
-    """The nodes that have these ids: by the digest of each revision, and on the branch by id."""
+    """The nodes with the bodies' ids: by each revision's digest, and those on the branch by id."""
     rows = nodes.by_message_id(tree.tx, tree.key, {storable(body.id or "") for body in bodies})
     if not rows:
         return {}, {}
@@ -66,25 +66,8 @@ def _known(
     return stored, {row.message_id: row for row in current}
 
 
-def _refuse_if_dispatched(tree: Tree, messages: list[BaseMessage]) -> None:
-    """A pending task has its own copy of its tool call, which no change here would reach."""
-    items = tree.head().items
-    if not items or items[-1].body.role != "ai" or not tree.session.checkpoint:
-        return
-    asking = items[-1].body.message()
-    ids = {call.get("id") for call in calls_of(asking)}
-    edits = any(m.id == asking.id and calls_of(m) != calls_of(asking) for m in messages)
-    if ids and (edits or any(getattr(m, "tool_call_id", "") in ids for m in messages)):
-        row = checkpoints.get(tree.tx, tree.key, "", tree.session.checkpoint)
-        if row and data_of(tree, row).values.get(TASKS, [[]]) != [[]]:
-            raise SessionBusyError(
-                f"The tool calls of session {tree.session.id!r} are about to run as they stand. "
-                "Change them with the graph's update_state(), or drop them with session.checkout()."
-            )
-
-
 def checkout(tree: Tree, messages_key: str, leaf: NodeRow) -> None:
-    """Back on another branch, what the graph had trimmed or summarised there stays so."""
+    """Make `leaf` the head's. What the graph had trimmed or summarised on its branch stays so."""
     on_path = tree.on_path([leaf], tree.session.leaf)
     loaded = (None if on_path else _as_left(tree, leaf)) or window_at(tree, leaf)
     save_update(tree, messages_key, loaded, keep_tasks=False)
@@ -112,7 +95,7 @@ def fold(tree: Tree, messages_key: str, checkpoint_id: str | None) -> None:
 
 def update(tree: Tree, messages_key: str, node: NodeRow, message: BaseMessage) -> None:
     refuse_if_paused(tree)
-    _refuse_if_dispatched(tree, [message])
+    refuse_if_dispatched(tree, [message])
     loaded = _revised(tree, tree.head(), node, tree.bodies.encode(message))
     if loaded.window != tree.head_window:
         save_update(tree, messages_key, loaded, keep_tasks=True)

@@ -4,8 +4,9 @@ from datetime import UTC, datetime
 from typing import Any
 from uuid import UUID
 
+from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.base.id import uuid6
-from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, TASKS
 
 from langchain_session_memory.checkpoints.format import AS_LIST, CheckpointData, data_of
 from langchain_session_memory.checkpoints.save import Address, save_data
@@ -16,22 +17,21 @@ from langchain_session_memory.langgraph_compat import (
     DEEP_SUMMARY,
     TRIGGERS,
 )
+from langchain_session_memory.messages import calls_of
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import LoadedWindow
 
 
 def next_version(current: Any) -> Any:
-    """Versions sort with those of the official savers, so that imported threads go on.
-
-    They need no random part, as values are stored by content.
-    """
+    """A channel's next version. It sorts with the official savers', so imported threads go on."""
     if isinstance(current, int | float):
         return current + 1
     return f"{int((current or '0').partition('.')[0]) + 1:032}"
 
 
 def refuse_if_paused(tree: Tree) -> None:
+    """An update checkpoint would drop the head's pending writes, and with them the pause."""
     head = tree.session.checkpoint
     writes = checkpoints.writes_at(tree.tx, tree.key, "", [head]) if head else []
     failed = {write.task_id for write in writes if write.channel == ERROR}
@@ -47,14 +47,29 @@ def refuse_if_paused(tree: Tree) -> None:
         )
 
 
+def refuse_if_dispatched(tree: Tree, messages: list[BaseMessage]) -> None:
+    """A pending task has its own copy of its tool call, which no edit of the messages reaches."""
+    items = tree.head().items
+    if not items or items[-1].body.role != "ai" or not tree.session.checkpoint:
+        return
+    asking = items[-1].body.message()
+    ids = {call.get("id") for call in calls_of(asking)}
+    edits = any(m.id == asking.id and calls_of(m) != calls_of(asking) for m in messages)
+    if ids and (edits or any(getattr(m, "tool_call_id", "") in ids for m in messages)):
+        row = checkpoints.get(tree.tx, tree.key, "", tree.session.checkpoint)
+        if row and data_of(tree, row).values.get(TASKS, [[]]) != [[]]:
+            raise SessionBusyError(
+                f"The tool calls of session {tree.session.id!r} are about to run as they stand. "
+                "Change them with the graph's update_state(), or drop them with session.checkout()."
+            )
+
+
 def save_update(tree: Tree, messages_key: str, loaded: LoadedWindow, *, keep_tasks: bool) -> None:
-    """Make `contents` the head, with the rest of the graph's state as it is."""
+    """Make `loaded` the head, with the rest of the graph's state as it is."""
     parent = tree.session.checkpoint
     row = checkpoints.get(tree.tx, tree.key, "", parent) if parent else None
-    blank = CheckpointData(
-        {"v": CHECKPOINT_FORMAT, "channel_versions": {}, "versions_seen": {}}, {}, {}
-    )
-    fields, before, values = data_of(tree, row) if row else blank
+    blank = {"v": CHECKPOINT_FORMAT, "channel_versions": {}, "versions_seen": {}}
+    fields, before, values = data_of(tree, row) if row else CheckpointData(blank, {}, {})
 
     versions = fields["channel_versions"]
     versions[messages_key] = next_version(max(versions.values(), default=None))

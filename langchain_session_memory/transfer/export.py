@@ -15,12 +15,12 @@ from langchain_session_memory.storage.times import to_datetime
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.store import Store
 from langchain_session_memory.transfer import export_format
-from langchain_session_memory.transfer.export_format import Line, Message
+from langchain_session_memory.transfer.export_format import Line, Message, MessageLine
 from langchain_session_memory.tree.tree import Tree
 
 
 def export_sessions(store: Store, session_ids: Iterable[str]) -> Iterator[str]:
-    """One session is held in memory at a time."""
+    """The lines of the sessions. Only one session is held in memory at a time."""
 
     def work(session_id: str, tx: Transaction) -> list[str]:
         row = sessions.find(tx, session_id)
@@ -57,9 +57,7 @@ def _session(tree: Tree) -> Iterator[Line]:
     rows, summaries = conversation(tree)
     for row, body in tree.with_bodies(rows):
         time, message = to_datetime(row.created_at), Message.of(body.message())
-        yield export_format.MessageLine(
-            node=row.seq, parent=row.parent, created_at=time, message=message
-        )
+        yield MessageLine(node=row.seq, parent=row.parent, created_at=time, message=message)
     for summary in summaries:
         yield export_format.SummaryLine(
             first=summary.first,
@@ -71,8 +69,8 @@ def _session(tree: Tree) -> Iterator[Line]:
         yield _block(tree.tx, tree.codec, block)
     window = None
     if session.overlays:
-        shown = (entry for entry in tree.head().items if entry.body.is_message)
-        window = [e.seq or Message.of(e.body.message()) for e in shown]
+        shown = (item for item in tree.head().items if item.body.is_message)
+        window = [item.seq or Message.of(item.body.message()) for item in shown]
     yield export_format.HeadLine(node=session.leaf, window=window)
 
 

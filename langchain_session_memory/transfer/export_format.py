@@ -36,7 +36,7 @@ def dumps(value: Any) -> str:
 
 
 def _stock_type(message: BaseMessage) -> str:
-    """A subclass may have a type of its own, which nothing could read."""
+    """The type of the message's LangChain class. An import could not read a subclass's own."""
     stock = next(c for c in type(message).__mro__ if c.__module__.startswith("langchain_core."))
     default = getattr(stock, "model_fields", {})["type"].default
     return default if isinstance(default, str) else message.type
@@ -128,7 +128,7 @@ class HeadLine(_Strict):
     type: Literal["head"] = "head"
     node: Number
     window: list[Node | Message] | None
-    """What the head shows, where that is not the whole path."""
+    """The head's items, as node numbers or inserted messages. None if it shows the whole path."""
 
 
 Line = SessionLine | MessageLine | SummaryLine | BlockLine | HeadLine

@@ -26,7 +26,7 @@ from langchain_session_memory.tree.window import LoadedWindow, WindowItem
 
 
 def restore(store: Store, items: Iterable[Exported | BlockLine]) -> Report:
-    """A session or a block that already exists is left as it is."""
+    """Store the sessions and blocks. One that already exists is left as it is."""
     report = Report("messages")
     for item in items:
         if isinstance(item, BlockLine):
@@ -82,13 +82,13 @@ def _head(tree: LockedTree, item: Exported) -> LoadedWindow:
     leaf = tree.node(item.head)
     if item.window is None:
         return LoadedWindow.of(leaf, tree.latest(leaf.seq))
-    entries = [
+    items = [
         WindowItem(_kept(tree, item.messages[shown][1]), shown, item.messages[shown][0].parent)
         if isinstance(shown, int)
         else WindowItem(_kept(tree, shown))
         for shown in item.window
     ]
-    return LoadedWindow.of(leaf, entries)
+    return LoadedWindow.of(leaf, items)
 
 
 def _block(tx: Transaction, indexer: Indexer, codec: Codec, line: BlockLine) -> None:

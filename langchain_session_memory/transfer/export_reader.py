@@ -65,7 +65,7 @@ class Exported:
 
 
 def read_export(path: Path) -> Iterator[Exported | BlockLine]:
-    """Each session once it is whole, and each shared block. A bad line raises, and is named."""
+    """Each session once it is whole, and each shared block. An error names the bad line."""
     current: Exported | None = None
     number = 0
     for number, text in _numbered(path):

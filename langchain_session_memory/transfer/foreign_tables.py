@@ -30,7 +30,7 @@ class SavedRow(NamedTuple):
 
 
 def open_source(location: str, schema: str | None) -> Database:
-    """A SQLite file is opened read-only. Use only `inspect`, which does not migrate."""
+    """Another library's database. Call only its `inspect`: any other use adds our tables to it."""
     url = parse_url(location)
     if url.drivername == "sqlite" and "uri" not in url.query:
         require_file(url)
@@ -41,7 +41,8 @@ def open_source(location: str, schema: str | None) -> Database:
 
 def tables_of(tx: Transaction) -> dict[str, Table]:
     """Every table, with the names of its columns and no types."""
-    with warnings.catch_warnings(action="ignore", category=SAWarning):  # Of extensions' types.
+    # SQLAlchemy warns of each column type that an extension defines, and types are not used here.
+    with warnings.catch_warnings(action="ignore", category=SAWarning):
         found = inspect(tx.connection).get_multi_columns(tx.schema)
     return {
         name: Table(name, MetaData(), *(Column(column["name"]) for column in columns))
@@ -61,7 +62,7 @@ class SaverTables:
         self._row = select(c.parent_checkpoint_id, c.type, c.checkpoint, c["metadata"]).where(
             *matching(checkpoints, *_ADDRESS)
         )
-        path = w.get("task_path", literal(""))  # Older releases lack the column.
+        path = w.get("task_path", literal(""))  # Older savers lack this column.
         value = w.value if blobs is None else w.blob
         self._writes = select(path, w.task_id, w.idx, w.channel, w.type, value).where(
             *matching(writes, *_ADDRESS)

@@ -37,7 +37,7 @@ def import_histories(
 
 
 def _messages(table: str, rows: list[tuple[Any, Any]]) -> Iterator[BaseMessage]:
-    """A missing or repeated id is derived from the row, so that the next run finds the message."""
+    """A missing or repeated id is derived from the row, so a later import finds the message."""
     seen = set()
     for row_id, stored in rows:
         try:

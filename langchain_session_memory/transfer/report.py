@@ -13,7 +13,7 @@ class DivergedError(Exception):
 @dataclass
 class Report:
     unit: str
-    """What `added` counts."""
+    """The plural noun for what `added` counts, such as "messages"."""
     added: int = 0
     changed: int = 0
     unchanged: int = 0

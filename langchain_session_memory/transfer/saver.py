@@ -1,6 +1,6 @@
 """The threads of any checkpointer, read through its own interface."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -12,8 +12,6 @@ from langchain_session_memory.concurrency import resolved
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.transfer.thread_import import Place, Saved, Write
 from langchain_session_memory.validation import Id
-
-_awaited: Callable[[Any], Any] = resolved
 
 
 class SaverThreads:
@@ -44,10 +42,10 @@ class SaverThreads:
         try:
             item = self._saver.get_tuple(config)
         except NotImplementedError:
-            item = _awaited(self._saver.aget_tuple(config))
+            item = resolved(self._saver.aget_tuple(config))  # type: ignore[arg-type]
         if item is None:
             return None
-        # The interface gives the writes in order, but without the task paths that ordered them.
+        # A saver gives writes in order but with no task paths, so made-up paths keep that order.
         paths: dict[str, str] = {}
         writes = [
             Write(paths.setdefault(task, f"{len(paths):06}"), task, channel, value)
@@ -65,7 +63,7 @@ class SaverThreads:
             for item in self._saver.list(config):
                 self._note(item)
         except NotImplementedError:
-            _awaited(list_async())
+            resolved(list_async())  # type: ignore[arg-type]
 
     def _note(self, item: CheckpointTuple) -> None:
         at = item.config["configurable"]

@@ -70,7 +70,7 @@ class TableThreads:
         return Saved(Address(ns, row.parent), checkpoint, metadata, writes_at(checkpoint_id))
 
     def _decode(self, value: Typed, checkpoint_id: str) -> Any:
-        """With no type, the value is plain JSON."""
+        """A value with an empty type is plain JSON, as `SqliteSaver` stores metadata."""
         try:
             return self._serde.loads_typed(value) if value[0] else json.loads(value[1])
         except Exception as error:
@@ -88,7 +88,7 @@ class TableThreads:
 
 @contextmanager
 def _classes_kept() -> Iterator[None]:
-    """The serde turns an object whose class it cannot load into plain data, and does not raise."""
+    """Refuse an object whose class cannot be loaded: the serde would silently make it a dict."""
     events: list[event_hooks.SerdeEvent] = []
     unregister = event_hooks.register_serde_event_listener(events.append)
     try:

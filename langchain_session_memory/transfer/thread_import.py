@@ -37,7 +37,7 @@ class Saved(NamedTuple):
     checkpoint: Mapping[str, Any]
     metadata: Mapping[str, Any]
     writes: list[Write]
-    """In the order in which LangGraph applies them."""
+    """The pending writes, in the order in which LangGraph applies them."""
 
 
 class Threads(Protocol):
@@ -46,12 +46,12 @@ class Threads(Protocol):
     def places(self, thread_id: str) -> list[Place]: ...
 
     def load(self, thread_id: str, place: Place) -> Saved | None:
-        """None if it has been deleted since it was listed."""
+        """The checkpoint, or None if it has been deleted since it was listed."""
 
 
 class _Plan(NamedTuple):
     new: list[Place]
-    tips: list[Place]
+    latest: list[Place]
     """The last stored checkpoint of each namespace. The source may have more writes there now."""
     head: str | None
 
@@ -64,10 +64,10 @@ def import_threads(store: Store, source: Threads, progress: Progress = iter) -> 
 
 
 def _import_thread(store: Store, source: Threads, thread_id: str) -> int | None:
-    # In the order of their ids, a subgraph's checkpoints come when the root has their messages.
+    # Sorted by id, a subgraph's checkpoints follow the root's, and so can reuse its nodes.
     places = sorted(source.places(check_id(thread_id, "thread id")))
-    new, tips, head = store.read(thread_id, partial(_plan, places=places))
-    for place in tips:
+    new, latest, head = store.read(thread_id, partial(_plan, places=places))
+    for place in latest:
         if saved := source.load(thread_id, place):
             work = partial(_add_writes, key=store.messages_key, saved=saved, replace=bool(new))
             store.write_existing(thread_id, work)
@@ -78,7 +78,7 @@ def _import_thread(store: Store, source: Threads, thread_id: str) -> int | None:
 
 
 def _plan(tree: Tree, places: list[Place]) -> _Plan:
-    """What comes before the last imported checkpoint and is not here was pruned, and stays so."""
+    """Only checkpoints after the last imported one are new: older missing ones were pruned."""
     session = tree.session
     stored = {(link.id, link.ns) for link in checkpoints.links(tree.tx, tree.key)}
     shared = [place for place in places if place in stored]
@@ -86,12 +86,12 @@ def _plan(tree: Tree, places: list[Place]) -> _Plan:
     in_step = (session.checkpoint, "") in shared if session.checkpoint else not session.last_node
     if new and not in_step:
         raise DivergedError
-    tips = {place[1]: place for place in shared} if in_step else {}
-    return _Plan(new, list(tips.values()), session.checkpoint)
+    latest = {place[1]: place for place in shared} if in_step else {}
+    return _Plan(new, list(latest.values()), session.checkpoint)
 
 
 def _add(tree: LockedTree, key: str, batch: Sequence[Saved], head: str | None) -> str | None:
-    """Returns the head's checkpoint, which the next batch must find unchanged."""
+    """Save a batch, and return the head's checkpoint, which the next batch must find unchanged."""
     session = tree.session
     if (session.checkpoint or "") > max([head or "", *(s.checkpoint["id"] for s in batch)]):
         raise DivergedError
@@ -120,7 +120,7 @@ def _add_writes(tree: Tree, key: str, saved: Saved, replace: bool = True) -> Non
         or (replace and write.channel in WRITES_IDX_MAP)
     )
     for (path, task), writes in groupby(wanted, lambda write: write[:2]):
-        # Those have fixed numbers. Put last, they do not shift the numbers of the task's output.
+        # Errors and interrupts have fixed indexes. Put last, they do not shift the other writes'.
         pairs = sorted((write[2:] for write in writes), key=lambda w: w[0] in WRITES_IDX_MAP)
         save_writes(tree, key, at, pairs, task, path)
 

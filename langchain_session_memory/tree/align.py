@@ -1,4 +1,4 @@
-"""Aligning a message list, one to one, with the entries of a window."""
+"""Aligning a message list, one to one, with the items of a window."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from langchain_session_memory.tree.window import CHUNK, LoadedWindow, WindowItem
 
 
 class Match(NamedTuple):
-    """An item of the list, and the entry that it is, unchanged or edited. None if it is new."""
+    """A message of the list, and the window item that it continues. A new message has none."""
 
     body: Body
     item: WindowItem | None
@@ -21,14 +21,14 @@ class Match(NamedTuple):
 
     @property
     def is_edit(self) -> bool:
-        """A node with new content. Gaining an id is not an edit."""
+        """Whether the message gives a node new content. Gaining an id is not an edit."""
         if self.item is None or not self.item.seq:
             return False
         return self.body.digest != self.item.body.digest and self.body.id == self.item.body.id
 
 
 def shared_prefix(loaded: LoadedWindow, values: Sequence[Any], kept: int = 0) -> int:
-    """How many leading items are certainly unchanged. The first `kept` are known to be."""
+    """How many leading values certainly equal the window's. The first `kept` are not compared."""
     items, end = loaded.items, min(len(loaded.items), len(values))
     while kept < end:
         stop = kept + CHUNK
@@ -44,7 +44,7 @@ def shared_prefix(loaded: LoadedWindow, values: Sequence[Any], kept: int = 0) ->
 def bodies_of(
     values: Sequence[Any], items: Sequence[WindowItem], encode: Callable[[Any], Body]
 ) -> list[Body]:
-    """The items' bodies. Only those that no entry holds are encoded."""
+    """The values' bodies. Encoding is slow, so the body of an equal window item is reused."""
     known = {item.body.id: item.body for item in items}
     return [
         body if (body := known.get(id_of(value))) and body.matches(value) else encode(value)
@@ -53,6 +53,7 @@ def bodies_of(
 
 
 def align(items: Sequence[WindowItem], bodies: Sequence[Body]) -> list[Match]:
+    """Match equal bodies first, then those that share an id, then those that only gained one."""
     places: list[int | None] = [None] * len(bodies)
     by_digest: dict[str, deque[int]] = defaultdict(deque)
     for place, item in enumerate(items):
@@ -61,7 +62,7 @@ def align(items: Sequence[WindowItem], bodies: Sequence[Body]) -> list[Match]:
     cursor = -1
     for index, body in enumerate(bodies):
         equal = by_digest[body.digest]
-        # Without an id only order tells a repeated "yes" from the earlier one, moved.
+        # A message with no id matches only in order, or a second "yes" would pass for the first.
         while equal and not body.has_own_id and equal[0] < cursor:
             equal.popleft()
         if equal:

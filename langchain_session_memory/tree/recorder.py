@@ -5,11 +5,12 @@ from enum import Enum, auto
 from typing import Any
 
 from langchain_session_memory.messages import SUMMARY, mark_of
-from langchain_session_memory.storage.tables import nodes, summaries
+from langchain_session_memory.storage.tables import nodes
 from langchain_session_memory.storage.tables.nodes import NodeRow, RevisionRow
 from langchain_session_memory.storage.times import now
 from langchain_session_memory.tree.align import Match, align, bodies_of, shared_prefix
 from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.summaries import stored_mark
 from langchain_session_memory.tree.tree import Tree, pages
 from langchain_session_memory.tree.window import LoadedWindow, Window, WindowItem
 from langchain_session_memory.validation import storable
@@ -17,27 +18,27 @@ from langchain_session_memory.validation import storable
 
 class Mode(Enum):
     VISIBLE = auto()
-    """The list is the conversation."""
+    """The list is the conversation, so its new nodes join the transcript."""
     HIDDEN = auto()
-    """Its new nodes stay hidden, until the conversation reaches the same messages."""
+    """New nodes stay hidden until a visible list holds the same messages."""
     DRY = auto()
     """Nothing is written. Messages that are not in the tree come back with no node."""
 
 
 class Recorder:
-    """Builds one window."""
+    """Builds one window, and the nodes and revisions that it needs. Use a new one for each."""
 
     def __init__(self, tree: Tree, mode: Mode = Mode.VISIBLE) -> None:
         self._tree = tree
         self._mode = mode
         self._leaf = nodes.ROOT
-        self._entries: list[WindowItem] = []
+        self._items: list[WindowItem] = []
         self._new: list[NodeRow] = []
         self._off_tree = False
         self._repeats: dict[str, NodeRow] = {}
 
     def record(self, base: LoadedWindow, values: Sequence[Any], kept: int = 0) -> LoadedWindow:
-        """The first `kept` items are known to be those of `base`."""
+        """The window that shows `values`, of which the first `kept` are known to be `base`'s."""
         shared = shared_prefix(base, values, kept)
         rest = base.items[shared:]
         bodies = bodies_of(values[shared:], rest, self._tree.bodies.encode)
@@ -54,24 +55,24 @@ class Recorder:
         if edit is not None and (fork or self._leaves_children_behind(matches[end:])):
             end = edit
             self._leaf = self._tree.node(self._tree.node(matches[edit].seq).parent)
-        self._entries = [self._keep(match) for match in matches[:end]]
+        self._items = [self._keep(match) for match in matches[:end]]
         self._append([match.body for match in matches[end:]], inserted=_inserted(matches[end:]))
-        return LoadedWindow.of(self._leaf, self._entries)
+        return LoadedWindow.of(self._leaf, self._items)
 
     def extend(self, base: LoadedWindow, bodies: Sequence[Body]) -> LoadedWindow:
-        """The window with these at its end, as descendants of its leaf."""
+        """The window `base` with the bodies added at its end, as descendants of its leaf."""
         if not bodies:
             return base
-        self._leaf, self._entries = base.leaf, list(base.items)
+        self._leaf, self._items = base.leaf, list(base.items)
         self._append(bodies)
-        added = self._entries[-len(bodies) :]
+        added = self._items[-len(bodies) :]
         if all(item.seq > base.leaf.seq and not item.revision for item in added):
             window = Window(self._leaf.seq, base.window.overlays)
-            return LoadedWindow(window, self._leaf, self._entries, base.chunks.copy())
-        return LoadedWindow.of(self._leaf, self._entries)
+            return LoadedWindow(window, self._leaf, self._items, base.chunks.copy())
+        return LoadedWindow.of(self._leaf, self._items)
 
     def revise(self, node: NodeRow, body: Body, *, latest: bool = True) -> WindowItem:
-        """The node, shown as `body`."""
+        """The item that shows the node as `body`. With `latest`, the transcript shows it too."""
         tree = self._tree
         if self._mode is Mode.DRY:
             return WindowItem(body, node.seq, node.parent)
@@ -92,14 +93,14 @@ class Recorder:
         return WindowItem(body, node.seq, node.parent, numbers[body.digest])
 
     def _hidden_by(self, base: LoadedWindow, bodies: Sequence[Body]) -> dict[str, NodeRow]:
-        """The nodes that the window hides and these repeat, as when a client resends it all."""
+        """The trimmed or summarised nodes that the bodies repeat, as when a client resends all."""
         tree, shown = self._tree, {item.body.id for item in base.items}
         ids = {storable(str(b.id)) for b in bodies if b.has_own_id and b.id not in shown}
         rows = tree.on_path(nodes.by_message_id(tree.tx, tree.key, ids), base.leaf.seq)
         return {digest: row for row in rows for digest in (row.body, row.latest)}
 
     def _fork_point(self, base: LoadedWindow, matches: list[Match]) -> NodeRow | None:
-        """Where the list branches off: it drops a suffix, and keeps a human message before it."""
+        """The node to branch from, if the list drops the newest nodes and keeps a question."""
         top = max((match.seq for match in matches), default=0)
         if not any(match.seq and match.body.role == "human" for match in matches):
             return None
@@ -108,7 +109,7 @@ class Recorder:
         for body, item in matches:
             if body.role == SUMMARY:
                 if item is None:
-                    return None  # The suffix was summarised, not taken back.
+                    return None  # A new summary stands for the dropped nodes, so they stay.
                 mark = mark_of(body.value)
                 if mark and top < mark.last and self._is_ancestor(mark.last, base.leaf.seq):
                     top = mark.last
@@ -125,7 +126,7 @@ class Recorder:
             return self._insertion(body)
         if body.digest == item.body.digest:
             return item
-        # A raw form keeps the id that we gave it: LangGraph invents a new one at each replay.
+        # The transcript keeps the id that we gave a raw form, as LangGraph's changes on replay.
         latest = match.is_edit or item.body.id is None
         return self.revise(self._tree.node(item.seq), body, latest=latest)
 
@@ -144,7 +145,7 @@ class Recorder:
                 item = self._child(body)
             else:
                 item = self._insertion(body)
-            self._entries.append(item)
+            self._items.append(item)
             pinned = self._skip_range_of(body) if body.role == SUMMARY else None
         if self._new:
             nodes.add(self._tree.tx, self._tree.key, self._new)
@@ -168,24 +169,19 @@ class Recorder:
         return WindowItem(body, seq, parent.seq)
 
     def _skip_range_of(self, body: Body) -> NodeRow | None:
-        """Move the leaf past a summary's range, which no checkpoint may have held.
+        """Move the leaf past a summary's range, and return the summary's pinned node, if any.
 
-        Returns the summary's pinned node, if any.
+        A run can summarise messages before any checkpoint holds them, so their nodes may be hidden.
         """
-        tree, mark = self._tree, mark_of(body.value)
-        if mark is None or self._new:
-            return None
-        stored = summaries.ending_between(tree.tx, tree.key, mark.last, mark.last)
-        if not any(row.body == body.digest for row in stored):
+        tree = self._tree
+        if self._new or not (mark := stored_mark(tree, body)):
             return None
         if self._is_ancestor(self._leaf.seq, mark.last):
             if self._mode is Mode.VISIBLE:
                 hidden = [row for row in tree.walk(mark.last, self._leaf.seq) if row.hidden]
                 for page in pages(reversed(hidden)):
                     tree.save_nodes([row._replace(hidden=False) for row in page])
-                    tree.changed_nodes += [
-                        (row.seq, shown) for row, shown in tree.with_bodies(page)
-                    ]
+                    tree.changed_nodes += [(row.seq, b) for row, b in tree.with_bodies(page)]
             self._leaf = tree.node(mark.last)
         elif not self._is_ancestor(mark.last, self._leaf.seq):
             return None
@@ -196,5 +192,5 @@ class Recorder:
 
 
 def _inserted(tail: list[Match]) -> frozenset[int]:
-    """The items that the window already showed without their being nodes. They stay that way."""
+    """The places of messages that an overlay had inserted. Those do not become nodes later."""
     return frozenset(index for index, match in enumerate(tail) if match.item and not match.seq)

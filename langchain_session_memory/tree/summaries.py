@@ -2,12 +2,24 @@
 
 from collections.abc import Sequence
 
-from langchain_session_memory.messages import ERASED, SUMMARY, mark_of
+from langchain_session_memory.messages import ERASED, SUMMARY, SummaryMark, mark_of
 from langchain_session_memory.storage.tables import summaries
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.storage.tables.summaries import SummaryRow
+from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import LoadedWindow, WindowItem
+
+
+def stored_mark(tree: Tree, body: Body) -> SummaryMark | None:
+    """The mark of a summary that this session stores. An erased or foreign one's means nothing."""
+    mark = mark_of(body.value) if body.role == SUMMARY else None
+    rows = summaries.ending_between(tree.tx, tree.key, mark.last, mark.last) if mark else []
+    return mark if _row_of(body, rows) else None
+
+
+def _row_of(body: Body, rows: list[SummaryRow]) -> SummaryRow | None:
+    return next((row for row in rows if row.body == body.digest), None)
 
 
 def on_branch(tree: Tree, leaf: int, rows: list[SummaryRow]) -> list[SummaryRow]:
@@ -29,7 +41,7 @@ def branch(tree: Tree, leaf: NodeRow) -> LoadedWindow:
 
 
 def with_summary(tree: Tree, loaded: LoadedWindow) -> Sequence[WindowItem]:
-    """The window's entries, with the widest summary applied. The same object if none applies."""
+    """The window's items with the widest summary applied, or `loaded.items` itself if none is."""
     items, leaf = loaded.items, loaded.leaf.seq
     ours = [
         (index, mark)
@@ -38,13 +50,13 @@ def with_summary(tree: Tree, loaded: LoadedWindow) -> Sequence[WindowItem]:
     ]
     index, mark = ours[-1] if ours else (0, None)
     rows = summaries.ending_between(tree.tx, tree.key, mark.last if mark else 0, leaf)
-    current = next((row for row in rows if mark and row.body == items[index].body.digest), None)
+    current = _row_of(items[index].body, rows) if mark else None
     if current:
         items = _without_repeats(items, index, current)
     if current and rows == [current]:
         return items
     if mark and not current:
-        # It was erased, or pasted in from another session, so its numbers mean nothing here.
+        # The window's summary was erased or is another session's, so its range cannot be trusted.
         rows = summaries.ending_between(tree.tx, tree.key, 0, leaf)
     oldest = min((item.seq for item in items if item.seq), default=0)
     rows = on_branch(tree, leaf, [row for row in rows if row == current or row.last >= oldest])
@@ -56,11 +68,11 @@ def with_summary(tree: Tree, loaded: LoadedWindow) -> Sequence[WindowItem]:
         if covered:
             return [*items[: min(covered)], *_shown(tree, row, items[max(covered) + 1 :])]
     if mark and erased and tree.path(leaf, mark.last).holds(mark.last):
-        # Its summary was erased, so the range is shown again until it is summarised anew.
-        unfolded = branch(tree, tree.node(mark.last)).items
-        start = next(i for i, item in enumerate(unfolded) if not 0 < item.seq < mark.first)
+        # The range of an erased summary is shown again, until it is summarised anew.
+        restored = branch(tree, tree.node(mark.last)).items
+        start = next(i for i, item in enumerate(restored) if not 0 < item.seq < mark.first)
         after = (item for item in items[index + 1 :] if not 0 < item.seq <= mark.last)
-        return [*items[:index], *unfolded[start:], *after]
+        return [*items[:index], *restored[start:], *after]
     return items
 
 
@@ -71,7 +83,7 @@ def _widest(rows: list[SummaryRow]) -> SummaryRow:
 def _without_repeats(
     items: Sequence[WindowItem], index: int, row: SummaryRow
 ) -> Sequence[WindowItem]:
-    """Drop summarised messages that were sent again. A pinned one is right after the summary."""
+    """Drop summarised messages that a client sent again, but keep the summary's pinned one."""
     start = index + 1 + (index + 1 < len(items) and items[index + 1].body.role == "human")
     rest = [item for item in items[start:] if not row.first <= item[1] <= row.last]
     return items if start + len(rest) == len(items) else [*items[:start], *rest]
@@ -102,7 +114,7 @@ def window_at(tree: Tree, leaf: NodeRow | None) -> LoadedWindow:
 
 
 def _cut(head: LoadedWindow, leaf: NodeRow) -> LoadedWindow | None:
-    """The head as far as `leaf`, which keeps what the graph removed or summarised before it."""
+    """The head up to `leaf`, with what the graph trimmed still left out. None if not shown."""
     for index, item in enumerate(head.items):
         mark = mark_of(item.body.value)
         if max(item.seq, mark.last if mark else 0) > leaf.seq:
