@@ -5,10 +5,13 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from enum import Flag, auto
 from os import PathLike
-from typing import Any, Literal, Protocol, get_args, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args, runtime_checkable
 
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.validation import check_count
+
+if TYPE_CHECKING:
+    from langchain_session_memory.session.session import Session
 
 Scope = Literal["session", "user", "global"]
 Text = str | None | Awaitable[str | None]
@@ -79,6 +82,7 @@ class DatabaseSkills(InDatabase):
 
 
 Provider = str | PathLike[str] | ContextProvider | InDatabase
+ProviderFunction = Callable[["Session"], Provider | Awaitable[Provider | None] | None]
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ class Block:
     _: KW_ONLY
     description: str | None = None
     max_tokens: int | None = None
-    provider: Provider | Callable[[Any], Any] | None = None
+    provider: Provider | ProviderFunction | None = None
     scope: Scope = "session"
 
     def __post_init__(self) -> None:

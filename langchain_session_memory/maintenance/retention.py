@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.langgraph_compat import NS_END
 from langchain_session_memory.maintenance import prune
 from langchain_session_memory.maintenance.delete import delete_session
 from langchain_session_memory.storage.tables import checkpoints, sessions
@@ -38,7 +39,7 @@ def _older_than_newest(tree: Tree, keep: int) -> prune.Choice:
 
     def choose(links: list[Link]) -> list[Link]:
         # A colon marks a namespace that served one task. Other subgraphs use their state again.
-        finished = links and ":" in links[-1].ns and links[-1].id < oldest_kept
+        finished = links and NS_END in links[-1].ns and links[-1].id < oldest_kept
         return links if finished else links[:-keep]
 
     return choose

@@ -23,7 +23,7 @@ from langchain_session_memory.errors import (
     RefusedError,
     SearchUnavailableError,
 )
-from langchain_session_memory.langgraph_compat import CHECKPOINTER, DURABILITY, READ
+from langchain_session_memory.langgraph_compat import CHECKPOINT_MAP, CHECKPOINTER, DURABILITY, READ
 from langchain_session_memory.run import Run, field_of
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.store import Store
@@ -108,13 +108,13 @@ def _context(
     run = Run.of(config, store)
     if bound and run.user_id is None:
         run = replace(run, user_id=bound.user_id)
-    messages = messages_in(getattr(runtime, "state", None), key)
+    messages = messages_in(runtime and runtime.state, key)
     if messages is None:
         # A node that invokes a tool itself, without a ToolNode, hands it no state.
         with suppress(KeyError):
             messages = messages_in(configurable[READ]([key]), key)
     saving = run.address.ns and not run.foreign and configurable.get(DURABILITY) != "exit"
-    root = (configurable.get("checkpoint_map") or {}).get("") if saving else None
+    root = (configurable.get(CHECKPOINT_MAP) or {}).get("") if saving else None
     elsewhere = run.foreign and bool(configurable.get(CHECKPOINTER))
     return ToolContext(run, call_id, messages, elsewhere, root)
 
