@@ -48,7 +48,7 @@ def save(tree: Tree, text: str, mark: SummaryMark) -> Summary:
             id=f"summary-{uuid.uuid4()}",
             additional_kwargs={SUMMARY_KEY: asdict(mark)},
         )
-        width = tree.node(mark.last).depth - tree.node(mark.first).depth + 1
+        width = tree.width(mark.first, mark.last)
         digest = tree.bodies.keep(tree.bodies.encode(message)).digest
         row = SummaryRow(mark.last, mark.first, width, digest, now())
         summaries.add(tree.tx, tree.key, row)

@@ -161,7 +161,7 @@ def _head(tree: Tree) -> Iterator[str]:
 def _summaries(tree: Tree, digests: set[str]) -> Iterator[str]:
     for row in summaries.ending_between(tree.tx, tree.key, 0, 2**31 - 1):
         name = f"The summary of nodes {row.first} to {row.last}"
-        width = tree.node(row.last).depth - tree.node(row.first).depth + 1
+        width = tree.width(row.first, row.last)
         if row.width != width or not tree.path(row.last, row.first).holds(row.first):
             yield f"{name} does not cover {row.width} messages of one branch."
         if row.body not in digests:

@@ -49,7 +49,7 @@ def _session(tx: Transaction, indexer: Indexer, store: Store, item: Exported) ->
     session.last_node = max([line.last_node, *item.messages])
     _nodes(tree, item)
     for summary, message in item.summaries:
-        width = tree.node(summary.last).depth - tree.node(summary.first).depth + 1
+        width = tree.width(summary.first, summary.last)
         digest, time = _kept(tree, message).digest, to_micros(summary.created_at)
         summaries.add(tx, tree.key, SummaryRow(summary.last, summary.first, width, digest, time))
     for block in item.blocks:

@@ -78,6 +78,10 @@ class Tree:
             raise MissingRowError(f"Row ({self.key}, {seq}) of sm_nodes is missing.")
         return self._nodes[seq]
 
+    def width(self, first: int, last: int) -> int:
+        """How many nodes a branch has from `first` through `last`."""
+        return self.node(last).depth - self.node(first).depth + 1
+
     def save_nodes(self, rows: list[NodeRow]) -> None:
         nodes.save(self.tx, self.key, rows)
         self._nodes.update((row.seq, row) for row in rows)
