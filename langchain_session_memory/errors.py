@@ -57,3 +57,11 @@ class SearchUnavailableError(StorageError):
 
 class MissingRowError(StorageError):
     """A row that another row points to is missing."""
+
+
+class StaleRowError(StorageError):
+    """A row is no longer as a write required it to be. Nothing was written."""
+
+
+class UnavailableError(StorageError):
+    """The database stayed locked, or could not be reached."""

@@ -8,11 +8,12 @@ from collections.abc import Generator, Mapping, Sequence
 from selectors import EVENT_READ, EVENT_WRITE
 from typing import Any
 
-from sqlalchemy import Engine
+from sqlalchemy import ClauseElement, Engine
 from sqlalchemy.exc import DBAPIError
 
+from langchain_session_memory.errors import StaleRowError
 from langchain_session_memory.storage.sql import Compiled
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.transaction import STALE, Transaction
 
 _MAX_HELD_BYTES = 1 << 20
 
@@ -66,6 +67,12 @@ class PostgresTransaction(_Direct):
     def script(self, sql: str) -> None:
         self._held.append((sql, (), (), ()))
 
+    def require(self, statement: ClauseElement, **params: Any) -> None:
+        # Only an error stops the rest of a pipeline, so finding no row divides by zero.
+        compiled = self._compiled(statement)
+        sql = f"WITH expected_row AS ({compiled.sql}) SELECT 1 / count(*) FROM expected_row"
+        self._hold(sql, compiled.bind(params))
+
     def flush(self) -> None:
         if self._held:
             self._round_trip()
@@ -80,7 +87,7 @@ class PostgresTransaction(_Direct):
         self._adapter = self._pooled.info["adapter"]
 
     def _query(self, compiled: Compiled, params: Mapping[str, Any]) -> Sequence[Any]:
-        self._hold(compiled, params)
+        self._hold(compiled.sql, compiled.bind(params))
         result = self._round_trip()
         self._adapter.set_pgresult(result)
         rows: list[Any] = self._adapter.load_rows(0, result.ntuples, tuple)
@@ -88,25 +95,27 @@ class PostgresTransaction(_Direct):
 
     def _send(self, compiled: Compiled, rows: Sequence[Mapping[str, Any]]) -> None:
         for row in rows:
-            self._hold(compiled, row)
+            self._hold(compiled.sql, compiled.bind(row))
             if self._size > _MAX_HELD_BYTES:
                 self.flush()
 
-    def _hold(self, compiled: Compiled, params: Mapping[str, Any]) -> None:
-        values, adapter = compiled.bind(params), self._adapter
+    def _hold(self, sql: str, values: Sequence[Any]) -> None:
+        adapter = self._adapter
         try:
             dumped = adapter.dump_sequence(
                 values, [self._psycopg.adapt.PyFormat.AUTO] * len(values)
             )
         except self._error as error:
             raise DBAPIError(None, None, error) from error
-        self._held.append((compiled.sql, dumped, adapter.types, adapter.formats))
+        self._held.append((sql, dumped, adapter.types, adapter.formats))
         self._size += sum(map(len, filter(None, dumped)))
 
     def _round_trip(self) -> Any:
         """Send the held statements, and return the result of the last."""
         try:
             return self._driver.wait(self._pipeline())
+        except self._psycopg.errors.DivisionByZero:
+            raise StaleRowError(STALE) from None
         except self._error as error:
             if lost := self._driver.closed:
                 self._engine.dispose()  # The pool's other connections are most likely dead too.

@@ -6,7 +6,10 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy import ClauseElement, Connection, Engine
 
+from langchain_session_memory.errors import StaleRowError
 from langchain_session_memory.storage.sql import Compiled
+
+STALE = "Another writer changed the session."
 
 
 class Statements(WeakKeyDictionary[ClauseElement, Compiled]):
@@ -59,6 +62,14 @@ class Transaction:
     def execute_many(self, statement: ClauseElement, rows: Iterable[Mapping[str, Any]]) -> None:
         if listed := list(rows):
             self._send(self._compiled(statement), listed)
+
+    def require(self, statement: ClauseElement, **params: Any) -> None:
+        """Raise `StaleRowError` unless the query gives a row.
+
+        A subclass may hold the check back, and raise from a later statement or from the commit.
+        """
+        if not self.rows(statement, **params):
+            raise StaleRowError(STALE)
 
     def script(self, sql: str) -> None:
         """Run one statement that has no parameters."""
