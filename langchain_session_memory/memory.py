@@ -29,6 +29,7 @@ from langchain_session_memory.search.sessions import search_sessions
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.results import SessionInfo, newest_sessions
 from langchain_session_memory.session.session import Session
+from langchain_session_memory.storage.caller import Caller
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.engine import Location
 from langchain_session_memory.storage.tables.sessions import Owner
@@ -67,6 +68,7 @@ class SessionMemory:
         max_message_bytes: A larger message or channel value is refused.
         cache_bytes: The bound on decoded messages that this object keeps in memory.
         provider_timeout: The seconds that a call to a block's provider may take.
+        require_user: Whether a run, a state read or a chat history must name the session's owner.
     """
 
     def __init__(
@@ -84,6 +86,7 @@ class SessionMemory:
         max_message_bytes: int = 64 * 2**20,
         cache_bytes: int = 128 * 2**20,
         provider_timeout: float = 20,
+        require_user: bool = False,
     ) -> None:
         if serde is not None and not (hasattr(serde, "dumps_typed") or hasattr(serde, "dumps")):
             raise InvalidInputError(f"serde must be a LangGraph serializer, not {serde!r:.80}.")
@@ -95,6 +98,7 @@ class SessionMemory:
             messages_key=check_id(messages_key, "messages_key"),
             max_message_bytes=max_message_bytes,
             cache_bytes=cache_bytes,
+            require_user=require_user,
         )
         self._parts = Parts(
             self._store,
@@ -111,13 +115,13 @@ class SessionMemory:
 
     def session(self, session_id: Id, user_id: Id | None = None) -> Session:
         """A handle on the session with this thread id. Nothing is stored until a write."""
-        return Session(self._parts, session_id, user_id)
+        return Session(self._parts, session_id, Caller(check_user(user_id)))
 
     def chat_history(self, session_id: Id, user_id: Id | None = None) -> "BaseChatMessageHistory":
         """The session as a chat history. Its `messages` are the session's `history()`."""
         from langchain_session_memory.adapters.chat_history import SessionChatHistory
 
-        return SessionChatHistory(self.session(session_id, user_id))
+        return SessionChatHistory(self._parts, self.session(session_id, user_id))
 
     def middleware(self, *, refresh: Refresh = "compaction") -> AgentMiddleware[Any, Any]:
         """For `create_agent`: the prompt, the tools, the view and compaction in one.

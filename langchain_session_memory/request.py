@@ -7,7 +7,7 @@ from langchain_core.messages import BaseMessage, SystemMessage
 
 from langchain_session_memory.blocks.frozen_prompt import Refresh
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.run import Run
+from langchain_session_memory.run import RunContext
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.view.system import extended
 from langchain_session_memory.view.view import finished
@@ -23,7 +23,7 @@ class Request:
     def __init__(
         self,
         parts: Parts,
-        run: Run,
+        run: RunContext,
         messages: Sequence[BaseMessage],
         refresh: Refresh,
         system: SystemMessage | None = None,

@@ -1,51 +1,28 @@
 """What a run's config says about its session, and where its messages are in the tree."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
 from langchain_session_memory.checkpoints.save import Address, window_of
 from langchain_session_memory.checkpoints.update import save_update
-from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.identity import caller_of, field_of, session_id_of
 from langchain_session_memory.langgraph_compat import CHECKPOINTER, NS_SEP, runtime_of
 from langchain_session_memory.messages import SUMMARY, SummaryMark
+from langchain_session_memory.storage.caller import Caller
 from langchain_session_memory.store import Store
 from langchain_session_memory.tree.align import shared_prefix
 from langchain_session_memory.tree.recorder import Mode, Recorder
 from langchain_session_memory.tree.summaries import stored_mark, with_summary
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import LoadedWindow, WindowItem
-from langchain_session_memory.validation import check_id, check_user
 
 _MANY_UNSAVED = 16
 """A list that ends in this many messages with no node is cached, as encoding them is slow."""
-
-
-def field_of(holder: Any, name: str) -> Any:
-    """A field of a graph's state or context, which may be a mapping or an object."""
-    return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
-
-
-def user_of(config: RunnableConfig) -> str | None:
-    configurable = config.get("configurable") or {}
-    user = configurable.get("user_id")
-    if user is None:
-        user = field_of(runtime_of(config).context, "user_id")
-    return None if user is None or user == "" else check_user(str(user))
-
-
-def session_id_of(*candidates: object) -> str:
-    """The first of the values that a run's config has set."""
-    if (found := next((name for name in candidates if name is not None), None)) is None:
-        raise InvalidInputError(
-            'The run has no thread_id. Pass config={"configurable": {"thread_id": ...}}, '
-            "or session_id in a chain."
-        )
-    return check_id(found, "thread_id")
 
 
 class Position(NamedTuple):
@@ -83,33 +60,44 @@ class PlacedMessages:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunContext:
+    """Where one step of a run stands: its session, its caller and its checkpoint."""
+
     session_id: str
-    user_id: str | None
+    caller: Caller
     address: Address = Address("", None)  # noqa: RUF009
     """The checkpoint that the current step started from. It is often not stored yet."""
     foreign: bool = False
     """Whether the graph's state is kept by another checkpointer, or by none."""
 
     @classmethod
-    def of(cls, config: RunnableConfig, store: Store) -> "Run":
+    def of(cls, config: RunnableConfig, store: Store, bound: str | None = None) -> "RunContext":
+        """`bound` is the user to act for if the config names none."""
         configurable = config.get("configurable") or {}
         # A chain's chat history knows its session, whatever keys the chain's config uses.
         history = configurable.get("message_history")
+        in_history = field_of(field_of(history, "session"), "id")
         names = configurable.get("thread_id"), configurable.get("session_id")
-        session_id = session_id_of(field_of(field_of(history, "session"), "id"), *names)
-        user_id = user_of(config) or field_of(history, "user_id")
-        info = runtime_of(config).execution_info
+        session_id = session_id_of(in_history, *names)
+        caller = caller_of(config, store, session_id, field_of(history, "user_id") or bound)
+        if (info := runtime_of(config).execution_info) is None or in_history:
+            stamp = caller.stamp or field_of(history, "stamp")
+            return cls(session_id, replace(caller, stamp=stamp))
         # A task's namespace is its graph's, with one more part at the end.
         ns = (configurable.get("checkpoint_ns") or "").rpartition(NS_SEP)[0]
-        saver_store = getattr(configurable.get(CHECKPOINTER), "store", None)
-        ours = isinstance(saver_store, Store) and saver_store.database.same_as(store.database)
-        address = Address(ns, info.checkpoint_id if info and ours else None)
-        return cls(session_id, user_id, address, foreign=info is not None and not ours)
+        ours = configurable.get(CHECKPOINTER) and caller.stamp and caller.stamp.checkpointed
+        return cls(session_id, caller, Address(ns, info.checkpoint_id if ours else None), not ours)
+
+    @property
+    def user_id(self) -> str | None:
+        return self.caller.user_id
+
+    def as_user(self, user_id: str | None) -> "RunContext":
+        return replace(self, caller=replace(self.caller, user_id=user_id))
 
     def read(self, store: Store, messages: Sequence[BaseMessage] | None) -> PlacedMessages:
         """Place the messages in the tree, or with None read the head. Nothing is written."""
-        return store.read(self.session_id, lambda tree: self.locate(tree, messages), self.user_id)
+        return store.read(self.session_id, lambda tree: self.locate(tree, messages), self.caller)
 
     def locate(self, tree: Tree, messages: Sequence[BaseMessage] | None) -> PlacedMessages:
         loaded = tree.head() if messages is None else self._placed(tree, messages)
@@ -144,7 +132,7 @@ class Run:
             if loaded.window != tree.head_window:
                 save_update(tree, store.messages_key, loaded, keep_tasks=False)
 
-        store.write(self.session_id, work, self.user_id)
+        store.write(self.session_id, work, self.caller)
 
     def _placed(self, tree: Tree, messages: Sequence[BaseMessage]) -> LoadedWindow:
         base = self._base(tree)

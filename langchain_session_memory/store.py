@@ -9,6 +9,7 @@ from langchain_session_memory.index.backends import MESSAGES
 from langchain_session_memory.index.indexer import Indexer, write_with_index
 from langchain_session_memory.index.text import searchable_text
 from langchain_session_memory.messages import ERASED, content_text
+from langchain_session_memory.storage.caller import OPERATOR, Caller
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.tables import sessions
@@ -64,7 +65,9 @@ class Store:
         messages_key: str,
         max_message_bytes: int,
         cache_bytes: int,
+        require_user: bool = False,
     ) -> None:
+        self.require_user = require_user
         self.database = database
         self.codec = Codec(serde, max_message_bytes)
         self.messages_key = messages_key
@@ -74,25 +77,25 @@ class Store:
     def tree(self, tx: Transaction, row: SessionRow) -> Tree:
         return Tree(tx, row, self.codec, self.caches)
 
-    def read(self, session_id: str, work: Callable[[Tree], T], user_id: str | None = None) -> T:
+    def read(self, session_id: str, work: Callable[[Tree], T], caller: Caller = OPERATOR) -> T:
         """Run `work` on the tree. A session that is not stored reads as empty, with the key 0."""
 
         def run(tx: Transaction) -> T:
             row = sessions.find(tx, session_id) or SessionRow(0, session_id)
-            row.admit(user_id)
+            caller.admit(tx, row)
             return work(self.tree(tx, row))
 
         return self.database.read(run)
 
     def write(
-        self, session_id: str, work: Callable[[LockedTree], T], user_id: str | None = None
+        self, session_id: str, work: Callable[[LockedTree], T], caller: Caller = OPERATOR
     ) -> T:
-        """Creates the session if need be. `user_id` must be its owner, or becomes its first."""
+        """Creates the session if need be. One with no owner becomes the caller's."""
 
         def run(tx: Transaction, indexer: Indexer) -> T:
             tree = LockedTree(tx, sessions.lock_or_create(tx, session_id), self, indexer)
-            tree.session.admit(user_id)
-            tree.session.user_id = tree.session.user_id or user_id
+            caller.admit(tx, tree.session, writes=True)
+            tree.session.user_id = tree.session.user_id or caller.user_id
             result = work(tree)
             tree.finish()
             return result
@@ -100,14 +103,15 @@ class Store:
         return self.transaction(session_id, run)
 
     def write_existing(
-        self, session_id: str, work: Callable[[LockedTree], T], user_id: str | None = None
+        self, session_id: str, work: Callable[[LockedTree], T], caller: Caller = OPERATOR
     ) -> T | None:
         """Does nothing if the session is not stored, and never gives it an owner."""
 
         def run(tx: Transaction, indexer: Indexer) -> T | None:
-            if (row := sessions.find(tx, session_id, lock=True)) is None:
+            row = sessions.find(tx, session_id, lock=True) or SessionRow(0, session_id)
+            caller.admit(tx, row, writes=True)
+            if not row.key:
                 return None
-            row.admit(user_id)
             tree = LockedTree(tx, row, self, indexer)
             result = work(tree)
             tree.finish()

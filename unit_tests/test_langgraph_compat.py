@@ -14,7 +14,7 @@ from langgraph.checkpoint.base import CheckpointMetadata
 from langgraph.pregel._checkpoint import LATEST_VERSION
 
 from langchain_session_memory import langgraph_compat as compat
-from langchain_session_memory.run import user_of
+from langchain_session_memory.identity import user_of
 
 COMPAT = Path(compat.__file__)
 SPELLED_OUT = re.compile(r"__pregel|_summarization_event|counters_since_delta|checkpoint_map")

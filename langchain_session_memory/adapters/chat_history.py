@@ -1,39 +1,63 @@
 """LangChain's chat history interface. Only this module imports it, as core 2.0 removes it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage
+from langchain_core.runnables import ensure_config
 
-from langchain_session_memory.concurrency import twin
-from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.concurrency import in_worker, twin
+from langchain_session_memory.errors import InvalidInputError, NotFoundError
+from langchain_session_memory.identity import caller_of
+from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.session import Session
+from langchain_session_memory.storage.caller import Stamp
 
 
 class SessionChatHistory(BaseChatMessageHistory):
-    """A session's current branch, compacted."""
+    """A session's current branch, compacted. In a chain it acts for the user of that run."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.user_id = session.user_id
-        """`memory.prompt()` finds the user here when a chain's config names none."""
+    def __init__(self, parts: Parts, session: Session) -> None:
+        self._parts = parts
+        # `memory.prompt()` finds the chain's session, user and stamp in these three.
+        self.session, self.user_id, self.stamp = session, session.user_id, Stamp()
 
     @property
     def messages(self) -> list[BaseMessage]:
-        return self.session.history()
+        with self._admitted() as session:
+            return session.history()
 
     @messages.setter
     def messages(self, messages: list[BaseMessage]) -> None:
         raise InvalidInputError("messages cannot be assigned. Use add_messages() or clear().")
 
     async def aget_messages(self) -> list[BaseMessage]:
-        return await self.session.ahistory()
+        return await in_worker(lambda: self.messages)
 
     def add_messages(self, messages: Sequence[BaseMessage]) -> None:
-        self.session.append(list(messages))
+        with self._admitted() as session:
+            session.append(list(messages))
+        self.stamp = Stamp()  # A chain's run ends here, and the next may use this object again.
 
     def clear(self) -> None:
-        self.session.clear()
+        with self._admitted() as session:
+            session.clear()
+
+    @contextmanager
+    def _admitted(self) -> Iterator[Session]:
+        config, name = ensure_config(), self.session.id
+        in_chain = config["configurable"].get("message_history") is self
+        keep = bool(self.user_id) or not in_chain
+        caller = caller_of(config, self._parts.store, name, self.user_id, keep_bound=keep)
+        if in_chain and not caller.stamp:
+            caller = replace(caller, stamp=self.stamp)
+        try:
+            yield Session(self._parts, name, caller)
+        except NotFoundError:
+            self.stamp = Stamp()
+            raise
 
     aadd_messages = twin(add_messages)
     aclear = twin(clear)

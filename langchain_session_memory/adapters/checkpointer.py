@@ -3,6 +3,7 @@
 import builtins
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, Self, cast
@@ -26,9 +27,17 @@ from langchain_session_memory.checkpoints.save import Address, save_checkpoint, 
 from langchain_session_memory.checkpoints.update import next_version
 from langchain_session_memory.concurrency import in_worker, twin
 from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.identity import (
+    AdmittedThread,
+    caller_of,
+    require_user,
+    session_id_of,
+    stamp_of,
+)
+from langchain_session_memory.langgraph_compat import runtime_of
 from langchain_session_memory.maintenance import delete, prune
 from langchain_session_memory.maintenance.copy import copy_session
-from langchain_session_memory.run import session_id_of, user_of
+from langchain_session_memory.storage.caller import OPERATOR, Caller
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.store import LockedTree, Store
@@ -50,6 +59,14 @@ def _locate(config: RunnableConfig) -> tuple[str, Address]:
 
 def _ids(values: Sequence[str], what: str) -> list[str]:
     return [check_id(value, what) for value in ([values] if isinstance(values, str) else values)]
+
+
+def _name_user(config: RunnableConfig, caller: Caller) -> None:
+    """LangGraph calls us again with a config that we return, so it must pass the same check."""
+    if caller.user_id and not caller.shares:
+        thread = AdmittedThread(config["configurable"]["thread_id"])
+        thread.user_id = caller.user_id
+        config["configurable"].update(thread_id=thread, user_id=caller.user_id)
 
 
 class SessionCheckpointer(BaseCheckpointSaver[str]):
@@ -75,7 +92,16 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         session_id, address = _locate(config)
-        return self.store.read(session_id, lambda tree: load_checkpoint(tree, address))
+        runtime = runtime_of(config)
+        starts_run = runtime.control is not None and runtime.execution_info is None
+        if stamp := stamp_of(config, self.store, session_id, fresh=starts_run):
+            stamp.checkpointed = True
+        caller = self._caller(config, session_id)
+        saved = self._load(session_id, address, caller)
+        if starts_run and stamp and stamp.seen is None:
+            # A new session is stored now, so that a deletion before the first save can find it.
+            self.store.write(session_id, lambda _: None, caller)
+        return saved
 
     def list(
         self,
@@ -86,22 +112,23 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
         """Newest first. A filter's values must equal those in the metadata."""
-        equal = {}
+        equal, caller = {}, OPERATOR
         if config and config.get("configurable"):
             equal["session"], address = _locate(config)
+            caller = self._caller(config, equal["session"])
+            if not caller.shares:
+                self.store.read(equal["session"], lambda _: None, caller)
             if config["configurable"].get("checkpoint_ns") is not None:
                 equal["ns"] = address.ns
             if address.id:
                 equal["id"] = address.id
+        require_user(self.store, caller.user_id)
         limit = None if limit is None else max(limit, 0)
         bound = get_checkpoint_id(before) if before else None
         found = self.store.database.read(
             lambda tx: checkpoints.addresses(tx, equal, bound, None if filter else limit)
         )
-        loaded = (
-            self.store.read(session, partial(load_checkpoint, address=Address(*at), where=filter))
-            for session, *at in found
-        )
+        loaded = (self._load(session, Address(*at), caller, filter) for session, *at in found)
         yield from islice(builtins.filter(None, loaded), limit)
 
     async def alist(
@@ -125,15 +152,15 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         session_id, parent = _locate(config)
-        user_id, merged = user_of(config), get_checkpoint_metadata(config, metadata)
+        caller, merged = self._caller(config, session_id), get_checkpoint_metadata(config, metadata)
 
         def work(tree: LockedTree) -> None:
-            # A user who is not the owner may still write, so that a group can share a thread.
-            tree.session.user_id = tree.session.user_id or user_id
             save_checkpoint(tree, self.store.messages_key, parent, checkpoint, merged)
 
-        self.store.write(session_id, work)
-        return config_of(config["configurable"]["thread_id"], parent.ns, checkpoint["id"])
+        self.store.write(session_id, work, caller)
+        saved = config_of(config["configurable"]["thread_id"], parent.ns, checkpoint["id"])
+        _name_user(saved, caller)
+        return saved
 
     def put_writes(
         self,
@@ -143,14 +170,18 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         task_path: str = "",
     ) -> None:
         session_id, at = _locate(config)
-        key = self.store.messages_key
-        self.store.write(session_id, lambda t: save_writes(t, key, at, writes, task_id, task_path))
+
+        def work(tree: LockedTree) -> None:
+            save_writes(tree, self.store.messages_key, at, writes, task_id, task_path)
+
+        self.store.write(session_id, work, self._caller(config, session_id))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         session_id, address = _locate(config)
-        return self.store.read(session_id, lambda tree: delta.history(tree, *address, channels))
+        caller = self._caller(config, session_id)
+        return self.store.read(session_id, lambda t: delta.history(t, *address, channels), caller)
 
     def delete_thread(self, thread_id: str) -> None:
         """Delete the whole session: its checkpoints, messages, summaries and blocks."""
@@ -178,6 +209,19 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
                 tree, lambda links: [k for k in links if k.run_id in wanted], roll_back=True
             ),
         )
+
+    def _caller(self, config: RunnableConfig, session_id: str) -> Caller:
+        """Unless users are required, anyone may use any thread, as with other checkpointers."""
+        caller = caller_of(config, self.store, session_id)
+        return caller if self.store.require_user else replace(caller, shares=True)
+
+    def _load(
+        self, session_id: str, address: Address, caller: Caller, where: dict[str, Any] | None = None
+    ) -> CheckpointTuple | None:
+        saved = self.store.read(session_id, lambda t: load_checkpoint(t, address, where), caller)
+        for config in filter(None, (saved.config, saved.parent_config)) if saved else ():
+            _name_user(config, caller)
+        return saved
 
     def _change(self, session_ids: Sequence[str], work: Callable[[LockedTree], object]) -> None:
         for session_id in session_ids:

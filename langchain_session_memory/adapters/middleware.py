@@ -13,8 +13,9 @@ from langchain_session_memory.blocks.block import Can
 from langchain_session_memory.blocks.frozen_prompt import Refresh
 from langchain_session_memory.concurrency import in_worker
 from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.identity import field_of
 from langchain_session_memory.request import Request, check_refresh
-from langchain_session_memory.run import Run, field_of
+from langchain_session_memory.run import RunContext
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.tools.base import is_ours, refuse_clashes
 from langchain_session_memory.view.model_rules import is_overflow
@@ -64,7 +65,7 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
 
     def _prepare(self, request: ModelRequest[Any]) -> tuple[Request, ModelRequest[Any]]:
         refuse_clashes(request.tools, self.tools)
-        run = Run.of(get_config(), self._parts.store)
+        run = RunContext.of(get_config(), self._parts.store)
         ours = Request(
             self._parts, run, request.messages, self._refresh, request.system_message, request.tools
         )

@@ -12,9 +12,10 @@ from langchain_session_memory.blocks.frozen_prompt import Refresh
 from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.concurrency import in_worker
 from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.identity import field_of
 from langchain_session_memory.langgraph_compat import DEEP_SUMMARY, SEND, has_no_reducer
 from langchain_session_memory.request import Request, check_refresh
-from langchain_session_memory.run import Run, field_of
+from langchain_session_memory.run import RunContext
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.tools.base import messages_in
 
@@ -27,7 +28,7 @@ def prompt(parts: Parts, refresh: Refresh) -> Runnable[Any, list[BaseMessage]]:
     tools = parts.tools(parts.catalog.declared())
 
     def build(state: Any, config: RunnableConfig) -> list[BaseMessage]:
-        run, messages = Run.of(config, parts.store), _messages(parts, state)
+        run, messages = RunContext.of(config, parts.store), _messages(parts, state)
         system, view = Request(parts, run, messages, refresh, tools=tools).assembled()
         return [system, *view] if system else view
 
@@ -46,7 +47,7 @@ def fold(
     parts: Parts, compactor: Compactor, state: Any, config: RunnableConfig
 ) -> dict[str, Any] | None:
     """Compact if due, and give the update that puts the summary into the graph's state."""
-    store, run, messages = parts.store, Run.of(config, parts.store), _messages(parts, state)
+    store, run, messages = parts.store, RunContext.of(config, parts.store), _messages(parts, state)
     placed = run.read(store, messages)
     if compactor.if_due(run, messages, compactor.measured_view(placed)):
         placed = run.read(store, messages)

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from langchain_session_memory.blocks.block import (
     Block,
@@ -18,7 +17,7 @@ from langchain_session_memory.blocks.entries import StoredEntries
 from langchain_session_memory.blocks.external import External, called
 from langchain_session_memory.blocks.sources import Source, StoredText
 from langchain_session_memory.errors import InvalidInputError, NotFoundError, RefusedError
-from langchain_session_memory.run import Run
+from langchain_session_memory.run import RunContext
 from langchain_session_memory.storage.tables.blocks import BlockName
 from langchain_session_memory.store import Store
 
@@ -46,12 +45,12 @@ class Catalog:
         """What each block may be able to do, as far as can be told without a session."""
         return {label: abilities(block.provider, label) for label, block in self.blocks.items()}
 
-    def at_head(self, run: Run) -> tuple[Run, Locate]:
+    def at_head(self, run: RunContext) -> tuple[RunContext, Locate]:
         """The run, acting for the session's owner if it names no user, and the head's branch."""
-        session = self.store.read(run.session_id, lambda tree: tree.session, run.user_id)
-        return replace(run, user_id=run.user_id or session.user_id), head
+        session = self.store.read(run.session_id, lambda tree: tree.session, run.caller)
+        return run.as_user(run.user_id or session.user_id), head
 
-    def open(self, label: str, run: Run, branch: Locate) -> Source:
+    def open(self, label: str, run: RunContext, branch: Locate) -> Source:
         if not isinstance(label, str) or label not in self.blocks:
             raise NotFoundError(f"There is no block {label!r}. The blocks are {list(self.blocks)}.")
         block = self.blocks[label]
@@ -70,7 +69,7 @@ class Catalog:
             return StoredEntries(*shared)
         return External(*shared, provider, self._timeout)
 
-    def provider_of(self, block: Block, run: Run) -> object:
+    def provider_of(self, block: Block, run: RunContext) -> object:
         provider = block.provider
         if not (callable(provider) and is_function(provider)):
             return provider

@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from os import PathLike
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +13,7 @@ from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.blocks.catalog import Catalog
 from langchain_session_memory.blocks.sections import section
 from langchain_session_memory.errors import ProviderError, RefusedError
-from langchain_session_memory.run import PlacedMessages, Position, Run
+from langchain_session_memory.run import PlacedMessages, Position, RunContext
 from langchain_session_memory.storage.codec import digest_of
 from langchain_session_memory.storage.tables import prompts
 from langchain_session_memory.tree.tree import Tree
@@ -60,7 +59,7 @@ class Prompts:
         self._failed: TTLCache[tuple[str, ...], bool] = TTLCache(4096, _RETRY_SECONDS)
         self._lock = threading.Lock()
 
-    def current(self, run: Run, placed: PlacedMessages, refresh: Refresh) -> Frozen:
+    def current(self, run: RunContext, placed: PlacedMessages, refresh: Refresh) -> Frozen:
         """The stored prompt, rendered first if that is due. If a provider fails, the old one."""
         if not self._catalog.blocks:
             return _NONE
@@ -72,7 +71,7 @@ class Prompts:
                 for message_id, anchor, counted in stored.dependencies
             )
 
-        stored, on_branch = self._store.read(run.session_id, check, run.user_id)
+        stored, on_branch = self._store.read(run.session_id, check, run.caller)
         if stored is None:
             return self._render(run, placed, None, [])
         sound = on_branch and stored.definitions == self._fingerprint(placed.owner)
@@ -91,14 +90,14 @@ class Prompts:
                 self._failed[attempt] = True
             return stored
 
-    def refreshed(self, run: Run, placed: PlacedMessages) -> Frozen:
+    def refreshed(self, run: RunContext, placed: PlacedMessages) -> Frozen:
         if not self._catalog.blocks:
             return _NONE
         return self._render(run, placed, None, [], force=True)
 
     def _render(
         self,
-        run: Run,
+        run: RunContext,
         placed: PlacedMessages,
         seen: Frozen | None,
         occasions: list[str],
@@ -106,7 +105,7 @@ class Prompts:
         force: bool = False,
     ) -> Frozen:
         catalog, branch = self._catalog, Branch(placed.leaf, placed.ids)
-        run = replace(run, user_id=placed.owner)
+        run = run.as_user(placed.owner)
         sources, sections = [], []
         for label in catalog.blocks:
             try:
@@ -133,7 +132,7 @@ class Prompts:
             prompts.put(tree.tx, tree.key, tree.codec.dump(list(frozen)))
             return frozen
 
-        return self._store.write(run.session_id, save, run.user_id)
+        return self._store.write(run.session_id, save, run.caller)
 
 
 def fingerprint(blocks: Collection[Block]) -> Callable[[str | None], str]:

@@ -12,7 +12,7 @@ from langchain_session_memory.blocks.changes import Change, checked
 from langchain_session_memory.blocks.revisions import BlockRevision, Dependency
 from langchain_session_memory.errors import InvalidInputError, RefusedError
 from langchain_session_memory.index.indexer import Indexer
-from langchain_session_memory.run import Run
+from langchain_session_memory.run import RunContext
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockName, BlockRow
 from langchain_session_memory.storage.tables.sessions import SessionRow
@@ -31,7 +31,7 @@ class Source(ABC):
     can: Can
     name: BlockName
     store: Store
-    run: Run
+    run: RunContext
     branch: Locate
     count: Callable[[str], int]
     dependencies: list[Dependency] = field(default_factory=list, init=False)
@@ -62,7 +62,7 @@ class Source(ABC):
         return self.store.read(
             self.run.session_id,
             lambda tree: work(tree, blocks.find(tree.tx, self.name)),
-            self.run.user_id,
+            self.run.caller,
         )
 
     def _write(self, work: Callable[[Tree, BlockRow, Indexer], T]) -> T:
@@ -78,7 +78,7 @@ class Source(ABC):
         return store.write(
             session_id,
             lambda tree: work(tree, blocks.lock_or_create(tree.tx, self.name), tree.indexer),
-            self.run.user_id,
+            self.run.caller,
         )
 
 

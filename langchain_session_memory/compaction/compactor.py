@@ -14,7 +14,7 @@ from langchain_session_memory.compaction.summarizer import summarise
 from langchain_session_memory.compaction.summary import Summary
 from langchain_session_memory.errors import CompactionError
 from langchain_session_memory.messages import SummaryMark
-from langchain_session_memory.run import PlacedMessages, Run
+from langchain_session_memory.run import PlacedMessages, RunContext
 from langchain_session_memory.store import Store
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.view.tokens import Tokens
@@ -39,7 +39,9 @@ class Compactor:
         self.measured_view = measured_view
         self._backoff = Backoff()
 
-    def if_due(self, run: Run, messages: Messages, view: MeasuredView, overhead: int = 0) -> bool:
+    def if_due(
+        self, run: RunContext, messages: Messages, view: MeasuredView, overhead: int = 0
+    ) -> bool:
         """Compact if due, and say whether it tried. `overhead` counts the prompt and the tools."""
         settings = self._settings
         if view.tokens + overhead <= settings.after_tokens:
@@ -54,7 +56,7 @@ class Compactor:
         return True
 
     def after_overflow(
-        self, run: Run, messages: Messages, view: MeasuredView, overhead: int
+        self, run: RunContext, messages: Messages, view: MeasuredView, overhead: int
     ) -> None:
         """Compact with a shorter tail, because the model accepts less than the settings assume."""
         tail = min(tail_budget(self._settings), view.tokens // 5)
@@ -63,7 +65,7 @@ class Compactor:
 
     def compact(
         self,
-        run: Run,
+        run: RunContext,
         messages: Messages,
         instructions: str | None = None,
         *,
@@ -97,12 +99,12 @@ class Compactor:
         report("end", run.session_id, tokens_before=before, tokens_after=after)
         return summary
 
-    def _view(self, run: Run, messages: Messages) -> MeasuredView:
+    def _view(self, run: RunContext, messages: Messages) -> MeasuredView:
         return self.measured_view(run.read(self._store, messages))
 
     def _summarise(
         self,
-        run: Run,
+        run: RunContext,
         view: MeasuredView,
         chosen: Range,
         mark: SummaryMark,
@@ -122,7 +124,7 @@ class Compactor:
                 return None
             return stored.save(tree, text, replace(mark, newest=tree.session.last_node))
 
-        summary = self._store.write_existing(run.session_id, save, run.user_id)
+        summary = self._store.write_existing(run.session_id, save, run.caller)
         if summary is None:
             raise CompactionError("Messages were erased or cleared while they were summarised.")
         return summary

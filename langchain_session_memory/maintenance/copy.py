@@ -27,9 +27,11 @@ def copy_branch(
     target_id: str,
     leaf: NodeRow | None,
     counts: Callable[[BlockRevisionRow], bool],
+    user_id: str | None,
 ) -> None:
     """`counts` chooses the block revisions that belong to the branch, and so are copied."""
     tx, target = source.tx, _new_session(store, source, target_id)
+    target.session.user_id = target.session.user_id or user_id
     loaded = window_at(source, leaf)
 
     def copy_bodies(digests: Iterable[str]) -> None:

@@ -2,6 +2,7 @@
 
 from langchain_session_memory.index.backends import ENTRIES, MESSAGES
 from langchain_session_memory.index.indexer import Indexer
+from langchain_session_memory.storage.caller import Caller
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.times import now
 from langchain_session_memory.storage.transaction import Transaction
@@ -20,6 +21,8 @@ def clear(tree: LockedTree) -> None:
     session.checkpoint, session.updated_at = None, now()
     if session.title_node:
         session.title, session.title_node = None, 0
+    # A run under way sees either change at its next read or write, and fails.
+    session.clears, session.lease = session.clears + 1, 0
     session.invalidate_caches()
 
 
@@ -31,7 +34,7 @@ def delete_session(tree: LockedTree) -> None:
 
 def delete_user(store: Store, user_id: str) -> None:
     for session_id in store.database.read(lambda tx: sessions.ids(tx, user_id)):
-        store.write_existing(session_id, delete_session, user_id)
+        store.write_existing(session_id, delete_session, Caller(user_id))
 
     def finish(tx: Transaction, indexer: Indexer) -> None:
         _delete_blocks(tx, indexer, "user", user_id)

@@ -11,7 +11,7 @@ from langchain_session_memory.blocks.frozen_prompt import Prompts
 from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.run import Run
+from langchain_session_memory.run import RunContext
 from langchain_session_memory.store import Store
 from langchain_session_memory.tools.blocks import BlockTools
 from langchain_session_memory.tools.recall import Recall, RecallTools
@@ -54,6 +54,8 @@ class Parts:
         """`state_compactor` counts untruncated messages, as a history is sent without a view."""
         self._recall = recall and RecallTools(store, recall)
 
-    def tools(self, cans: Mapping[str, Can], bound: Run | None = None) -> list[StructuredTool]:
+    def tools(
+        self, cans: Mapping[str, Can], bound: RunContext | None = None
+    ) -> list[StructuredTool]:
         tools = BlockTools(self.catalog).build(cans, bound)
         return tools + self._recall.build(bound) if self._recall else tools

@@ -19,18 +19,19 @@ from langchain_session_memory.concurrency import twin
 from langchain_session_memory.errors import InvalidInputError, NotFoundError
 from langchain_session_memory.maintenance import copy, delete, erase
 from langchain_session_memory.messages import is_summary
-from langchain_session_memory.run import Run
+from langchain_session_memory.run import RunContext
 from langchain_session_memory.search.hits import Hit
 from langchain_session_memory.search.sessions import search_session
 from langchain_session_memory.session.inputs import Messages, to_message, to_messages
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.results import Node, nodes_of
+from langchain_session_memory.storage.caller import Caller
 from langchain_session_memory.storage.tables import nodes, summaries
 from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
 from langchain_session_memory.store import LockedTree
 from langchain_session_memory.tree.summaries import window_at
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.validation import Id, check_count, check_id, check_user
+from langchain_session_memory.validation import Id, check_count, check_id
 
 T = TypeVar("T")
 
@@ -47,12 +48,12 @@ class Session:
     an async twin with an `a` prefix.
     """
 
-    def __init__(self, parts: Parts, session_id: Id, user_id: Id | None = None) -> None:
+    def __init__(self, parts: Parts, session_id: Id, caller: Caller) -> None:
         self.id = check_id(session_id, "session id")
-        self.user_id = check_user(user_id)
+        self.user_id = caller.user_id
         self._parts = parts
         self._store = parts.store
-        self._run = Run(self.id, self.user_id)
+        self._run = RunContext(self.id, caller)
 
     def __repr__(self) -> str:
         return f"Session({self.id!r}, user_id={self.user_id!r})"
@@ -130,9 +131,9 @@ class Session:
 
     def fork(self, new_id: Id, at: str | None = None) -> "Session":
         """Copy a branch, with its summaries and session blocks, to a session with a new id."""
-        target = Session(self._parts, new_id, self.user_id)
+        target = Session(self._parts, new_id, Caller(self.user_id))
 
-        def work(tree: LockedTree) -> None:
+        def work(tree: LockedTree) -> Session:
             leaf = _at(tree, at)
             branch = Branch(leaf.seq if leaf else tree.session.leaf)
             copy.copy_branch(
@@ -141,9 +142,12 @@ class Session:
                 target.id,
                 leaf,
                 lambda row: branch.counts(tree, row.message_id, row.anchor),
+                self.user_id,
             )
+            return target
 
-        self._write(work)
+        if not self._store.write_existing(self.id, work, self._run.caller):
+            raise NotFoundError(f"There is no session {self.id!r} to fork.")
         return target
 
     def update(self, message: MessageLikeRepresentation) -> None:
@@ -240,14 +244,14 @@ class Session:
         self._destroy(delete.delete_session)
 
     def _read(self, work: Callable[[Tree], T]) -> T:
-        return self._store.read(self.id, work, self.user_id)
+        return self._store.read(self.id, work, self._run.caller)
 
     def _write(self, work: Callable[[LockedTree], T]) -> T:
-        return self._store.write(self.id, work, self.user_id)
+        return self._store.write(self.id, work, self._run.caller)
 
     def _destroy(self, work: Callable[[LockedTree], object]) -> bool:
         """Returns False if the session is not stored."""
-        found = self._store.write_existing(self.id, lambda tree: [work(tree)], self.user_id)
+        found = self._store.write_existing(self.id, lambda tree: [work(tree)], Caller(self.user_id))
         self._store.database.empty_log()
         return bool(found)
 

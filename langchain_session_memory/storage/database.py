@@ -43,6 +43,8 @@ class Database:
         self.schema = schema
         self._owned = not isinstance(location, Engine)
         self._one_connection = isinstance(self.engine.pool, StaticPool)
+        self.identity = hash(self.engine if self._one_connection else (self.engine.url, schema))
+        """The same for all objects of this process that open this database."""
         direct = SqliteTransaction if self.is_sqlite else PostgresTransaction
         style = None if self.is_sqlite else "numeric_dollar"
         self._plain = partial(Transaction, Statements(self.engine, schema))
@@ -76,11 +78,6 @@ class Database:
         """Read without migrating first, and with a SQLAlchemy `connection`."""
         result: T = self._run([work], self._begin_read)[0]
         return result
-
-    def same_as(self, other: "Database") -> bool:
-        if self is other or self._one_connection:
-            return self.engine.pool is other.engine.pool
-        return (self.engine.url, self.schema) == (other.engine.url, other.schema)
 
     def empty_log(self) -> None:
         """Move SQLite's write-ahead log into the file, so that no old page stays in it."""

@@ -30,6 +30,11 @@ def _required(name: str, kind: Any) -> Column[Any]:
     return Column(name, kind, nullable=False)
 
 
+def _zero(name: str) -> Column[Any]:
+    """A number that starts at 0, also in the rows that an older schema version wrote."""
+    return Column(name, BigInteger, nullable=False, server_default=text("0"))
+
+
 migrations = Table(
     "sm_migrations",
     metadata,
@@ -55,6 +60,10 @@ sessions = Table(
     _required("unindexed", Boolean),
     _required("created_at", BigInteger),
     _required("updated_at", BigInteger),
+    _zero("clears"),
+    _zero("lease"),
+    _zero("lease_until"),
+    _zero("stopping"),
     # There is no index on updated_at: it changes with every checkpoint.
     Index("sm_sessions_user", "user_id"),
     sqlite_autoincrement=True,

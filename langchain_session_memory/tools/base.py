@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from langchain.tools import ToolRuntime
@@ -23,8 +22,9 @@ from langchain_session_memory.errors import (
     RefusedError,
     SearchUnavailableError,
 )
+from langchain_session_memory.identity import caller_of, field_of
 from langchain_session_memory.langgraph_compat import CHECKPOINT_MAP, CHECKPOINTER, DURABILITY, READ
-from langchain_session_memory.run import Run, field_of
+from langchain_session_memory.run import RunContext
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.store import Store
 from langchain_session_memory.tree.tree import Tree
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 
 class ToolContext(NamedTuple):
-    run: Run
+    run: RunContext
     id: str | None
     messages: list[BaseMessage] | None = None
     """The graph's messages. None outside a graph."""
@@ -68,7 +68,7 @@ def make_tool(
     description: str,
     fields: dict[str, Any],
     store: Store,
-    bound: Run | None,
+    bound: RunContext | None,
 ) -> StructuredTool:
     """A tool named after `handler`. With `bound`, it serves that session and needs no config."""
 
@@ -99,15 +99,18 @@ def make_tool(
 
 
 def _context(
-    store: Store, bound: Run | None, config: RunnableConfig, runtime: Any, call_id: str | None
+    store: Store,
+    bound: RunContext | None,
+    config: RunnableConfig,
+    runtime: Any,
+    call_id: str | None,
 ) -> ToolContext:
     configurable, key = config["configurable"], store.messages_key
     session_id = configurable.get("thread_id", configurable.get("session_id"))
     if bound and str(session_id) != bound.session_id:
-        return ToolContext(bound, call_id)
-    run = Run.of(config, store)
-    if bound and run.user_id is None:
-        run = replace(run, user_id=bound.user_id)
+        caller = caller_of(config, store, bound.session_id, bound.user_id, keep_bound=True)
+        return ToolContext(RunContext(bound.session_id, caller), call_id)
+    run = RunContext.of(config, store, bound.user_id if bound else None)
     messages = messages_in(runtime and runtime.state, key)
     if messages is None:
         # A node that invokes a tool itself, without a ToolNode, hands it no state.

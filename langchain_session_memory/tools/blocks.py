@@ -16,7 +16,7 @@ from langchain_session_memory.blocks.external import External
 from langchain_session_memory.blocks.sources import StoredText
 from langchain_session_memory.errors import RefusedError
 from langchain_session_memory.messages import id_of
-from langchain_session_memory.run import Run
+from langchain_session_memory.run import RunContext
 from langchain_session_memory.storage.codec import digest_of
 from langchain_session_memory.tools.base import ToolContext, branch_of, make_tool
 from langchain_session_memory.view.skills import loads
@@ -52,7 +52,7 @@ class BlockTools:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 
-    def build(self, cans: Mapping[str, Can], bound: Run | None) -> list[StructuredTool]:
+    def build(self, cans: Mapping[str, Can], bound: RunContext | None) -> list[StructuredTool]:
         """The tools that blocks with these abilities need."""
         how = "replace the text, append a line to it, or edit it by putting content in place of old"
         writing = {

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from langchain_session_memory.errors import RefusedError
 from langchain_session_memory.messages import full_text, role_of
-from langchain_session_memory.run import Run
+from langchain_session_memory.run import RunContext
 from langchain_session_memory.search.hits import Hit
 from langchain_session_memory.search.sessions import search_session, search_sessions
 from langchain_session_memory.storage.tables import sessions
@@ -36,7 +36,7 @@ class RecallTools:
         self._store = store
         self._scope = scope
 
-    def build(self, bound: Run | None) -> list[StructuredTool]:
+    def build(self, bound: RunContext | None) -> list[StructuredTool]:
         where = "this user's conversations" if self._scope == "user" else "this conversation"
         query = {"query": (str, Field(description="What to look for."))}
         page = {
@@ -62,7 +62,7 @@ class RecallTools:
             return [h for h in hits if h.session_id != run.session_id or _current(tree, h.node_id)]
 
         lines = []
-        for hit in store.read(run.session_id, work, run.user_id):
+        for hit in store.read(run.session_id, work, run.caller):
             if hit.message.type == "tool" and _RESULTS.match(hit.message.text):
                 continue  # A recall result that was saved without its tool's name is indexed.
             where = "" if hit.session_id == run.session_id else ", in another conversation"
@@ -77,7 +77,7 @@ class RecallTools:
             tree.session.leaf = locate(tree).leaf
             return self._find(tree, run, name)
 
-        message = self._store.read(run.session_id, work, run.user_id)
+        message = self._store.read(run.session_id, work, run.caller)
         # Tools can run before the newest messages are stored, so look in the run's state too.
         message = message or next((m for m in reversed(call.messages or []) if m.id == name), None)
         if message is None:
@@ -95,11 +95,11 @@ class RecallTools:
         placed = call.run.read(self._store, call.messages)
         return not placed.leaf or any(item.seq for item in placed.items)
 
-    def _wider_owner(self, tree: Tree, run: Run) -> str | None:
+    def _wider_owner(self, tree: Tree, run: RunContext) -> str | None:
         """Return the user whose other sessions the tools reach. Ownerless ones share nothing."""
         return (run.user_id or tree.session.user_id) if self._scope == "user" else None
 
-    def _find(self, tree: Tree, run: Run, name: str) -> BaseMessage | None:
+    def _find(self, tree: Tree, run: RunContext, name: str) -> BaseMessage | None:
         key = name.removeprefix(NODE_PREFIX).partition(":")[0]
         if name.startswith(NODE_PREFIX) and key.isdecimal() and len(key) < 18:
             other, owner = sessions.by_key(tree.tx, int(key)), self._wider_owner(tree, run)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from langgraph.checkpoint.base import WRITES_IDX_MAP
 
 from langchain_session_memory.checkpoints.save import Address, save_checkpoint, save_writes
-from langchain_session_memory.run import user_of
+from langchain_session_memory.identity import user_in
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.nodes import backdate_nodes
 from langchain_session_memory.storage.times import now, to_micros
@@ -97,8 +97,7 @@ def _add(tree: LockedTree, key: str, batch: Sequence[Saved], head: str | None) -
         raise DivergedError
     for saved in batch:
         known, time = session.last_node, _time_of(saved.checkpoint)
-        owner = user_of({"configurable": {"user_id": saved.metadata.get("user_id")}})
-        session.user_id = session.user_id or owner
+        session.user_id = session.user_id or user_in(saved.metadata)
         save_checkpoint(tree, key, saved.parent, saved.checkpoint, saved.metadata)
         _add_writes(tree, key, saved)
         if session.last_node > known:

@@ -8,7 +8,6 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Select, bindparam, delete, func, select, tuple_, update
 
-from langchain_session_memory.errors import OwnershipError
 from langchain_session_memory.storage.schema import SESSION_TABLES, prompts, sessions
 from langchain_session_memory.storage.sql import insert_new, matching
 from langchain_session_memory.storage.times import now
@@ -35,14 +34,14 @@ class SessionRow:
     unindexed: bool = False
     created_at: int = 0
     updated_at: int = 0
+    clears: int = 0
+    lease: int = 0
+    lease_until: int = 0
+    stopping: int = 0
 
     def invalidate_caches(self) -> None:
         # The epoch is random, so that a database restored from a backup cannot repeat an epoch.
         self.epoch = secrets.randbits(62)
-
-    def admit(self, user_id: str | None) -> None:
-        if user_id is not None and self.user_id not in (None, user_id):
-            raise OwnershipError(f"Session {self.id!r} belongs to another user than {user_id!r}.")
 
 
 _FIND = select(sessions).where(*matching(sessions, "id"))

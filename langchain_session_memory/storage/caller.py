@@ -1,0 +1,53 @@
+"""Who is reading or writing a session, and the one check of that against the session's row."""
+
+from dataclasses import dataclass
+
+from langchain_session_memory.errors import NotFoundError, OwnershipError, SessionBusyError
+from langchain_session_memory.storage.tables.sessions import SessionRow
+from langchain_session_memory.storage.transaction import Transaction
+
+
+@dataclass(eq=False)
+class Stamp:
+    """What one run has seen of its session. All the run's steps and subgraphs share it."""
+
+    seen: tuple[int, int] | None = None
+    """The session's key and `clears` when the run first found it stored."""
+    checkpointed: bool = False
+    """Whether the run loaded its state from our checkpointer, through any wrapper."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    user_id: str | None = None
+    """None acts as the owner, whoever that is."""
+    shares: bool = False
+    """Whether this user may use another's session, as in a group chat."""
+    stamp: Stamp | None = None
+    lease: int = 0
+    """The token of the lease that the caller took, or 0."""
+
+    def admit(self, tx: Transaction, row: SessionRow, *, writes: bool = False) -> None:
+        """Raise unless the caller may use the session. One that is not stored has the key 0."""
+        stamp, now = self.stamp, (row.key, row.clears)
+        if stamp and stamp.seen not in (None, now):
+            raise NotFoundError(
+                f"Session {row.id!r} was deleted or cleared during this run, so the run cannot "
+                "go on. Start a new one."
+            )
+        if self.user_id and not self.shares and row.user_id not in (None, self.user_id):
+            raise OwnershipError(
+                f"Session {row.id!r} belongs to another user than {self.user_id!r}."
+            )
+        if writes and self.lease and self.lease != row.lease:
+            raise SessionBusyError(
+                f"This run no longer has the lease of session {row.id!r}: the run has ended, the "
+                "lease expired, or the session was cleared or deleted. Start a new session.run()."
+            )
+        if stamp and stamp.seen is None and row.key:
+            # A row that this transaction creates may yet be rolled back.
+            tx.on_success.append(lambda: setattr(stamp, "seen", stamp.seen or now))
+
+
+OPERATOR = Caller()
+"""The program itself, which may use any session."""
