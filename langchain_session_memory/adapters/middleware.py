@@ -18,7 +18,7 @@ from langchain_session_memory.request import Request, check_refresh
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.tools.base import is_ours, refuse_clashes
-from langchain_session_memory.view.model_rules import is_overflow
+from langchain_session_memory.view.model_rules.overflow import is_overflow
 
 
 class SessionMiddleware(AgentMiddleware[Any, Any]):

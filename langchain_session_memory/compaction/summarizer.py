@@ -13,7 +13,7 @@ from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.concurrency import caller_is_async, resolved
 from langchain_session_memory.errors import CompactionError
 from langchain_session_memory.messages import calls_of, content_text, kind_of, to_json
-from langchain_session_memory.view.model_rules import is_overflow
+from langchain_session_memory.view.model_rules.overflow import is_overflow
 from langchain_session_memory.view.tokens import Tokens
 
 _PROMPT = """\

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from langchain_core.messages import BaseMessage, HumanMessage
 
 from langchain_session_memory.run import PlacedMessages, Position
-from langchain_session_memory.view.model_rules import labelled, unsigned
+from langchain_session_memory.view.model_rules.thinking import labelled, unsigned
 from langchain_session_memory.view.skills import Load, collapsed, loads
 from langchain_session_memory.view.tokens import Tokens
 from langchain_session_memory.view.tool_pairs import ToolPair, are_whole, made_whole, pair_up

@@ -1,19 +1,10 @@
 """What model providers accept and reject, and how they say so."""
 
-import re
 from typing import Any
 
-from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import BaseMessage
 
 from langchain_session_memory.messages import calls_of
-
-_OVERFLOW = re.compile(
-    r"context[\s_-]*(length|window|limit|size|overflow)|too many (input )?tokens|token limit"
-    r"|(^|(prompt|input|request|message)s?\b.{0,30})too (long|large|big)"
-    r"|exceed.{0,40}\btokens|\btokens?\b.{0,30}exceed",
-    re.IGNORECASE,
-)
 
 
 def unsigned(message: BaseMessage) -> BaseMessage:
@@ -40,11 +31,3 @@ def _is_signed(block: Any, message: BaseMessage) -> bool:
     if block.get("type") == "reasoning":
         return message.response_metadata.get("model_provider") == "anthropic"
     return block.get("type") in ("thinking", "redacted_thinking")
-
-
-def is_overflow(error: BaseException) -> bool:
-    """Whether a request was too long. Not every client raises LangChain's own error for that."""
-    if isinstance(error, ContextOverflowError):
-        return True
-    text = str(error)[:2000]
-    return bool(_OVERFLOW.search(text)) and not re.search(r"rate.?limit|per min", text, re.I)

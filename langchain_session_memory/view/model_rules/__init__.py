@@ -1,0 +1,1 @@
+"""Holds what model providers accept and reject, each rule with its source."""

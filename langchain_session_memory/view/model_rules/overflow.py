@@ -1,0 +1,37 @@
+"""How model providers say that a request is too large."""
+
+import re
+
+from langchain_core.exceptions import ContextOverflowError
+
+_OVERFLOW = re.compile(
+    "|".join(
+        [
+            # OpenAI, Mistral, llama.cpp and most compatible servers; xAI; vLLM.
+            r"context[\s_-]*(length|window|limit|size|overflow)|maximum (prompt|model) length",
+            # Anthropic and Bedrock, with HTTP 413: https://platform.claude.com/docs/en/api/errors
+            r"(^|(prompt|input|request|message|payload)s?(\b|_).{0,30})too[ _](long|large|big)",
+            r"too many (input )?tokens|too much media|token limit",
+            # Gemini, and its limit on bytes: https://ai.google.dev/gemini-api/docs/troubleshooting
+            r"exceed.{0,40}\btokens|\btokens?\b.{0,30}exceed|payload size exceeds",
+            # Groq; Hugging Face's text-generation-inference.
+            r"reduce the length of|`max_new_tokens` must be <=|must have less than \d+ tokens",
+        ]
+    ),
+    re.IGNORECASE,
+)
+# Throttles speak of tokens too. Bedrock's is "Too many tokens, please wait before trying again",
+# and Groq's has the status 413.
+_THROTTLE = re.compile(
+    r"rate.?limit|throttl|quota|resource.?exhausted|per[ _-](sec|min|hour|day)|please wait",
+    re.IGNORECASE,
+)
+
+
+def is_overflow(error: BaseException) -> bool:
+    """Whether a smaller request would do. Not every client raises LangChain's own error for it."""
+    text = f"{error}"[:2000]
+    status = getattr(error, "status_code", None) or getattr(error, "code", None)
+    if status == 429 or _THROTTLE.search(f"{type(error).__name__} {text}"):
+        return False
+    return isinstance(error, ContextOverflowError) or status == 413 or bool(_OVERFLOW.search(text))

@@ -1,0 +1,38 @@
+"""What a chat model says about itself. The package imports no model provider's client."""
+
+from typing import Any, NamedTuple
+
+from langchain_core.runnables import RunnableBinding
+
+
+class Target(NamedTuple):
+    """The model that a request is for. The defaults stand for one that is not visible."""
+
+    client: str = ""
+    """LangChain's name for the kind of model, such as "anthropic-chat"."""
+    name: str | None = None
+    limit: int | None = None
+    """The input tokens that it takes."""
+    takes_late_system: bool = False
+    """Whether it takes a system message in mid-conversation."""
+
+    @property
+    def is_claude(self) -> bool:
+        return "anthropic" in self.client or "claude" in (self.name or "").lower()
+
+
+def target_of(model: Any) -> Target:
+    while isinstance(model, RunnableBinding):
+        model = model.bound
+    profile = getattr(model, "profile", None)
+    profile = profile if isinstance(profile, dict) else {}
+    # Ollama's server cuts a prompt to num_ctx and reports nothing:
+    # https://github.com/ollama/ollama/issues/10368
+    limits = profile.get("max_input_tokens"), getattr(model, "num_ctx", None)
+    names = (getattr(model, field, None) for field in ("model_name", "model_id", "model"))
+    return Target(
+        str(getattr(model, "_llm_type", "")),
+        next((name for name in names if isinstance(name, str)), None),
+        min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None),
+        bool(profile.get("mid_conversation_system_messages")),
+    )
