@@ -5,22 +5,27 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack
 
 from integration_tests.servers import find_program
 
 FLAGS = (
     "--headless",
-    "--no-sandbox",
+    *(["--no-sandbox"] if os.geteuid() == 0 else []),  # As root it starts in no other way.
     "--no-first-run",
     "--disable-gpu",
     "--disable-dev-shm-usage",
     "--disable-background-networking",
     "--disable-component-update",
+    "--disable-quic",
+    "--disable-sync",
     "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--remote-debugging-pipe",
 )
+WAIT_SECONDS = 60
+_KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "k": 75}
 
 
 class Browser:
@@ -46,17 +51,67 @@ class Browser:
             self._page = self.call("Target.attachToTarget", flatten=True, **target)
             for domain in ("Page", "Runtime", "Log", "Network"):
                 self.call(f"{domain}.enable")
+            self.call("Emulation.setFocusEmulationEnabled", enabled=True)
             self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *exc_info):
         self._cleanup.close()
 
-    def open(self, path):
+    def open(self, url):
         self.events.clear()
-        self.call("Page.navigate", url=path.as_uri())
-        while not self.seen("Page.loadEventFired"):
+        self._load("Page.navigate", url=url)
+
+    def reload(self):
+        self._load("Page.reload")
+
+    def _load(self, method, **params):
+        loads = len(self.seen("Page.loadEventFired"))
+        self.call(method, **params)
+        while len(self.seen("Page.loadEventFired")) == loads:
             self._receive()
+
+    def resize(self, width, height, scale=1):
+        size = {"width": width, "height": height, "deviceScaleFactor": scale}
+        self.call("Emulation.setDeviceMetricsOverride", mobile=False, **size)
+
+    def texts(self, selector):
+        found = f"document.querySelectorAll({json.dumps(selector)})"
+        return self.evaluate(f"[...{found}].map(element => element.textContent)")
+
+    def until(self, read, expected=...):
+        """Wait until `read()` gives `expected`, or else anything true, and return that."""
+        deadline = time.monotonic() + WAIT_SECONDS
+        while not ((found := read()) if expected is ... else (found := read()) == expected):
+            assert time.monotonic() < deadline, f"Still {found!r}, and not {expected!r}"
+            time.sleep(0.05)
+        return found
+
+    def shows(self, selector, texts=...):
+        """Wait until the elements that match have these texts, or until there is one."""
+        return self.until(lambda: self.texts(selector), texts)
+
+    def click(self, selector):
+        """Click with the mouse on the last match, once it is visible and nothing covers it."""
+        find = f"""(() => {{
+            const target = [...document.querySelectorAll({json.dumps(selector)})].at(-1);
+            target?.scrollIntoView({{block: "nearest"}});
+            const box = target?.getBoundingClientRect();
+            const [x, y] = box ? [box.x + box.width / 2, box.y + box.height / 2] : [0, 0];
+            return target?.contains(document.elementFromPoint(x, y)) && {{x, y}};
+        }})()"""
+        point = self.until(lambda: self.evaluate(find))
+        for kind in ("mousePressed", "mouseReleased"):
+            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **point)
+
+    def type(self, text):
+        self.call("Input.insertText", text=text)
+
+    def press(self, key, *, shift=False, control=False):
+        code, held = _KEY_CODES[key], 8 * shift + 2 * control
+        stroke = {"key": key, "windowsVirtualKeyCode": code, "modifiers": held}
+        self.call("Input.dispatchKeyEvent", type="keyDown", text="\r" * (key == "Enter"), **stroke)
+        self.call("Input.dispatchKeyEvent", type="keyUp", **stroke)
 
     def evaluate(self, expression):
         answer = self.call(

@@ -1,7 +1,5 @@
 """The HTML export, in a real browser."""
 
-import json
-
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 
@@ -25,7 +23,7 @@ def show(browser, tmp_path):
 
     def open_page(db, session_id):
         assert not run("export", session_id, "--db", db, "-o", path).ok
-        browser.open(path)
+        browser.open(path.as_uri())
 
     yield open_page
     assert not browser.seen("Runtime.exceptionThrown") + browser.seen("Log.entryAdded")
@@ -33,33 +31,22 @@ def show(browser, tmp_path):
     assert [request["request"]["url"] for request in requests] == [path.as_uri()]
 
 
-def texts_of(browser, selector):
-    found = f"document.querySelectorAll({json.dumps(selector)})"
-    return browser.evaluate(f"[...{found}].map(element => element.textContent)")
-
-
-def click(browser, selector):
-    browser.evaluate(f"document.querySelector({json.dumps(selector)}).click()")
-
-
 def test_the_page_switches_branches_and_opens_summaries(url, open_memory, browser, show):
     session = trip(open_memory(**SETTINGS))
     said = [message.text for message in session.transcript()]
     show(url, "trip")
 
-    assert texts_of(browser, "main .text") == [said[0], "They talked about trains.", *said[-2:]]
+    assert browser.texts("main .text") == [said[0], "They talked about trains.", *said[-2:]]
     browser.evaluate(
         "new Promise(done => { const details = document.querySelector('main details');"
         "details.addEventListener('toggle', done); details.firstChild.click(); })"
     )
-    assert texts_of(browser, "main details .text") == said[1:-2]
-    click(browser, "[title='Next branch']")
-    assert texts_of(browser, "main .text")[-2:] == [said[-2], "go by boat"]
-    click(browser, "[title='Previous branch']")
-    assert texts_of(browser, "main .text")[-1] == "take the night train"
-    assert {"Window seat", "Lives in Oslo", "Ask for dates"} <= {
-        *texts_of(browser, "#blocks .text")
-    }
+    assert browser.texts("main details .text") == said[1:-2]
+    browser.click("[title='Next branch']")
+    assert browser.texts("main .text")[-2:] == [said[-2], "go by boat"]
+    browser.click("[title='Previous branch']")
+    assert browser.texts("main .text")[-1] == "take the night train"
+    assert {"Window seat", "Lives in Oslo", "Ask for dates"} <= {*browser.texts("#blocks .text")}
 
 
 def test_markup_stays_text(tmp_path, browser, show):
@@ -71,8 +58,8 @@ def test_markup_stays_text(tmp_path, browser, show):
         session.rename(HOSTILE)
     show(tmp_path / "m.db", session.id)
 
-    assert texts_of(browser, "h1, .text") == [HOSTILE, HOSTILE, "[image_url]\nlook", HOSTILE]
-    assert texts_of(browser, "img, i, u") == []
+    assert browser.texts("h1, .text") == [HOSTILE, HOSTILE, "[image_url]\nlook", HOSTILE]
+    assert browser.texts("img, i, u") == []
 
 
 def test_a_chain_deeper_than_the_stack_is_paged_and_folded(tmp_path, browser, show):
@@ -80,6 +67,6 @@ def test_a_chain_deeper_than_the_stack_is_paged_and_folded(tmp_path, browser, sh
         memory.session("t").append([AIMessage(f"m{number}") for number in range(3000)])
     show(tmp_path / "m.db", "t")
 
-    click(browser, ".earlier")
-    assert texts_of(browser, "main .text") == [f"m{number}" for number in range(2000, 3000)]
+    browser.click(".earlier")
+    assert browser.texts("main .text") == [f"m{number}" for number in range(2000, 3000)]
     assert "┊ 2,998 messages" in run("tree", "t", "--db", tmp_path / "m.db").ok
