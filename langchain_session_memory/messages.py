@@ -1,9 +1,11 @@
 """Reading an item of a message list, which may be a message or any of its raw forms."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+from urllib.parse import unquote
 
 from langchain_core.messages import (
     AIMessage,
@@ -22,6 +24,20 @@ ERASED = "[erased]"
 SUMMARY_KEY = "session_memory_summary"
 SUMMARY, OTHER = "summary", "other"
 """The roles that are never nodes: a summary, ours or LangChain's, and what is not a message."""
+
+_UNSAID = (
+    *CALL_BLOCKS,
+    "invalid_tool_call",
+    "thinking",
+    "redacted_thinking",
+    "reasoning",
+    "reasoning_content",
+)
+_ATTACHMENT = re.compile(r"(input_)?(image|audio|video|file|document|media|text-plain)(_url)?")
+_OPAQUE = re.compile(r"encrypted_.*|.*signature|base64|cache_control|cachePoint|extras|index|type")
+"""The fields of a content block that are meant for the model provider and not for a reader."""
+_BASE64 = re.compile(r"(data:[^,]*,)?[A-Za-z0-9+/=]{200}")
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 
 _ROLES = (
     (HumanMessage, "human"),
@@ -134,7 +150,79 @@ def calls_of(message: BaseMessage) -> list[Any]:
     return [*fields["tool_calls"], *fields["invalid_tool_calls"]]
 
 
+def speaker(message: BaseMessage) -> str:
+    """Return who spoke: the role, with the name of the person, agent or tool if there is one."""
+    role = getattr(message, "role", None) or role_of(message)
+    return f"{role} ({message.name})" if message.name else str(role)
+
+
+def readable(message: BaseMessage, calls: list[Any] | None = None) -> str:
+    """Return what a person reading the chat would see of a message, apart from its `speaker`.
+
+    That is its text, a note for each attachment, structured content as the words that it holds,
+    and its tool calls, or only those in `calls`. Thinking and encoded data are left out.
+    """
+    content = message.content
+    typed = isinstance(content, str) and kind_of(message) != "tool"
+    lines = [str(content) if typed else _words(content)]
+    lines += map(readable_call, calls_of(message) if calls is None else calls)
+    return "\n".join(filter(None, lines))
+
+
 def full_text(message: BaseMessage) -> str:
-    """The message's text and its tool calls."""
-    calls = (f"{call.get('name')}({to_json(call.get('args'))})" for call in calls_of(message))
-    return "\n".join(filter(None, [content_text(message.content), *calls]))
+    return readable(message)
+
+
+def readable_call(call: Any) -> str:
+    return f"{call.get('name')}({_unescaped(to_json(call.get('args')))})"
+
+
+def _words(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return "\n".join(filter(None, map(_words, value)))
+    if not isinstance(value, dict):
+        return "" if isinstance(value, bytes | None) else _unescaped(str(value))
+    # Bedrock's content blocks have no type, and one key that names their kind.
+    kind = str(value.get("type") or (next(iter(value)) if len(value) == 1 else ""))
+    if kind in _UNSAID:
+        return ""
+    if _ATTACHMENT.fullmatch(kind) and ("type" in value or isinstance(value[kind], dict)):
+        return _attachment(kind, value)
+    if "json" in value:  # This is the user's data, whose fields may have any name.
+        return _unescaped(to_json(value["json"]))
+    if kind.endswith("text") and "text" in value:
+        return _words(value["text"])
+    fields = (
+        (name, _words(inner)) for name, inner in value.items() if not _OPAQUE.fullmatch(str(name))
+    )
+    return "\n".join(f"{name}: {text}" for name, text in fields if text and not _BASE64.match(text))
+
+
+def _attachment(kind: str, block: dict[str, Any]) -> str:
+    """Return a note with the attachment's name, followed by its text if it is plain text."""
+    fields = dict(block)
+    for part in (kind, "source", "metadata", "extras"):
+        if isinstance(inner := fields.get(part), dict):
+            fields |= inner
+    url = str(fields.get("url") or fields.get(kind))
+    in_url = url.startswith("http") and unquote(url.partition("?")[0].rpartition("/")[2])
+    name = fields.get("filename") or fields.get("title") or fields.get("name") or in_url
+    text = (
+        fields.get("text")
+        or fields.get("content")
+        or (fields.get("type") == "text" and fields.get("data"))
+    )
+    note = f"[{kind}: {name}]" if name else f"[{kind}]"
+    return f"{note}\n{_words(text)}" if text else note
+
+
+def _unescaped(text: str) -> str:
+    """Undo the escapes in a JSON text, which hide accents and glue an "n" to the next word."""
+    if "\\" not in text or not text.lstrip().startswith(("{", "[", '"')):
+        return text
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    plain = _JSON_STRING.sub(lambda string: f'"{_unescaped(json.loads(string[0]))}"', text)
+    return plain.encode(errors="replace").decode()  # An escape can stand for a lone surrogate.

@@ -20,7 +20,7 @@ from langchain_session_memory.cli.options import (
 from langchain_session_memory.cli.output import counted, one_line, say, say_indented, say_json
 from langchain_session_memory.inspection import blocks
 from langchain_session_memory.inspection.outline import conversation, outline
-from langchain_session_memory.inspection.text import readable, speaker
+from langchain_session_memory.messages import readable, speaker
 from langchain_session_memory.search.sessions import search_session, search_sessions
 from langchain_session_memory.session.results import newest_sessions
 from langchain_session_memory.storage import inventory, migrations

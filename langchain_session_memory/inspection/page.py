@@ -9,7 +9,7 @@ from string import Template
 from langchain_session_memory.compaction.summary import described
 from langchain_session_memory.inspection.blocks import seen_by
 from langchain_session_memory.inspection.outline import conversation
-from langchain_session_memory.inspection.text import readable, speaker
+from langchain_session_memory.messages import readable, speaker
 from langchain_session_memory.session.results import info_of
 from langchain_session_memory.tree.tree import Tree
 
