@@ -88,6 +88,27 @@ def test_a_search_does_not_find_earlier_searches_or_their_results(memory):
 
 
 @one_database
+def test_hits_are_dated_and_can_be_bounded_by_date(memory):
+    session = memory.session("t")
+    (node,) = session.append(HumanMessage("The dentist is tomorrow.", name="Ann"))
+    day = f"{node.created_at:%Y-%m-%d}"
+    today, hit = search(session, {"query": "dentist", "since": day}).split("\n")
+    assert today.startswith("Today is ") and hit.startswith(f"[{node.id}] {day} human (Ann): ")
+    assert read(session, node.id) == "Ann: The dentist is tomorrow."
+    assert "No messages" in search(session, {"query": "dentist", "until": day})
+    assert "YYYY-MM-DD" in search(session, {"query": "dentist", "since": "last week"})
+    assert "Swap" in search(session, {"query": "dentist", "since": day, "until": "2001-01-01"})
+
+
+@one_database
+def test_a_search_leaves_out_the_turn_that_is_asking(memory):
+    turn(memory, say="The kettle is red.")
+    asking = calling("search_history", query="kettle")
+    (found,) = results(turn(memory, asking, say="Which colour is the kettle?", durability="sync"))
+    assert ids(found.text) == ["node:1:1"]
+
+
+@one_database
 def test_results_are_bounded(memory):
     session = memory.session("t")
     session.append([f"{'filler ' * 1000} kettle {n}" for n in range(15)])

@@ -64,11 +64,19 @@ def imported(url):
     return copy
 
 
+def found(value):
+    """The value without the scores and snippets of its hits, which are computed and not stored."""
+    if isinstance(value, dict):
+        computed = ("score", "snippet") if "snippet" in value else ()
+        return {name: found(inner) for name, inner in value.items() if name not in computed}
+    return list(map(found, value)) if isinstance(value, list) else value
+
+
 def assert_reads_as_recorded(copy):
     with copy.open() as memory:
         read = app.read_back(memory, copy.recorded)
     for part, expected in copy.recorded.items():
-        assert read[part] == expected, part
+        assert found(read[part]) == found(expected), part
 
 
 def assert_sound(copy):

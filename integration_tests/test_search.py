@@ -1,13 +1,13 @@
 """Searching messages."""
 
-import logging
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
 from integration_tests.lists import sql
 from integration_tests.scripted import texts
-from langchain_session_memory import SearchUnavailableError
+from langchain_session_memory import InvalidInputError, SearchUnavailableError
 
 
 def found(session, query, **options):
@@ -94,6 +94,26 @@ def test_searching_many_sessions_is_scoped_by_owner(memory):
     assert where(user_id="eve") == "" and len(where(limit=1)) == 1
 
 
+def test_since_and_until_bound_a_search_and_hits_have_their_time(memory):
+    session = memory.session("t")
+    first, second = (session.append(f"kettle {n}")[0].created_at for n in "12")
+
+    assert found(session, "kettle", since=second) == ["kettle 2"]
+    assert found(session, "kettle", since=first, until=second) == ["kettle 1"]
+    assert [hit.created_at for hit in memory.search("kettle", until=second)] == [first]
+    assert found(session, "kettle", since=second.astimezone().replace(tzinfo=None)) == ["kettle 2"]
+    for times in ({"since": "today"}, {"since": datetime.now(UTC) + timedelta(1), "until": first}):
+        with pytest.raises(InvalidInputError, match="since"):
+            session.search("kettle", **times)
+
+
+def test_a_phrase_is_found_behind_hundreds_of_messages_with_its_words(memory):
+    session = memory.session("t")
+    session.append(["We saw a red kettle in the shop", *(f"kettle red {n}" for n in range(300))])
+
+    assert found(session, '"red kettle"', limit=1) == ["We saw a red kettle in the shop"]
+
+
 def test_a_rare_word_is_found_among_thousands_of_common_ones(memory):
     session = memory.session("t")
     session.append(["common rarity", *(f"common {n}" for n in range(5100))])
@@ -102,21 +122,18 @@ def test_a_rare_word_is_found_among_thousands_of_common_ones(memory):
 
 
 @pytest.mark.parametrize("damage", ["dropped", "corrupted"])
-def test_a_damaged_index_loses_no_message_and_says_to_reindex(memory, url, caplog, damage):
+def test_a_damaged_index_loses_no_message_and_says_to_reindex(memory, url, damage):
     session = memory.session("t")
     session.append("earlier")
     if damage == "dropped":
         sql(url, "DROP TABLE sm_message_index")
-    elif url.startswith("sqlite"):
-        sql(url, "DROP TABLE sm_message_index_data")
     else:
-        sql(url, "ALTER TABLE sm_message_index DROP COLUMN terms CASCADE")
+        sql(url, "ALTER TABLE sm_message_index DROP COLUMN terms")
 
     with pytest.raises(SearchUnavailableError, match="reindex"):
         session.search("earlier")
-    with caplog.at_level(logging.WARNING):
-        session.append("afterwards")
-    assert "reindex" in caplog.text
+    session.append(HumanMessage("a draft", id="m"))
+    session.update(HumanMessage("afterwards", id="m"))
     with pytest.raises(SearchUnavailableError, match="reindex"):
         memory.search("afterwards")
 

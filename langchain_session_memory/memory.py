@@ -23,9 +23,8 @@ from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.concurrency import in_worker, twin
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.maintenance import delete, retention
-from langchain_session_memory.search import reindex
 from langchain_session_memory.search.hits import Hit
-from langchain_session_memory.search.sessions import search_sessions
+from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.results import SessionInfo, newest_sessions
 from langchain_session_memory.session.session import Session
@@ -100,8 +99,10 @@ class SessionMemory:
             cache_bytes=cache_bytes,
             require_user=require_user,
         )
+        self._searcher = Searcher(self._store)
         self._parts = Parts(
             self._store,
+            self._searcher,
             self.session,
             blocks=blocks,
             compaction=compaction,
@@ -157,11 +158,16 @@ class SessionMemory:
         return newest_sessions(self._store, _owner(user_id), limit, before)
 
     def search(
-        self, query: str, *, user_id: Id | EllipsisType | None = ..., limit: int = 10
+        self,
+        query: str,
+        *,
+        user_id: Id | EllipsisType | None = ...,
+        limit: int = 10,
+        since: datetime | None = None,
+        until: datetime | None = None,
     ) -> list[Hit]:
         """The best matches in many sessions, chosen by `user_id` as in `sessions`."""
-        store, owner = self._store, _owner(user_id)
-        return store.database.read(lambda tx: search_sessions(store, tx, owner, query, limit))
+        return self._searcher.messages(_owner(user_id), query, limit, since, until)
 
     def delete_user(self, user_id: Id) -> None:
         """Destroy the user's sessions and user-scoped blocks."""
@@ -177,7 +183,7 @@ class SessionMemory:
 
     def reindex(self) -> int:
         """Build the search index anew, while agents go on. Returns the number of sessions."""
-        return reindex.reindex(self._store)
+        return self._searcher.reindex()
 
     def import_checkpoints(
         self, saver: BaseCheckpointSaver[Any], *, thread_ids: Iterable[Id] | None = None
@@ -196,6 +202,7 @@ class SessionMemory:
 
     def close(self) -> None:
         """Close the connections. An `Engine` that was passed in stays as it is."""
+        self._searcher.close()
         self._store.database.close()
 
     def __enter__(self) -> Self:

@@ -169,10 +169,6 @@ def readable(message: BaseMessage, calls: list[Any] | None = None) -> str:
     return "\n".join(filter(None, lines))
 
 
-def full_text(message: BaseMessage) -> str:
-    return readable(message)
-
-
 def readable_call(call: Any) -> str:
     return f"{call.get('name')}({_unescaped(to_json(call.get('args')))})"
 

@@ -1,13 +1,13 @@
 """Opens a session's tree in a transaction, and keeps its title and index current after a write."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langchain_session_memory.index.backends import MESSAGES
-from langchain_session_memory.index.indexer import Indexer, write_with_index
-from langchain_session_memory.index.text import searchable_text
+from langchain_session_memory.index.segment import first_of
+from langchain_session_memory.index.tables import MESSAGES, Index
 from langchain_session_memory.messages import ERASED, content_text
 from langchain_session_memory.storage.caller import OPERATOR, Caller
 from langchain_session_memory.storage.codec import Codec
@@ -29,14 +29,19 @@ _TITLE_CHARS = 80
 class LockedTree(Tree):
     """A tree whose session is locked for writing."""
 
-    def __init__(self, tx: Transaction, row: SessionRow, store: "Store", indexer: Indexer) -> None:
+    def __init__(self, tx: Transaction, row: SessionRow, store: "Store") -> None:
         super().__init__(tx, row, store.codec, store.caches)
-        self.indexer = indexer
+        self._store = store
         self._before = dict(vars(row))
 
     def finish(self) -> None:
         """Write all that is still pending."""
         self.bodies.flush()
+        before, last = self._before["last_node"], self.session.last_node
+        if self.changed_nodes or last != before:
+            MESSAGES.outdate(self.tx, self.key, {n for n, _ in self.changed_nodes if n <= before})
+            filled = first_of(last) > before
+            self.tx.on_success.append(partial(self._store.on_write, MESSAGES, self.key, filled))
         if self.changed_nodes:
             self._note_changed_nodes()
         if vars(self.session) != self._before:
@@ -51,9 +56,6 @@ class LockedTree(Tree):
                 if text and text != ERASED:
                     title = " ".join(text.split())[:_TITLE_CHARS]
                     self.session.title, self.session.title_node = self.codec.dump(title), seq
-        texts = ((seq, searchable_text(body)) for seq, body in changed_nodes)
-        if not self.indexer.put(self.tx, MESSAGES, self.key, texts):
-            self.session.unindexed = True
 
 
 class Store:
@@ -73,6 +75,8 @@ class Store:
         self.messages_key = messages_key
         recent = cache_bytes // 16
         self.caches = Caches(windows=Cache(cache_bytes - recent), recent=Cache(recent))
+        self.on_write: Callable[[Index, int, bool], None] = lambda index, shelf, filled: None
+        """Told after a commit which shelf has text to index, and whether it filled a segment."""
 
     def tree(self, tx: Transaction, row: SessionRow) -> Tree:
         return Tree(tx, row, self.codec, self.caches)
@@ -92,32 +96,29 @@ class Store:
     ) -> T:
         """Creates the session if need be. One with no owner becomes the caller's."""
 
-        def run(tx: Transaction, indexer: Indexer) -> T:
-            tree = LockedTree(tx, sessions.lock_or_create(tx, session_id), self, indexer)
+        def run(tx: Transaction) -> T:
+            tree = LockedTree(tx, sessions.lock_or_create(tx, session_id), self)
             caller.admit(tx, tree.session, writes=True)
             tree.session.user_id = tree.session.user_id or caller.user_id
             result = work(tree)
             tree.finish()
             return result
 
-        return self.transaction(session_id, run)
+        return self.database.write(session_id, run)
 
     def write_existing(
         self, session_id: str, work: Callable[[LockedTree], T], caller: Caller = OPERATOR
     ) -> T | None:
         """Does nothing if the session is not stored, and never gives it an owner."""
 
-        def run(tx: Transaction, indexer: Indexer) -> T | None:
+        def run(tx: Transaction) -> T | None:
             row = sessions.find(tx, session_id, lock=True) or SessionRow(0, session_id)
             caller.admit(tx, row, writes=True)
             if not row.key:
                 return None
-            tree = LockedTree(tx, row, self, indexer)
+            tree = LockedTree(tx, row, self)
             result = work(tree)
             tree.finish()
             return result
 
-        return self.transaction(session_id, run)
-
-    def transaction(self, line: str | None, work: Callable[[Transaction, Indexer], T]) -> T:
-        return write_with_index(self.database, line, work, enabled=not self.codec.opaque)
+        return self.database.write(session_id, run)

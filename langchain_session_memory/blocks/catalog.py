@@ -18,6 +18,7 @@ from langchain_session_memory.blocks.external import External, called
 from langchain_session_memory.blocks.sources import Source, StoredText
 from langchain_session_memory.errors import InvalidInputError, NotFoundError, RefusedError
 from langchain_session_memory.run import RunContext
+from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.storage.tables.blocks import BlockName
 from langchain_session_memory.store import Store
 
@@ -27,6 +28,7 @@ class Catalog:
         self,
         blocks: Iterable[Block],
         store: Store,
+        searcher: Searcher,
         count: Callable[[str], int],
         session_of: Callable[[str, str | None], object],
         timeout: float,
@@ -37,6 +39,7 @@ class Catalog:
             )
         self.blocks = by_label(blocks)
         self.store = store
+        self._searcher = searcher
         self.count = count
         self._session_of = session_of
         self._timeout = timeout
@@ -62,7 +65,7 @@ class Catalog:
             )
         provider = self.provider_of(block, run)
         can, name = abilities(provider, label), BlockName(block.scope, owner, label)
-        shared = (block, can, name, self.store, run, branch, self.count)
+        shared = (block, can, name, self.store, self._searcher, run, branch, self.count)
         if provider is None:
             return StoredText(*shared)
         if isinstance(provider, InDatabase):

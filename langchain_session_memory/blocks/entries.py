@@ -5,9 +5,8 @@ from langchain_session_memory.blocks.block import Can
 from langchain_session_memory.blocks.changes import Change
 from langchain_session_memory.blocks.providers import entry_limits, skill_files
 from langchain_session_memory.blocks.sources import Source
-from langchain_session_memory.index.backends import ENTRIES
-from langchain_session_memory.index.indexer import Indexer
-from langchain_session_memory.search.entries import entry_content, entry_text, search_entries
+from langchain_session_memory.index.tables import ENTRIES
+from langchain_session_memory.search.entries import entry_content
 from langchain_session_memory.search.query import Query
 from langchain_session_memory.storage.tables import blocks
 from langchain_session_memory.storage.tables.blocks import BlockRow, EntryRow
@@ -19,18 +18,13 @@ class StoredEntries(Source):
         return self._read(self._listing if Can.LOAD in self.can else self._count)
 
     def search(self, text: str) -> str | None:
-        query = Query.parse(text)
-
-        def work(tree: Tree, row: BlockRow | None) -> str | None:
-            results = []
-            for entry in search_entries(tree.tx, tree.codec, row, query, entry_limits.MAX_RESULTS):
-                content = entry_content(tree.codec, entry)
-                if len(content) > entry_limits.MAX_RESULT_CHARS:
-                    content = query.snippet(content, entry_limits.MAX_RESULT_CHARS)
-                results.append(f"[{entry.key}]\n{content}")
-            return "\n\n".join(results) or None
-
-        return self._read(work)
+        row, results = self._read(lambda _, row: row), []
+        for entry in self.searcher.entries(row, text, entry_limits.MAX_RESULTS):
+            content = entry_content(self.store.codec, entry)
+            if len(content) > entry_limits.MAX_RESULT_CHARS:
+                content = Query.parse(text).snippet(content, entry_limits.MAX_RESULT_CHARS)
+            results.append(f"[{entry.key}]\n{content}")
+        return "\n\n".join(results) or None
 
     def load(self, key: str) -> str | None:
         skill_files.check_key(key)
@@ -45,7 +39,7 @@ class StoredEntries(Source):
         key, is_skill = change.key or "", Can.LOAD in self.can
         (skill_files.check_key if is_skill else entry_limits.check_entry_key)(key)
 
-        def work(tree: Tree, row: BlockRow, indexer: Indexer) -> str | None:
+        def work(tree: Tree, row: BlockRow) -> str | None:
             tx, codec = tree.tx, tree.codec
             if blocks.has_call(tx, row.key, change.write_id):
                 return None
@@ -61,8 +55,9 @@ class StoredEntries(Source):
                 codec.dump(text),
             )
             blocks.put_entry(tx, row.key, entry)
-            if not indexer.put(tx, ENTRIES, row.key, [(entry.number, entry_text(codec, entry))]):
-                blocks.save(tx, row._replace(unindexed=True))
+            ENTRIES.outdate(tx, row.key, [entry.number])
+            if not is_skill:
+                tx.on_success.append(lambda: self.store.on_write(ENTRIES, row.key, False))
             revisions.add(tree, row.key, change, "", None)
             return text
 

@@ -65,7 +65,7 @@ class External(Source):
                 arguments.append(change.description or None)
             called(self.block.label, self.timeout, self.provider.set, *arguments)
             kept = "" if self.can.is_keyed else text
-            self._write(lambda tree, row, _: revisions.add(tree, row.key, change, kept, None))
+            self._write(lambda tree, row: revisions.add(tree, row.key, change, kept, None))
         return text
 
     def _before(self, change: Change) -> str:

@@ -11,8 +11,8 @@ from langchain_session_memory.blocks.branch import Locate
 from langchain_session_memory.blocks.changes import Change, checked
 from langchain_session_memory.blocks.revisions import BlockRevision, Dependency
 from langchain_session_memory.errors import InvalidInputError, RefusedError
-from langchain_session_memory.index.indexer import Indexer
 from langchain_session_memory.run import RunContext
+from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockName, BlockRow
 from langchain_session_memory.storage.tables.sessions import SessionRow
@@ -31,6 +31,7 @@ class Source(ABC):
     can: Can
     name: BlockName
     store: Store
+    searcher: Searcher
     run: RunContext
     branch: Locate
     count: Callable[[str], int]
@@ -65,19 +66,19 @@ class Source(ABC):
             self.run.caller,
         )
 
-    def _write(self, work: Callable[[Tree, BlockRow, Indexer], T]) -> T:
+    def _write(self, work: Callable[[Tree, BlockRow], T]) -> T:
         """Run with the block locked. A write to a shared block stores no ownerless session."""
         store, session_id = self.store, self.run.session_id
 
-        def shared(tx: Transaction, indexer: Indexer) -> T:
+        def shared(tx: Transaction) -> T:
             tree = store.tree(tx, sessions.find(tx, session_id) or SessionRow(0, session_id))
-            return work(tree, blocks.lock_or_create(tx, self.name), indexer)
+            return work(tree, blocks.lock_or_create(tx, self.name))
 
         if self.name.scope != "session" and self.run.user_id is None:
-            return store.transaction(repr(self.name), shared)
+            return store.database.write(repr(self.name), shared)
         return store.write(
             session_id,
-            lambda tree: work(tree, blocks.lock_or_create(tree.tx, self.name), tree.indexer),
+            lambda tree: work(tree, blocks.lock_or_create(tree.tx, self.name)),
             self.run.caller,
         )
 
@@ -93,7 +94,7 @@ class StoredText(Source):
         return text
 
     def write(self, change: Change) -> str | None:
-        def work(tree: Tree, row: BlockRow, _: Indexer) -> str | None:
+        def work(tree: Tree, row: BlockRow) -> str | None:
             if blocks.has_call(tree.tx, row.key, change.write_id):
                 return None
             branch = self.branch(tree)

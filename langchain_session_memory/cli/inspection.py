@@ -21,7 +21,8 @@ from langchain_session_memory.cli.output import counted, one_line, say, say_inde
 from langchain_session_memory.inspection import blocks
 from langchain_session_memory.inspection.outline import conversation, outline
 from langchain_session_memory.messages import readable, speaker
-from langchain_session_memory.search.sessions import search_session, search_sessions
+from langchain_session_memory.search.searcher import Searcher
+from langchain_session_memory.search.shelves import Scope
 from langchain_session_memory.session.results import newest_sessions
 from langchain_session_memory.storage import inventory, migrations
 from langchain_session_memory.tree.summaries import window_at
@@ -153,16 +154,11 @@ def search(
     """Find messages, on every branch."""
     query, owner = " ".join(words), check_user(user)
     with opened(db, schema) as store:
-
-        def within(tree: Tree) -> list[Any]:
-            is_theirs = owner in (None, tree.session.user_id)
-            return search_session(store, tree, query, limit) if is_theirs else []
-
-        if session is None:
-            read = store.database.read
-            hits = read(lambda tx: search_sessions(store, tx, owner or ..., query, limit))
-        else:
-            hits = read_session(store, session, within)
+        scope: Scope = owner or ...
+        if session is not None:
+            row = read_session(store, session, lambda tree: tree.session)
+            scope = [row.key] if owner in (None, row.user_id) else []
+        hits = Searcher(store).messages(scope, query, limit)
     if as_json:
         say_json([{**vars(hit), "message": message_to_dict(hit.message)} for hit in hits])
     elif hits:

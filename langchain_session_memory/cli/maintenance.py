@@ -12,7 +12,7 @@ from langchain_session_memory.cli.output import counted, one_line, progress, say
 from langchain_session_memory.errors import InvalidInputError, StorageError
 from langchain_session_memory.inspection import consistency
 from langchain_session_memory.maintenance.retention import prune_checkpoints, prune_sessions
-from langchain_session_memory.search.reindex import reindex as rebuild_index
+from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.storage import inventory
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.store import Store
@@ -69,7 +69,7 @@ def _duration(text: str) -> timedelta:
 def reindex(db: Db, schema: Schema = None) -> None:
     """Build the search index anew. Agents can go on."""
     with opened(db, schema) as store:
-        say(f"Indexed {counted(rebuild_index(store, progress), 'sessions')}.")
+        say(f"Indexed {counted(Searcher(store).reindex(progress), 'sessions')}.")
 
 
 def check(db: Db, schema: Schema = None, as_json: Json = False) -> None:

@@ -13,7 +13,7 @@ from langchain_session_memory.index.stop_words import STOP_WORDS
 
 MAX_CHARS = 1_000_000
 MAX_TERMS = 50_000
-"""The most terms that one text is indexed by, because PostgreSQL caps a tsvector at 1 MB."""
+"""The most terms that one text is indexed by, which bounds the size of a segment."""
 _MAX_WORD = 100
 
 # These scripts are indexed by character pairs: they have no spaces, or (Korean) attach particles.
@@ -28,7 +28,7 @@ _WORD = re.compile(f"([{_UNSPACED}]+)|(?:[^\\W_{_UNSPACED}]+|[{_MARKS}]+)+")
 _ACCENT = re.compile(f"(?<!и)\u0306|[\u0300-\u0305\u0307-\u036f{_POINTS}]")
 _UNACCENTED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
 _ASCII_WORD = re.compile(f"([a-z0-9]{{1,{_MAX_WORD}}})[a-z0-9]*")
-_LETTERS = b"abcdefghijklmnopqrstuvwxyz234567" * 8
+_HIGH_BYTES = bytes(range(128, 256)) * 2
 _LANGUAGES = {"LATIN": "english", "CYRILLIC": "russian", "GREEK": "greek", "ARABIC": "arabic"}
 # Threads can share a stemmer that has no cache, because stemming is one call that holds the GIL.
 _STEMMERS = {script: Stemmer.Stemmer(name, 0) for script, name in _LANGUAGES.items()}
@@ -43,19 +43,19 @@ def normalise(text: str) -> str:
 
 
 @lru_cache(maxsize=32_768)
-def _term(word: str) -> tuple[str, bool]:
+def _term(word: str) -> tuple[bytes, bool]:
     """The word's term, and whether it is a stop word.
 
-    A term is a hash of the stem, so it is never query syntax, and the index holds no text.
+    A term is a hash of the stem, in six bytes above 127, so the index holds no text.
     """
     stem = plain = normalise(word)
     if stemmer := _STEMMERS.get(unicodedata.name(plain[:1] or " ", "").split(" ")[0]):
         stem = stemmer.stemWord(plain)
-    digest = hashlib.blake2b(stem.encode(), digest_size=8).digest()
-    return digest.translate(_LETTERS).decode(), plain in STOP_WORDS
+    digest = hashlib.blake2b(stem.encode(), digest_size=6).digest()
+    return digest.translate(_HIGH_BYTES), plain in STOP_WORDS
 
 
-def tokens(text: str, *, query: bool = False) -> Iterator[tuple[str, bool, int]]:
+def tokens(text: str, *, query: bool = False) -> Iterator[tuple[bytes, bool, int]]:
     """Each term, whether it is a stop word, and where it starts."""
     for match in _WORD.finditer(text, 0, MAX_CHARS):
         start = match.start()
@@ -70,7 +70,7 @@ def tokens(text: str, *, query: bool = False) -> Iterator[tuple[str, bool, int]]
             yield from ((*_term(char), start + offset) for offset, char in enumerate(stretch))
 
 
-def terms(text: str) -> list[str]:
+def terms(text: str) -> list[bytes]:
     """Return the terms that a text is indexed by, in order and without stop words."""
     if text.isascii():
         words = _ASCII_WORD.findall(text[:MAX_CHARS].lower())

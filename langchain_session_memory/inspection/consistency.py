@@ -8,8 +8,9 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langchain_session_memory.checkpoints.channel_values import unpack
 from langchain_session_memory.checkpoints.format import channel_values, data_of, packed_write
 from langchain_session_memory.errors import StorageError
-from langchain_session_memory.index.backends import ENTRIES, MESSAGES, damaged
+from langchain_session_memory.index.tables import damaged
 from langchain_session_memory.messages import ERASED
+from langchain_session_memory.search.shelves import BLOCKS, SESSIONS
 from langchain_session_memory.session.results import info_of
 from langchain_session_memory.storage import inventory
 from langchain_session_memory.storage.codec import Codec, decompress, salted_digest
@@ -67,10 +68,10 @@ def _orphans(tx: Transaction) -> Iterator[str]:
 
 def _index(codec: Codec, tx: Transaction) -> Iterator[str]:
     if not codec.opaque:
-        MESSAGES.find(tx, ["probe"], 0)
-        ENTRIES.find(tx, ["probe"], 0)
-        if sessions.totals(tx, ...)[1] or any(row.unindexed for row in blocks.every(tx)):
-            yield str(damaged("it lacks some messages or entries"))
+        for shelves in (SESSIONS, BLOCKS):
+            shelves.index.watermarks(tx, [0])
+            if any(unindexed for _, _, unindexed in shelves.within(tx, ...)):
+                yield str(damaged("a change could not be written to it"))
 
 
 def _block(codec: Codec, row: BlockRow, tx: Transaction) -> Iterable[str]:

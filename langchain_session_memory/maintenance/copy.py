@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 
 from langchain_session_memory.checkpoints.update import save_update
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.search.reindex import index_block, index_session
 from langchain_session_memory.storage.tables import blobs, blocks, nodes, sessions, summaries
 from langchain_session_memory.storage.tables.blocks import BlockName, BlockRevisionRow
 from langchain_session_memory.storage.tables.nodes import NodeRow
@@ -59,7 +58,7 @@ def copy_branch(
 def _new_session(store: Store, source: LockedTree, target_id: str) -> LockedTree:
     if (row := sessions.create(source.tx, target_id)) is None:
         raise InvalidInputError(f"Session {target_id!r} already exists. Choose a new id.")
-    target = LockedTree(source.tx, row, store, source.indexer)
+    target = LockedTree(source.tx, row, store)
     for name in ("user_id", "title", "title_node", "last_node", "erased"):
         setattr(row, name, getattr(source.session, name))
     return target
@@ -75,5 +74,10 @@ def _finish(
             blocks.add_revisions(tx, copy.key, page)
         for entry in blocks.all_entries(tx, block.key):
             blocks.put_entry(tx, copy.key, entry)
-        index_block(tx, source.indexer, source.codec, copy)
-    index_session(target)
+    for seqs in pages(range(1, target.session.last_node + 1)):
+        if target.session.title:
+            break
+        rows = (row for row in nodes.get(tx, target.key, seqs) if not row.hidden)
+        target.changed_nodes += [(row.seq, body) for row, body in target.with_bodies(sorted(rows))]
+        target.finish()
+    target.finish()

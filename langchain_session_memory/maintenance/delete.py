@@ -1,7 +1,6 @@
 """Deleting a session's messages, a whole session, or all that belongs to a user."""
 
-from langchain_session_memory.index.backends import ENTRIES, MESSAGES
-from langchain_session_memory.index.indexer import Indexer
+from langchain_session_memory.index.tables import ENTRIES, MESSAGES
 from langchain_session_memory.storage.caller import Caller
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.times import now
@@ -14,7 +13,7 @@ def clear(tree: LockedTree) -> None:
     """Empty a session. Node numbers are not reset, so an old node id never names a new node."""
     session = tree.session
     sessions.empty(tree.tx, tree.key)
-    tree.indexer.clear(tree.tx, MESSAGES, tree.key)
+    MESSAGES.erase(tree.tx, tree.key)
     for block in blocks.owned_by(tree.tx, "session", session.id):
         blocks.remove_following(tree.tx, block.key)
     tree.move_head(EMPTY.window, 0)
@@ -28,24 +27,18 @@ def clear(tree: LockedTree) -> None:
 
 def delete_session(tree: LockedTree) -> None:
     clear(tree)
-    _delete_blocks(tree.tx, tree.indexer, "session", tree.session.id)
+    _delete_blocks(tree.tx, "session", tree.session.id)
     sessions.remove(tree.tx, tree.session)
 
 
 def delete_user(store: Store, user_id: str) -> None:
     for session_id in store.database.read(lambda tx: sessions.ids(tx, user_id)):
         store.write_existing(session_id, delete_session, Caller(user_id))
-
-    def finish(tx: Transaction, indexer: Indexer) -> None:
-        _delete_blocks(tx, indexer, "user", user_id)
-        indexer.purge(tx, MESSAGES)
-        indexer.purge(tx, ENTRIES)
-
-    store.transaction(None, finish)
+    store.database.write(None, lambda tx: _delete_blocks(tx, "user", user_id))
     store.database.empty_log()
 
 
-def _delete_blocks(tx: Transaction, indexer: Indexer, scope: str, owner: str) -> None:
+def _delete_blocks(tx: Transaction, scope: str, owner: str) -> None:
     for block in blocks.owned_by(tx, scope, owner):
         blocks.remove(tx, block.key)
-        indexer.clear(tx, ENTRIES, block.key)
+        ENTRIES.erase(tx, block.key)

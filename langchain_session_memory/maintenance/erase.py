@@ -9,7 +9,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
 from langchain_session_memory.errors import NotFoundError
-from langchain_session_memory.index.backends import MESSAGES
+from langchain_session_memory.index.tables import MESSAGES
 from langchain_session_memory.maintenance.scrubber import Scrubber
 from langchain_session_memory.messages import (
     ERASED,
@@ -50,10 +50,7 @@ def erase(tree: LockedTree, names: list[str]) -> None:
     still_used = {label.content for label in labels if label.digest not in victims}
     blobs.remove(tx, key, {c.content for c in labels if c.content and c.content not in still_used})
     scrubber.run()
-    blanked = [(row.seq, "") for row in nodes.get(tx, key, seqs) if not row.hidden]
-    if not tree.indexer.put(tx, MESSAGES, key, blanked):
-        session.unindexed = True
-    tree.indexer.purge(tx, MESSAGES)
+    MESSAGES.erase(tx, key, seqs)
     session.erased = True
     session.invalidate_caches()
 

@@ -1,18 +1,25 @@
-"""Searching the messages of one session or of many."""
+"""From ranked nodes to the messages that a search returns."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
 from itertools import islice
+from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
 
 from langchain_session_memory.index.text import searchable_text
 from langchain_session_memory.search.query import Query
-from langchain_session_memory.search.ranking import Ranked
-from langchain_session_memory.storage.tables import nodes
+from langchain_session_memory.search.ranking import PHRASE_TERMS, Ranked
+from langchain_session_memory.storage.tables import nodes, sessions
+from langchain_session_memory.storage.times import to_datetime
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.store import Store
 from langchain_session_memory.tree.tree import Path, Tree
 
-_PHRASE_CHECKS = 200
+_PHRASE_BATCH, _PHRASE_CHECKS = 200, 5000
 
 
 @dataclass(frozen=True)
@@ -27,40 +34,65 @@ class Hit:
     """Higher is better. Comparable only within one search."""
     on_branch: bool
     """Whether the message is on its session's current branch."""
+    created_at: datetime | None = None
+    """When the message was first saved, in UTC. A search always sets it."""
+
+
+class Asker(NamedTuple):
+    """The run for which a model searches. It sees only current branches."""
+
+    shelf: int
+    leaf: int
+    """The run's branch, which its session's head may lag behind."""
+    turn: Set[int]
+    """The nodes of the turn that is asking, which would otherwise be the best matches."""
 
 
 def hits(
+    store: Store,
+    tx: Transaction,
     query: Query,
-    ranked: list[Ranked],
-    tree_of: Callable[[int], Tree | None],
+    ranked: Iterator[Ranked],
     limit: int,
-    *,
-    current_only: bool,
-) -> list[Hit]:
-    branches: dict[int, tuple[Tree, Path] | None] = {}
+    asker: Asker | None,
+) -> list[tuple[Ranked, Hit]]:
+    """Return the best messages, with each one's whole text in the place of its snippet."""
+
+    @cache
+    def branch(shelf: int) -> tuple[Tree, Path] | None:
+        if (row := sessions.by_key(tx, shelf)) is None:
+            return None
+        tree = store.tree(tx, row)
+        return tree, tree.path(asker.leaf if asker and asker.shelf == shelf else row.leaf)
 
     def placed() -> Iterator[tuple[Ranked, Tree, bool]]:
         for place in ranked:
-            if place.shelf not in branches:
-                tree = tree_of(place.shelf)
-                branches[place.shelf] = (tree, tree.path(tree.session.leaf)) if tree else None
-            if branch := branches[place.shelf]:
-                on_branch = branch[1].holds(place.item)
-                if on_branch or not current_only:
-                    yield place, branch[0], on_branch
+            if found := branch(place.shelf):
+                on_branch = found[1].holds(place.item)
+                if on_branch or not asker:
+                    yield place, found[0], on_branch
 
-    # The index has no stop words, so only a message's text tells an exact phrase from a near one.
-    chosen = list(islice(placed(), max(limit, _PHRASE_CHECKS) if query.phrases else limit))
-    bodies = {}
-    for tree in {tree for _, tree, _ in chosen}:
-        rows = nodes.get(tree.tx, tree.key, (p.item for p, other, _ in chosen if other is tree))
-        bodies.update({(tree.key, row.seq): body for row, body in tree.with_bodies(rows)})
-    found = []
-    for (score, shelf, seq), tree, on_branch in chosen:
-        if body := bodies.get((shelf, seq)):
-            text = searchable_text(body)
-            score += ranked[0].score * query.exact_matches(text)
-            hit = Hit(tree.session.id, tree.node_id(seq), body.message(), text, score, on_branch)
-            found.append(hit)
-    found.sort(key=lambda hit: -hit.score)
-    return [replace(hit, snippet=query.snippet(hit.snippet)) for hit in found[:limit]]
+    # The index has no word order, so only a message's text tells whether it holds a phrase.
+    candidates, found, exact = placed(), list[tuple[Ranked, Hit]](), 0
+    size = max(limit, _PHRASE_BATCH) if query.phrases else limit
+    while batch := list(islice(candidates, size)):
+        for place, hit in _read(batch):
+            quotes = query.exact_matches(hit.snippet)
+            found.append((place.lifted(quotes), hit))
+            exact += quotes > 0
+        more_may_quote = batch[-1][0].tier >= PHRASE_TERMS and len(found) < _PHRASE_CHECKS
+        if exact >= limit or (len(found) >= limit and not more_may_quote):
+            break
+    return sorted(found, key=lambda pair: pair[0], reverse=True)[:limit]
+
+
+def _read(batch: list[tuple[Ranked, Tree, bool]]) -> Iterator[tuple[Ranked, Hit]]:
+    by_tree: dict[Tree, dict[int, tuple[Ranked, bool]]] = defaultdict(dict)
+    for place, tree, on_branch in batch:
+        by_tree[tree][place.item] = place, on_branch
+    for tree, places in by_tree.items():
+        for row, body in tree.with_bodies(nodes.get(tree.tx, tree.key, places)):
+            place, on_branch = places[row.seq]
+            if text := searchable_text(body):  # A message may have been erased since the ranking.
+                where, when = (tree.session.id, tree.node_id(row.seq)), to_datetime(row.created_at)
+                yield place, Hit(*where, body.message(), text, 0, on_branch, when)

@@ -15,7 +15,7 @@ _PHRASE = re.compile('["“„«]([^"“”„«»]+)["”“»]')
 
 @dataclass(frozen=True)
 class Query:
-    terms: list[str]
+    terms: list[bytes]
     phrases: list[str]
 
     @classmethod
@@ -26,22 +26,23 @@ class Query:
         terms = dict.fromkeys(term for term, stop, _ in tokens(text, query=True) if not stop)
         return cls(list(terms)[:MAX_QUERY_TERMS], _PHRASE.findall(text))
 
-    def phrase_terms(self) -> list[str]:
-        """The phrases as the index would hold them, without their stop words."""
-        return [_joined(phrase, stop_words=False) for phrase in self.phrases]
+    def phrase_terms(self) -> list[set[int]]:
+        """For each phrase, the positions in `terms` of its words."""
+        phrases = ({term for term, _, _ in tokens(phrase, query=True)} for phrase in self.phrases)
+        return [{n for n, term in enumerate(self.terms) if term in phrase} for phrase in phrases]
 
     def exact_matches(self, text: str) -> int:
         """How many of the phrases the text holds word for word."""
-        whole = _joined(text, stop_words=True) if self.phrases else ""
-        return sum(_joined(phrase, stop_words=True) in whole for phrase in self.phrases)
+        whole = _joined(text) if self.phrases else b""
+        return sum(_joined(phrase) in whole for phrase in self.phrases)
 
     def snippet(self, text: str, size: int = SNIPPET_CHARS) -> str:
         """One line, from the part of the text that has the most of the terms."""
         start = 0
         if len(text) > size:
             wanted, best = set(self.terms), 0
-            near: deque[tuple[str, int]] = deque()
-            counts: Counter[str] = Counter()
+            near: deque[tuple[bytes, int]] = deque()
+            counts: Counter[bytes] = Counter()
             for term, _, position in tokens(text):
                 if term not in wanted:
                     continue
@@ -58,6 +59,5 @@ class Query:
         return "…" * (start > 0) + line + "…" * (start + size < len(text))
 
 
-def _joined(text: str, *, stop_words: bool) -> str:
-    words = (term for term, stop, _ in tokens(text, query=True) if stop_words or not stop)
-    return f" {' '.join(words)} "
+def _joined(text: str) -> bytes:
+    return b" %b " % b" ".join(term for term, _, _ in tokens(text, query=True))

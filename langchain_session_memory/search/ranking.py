@@ -1,54 +1,114 @@
 """BM25, plus a share of the neighbours' scores: an answer seldom repeats its question's words."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from langchain_session_memory.index.backends import Candidate
+from langchain_session_memory.index.segment import Segment, first_of
 from langchain_session_memory.search.query import Query
+
+ALL_TERMS, PHRASE_TERMS, PHRASE = 1, 2, 1000
+"""The tiers: an item has all of the query's terms, all the terms of a phrase, or that phrase."""
 
 _K1, _B = 1.2, 0.5
 _NEIGHBOUR_SHARE = 0.3
-_TERM_CHARS = 9
+_ALL_UP_TO = 5000
+_PER_TERM = 1000
+"""Past `_ALL_UP_TO` matches, only about this many of the newest are ranked for each term."""
 
 Place = tuple[int, int]
 
 
+class Scanned(NamedTuple):
+    """A segment as one query sees it."""
+
+    segment: Segment
+    """Without its terms, so that a search over everyone does not hold the whole index."""
+    offsets: list[bytes]
+    """For each term of the query, where it occurs."""
+    excluded: bytes
+    """The offsets of the items that this search must not find."""
+
+
 class Ranked(NamedTuple):
+    """An item's rank. No score, whether from neighbours or from a model, makes up for a tier."""
+
+    tier: int
+    """The sum of `ALL_TERMS`, `PHRASE_TERMS` and `PHRASE`, as far as the item has them."""
     score: float
     shelf: int
     item: int
 
+    def lifted(self, phrases: int) -> "Ranked":
+        """Return the rank of an item whose text turned out to hold so many of the phrases."""
+        return self._replace(tier=self.tier + PHRASE * phrases)
 
-def rank(query: Query, candidates: Sequence[Candidate], total: int) -> list[Ranked]:
-    """Return the candidates, best first. `total` is the number of texts that were searched."""
-    if not candidates:
+
+def scan(query: Query, segment: Segment, excluded: bytes = b"") -> Scanned:
+    offsets = [segment.offsets(term).translate(None, excluded) for term in query.terms]
+    return Scanned(Segment(*segment[:4]), offsets, excluded)
+
+
+def rarity(having: int, total: int) -> float:
+    return math.log(1 + (total - having + 0.5) / (having + 0.5))
+
+
+def saturated(count: Any, length: Any) -> Any:
+    """BM25's weight for a term's count, at a length relative to the average. Arrays work too."""
+    return count * (_K1 + 1) / (count + _K1 * (1 - _B + _B * length))
+
+
+def by_words(query: Query, scanned: Sequence[Scanned]) -> list[Ranked]:
+    """Return the items that have any of the query's terms, best first."""
+    segments = {(s.segment.shelf, s.segment.first): s.segment for s in scanned}
+    counts, having = _candidates(scanned, len(query.terms))
+    if not counts:
         return []
-    counts = [[c.terms.count(term) for term in query.terms] for c in candidates]
-    total = max(total, len(candidates))
-    having = [len(column) - column.count(0) for column in zip(*counts, strict=True)]
-    weights = [math.log(1 + (total - n + 0.5) / (n + 0.5)) for n in having]
-    average = sum(len(c.terms) for c in candidates) / len(candidates)
+    items = {place: segments[place[0], first_of(place[1])].item(place[1]) for place in counts}
+    total = sum(segment.last - max(segment.first, 1) + 1 for segment in segments.values())
+    weights = [rarity(n, total) for n in having]
+    average = sum(item.terms for item in items.values()) / len(items)
+    own = {
+        place: sum(weights[t] * saturated(n, items[place].terms / average) for t, n in row.items())
+        for place, row in counts.items()
+    }
 
-    own: dict[Place, float] = {}
-    for candidate, row in zip(candidates, counts, strict=True):
-        damping = _K1 * (1 - _B + _B * max(len(candidate.terms), _TERM_CHARS) / average)
-        parts = (w * n * (_K1 + 1) / (n + damping) for w, n in zip(weights, row, strict=True) if n)
-        own[candidate[:2]] = sum(parts)
-
-    scores = defaultdict(float, own)
-    for shelf, item, _, parent, stretch in candidates:
-        # The grandparent is known without a lookup when it is in the same stretch.
-        for before in (parent, parent - 1 if stretch < parent else 0):
+    scores = dict(own)
+    for (shelf, number), item in items.items():
+        parent = number - item.to_parent
+        above = segments.get((shelf, first_of(parent)))
+        grandparent = parent - above.item(parent).to_parent if above else parent
+        for before in {parent, grandparent} - {number}:
             if (shelf, before) in own:
-                scores[shelf, item] += _NEIGHBOUR_SHARE * own[shelf, before]
-                scores[shelf, before] += _NEIGHBOUR_SHARE * own[shelf, item]
+                scores[shelf, number] += _NEIGHBOUR_SHARE * own[shelf, before]
+                scores[shelf, before] += _NEIGHBOUR_SHARE * own[shelf, number]
 
-    # Whatever its neighbours add, a text with some of the words stays behind one with all.
-    step = max(scores.values())
-    phrases = query.phrase_terms()
-    for candidate, row in zip(candidates, counts, strict=True):
-        found = sum(phrase in f" {candidate.terms} " for phrase in phrases)
-        scores[candidate[:2]] += step * (all(row) + 2 * found)
-    return sorted((Ranked(score, *place) for place, score in scores.items()), reverse=True)
+    phrases, ranked = query.phrase_terms(), []
+    for place, row in counts.items():
+        tier = ALL_TERMS * (len(row) == len(weights))
+        tier += PHRASE_TERMS * sum(phrase <= row.keys() for phrase in phrases)
+        ranked.append(Ranked(tier, scores[place], *place))
+    return sorted(ranked, reverse=True)
+
+
+def _candidates(
+    scanned: Sequence[Scanned], terms: int
+) -> tuple[dict[Place, dict[int, int]], list[int]]:
+    """Return how often each item to rank has each term, and how many items have each term."""
+    matching = [s for s in scanned if any(s.offsets)]
+    few = sum(len(set(b"".join(s.offsets))) for s in matching) <= _ALL_UP_TO
+    counts: dict[Place, dict[int, int]] = {}
+    having, having_all = [0] * terms, 0
+    for segment, offsets, _ in sorted(matching, key=lambda s: s.segment[:2], reverse=True):
+        sets = list(map(set, offsets))
+        chosen = set.intersection(*sets) if having_all < _PER_TERM else set()
+        having_all += len(chosen)
+        for term, found in enumerate(sets):
+            if few or having[term] < _PER_TERM:
+                chosen |= found
+            having[term] += len(found)
+        for term, found in enumerate(sets):
+            for offset in found & chosen:
+                row = counts.setdefault((segment.shelf, segment.first + offset), {})
+                row[term] = offsets[term].count(offset)
+    return counts, having

@@ -12,6 +12,7 @@ from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.run import RunContext
+from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.store import Store
 from langchain_session_memory.tools.blocks import BlockTools
 from langchain_session_memory.tools.recall import Recall, RecallTools
@@ -24,6 +25,7 @@ class Parts:
     def __init__(
         self,
         store: Store,
+        searcher: Searcher,
         session_of: Callable[[str, str | None], object],
         *,
         blocks: Iterable[Block],
@@ -40,8 +42,11 @@ class Parts:
         if recall not in ("session", "user", None):
             raise InvalidInputError(f"recall is 'session', 'user' or None, not {recall!r}.")
         self.store = store
+        self.searcher = searcher
         self.tokens = Tokens(token_counter)
-        self.catalog = Catalog(blocks, store, self.tokens.text, session_of, provider_timeout)
+        self.catalog = Catalog(
+            blocks, store, searcher, self.tokens.text, session_of, provider_timeout
+        )
         self.prompts = Prompts(self.catalog)
         self.measured_view = partial(
             measured_view, truncation=truncation, tokens=self.tokens, readable=recall is not None
@@ -52,7 +57,7 @@ class Parts:
             for measured in (self.measured_view, whole)
         )
         """`state_compactor` counts untruncated messages, as a history is sent without a view."""
-        self._recall = recall and RecallTools(store, recall)
+        self._recall = recall and RecallTools(store, searcher, recall)
 
     def tools(
         self, cans: Mapping[str, Can], bound: RunContext | None = None

@@ -1,6 +1,7 @@
 """The handle on one conversation."""
 
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from itertools import islice
 from typing import TypeVar
 
@@ -21,7 +22,6 @@ from langchain_session_memory.maintenance import copy, delete, erase
 from langchain_session_memory.messages import is_summary
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.search.hits import Hit
-from langchain_session_memory.search.sessions import search_session
 from langchain_session_memory.session.inputs import Messages, to_message, to_messages
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.results import Node, nodes_of
@@ -169,9 +169,20 @@ class Session:
 
         self._write(work)
 
-    def search(self, query: str, limit: int = 10) -> list[Hit]:
-        """The best matches on all branches. Raises `SearchUnavailableError` with no index."""
-        return self._read(lambda tree: search_session(self._store, tree, query, limit))
+    def search(
+        self,
+        query: str,
+        limit: int = 10,
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> list[Hit]:
+        """The best matches on all branches, among the messages from `since` to before `until`.
+
+        Raises `SearchUnavailableError` with no index.
+        """
+        scope = [self._read(lambda tree: tree.key)]
+        return self._parts.searcher.messages(scope, query, limit, since, until)
 
     def read_block(self, label: str) -> str:
         """A block's text now, which the frozen prompt may not show yet."""

@@ -86,9 +86,10 @@ def counts(tx: Transaction) -> dict[str, int]:
 
 def size(tx: Transaction) -> int:
     """The bytes of the SQLite file, or of our PostgreSQL tables with their indexes."""
-    names = [*schema.metadata.tables, schema.MESSAGE_INDEX, schema.ENTRY_INDEX]
     prefix = migrations.quoted_prefix(tx.schema)
-    return int(tx.value(_SIZE[tx.dialect], names=[prefix + name for name in names]))
+    return int(
+        tx.value(_SIZE[tx.dialect], names=[prefix + name for name in schema.metadata.tables])
+    )
 
 
 def damaged_pages(tx: Transaction) -> list[str]:
@@ -100,6 +101,8 @@ def orphans(tx: Transaction) -> dict[str, int]:
     """For each table that has any, the number of rows whose session or block is gone."""
     links = [(table.c.session, schema.sessions) for table in schema.SESSION_TABLES]
     links += [(table.c.block, schema.blocks) for table in (schema.block_revisions, schema.entries)]
+    links += [(t.c.shelf, schema.sessions) for t in (schema.message_index, schema.message_vectors)]
+    links += [(t.c.shelf, schema.blocks) for t in (schema.entry_index, schema.entry_vectors)]
     found = {}
     for column, owner in links:
         query = select(func.count()).select_from(column.table)

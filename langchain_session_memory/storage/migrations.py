@@ -27,13 +27,16 @@ def _initial(dialect: Dialect, schema: str | None) -> list[str]:
 def _second(dialect: Dialect, schema: str | None) -> list[str]:
     """Whatever `schema.py` has that version 1 has not."""
     initial, prefix = " ".join(";".join(_initial(dialect, None)).split()), quoted_prefix(schema)
-    statements: list[str] = []
+    # The search indexes start again empty, and catch up by themselves.
+    indexes = (tables.message_index, tables.entry_index)
+    statements = [f"DROP TABLE IF EXISTS {prefix}{table.name}" for table in indexes]
 
     def sql(element: "CreateTable | CreateIndex") -> str:
         return Compiled(element, dialect, schema).sql.strip().replace("%%", "%")
 
     for table in tables.metadata.tables.values():
-        if found := re.search(rf"CREATE TABLE {table.name} (\([^;]*)", initial):
+        found = re.search(rf"CREATE TABLE {table.name} (\([^;]*)", initial)
+        if found and table not in indexes:
             old = re.findall(r'(?:\(|, )"?([a-z_]+)"? [A-Z]', found[1])
             alter = f"ALTER TABLE {prefix}{table.name}"
             statements += [f"{alter} DROP COLUMN {name}" for name in old if name not in table.c]
@@ -43,10 +46,6 @@ def _second(dialect: Dialect, schema: str | None) -> list[str]:
             statements.append(sql(CreateTable(table)))
         new = (index for index in table.indexes if f"INDEX {index.name} " not in initial)
         statements += sorted(sql(CreateIndex(index)) for index in new)
-    for name in (tables.MESSAGE_INDEX, tables.ENTRY_INDEX):
-        if any(part not in initial for part in tables.index_ddl(dialect.name, "", name)):
-            statements.append(f"DROP TABLE {prefix}{name}")
-            statements += tables.index_ddl(dialect.name, prefix, name)
     return statements
 
 

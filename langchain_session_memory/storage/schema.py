@@ -217,21 +217,40 @@ entries = Table(
     Index("sm_entries_key", "block", "key", unique=True),
 )
 
+
+def _segments(name: str) -> Table:
+    return Table(
+        name,
+        metadata,
+        _key("shelf", BigInteger),
+        _key("first", Integer),
+        _required("last", Integer),
+        _required("stamp", BigInteger),
+        _required("items", LargeBinary),
+        _required("terms", LargeBinary),
+    )
+
+
+def _vectors(name: str) -> Table:
+    return Table(
+        name,
+        metadata,
+        _key("shelf", BigInteger),
+        _key("item", Integer),
+        _required("model", Integer),
+        _required("data", LargeBinary),
+    )
+
+
+message_index, message_vectors = _segments("sm_message_index"), _vectors("sm_message_vectors")
+entry_index, entry_vectors = _segments("sm_entry_index"), _vectors("sm_entry_vectors")
+
+embedding_models = Table(
+    "sm_embedding_models",
+    metadata,
+    _key("key", Integer),
+    _required("name", Text),
+    _required("probe", LargeBinary),
+)
+
 SESSION_TABLES = (blobs, nodes, revisions, checkpoints, writes, summaries, prompts)
-MESSAGE_INDEX = "sm_message_index"
-ENTRY_INDEX = "sm_entry_index"
-
-
-def index_ddl(dialect: str, prefix: str, name: str) -> list[str]:
-    """Create a search index. `prefix` is the quoted schema and its dot, if any."""
-    if dialect == "sqlite":
-        return [
-            f"CREATE VIRTUAL TABLE {name} USING "
-            "fts5(terms, tokenize='ascii', detail='none', columnsize=0)"
-        ]
-    return [
-        f"CREATE TABLE {prefix}{name} (shelf BIGINT NOT NULL, item INTEGER NOT NULL, "
-        "terms TEXT NOT NULL, lexemes TSVECTOR NOT NULL GENERATED ALWAYS AS "
-        "(array_to_tsvector(string_to_array(terms, ' '))) STORED, PRIMARY KEY (shelf, item))",
-        f"CREATE INDEX {name}_lexemes ON {prefix}{name} USING gin (lexemes)",
-    ]

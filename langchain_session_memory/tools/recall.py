@@ -1,17 +1,18 @@
 """The tools through which a model finds and reads what its view no longer shows."""
 
-import re
+from datetime import UTC, datetime
 from typing import Literal
 
 from langchain_core.messages import BaseMessage
 from langchain_core.tools import StructuredTool
 from pydantic import Field
 
-from langchain_session_memory.errors import RefusedError
-from langchain_session_memory.messages import full_text, role_of
+from langchain_session_memory.errors import InvalidInputError, RefusedError
+from langchain_session_memory.messages import calls_of, kind_of, readable, speaker
 from langchain_session_memory.run import RunContext
-from langchain_session_memory.search.hits import Hit
-from langchain_session_memory.search.sessions import search_session, search_sessions
+from langchain_session_memory.search.hits import Asker
+from langchain_session_memory.search.searcher import Searcher
+from langchain_session_memory.search.shelves import Scope
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.store import Store
@@ -22,54 +23,63 @@ Recall = Literal["session", "user"]
 
 _MAX_HITS = 10
 _PAGE_CHARS = 8000
-_RESULTS = re.compile(rf"\[{NODE_PREFIX}\d+:\d+\] ")
 _SEARCH = """\
 Search every earlier message of {}, including those that were summarised or shortened. Use plain \
-words, and quotes for an exact phrase. Gives snippets, each with an id for read_message."""
+words, and quotes for an exact phrase. Gives dated snippets, each with an id for read_message."""
 _READ = """\
 Read the original of a message, by an id from search_history or from a truncation note. A long \
 message comes a page at a time."""
 
 
 class RecallTools:
-    def __init__(self, store: Store, scope: Recall) -> None:
+    def __init__(self, store: Store, searcher: Searcher, scope: Recall) -> None:
+        self._searcher = searcher
         self._store = store
         self._scope = scope
 
     def build(self, bound: RunContext | None) -> list[StructuredTool]:
         where = "this user's conversations" if self._scope == "user" else "this conversation"
-        query = {"query": (str, Field(description="What to look for."))}
+        query = {
+            "query": (str, Field(description="What to look for.")),
+            "since": (str | None, Field(None, description="Only from this day on: YYYY-MM-DD.")),
+            "until": (str | None, Field(None, description="Only before this day: YYYY-MM-DD.")),
+        }
         page = {
             "id": (str, Field(description="The message's id.")),
-            "offset": (int, Field(0, ge=0, description="The character to start from.")),
+            "offset": (int, Field(0, description="The character to start from.")),
         }
         return [
             make_tool(self.search_history, _SEARCH.format(where), query, self._store, bound),
             make_tool(self.read_message, _READ, page, self._store, bound),
         ]
 
-    def search_history(self, call: ToolContext, query: str) -> str:
-        store, run = self._store, call.run
+    def search_history(
+        self, call: ToolContext, query: str, since: str | None = None, until: str | None = None
+    ) -> str:
+        store, run, times = self._store, call.run, (_moment(since), _moment(until))
         if run.foreign and call.messages and (call.saved_elsewhere or self._continues(call)):
             run.record(store, call.messages)
         locate = branch_of(store, call)
 
-        def work(tree: Tree) -> list[Hit]:
-            tree.session.leaf = locate(tree).leaf  # The head may lag behind this run's branch.
-            if not (owner := self._wider_owner(tree, run)):
-                return search_session(store, tree, query, _MAX_HITS, current_only=True)
-            hits = search_sessions(store, tree.tx, owner, query, _MAX_HITS, current_only=True)
-            return [h for h in hits if h.session_id != run.session_id or _current(tree, h.node_id)]
+        def work(tree: Tree) -> tuple[Scope, Asker]:
+            asker = Asker(tree.key, locate(tree).leaf, _asking_turn(tree, call))
+            return self._wider_owner(tree, run) or [tree.key], asker
 
+        scope, asker = store.read(run.session_id, work, run.caller)
+        try:
+            hits = self._searcher.messages(scope, query, _MAX_HITS, *times, asker)
+        except InvalidInputError as error:
+            raise RefusedError(str(error)) from error
         lines = []
-        for hit in store.read(run.session_id, work, run.caller):
-            if hit.message.type == "tool" and _RESULTS.match(hit.message.text):
-                continue  # A recall result that was saved without its tool's name is indexed.
+        for hit in hits:
             where = "" if hit.session_id == run.session_id else ", in another conversation"
-            lines.append(f"[{hit.node_id}] {role_of(hit.message)}{where}: {hit.snippet}")
-        return "\n".join(lines) or "No messages match. Try other words."
+            who = " ".join(speaker(hit.message).split())
+            lines.append(f"[{hit.node_id}] {hit.created_at:%Y-%m-%d} {who}{where}: {hit.snippet}")
+        return "\n".join([_today(), *(lines or ["No messages match. Try other words."])])
 
     def read_message(self, call: ToolContext, id: str, offset: int = 0) -> str:
+        if offset < 0:  # The schema cannot say so: strict tool use refuses `minimum`.
+            raise RefusedError("offset is 0 or more. Correct the arguments and call again.")
         run, name = call.run, id.strip("[] ")
         locate = branch_of(self._store, call)
 
@@ -82,7 +92,9 @@ class RecallTools:
         message = message or next((m for m in reversed(call.messages or []) if m.id == name), None)
         if message is None:
             raise RefusedError(f"There is no message {id!r}. Use an id from search_history.")
-        text, end = full_text(message), offset + _PAGE_CHARS
+        text, end = readable(message), offset + _PAGE_CHARS
+        if message.name and kind_of(message) != "tool":
+            text = f"{message.name}: {text}"
         if offset and offset >= len(text):
             raise RefusedError(f"The message has only {len(text)} characters.")
         if end >= len(text):
@@ -107,6 +119,32 @@ class RecallTools:
                 tree = self._store.tree(tree.tx, other)
         rows = _current(tree, name)[-1:]
         return next((body.message() for _, body in tree.with_bodies(rows)), None)
+
+
+def _today() -> str:
+    return f"Today is {datetime.now(UTC):%A, %Y-%m-%d} (UTC)."
+
+
+def _moment(text: str | None) -> datetime | None:
+    try:
+        moment = datetime.fromisoformat(text.strip()) if text else None
+    except ValueError:
+        raise RefusedError(f"Give dates as YYYY-MM-DD, not {text!r:.80}. {_today()}") from None
+    return moment and moment.replace(tzinfo=moment.tzinfo or UTC)
+
+
+def _asking_turn(tree: Tree, call: ToolContext) -> set[int]:
+    """Return the nodes from the latest human message on, but for those that were summarised."""
+    if call.messages is None and call.id is None:
+        return set()
+    placed, turn, calls = call.run.locate(tree, call.messages), set(), set[str]()
+    for message, item in zip(reversed(placed.messages), reversed(placed.items), strict=True):
+        turn.add(item.seq)
+        calls.update(made.get("id") for made in calls_of(message))
+        if item.body.role == "human":
+            break
+    # Outside a graph, the head's last turn is the one that asks only if it holds this call.
+    return turn if call.messages is not None or call.id in calls else set()
 
 
 def _current(tree: Tree, name: str) -> list[NodeRow]:

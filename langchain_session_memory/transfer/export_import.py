@@ -7,8 +7,6 @@ from langchain_core.messages import BaseMessage
 
 from langchain_session_memory.blocks.revisions import RevisionData
 from langchain_session_memory.checkpoints.update import save_update
-from langchain_session_memory.index.indexer import Indexer
-from langchain_session_memory.search.reindex import index_block
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables import blocks, nodes, sessions, summaries
 from langchain_session_memory.storage.tables.blocks import BlockName, BlockRevisionRow, EntryRow
@@ -30,14 +28,14 @@ def restore(store: Store, items: Iterable[Exported | BlockLine]) -> Report:
     report = Report("messages")
     for item in items:
         if isinstance(item, BlockLine):
-            store.transaction(None, partial(_block, codec=store.codec, line=item))
+            store.database.write(None, partial(_block, codec=store.codec, line=item))
         else:
             name, work = item.session.id, partial(_session, store=store, item=item)
-            report.attempt(name, partial(store.transaction, name, work))
+            report.attempt(name, partial(store.database.write, name, work))
     return report
 
 
-def _session(tx: Transaction, indexer: Indexer, store: Store, item: Exported) -> int | None:
+def _session(tx: Transaction, store: Store, item: Exported) -> int | None:
     line = item.session
     if (session := sessions.create(tx, line.id)) is None:
         session = sessions.lock_or_create(tx, line.id)
@@ -45,7 +43,7 @@ def _session(tx: Transaction, indexer: Indexer, store: Store, item: Exported) ->
         if not is_same or session.last_node < line.last_node:
             raise DivergedError
         return None
-    tree = LockedTree(tx, session, store, indexer)
+    tree = LockedTree(tx, session, store)
     session.last_node = max([line.last_node, *item.messages])
     _nodes(tree, item)
     for summary, message in item.summaries:
@@ -53,7 +51,7 @@ def _session(tx: Transaction, indexer: Indexer, store: Store, item: Exported) ->
         digest, time = _kept(tree, message).digest, to_micros(summary.created_at)
         summaries.add(tx, tree.key, SummaryRow(summary.last, summary.first, width, digest, time))
     for block in item.blocks:
-        _block(tx, indexer, store.codec, block)
+        _block(tx, store.codec, block)
     if item.messages:
         save_update(tree, store.messages_key, _head(tree, item), keep_tasks=False)
     session.user_id, session.title_node = line.user_id, line.title_node
@@ -91,7 +89,7 @@ def _head(tree: LockedTree, item: Exported) -> LoadedWindow:
     return LoadedWindow.of(leaf, items)
 
 
-def _block(tx: Transaction, indexer: Indexer, codec: Codec, line: BlockLine) -> None:
+def _block(tx: Transaction, codec: Codec, line: BlockLine) -> None:
     block = blocks.lock_or_create(tx, BlockName(line.scope, line.owner, line.label))
     if blocks.next_revision(tx, block.key) > 1:
         return
@@ -110,4 +108,3 @@ def _block(tx: Transaction, indexer: Indexer, codec: Codec, line: BlockLine) -> 
     for number, entry in enumerate(line.entries, 1):
         row = EntryRow(number, entry.key, codec.dump(entry.description), codec.dump(entry.content))
         blocks.put_entry(tx, block.key, row)
-    index_block(tx, indexer, codec, block)

@@ -1,18 +1,14 @@
-from langchain_session_memory.index.analysis import terms
-from langchain_session_memory.index.backends import Candidate
+from langchain_session_memory.index.segment import Segment, Text
 from langchain_session_memory.search.query import Query
-from langchain_session_memory.search.ranking import rank
+from langchain_session_memory.search.ranking import by_words, scan
 
 
 def ranked(text, messages):
     """The positions of the messages of one unbranched session that match, best first."""
     query = Query.parse(text)
-    candidates = [
-        Candidate(1, seq, " ".join(terms(message)), seq - 1, 1)
-        for seq, message in enumerate(messages, 1)
-        if set(query.terms) & set(terms(message))
-    ]
-    return [place.item - 1 for place in rank(query, candidates, len(messages))]
+    said = (Text(seq, message, seq - 1) for seq, message in enumerate(messages, 1))
+    segment = Segment(1, 0).extended(said, len(messages))
+    return [place.item - 1 for place in by_words(query, [scan(query, segment)])]
 
 
 def test_a_rare_word_counts_for_more_than_a_common_one():

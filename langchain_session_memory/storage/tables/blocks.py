@@ -52,7 +52,7 @@ _CREATE = insert_new(blocks, omit="key")
 _SAVE = (
     update(blocks)
     .where(blocks.c.key == bindparam("at"))
-    .values({name: bindparam(name) for name in ("leased_until", "unindexed")})
+    .values(leased_until=bindparam("leased_until"))
 )
 _DELETE = (
     delete(blocks).where(blocks.c.key == bindparam("block")),
@@ -80,6 +80,9 @@ _PUT_ENTRY = upsert(entries)
 _ENTRY = _entries.where(*matching(entries, "key"))
 _NUMBERED = _entries.where(among(entries.c.number, "numbers"))
 _ENTRIES = _entries.where(entries.c.number > bindparam("after")).order_by("number").limit(100)
+_IN_RANGE = select(entries.c.block, *entries.c[EntryRow._fields]).where(
+    among(entries.c.block, "blocks"), entries.c.number.between(bindparam("low"), bindparam("high"))
+)
 _NEXT_ENTRY = select(next_number(entries.c.number)).where(*_of_block)
 _COUNT = select(func.count()).where(*_of_block)
 _DESCRIPTIONS = select(entries.c.key, entries.c.description).where(*_of_block)
@@ -105,11 +108,7 @@ def every(tx: Transaction) -> list[BlockRow]:
 
 
 def save(tx: Transaction, row: BlockRow) -> None:
-    tx.execute(_SAVE, at=row.key, leased_until=row.leased_until, unindexed=row.unindexed)
-
-
-def mark_unindexed(tx: Transaction) -> None:
-    tx.execute(update(blocks).values(unindexed=True))
+    tx.execute(_SAVE, at=row.key, leased_until=row.leased_until)
 
 
 def remove(tx: Transaction, block: int) -> None:
@@ -149,6 +148,15 @@ def entry(tx: Transaction, block: int, key: str) -> EntryRow | None:
 
 def numbered_entries(tx: Transaction, block: int, numbers: list[int]) -> dict[int, EntryRow]:
     return {row[0]: EntryRow(*row) for row in tx.rows(_NUMBERED, block=block, numbers=numbers)}
+
+
+def entries_in_range(
+    tx: Transaction, keys: list[int], low: int, high: int
+) -> list[tuple[int, EntryRow]]:
+    """The entries from `low` to `high` of several blocks, each after its block's key."""
+    return [
+        (key, EntryRow(*row)) for key, *row in tx.rows(_IN_RANGE, blocks=keys, low=low, high=high)
+    ]
 
 
 def all_entries(tx: Transaction, block: int) -> Iterator[EntryRow]:

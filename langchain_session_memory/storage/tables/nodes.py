@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Integer, bindparam, cast, select, update
 
 from langchain_session_memory.storage.schema import nodes, revisions
-from langchain_session_memory.storage.sql import each, insert_new, matching
+from langchain_session_memory.storage.sql import among, each, insert_new, matching
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.validation import storable
 
@@ -49,6 +49,9 @@ _all = select(*nodes.c[NodeRow._fields]).where(*matching(nodes, "session"))
 _INSERT = insert_new(nodes)
 _GET = each(_all, nodes.c.seq, "seqs")
 _BETWEEN = _all.where(nodes.c.seq.between(bindparam("low"), bindparam("high"))).order_by("seq")
+_IN_RANGE = select(nodes.c.session, *nodes.c[NodeRow._fields]).where(
+    among(nodes.c.session, "sessions"), nodes.c.seq.between(bindparam("low"), bindparam("high"))
+)
 # The next two queries ask only for what their index holds,
 # or SQLite would rather read the whole session.
 _seqs = select(nodes.c.seq).where(*matching(nodes, "session"))
@@ -99,6 +102,15 @@ def get(tx: Transaction, session: int, seqs: Iterable[int]) -> list[NodeRow]:
 
 def between(tx: Transaction, session: int, low: int, high: int) -> list[NodeRow]:
     return [NodeRow(*row) for row in tx.rows(_BETWEEN, session=session, low=low, high=high)]
+
+
+def nodes_in_range(
+    tx: Transaction, keys: list[int], low: int, high: int
+) -> list[tuple[int, NodeRow]]:
+    """The nodes from `low` to `high` of several sessions, each after its session's key."""
+    return [
+        (key, NodeRow(*row)) for key, *row in tx.rows(_IN_RANGE, sessions=keys, low=low, high=high)
+    ]
 
 
 def by_message_id(tx: Transaction, session: int, ids: Iterable[str]) -> list[NodeRow]:

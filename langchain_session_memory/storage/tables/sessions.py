@@ -6,7 +6,7 @@ from functools import cache
 from types import EllipsisType
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, bindparam, delete, func, select, tuple_, update
+from sqlalchemy import ColumnElement, Select, bindparam, delete, select, tuple_, update
 
 from langchain_session_memory.storage.schema import SESSION_TABLES, prompts, sessions
 from langchain_session_memory.storage.sql import insert_new, matching
@@ -140,16 +140,3 @@ def ids(tx: Transaction, owner: Owner = ..., idle_since: int | None = None) -> l
     if idle_since is not None:
         query = query.where(sessions.c.updated_at < idle_since)
     return tx.column(query)
-
-
-def totals(tx: Transaction, owner: Owner) -> tuple[int, bool]:
-    """How many nodes the sessions have, and whether any is missing from the index."""
-    unindexed = func.count().filter(sessions.c.unindexed)
-    query = select(func.sum(sessions.c.last_node), unindexed).where(*owned_by(owner))
-    nodes, stale = tx.rows(query)[0]
-    return int(nodes or 0), bool(stale)
-
-
-def mark_unindexed(tx: Transaction) -> None:
-    tx.execute(update(sessions).values(unindexed=True))
-    tx.locked.clear()
