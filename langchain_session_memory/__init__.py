@@ -32,6 +32,7 @@ from langchain_session_memory.errors import (
 from langchain_session_memory.memory import SessionMemory
 from langchain_session_memory.messages import is_summary
 from langchain_session_memory.search.hits import Hit
+from langchain_session_memory.session.leased_run import Run
 from langchain_session_memory.session.results import Node, SessionInfo
 from langchain_session_memory.session.session import Session
 from langchain_session_memory.view.truncation import Truncation, truncate_older_messages
@@ -54,6 +55,7 @@ __all__ = [
     "OwnershipError",
     "ProviderError",
     "RefusedError",
+    "Run",
     "S3Skills",
     "S3Text",
     "SearchProvider",

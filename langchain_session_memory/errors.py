@@ -32,7 +32,7 @@ class OwnershipError(SessionMemoryError):
 
 
 class SessionBusyError(SessionMemoryError):
-    """The graph is paused at an interrupt, and the change would discard the pause."""
+    """Another run has the session's lease, or the change would discard a pause at an interrupt."""
 
 
 class RefusedError(SessionMemoryError, ValueError):

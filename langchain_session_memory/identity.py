@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from langchain_core.runnables import RunnableConfig
 
+from langchain_session_memory.checkpoints.leases import presented
 from langchain_session_memory.errors import InvalidInputError, OwnershipError
 from langchain_session_memory.langgraph_compat import runtime_of
 from langchain_session_memory.storage.caller import Caller, Stamp
@@ -92,7 +93,7 @@ def caller_of(
     else:
         user_id = require_user(store, user_of(config) or bound)
     stamp, lease = stamp_of(config, store, session_id), lease_key(store, session_id)
-    return Caller(user_id, stamp=stamp, lease=configurable.get(lease, 0))
+    return Caller(user_id, stamp=stamp, lease=presented(configurable.get(lease, 0)))
 
 
 def lease_key(store: Store, session_id: str) -> str:

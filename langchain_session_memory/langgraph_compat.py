@@ -4,7 +4,7 @@ The names are imported, not spelled out, so that one which LangGraph removes fai
 Attributes are read with no default for the same reason: a lost one must not read as "no user".
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -14,7 +14,7 @@ from langgraph._internal._constants import CONFIG_KEY_DURABILITY as DURABILITY
 from langgraph._internal._constants import CONFIG_KEY_READ as READ
 from langgraph._internal._constants import CONFIG_KEY_RUNTIME as RUNTIME
 from langgraph._internal._constants import CONFIG_KEY_SEND as SEND
-from langgraph._internal._constants import NS_END, NS_SEP
+from langgraph._internal._constants import NS_END, NS_SEP, PULL
 from langgraph.channels import AnyValue, LastValue, UntrackedValue
 from langgraph.channels.binop import _get_overwrite as get_overwrite
 from langgraph.checkpoint.serde.types import TASKS, _TranscriptRef, _TranscriptWrite
@@ -39,6 +39,16 @@ DEEP_SUMMARY = "_summarization_event"
 def runtime_of(config: RunnableConfig) -> Runtime[Any]:
     """The graph's runtime. Outside a graph, one with no context and no `execution_info`."""
     return (config.get("configurable") or {}).get(RUNTIME) or DEFAULT_RUNTIME
+
+
+def is_node_run(tags: Iterable[str]) -> bool:
+    """Whether a callback's run is that of a node itself, and not of something that it calls."""
+    return any(tag.startswith("graph:step:") for tag in tags)
+
+
+def step_of_state(metadata: Mapping[str, Any]) -> int | None:
+    """A node's step, if its input is the graph's state. A `Send` may hand it anything."""
+    return metadata["langgraph_step"] if metadata["langgraph_path"][0] == PULL else None
 
 
 def refuse_transcript(value: Any) -> None:

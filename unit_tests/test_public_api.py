@@ -41,7 +41,7 @@ def class_lines(cls):
     yield f"class {cls.__name__}"
     if dataclasses.is_dataclass(cls):
         yield f"    {'frozen ' * cls.__dataclass_params__.frozen}fields{signature(cls)}"
-    elif is_ours(cls.__init__) and cls is not Session:
+    elif is_ours(cls.__init__) and cls.__name__ not in ("Run", "Session"):
         yield f"    __init__{signature(cls.__init__)}"
     for name, method in methods(cls).items():
         yield f"    {'async ' * inspect.iscoroutinefunction(method)}{name}{signature(method)}"
@@ -73,6 +73,7 @@ def test_the_public_api_equals_its_snapshot():
 def test_every_method_that_touches_storage_has_an_async_twin(cls, exempt):
     public = {name: method for name, method in methods(cls).items() if name[0] != "_"}
     sync = {name for name, method in public.items() if not inspect.iscoroutinefunction(method)}
+    sync -= {"arun"}  # It is entered with `async with`, and not awaited.
     assert {name: signature(public[name]) for name in public.keys() - sync} == {
         f"a{name}": signature(public[name]) for name in sync - exempt
     }

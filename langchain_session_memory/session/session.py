@@ -1,6 +1,7 @@
 """The handle on one conversation."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from datetime import datetime
 from itertools import islice
 from typing import TypeVar
@@ -14,15 +15,22 @@ from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.blocks.changes import Action, Change
 from langchain_session_memory.blocks.revisions import BlockRevision
 from langchain_session_memory.blocks.sources import Source
-from langchain_session_memory.checkpoints import edits, load
+from langchain_session_memory.checkpoints import edits, leases, load
 from langchain_session_memory.compaction.summary import Summary, described
-from langchain_session_memory.concurrency import twin
+from langchain_session_memory.concurrency import in_worker, twin
 from langchain_session_memory.errors import InvalidInputError, NotFoundError
 from langchain_session_memory.maintenance import copy, delete, erase
 from langchain_session_memory.messages import is_summary
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.search.hits import Hit
 from langchain_session_memory.session.inputs import Messages, to_message, to_messages
+from langchain_session_memory.session.leased_run import (
+    IfBusy,
+    Run,
+    acomplete,
+    complete,
+    token_inside,
+)
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.results import Node, nodes_of
 from langchain_session_memory.storage.caller import Caller
@@ -58,6 +66,31 @@ class Session:
     def __repr__(self) -> str:
         return f"Session({self.id!r}, user_id={self.user_id!r})"
 
+    def run(self, *, if_busy: IfBusy = "reject", at: str | None = None, timeout: float = 60) -> Run:
+        """For `with`: takes the session's lease, so that one turn runs at a time.
+
+        If another run has it, "reject" raises `SessionBusyError`, "wait" does after `timeout`
+        seconds, and "interrupt" stops that run and waits. `at` starts where `config_at` would.
+        """
+        return Run(self._store, self._run, if_busy, at, timeout)
+
+    def arun(
+        self, *, if_busy: IfBusy = "reject", at: str | None = None, timeout: float = 60
+    ) -> Run:
+        """`run`, for `async with`."""
+        return self.run(if_busy=if_busy, at=at, timeout=timeout)
+
+    def stop(self) -> bool:
+        """End the run that has the lease, at its next token or step. False if there is none."""
+        if token := leases.holder(self._store, self.id, self._run.caller):
+            complete(leases.stop(self._store, self.id, token))
+        return bool(token)
+
+    async def astop(self) -> bool:
+        if token := await in_worker(lambda: leases.holder(self._store, self.id, self._run.caller)):
+            await acomplete(leases.stop(self._store, self.id, token))
+        return bool(token)
+
     def append(self, messages: Messages, parent: str | None = None) -> list[Node]:
         """Add one message or many, after the head or as a new branch under `parent`.
 
@@ -73,7 +106,7 @@ class Session:
             rows = {row.seq: row for row in nodes.get(tree.tx, tree.key, seqs)}
             return nodes_of(tree, (rows[seq] for seq in seqs)), tree.session.checkpoint
 
-        added, saved = self._write(work)
+        added, saved = self._edit(work)
         if compactor := self._parts.state_compactor:
             view = compactor.measured_view(self._run.read(self._store, None))
             if compactor.if_due(self._run, None, view):
@@ -120,7 +153,7 @@ class Session:
         The rest of the graph's state stays, and a pending task or interrupt is abandoned.
         """
         key = self._store.messages_key
-        self._write(lambda tree: edits.checkout(tree, key, _at(tree, at) or ROOT))
+        self._edit(lambda tree: edits.checkout(tree, key, _at(tree, at) or ROOT))
 
     def config_at(self, at: str) -> RunnableConfig:
         """The config that runs the graph again from a message, with all its state rewound.
@@ -156,7 +189,7 @@ class Session:
         if not new.id:
             raise InvalidInputError("The message needs the id of the one that it revises.")
         name, key = new.id, self._store.messages_key
-        self._write(lambda tree: edits.update(tree, key, tree.find(name), new))
+        self._edit(lambda tree: edits.update(tree, key, tree.find(name), new))
 
     def rename(self, title: str) -> None:
         """Set the title, which is otherwise the start of the first human message."""
@@ -259,6 +292,16 @@ class Session:
 
     def _write(self, work: Callable[[LockedTree], T]) -> T:
         return self._store.write(self.id, work, self._run.caller)
+
+    def _edit(self, work: Callable[[LockedTree], T]) -> T:
+        """Change the conversation, which only the run that has the lease may do meanwhile."""
+        token = token_inside(self._store, self._run)
+
+        def guarded(tree: LockedTree) -> T:
+            leases.refuse_if_running(tree, token)
+            return work(tree)
+
+        return self._store.write(self.id, guarded, replace(self._run.caller, lease=token))
 
     def _destroy(self, work: Callable[[LockedTree], object]) -> bool:
         """Returns False if the session is not stored."""

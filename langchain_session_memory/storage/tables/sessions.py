@@ -74,13 +74,19 @@ def lock_or_create(tx: Transaction, session_id: str) -> SessionRow:
     return row
 
 
-def create(tx: Transaction, session_id: str) -> SessionRow | None:
-    """The new row, locked. None if the id is taken, also by a transaction that raced with this."""
+def insert(tx: Transaction, session_id: str) -> int:
+    """Add the row unless the id is taken. Returns the epoch that a new row gets."""
     new = SessionRow(0, session_id, created_at=now(), updated_at=now())
     new.invalidate_caches()
     tx.execute(_CREATE, **vars(new))
+    return new.epoch
+
+
+def create(tx: Transaction, session_id: str) -> SessionRow | None:
+    """The new row, locked. None if the id is taken, also by a transaction that raced with this."""
+    epoch = insert(tx, session_id)
     row = find(tx, session_id, lock=True)
-    return row if row and row.epoch == new.epoch else None
+    return row if row and row.epoch == epoch else None
 
 
 @cache

@@ -1,0 +1,254 @@
+"""What a leased run leaves behind when it is stopped, cancelled or abandoned."""
+
+import asyncio
+import threading
+
+import pytest
+from deepagents import create_deep_agent
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelRetryMiddleware
+from langchain_core.messages import AIMessage, AIMessageChunk
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
+from langgraph.types import Command
+
+from integration_tests.running import Gate, Streaming, ainvoke, astream, invoke, stream, tool_that
+from integration_tests.scripted import agent_of, assert_whole_pairs, calling, texts, thread
+from langchain_session_memory import Compaction, SessionMemory
+
+HI = {"messages": "Hi"}
+APPROVE = Command(resume={"decisions": [{"type": "approve"}]})
+
+
+@pytest.fixture
+def lite(tmp_path):
+    """For rules that do not depend on the database."""
+    with SessionMemory(tmp_path / "memory.db") as memory:
+        yield memory
+
+
+def deep_agent_of(memory, model, tools=()):
+    middleware = [memory.middleware()]
+    return create_deep_agent(model, tools, checkpointer=memory.checkpointer, middleware=middleware)
+
+
+def nested_agent_of(memory, model, tools=()):
+    inner = create_agent(model, list(tools), middleware=[memory.middleware()])
+    graph = StateGraph(MessagesState).add_node("inner", inner).add_edge(START, "inner")
+    return graph.compile(memory.checkpointer)
+
+
+def assert_goes_on(session, agent, model):
+    """Nothing is pending, the graph has the transcript, and the next turn is a plain one."""
+    before, state = session.transcript(), agent.get_state(thread())
+    assert (state.next, texts(state.values["messages"])) == ((), texts(before))
+    assert_whole_pairs(before)
+    model.replies.clear()
+    assert not invoke(session, agent, {"messages": "Next"}).stopped
+    assert texts(session.transcript()) == [*texts(before), "Next", "re: Next"]
+
+
+@pytest.mark.parametrize("drive", [stream, astream])
+def test_a_stop_keeps_the_text_so_far(memory, drive, caplog):
+    session = memory.session("t")
+    model = Streaming(replies=[["Once ", "upon", session.stop, " a time"]])
+    agent = agent_of(memory, model, middleware=[ModelRetryMiddleware(), memory.middleware()])
+
+    assert drive(session, agent, HI).stopped
+    assert texts(session.transcript()) == ["Hi", "Once upon"]
+    assert session.transcript()[-1].response_metadata == {"stopped": True}
+    assert not caplog.records
+    assert_goes_on(session, agent, model)
+
+
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+@pytest.mark.parametrize("build", [agent_of, deep_agent_of, nested_agent_of])
+def test_a_stop_keeps_the_finished_steps_of_any_agent(lite, build, durability):
+    session = lite.session("t")
+    model = Streaming(replies=["Hello", calling("pay"), ["It is", session.stop, " paid"]])
+    agent = build(lite, model, [tool_that(lambda: None)])
+    stream(session, agent, HI)
+
+    assert stream(session, agent, {"messages": "Pay"}, durability=durability).stopped
+    assert texts(session.transcript()) == ["Hi", "Hello", "Pay", "", "pay done", "It is"]
+    assert_goes_on(session, agent, model)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_stop_keeps_the_text_of_a_stream_of_events(lite):
+    session = lite.session("t")
+    agent = agent_of(lite, Streaming(replies=[["Once", session.stop, " upon"]]))
+    with session.run() as run:
+        list(agent.stream_events(HI, run.config, version="v3"))
+
+    assert texts(session.transcript()) == ["Hi", "Once"]
+
+
+HALF_A_CALL = AIMessageChunk(
+    "", tool_call_chunks=[{"name": "pay", "args": '{"amount": 100', "id": "c", "index": 0}]
+)
+THINKING = AIMessageChunk([{"type": "thinking", "thinking": "Hmm", "index": 0}])
+
+
+@pytest.mark.parametrize(
+    ("said", "kept"),
+    [([], []), ([" "], []), ([THINKING], []), ([HALF_A_CALL], []), (["So", HALF_A_CALL], ["So"])],
+)
+def test_no_empty_answer_half_a_call_or_unsigned_thinking_is_kept(lite, said, kept):
+    session, paid = lite.session("t"), []
+    model = Streaming(replies=[[*said, session.stop, "more"]])
+    agent = agent_of(lite, model, [tool_that(lambda: paid.append(1))])
+    stream(session, agent, HI)
+
+    assert [message.content for message in session.transcript()] == ["Hi", *kept]
+    assert_goes_on(session, agent, model)
+    assert not paid
+
+
+def test_a_stop_before_the_graph_starts_keeps_the_question(lite):
+    session, model = lite.session("t"), Streaming()
+    agent = agent_of(lite, model)
+    with session.run() as run:
+        assert session.stop()
+        agent.invoke(HI, run.config)
+
+    assert (run.stopped, model.requests, texts(session.transcript())) == (True, [], ["Hi"])
+    assert_goes_on(session, agent, model)
+
+
+@pytest.mark.parametrize("drive", [invoke, ainvoke])
+def test_with_no_tokens_a_stop_from_elsewhere_comes_before_the_next_tool(open_memory, drive):
+    memory, paid = open_memory(), []
+
+    def stop_then_call(_):
+        assert open_memory().session("t").stop()
+        return calling("pay")
+
+    agent = agent_of(
+        memory, Streaming(otherwise=stop_then_call), [tool_that(lambda: paid.append(1))]
+    )
+
+    assert drive(memory.session("t"), agent, HI).stopped
+    *_, call, result = memory.session("t").transcript()
+    assert (paid, result.status, result.tool_call_id) == ([], "error", call.tool_calls[0]["id"])
+
+
+@pytest.mark.parametrize("drive", [stream, astream])
+def test_a_tool_that_is_running_finishes_and_is_not_run_again(lite, drive):
+    session, paid = lite.session("t"), []
+    model = Streaming(replies=[calling("pay")])
+    agent = agent_of(lite, model, [tool_that(lambda: paid.append(session.stop()))])
+
+    assert drive(session, agent, HI).stopped
+    assert texts(session.transcript()) == ["Hi", "", "pay done"]
+    assert_goes_on(session, agent, model)
+    assert paid == [True]
+
+
+def test_a_node_that_is_halted_between_two_tools_keeps_the_first_result(lite):
+    session = lite.session("t")
+    calls = [*calling("first").tool_calls, *calling("second").tool_calls]
+    tools = ToolNode([tool_that(session.stop, "first"), tool_that(pytest.fail, "second")])
+    graph = StateGraph(MessagesState).add_sequence(
+        [("ask", lambda _: {"messages": AIMessage("", tool_calls=calls)}), ("act", tools)]
+    )
+    agent = graph.add_edge(START, "ask").compile(lite.checkpointer)
+    with session.run() as run:
+        agent.invoke(HI, {**run.config, "max_concurrency": 1})
+
+    assert [(m.name, m.status) for m in session.transcript()[2:]] == [
+        ("first", "success"),
+        ("second", "error"),
+    ]
+
+
+def test_a_subagents_tokens_are_not_the_answer(lite):
+    session = lite.session("t")
+    task = calling("task", description="Look", subagent_type="general-purpose")
+    model = Streaming(replies=[task, ["Inner", session.stop, " words"]])
+    agent = deep_agent_of(lite, model)
+
+    assert stream(session, agent, HI).stopped
+    assert [m.type for m in session.transcript()] == ["human", "ai", "tool"]
+    assert "Inner" not in str(session.transcript())
+    assert_goes_on(session, agent, model)
+
+
+def test_the_summarisers_tokens_are_not_the_answer(tmp_path):
+    stop = lambda: session.stop()  # noqa: E731
+    summariser = Streaming(replies=[["Summary", stop, " of it"]], streaming=True)
+    path, earlier = tmp_path / "memory.db", [f"{n} " + "word " * 100 for n in range(20)]
+    with SessionMemory(path) as plain:
+        plain.session("t").append([(("human", "ai")[n % 2], t) for n, t in enumerate(earlier)])
+    with SessionMemory(path, compaction=Compaction(summariser, after_tokens=1500)) as memory:
+        session, model = memory.session("t"), Streaming()
+
+        assert stream(session, agent_of(memory, model), HI).stopped
+        assert texts(session.transcript()) == [*earlier, "Hi"]
+        assert (session.summaries(), model.requests) == ([], [])
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+@pytest.mark.parametrize("build", [agent_of, deep_agent_of])
+def test_an_abandoned_stream_keeps_its_text_and_writes_no_more(lite, build, durability):
+    session, gate = lite.session("t"), Gate()
+    model = Streaming(replies=[["Once", gate, " upon"]])
+    agent = build(lite, model)
+    with pytest.raises(ConnectionError), session.run() as run:
+        tokens = agent.stream(HI, run.config, stream_mode="messages", durability=durability)
+        assert next(tokens)[0].text == "Once"
+        raise ConnectionError
+    gate.opened.set()
+    tokens.close()
+
+    assert texts(session.transcript()) == ["Hi", "Once"]
+    assert_goes_on(session, agent, model)
+
+
+async def test_a_client_that_disconnects_keeps_its_partial_answer(memory):
+    session, gate, heard = memory.session("t"), Gate(), asyncio.Event()
+    model = Streaming(replies=[["Once", gate, " upon"]])
+    agent = agent_of(memory, model)
+
+    async def respond():
+        async with session.arun() as run:
+            async for _ in agent.astream(HI, run.config, stream_mode="messages"):
+                heard.set()
+
+    request = asyncio.create_task(respond())
+    await heard.wait()
+    while not request.done():  # A server's cancel scope cancels again at each await.
+        request.cancel()
+        await asyncio.sleep(0)
+    gate.opened.set()
+    async with session.arun(if_busy="wait"):
+        assert texts(session.transcript()) == ["Hi", "Once"]
+
+    assert request.cancelled() and session.transcript()[-1].response_metadata == {"stopped": True}
+    assert_goes_on(session, agent, model)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_leaving_at_an_approval_keeps_the_pause(lite, static):
+    session, paid = lite.session("t"), threading.Event()
+    pause = {"middleware": [HumanInTheLoopMiddleware({"pay": True})]}
+    pause = {"interrupt_before": ["tools"]} if static else pause
+    agent = agent_of(lite, Streaming(replies=[calling("pay")]), [tool_that(paid.set)], **pause)
+    with session.run() as run:
+        for update in agent.stream(HI, run.config, stream_mode="updates"):
+            if "__interrupt__" in update:
+                break
+    assert not paid.is_set() and not session.stop()
+
+    invoke(session, agent, None if static else APPROVE)
+    assert paid.is_set()
+
+
+def test_a_failed_run_can_be_resumed(lite):
+    session = lite.session("t")
+    agent = agent_of(lite, Streaming(replies=[TimeoutError()]))
+    with pytest.raises(TimeoutError):
+        stream(session, agent, HI)
+
+    stream(session, agent, None)
+    assert texts(session.transcript()) == ["Hi", "re: Hi"]

@@ -1,0 +1,179 @@
+"""`Run`: one turn under the session's lease."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Literal, Self, get_args
+
+from langchain_core.runnables import RunnableConfig, ensure_config
+
+from langchain_session_memory.checkpoints import leases, load
+from langchain_session_memory.checkpoints.save import Address, window_of
+from langchain_session_memory.checkpoints.unfinished import save_unfinished
+from langchain_session_memory.checkpoints.update import save_update
+from langchain_session_memory.concurrency import in_background, in_worker
+from langchain_session_memory.errors import InvalidInputError, SessionBusyError
+from langchain_session_memory.identity import lease_key, require_user
+from langchain_session_memory.run import RunContext
+from langchain_session_memory.session.progress import HaltedError, RunProgress
+from langchain_session_memory.store import LockedTree, Store
+
+IfBusy = Literal["reject", "wait", "interrupt"]
+Steps = Iterator[float]
+"""Work that waits: it yields the seconds to sleep, so that a waiter holds no worker thread."""
+
+_LONGEST_SLEEP = 0.5
+_SETTLE_SECONDS = 1
+"""How long an abandoned graph gets to finish the saves that it has under way."""
+
+_entered: ContextVar[tuple["Run", ...]] = ContextVar("entered", default=())
+
+
+class Run:
+    """A turn that has the session to itself. Get it from `Session.run`, and use it in `with`.
+
+    Pass `config` to the graph. `stopped` says whether `Session.stop` has reached this run.
+    """
+
+    def __init__(
+        self, store: Store, handle: RunContext, if_busy: IfBusy, at: str | None, timeout: float
+    ) -> None:
+        if if_busy not in get_args(IfBusy):
+            raise InvalidInputError(f"if_busy is 'reject', 'wait' or 'interrupt', not {if_busy!r}.")
+        if type(timeout) not in (int, float) or not 0 <= timeout < float("inf"):
+            raise InvalidInputError(f"timeout is a number of seconds, 0 or more, not {timeout!r}.")
+        name, user_id = handle.session_id, require_user(store, handle.user_id)
+        self._store, self._handle, self._used = store, handle, False
+        self._if_busy, self._at, self._timeout = if_busy, at, timeout
+        self._lease = leases.Lease(store, name, user_id)
+        self._progress = RunProgress(store.messages_key, self._check)
+        self._leaving = False
+        configurable = {"thread_id": name, lease_key(store, name): self._lease.token}
+        self.config: RunnableConfig = {
+            "configurable": configurable | ({"user_id": user_id} if user_id else {}),
+            "callbacks": [self._progress],
+        }
+
+    @property
+    def stopped(self) -> bool:
+        return self._lease.stopping
+
+    def __enter__(self) -> Self:
+        complete(self._start())
+        return self._enter()
+
+    async def __aenter__(self) -> Self:
+        await acomplete(self._start(), undo=self._lease.release)
+        return self._enter()
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        self._leave()
+        return self._end(error)
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> bool:
+        self._leave()
+        # A server cancels a request again at every await, and the answer must be saved even so.
+        return await asyncio.shield(in_worker(lambda: self._end(error)))
+
+    def _start(self) -> Steps:
+        if self._used:
+            raise InvalidInputError("A Run is for one `with` block. Call session.run() again.")
+        self._used = True
+        store, name, caller = self._store, self._handle.session_id, self._handle.caller
+        deadline, sleep = time.monotonic() + self._timeout, 0.02
+        if self._at is not None:
+            store.read(name, lambda tree: tree.find(str(self._at)), caller)
+        while not self._lease.take():
+            while token := leases.holder(store, name, caller):
+                if self._if_busy == "interrupt":
+                    yield from leases.stop(store, name, token)
+                if self._if_busy == "reject" or time.monotonic() >= deadline:
+                    raise SessionBusyError(
+                        f"Session {name!r} has another run under way. Try again later, or pass "
+                        "if_busy='wait' or 'interrupt' with a timeout that is long enough."
+                    )
+                sleep = min(sleep * 1.5, _LONGEST_SLEEP)
+                yield min(random.uniform(sleep / 2, sleep), deadline - time.monotonic())
+        if (at := self._at) is not None:
+            try:
+                self._write(lambda tree: _rewind(tree, store.messages_key, at))
+            except BaseException:
+                self._lease.release()
+                raise
+
+    def _enter(self) -> Self:
+        _entered.set((*(run for run in _entered.get() if not run._leaving), self))
+        return self
+
+    def _leave(self) -> None:
+        # No token is reset, as a generator may leave the block in another context than it entered.
+        self._leaving = True
+        _entered.set(tuple(run for run in _entered.get() if not run._leaving))
+
+    def _check(self) -> None:
+        name = self._handle.session_id
+        if self._leaving:
+            raise HaltedError(f"The run of session {name!r} has left its `with` block.")
+        if not self._lease.is_held:
+            raise HaltedError(
+                f"This run does not have the lease of session {name!r}: it was never taken, it "
+                "expired, or the session was cleared or deleted."
+            )
+        if self.stopped:
+            raise HaltedError(f"The run of session {name!r} was stopped.")
+
+    def _end(self, error: BaseException | None) -> bool:
+        """Returns whether `error` is only the stop that was asked for."""
+        try:
+            self._progress.idle.wait(_SETTLE_SECONDS)
+            if seen := self._progress.unfinished():
+                with suppress(SessionBusyError):  # The lease is lost, so nothing may be saved.
+                    self._write(lambda tree: save_unfinished(tree, self._store.messages_key, seen))
+        finally:
+            self._lease.release()
+        return self.stopped and isinstance(error, HaltedError)
+
+    def _write(self, work: Callable[[LockedTree], None]) -> None:
+        caller = replace(self._handle.caller, lease=leases.presented(self._lease.token))
+        self._store.write(self._handle.session_id, work, caller)
+
+
+def _rewind(tree: LockedTree, messages_key: str, at: str) -> None:
+    """Copy the checkpoint to the head. A config that named it would stay pinned to it."""
+    name = load.config_at(tree, tree.find(at))["configurable"]["checkpoint_id"]
+    if loaded := window_of(tree, Address("", name)):
+        tree.session.checkpoint = name
+        save_update(tree, messages_key, loaded, keep_tasks=True)
+
+
+def token_inside(store: Store, handle: RunContext) -> int:
+    """The lease's token if the caller is inside a run of the session, else 0.
+
+    Inside are the run's nodes and tools, and the `with` block when it uses the same `Session`.
+    """
+    own = (run for run in _entered.get() if run._handle is handle and not run._leaving)
+    ambient: int = ensure_config()["configurable"].get(lease_key(store, handle.session_id), 0)
+    return leases.presented(ambient or next((run._lease.token for run in own), 0))
+
+
+def complete(steps: Steps) -> None:
+    for seconds in steps:
+        time.sleep(max(seconds, 0))
+
+
+async def acomplete(steps: Steps, undo: Callable[[], Any] = lambda: None) -> None:
+    """A step that has begun cannot be cancelled, so on cancellation `undo` runs after it."""
+    while True:
+        step = asyncio.ensure_future(in_worker(lambda: next(steps, None)))
+        try:
+            seconds = await asyncio.shield(step)
+        except asyncio.CancelledError:
+            step.add_done_callback(lambda _: in_background(undo))
+            raise
+        if seconds is None:
+            return
+        await asyncio.sleep(seconds)

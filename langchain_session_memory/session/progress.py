@@ -1,0 +1,205 @@
+"""The callback handler that follows a leased run, and halts it.
+
+Refusing a run's saves is not enough: LangGraph saves in the background, and would start the next
+tool meanwhile.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID, uuid4
+
+from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolMessage
+from langgraph.callbacks import GraphCallbackHandler
+from langgraph.constants import TAG_HIDDEN, TAG_NOSTREAM
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.types import Command
+
+from langchain_session_memory.checkpoints.unfinished import Unfinished
+from langchain_session_memory.errors import SessionBusyError
+from langchain_session_memory.identity import field_of
+from langchain_session_memory.langgraph_compat import is_node_run, step_of_state
+from langchain_session_memory.messages import id_of
+
+
+class HaltedError(GraphBubbleUp, SessionBusyError):
+    """Ends a leased run. Retry and fallback middleware let a `GraphBubbleUp` through."""
+
+
+@dataclass(eq=False)
+class _Task:
+    """One run of a node, or of the root graph."""
+
+    parent: "_Task | None" = None
+    said: list[BaseMessage] | None = None
+    """What the task's own graph added to the conversation. None if it has other messages."""
+    results: list[BaseMessage] = field(default_factory=list)
+    tools: set[UUID] = field(default_factory=set)
+    """The tools that are running. What runs inside one is not said to the user."""
+    call: UUID | None = None
+    """The model call whose tokens are `text`."""
+    message_id: str | None = None
+    text: list[str] = field(default_factory=list)
+
+    @property
+    def in_tool(self) -> bool:
+        return bool(self.tools or (self.parent and self.parent.in_tool))
+
+
+class RunProgress(GraphCallbackHandler):
+    raise_error = True
+    run_inline = True
+
+    def __init__(self, messages_key: str, check: Callable[[], None]) -> None:
+        """`check` raises `HaltedError` if the run must not go on."""
+        self._key, self._check = messages_key, check
+        self.idle = threading.Event()
+        """Set while no graph is running with this handler."""
+        self.idle.set()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._root = _Task(said=[])
+        self._within: dict[UUID | None, _Task] = {}
+        """The task that each open chain, tool and model call belongs to."""
+        self._tasks: dict[UUID, _Task] = {}
+        self._outermost: UUID | None = None
+        self._step = 0
+        self._state: list[Any] | None = None
+        self._started = self._ended = False
+
+    def unfinished(self) -> Unfinished | None:
+        """None if the graph never started, or ended, failed or paused by itself."""
+        if self._ended or not self._started:
+            return None
+        tasks = [self._root, *self._tasks.values()]
+        said = [message for task in tasks for message in task.said or ()]
+        results = [message for task in tasks for message in task.results]
+        drafts = [
+            AIMessage(text, id=task.message_id or str(uuid4()), response_metadata={"stopped": True})
+            for task in tasks
+            if (text := "".join(task.text)).strip()
+        ]
+        return Unfinished(self._step, self._state, said + results, drafts)
+
+    def on_chain_start(
+        self,
+        serialized: Any,
+        inputs: Any,
+        *,
+        run_id: UUID,
+        parent_run_id: UUID | None = None,
+        **given: Any,
+    ) -> None:
+        if self.idle.is_set():
+            self._reset()
+            self._outermost = run_id
+            self.idle.clear()
+        task = self._within[run_id] = self._within.get(parent_run_id, self._root)
+        # Only a node's start is a step. Raising in its edges would discard what it has done.
+        is_node = is_node_run(tags := given.get("tags") or ())
+        self._started |= is_node
+        if is_node and TAG_HIDDEN not in tags:
+            self._within[run_id] = self._tasks[run_id] = _Task(task)
+            state, step = field_of(inputs, self._key), step_of_state(given["metadata"])
+            if step is not None and isinstance(state, list) and not task.in_tool:
+                self._note_state(task, step, state)
+            self._check()
+
+    def _note_state(self, graph: _Task, step: int, state: list[Any]) -> None:
+        if graph is self._root:
+            if step != self._step or self._state is None:
+                self._step, self._state, graph.said = step, list(state), []
+        elif self._state and (last := id_of(self._state[-1])) in (ids := list(map(id_of, state))):
+            # A subgraph's human and system messages may be its own instructions.
+            graph.said = [
+                m for m in state[ids.index(last) + 1 :] if isinstance(m, AIMessage | ToolMessage)
+            ]
+
+    def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
+        self._within.pop(run_id, None)
+        task = self._tasks.get(run_id)
+        if task and task.parent and task.parent.said is not None:
+            task.parent.said += _messages_in(outputs, self._key)
+        self._tasks.pop(run_id, None)
+        if run_id == self._outermost:
+            self._ended = True
+            self.idle.set()
+
+    def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        self._within.pop(run_id, None)
+        if isinstance(error, HaltedError):
+            self._ended &= run_id != self._outermost
+        elif isinstance(error, Exception):
+            # A failure leaves the graph as it would with no lease, so that it can be resumed.
+            self._tasks.pop(run_id, None)
+            self._ended |= run_id == self._outermost or isinstance(error, GraphInterrupt)
+        if run_id == self._outermost:
+            self.idle.set()
+
+    def on_interrupt(self, event: Any) -> None:
+        self._ended = True
+
+    def on_tool_start(
+        self, *_: Any, run_id: UUID, parent_run_id: UUID | None = None, **__: Any
+    ) -> None:
+        self._check()
+        task = self._within[run_id] = self._within.get(parent_run_id, self._root)
+        task.tools.add(run_id)
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
+        task = self._within.pop(run_id, self._root)
+        task.tools.discard(run_id)
+        if task.parent and not task.parent.in_tool:
+            task.results += _messages_in(output, self._key)
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        self._within.pop(run_id, self._root).tools.discard(run_id)
+
+    def on_chat_model_start(
+        self, *_: Any, run_id: UUID, parent_run_id: UUID | None = None, **given: Any
+    ) -> None:
+        self._check()
+        task = self._within.get(parent_run_id, self._root)
+        if not task.in_tool and TAG_NOSTREAM not in (given.get("tags") or ()):
+            self._within[run_id] = task
+            task.call, task.message_id, task.text = run_id, None, []
+
+    on_llm_start = on_chat_model_start
+
+    def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **_: Any) -> None:
+        message = getattr(chunk, "message", None)
+        self._note_token(run_id, id_of(message), message.text if message else token)
+
+    def on_stream_event(self, event: Any, *, run_id: UUID, **_: Any) -> None:
+        delta = event.get("delta") or {}
+        text = delta["text"] if delta.get("type") == "text-delta" else ""
+        self._note_token(run_id, event.get("id"), text)
+
+    def _note_token(self, run_id: UUID, message_id: str | None, text: Any) -> None:
+        # Only text is kept. Half a tool call parses as another call, and thinking has no signature.
+        self._check()
+        if (task := self._within.get(run_id)) and task.call == run_id and isinstance(text, str):
+            task.message_id = task.message_id or message_id
+            task.text.append(text)
+
+
+def _messages_in(update: Any, key: str) -> Iterator[BaseMessage]:
+    """The whole messages in what a node or a tool returned."""
+    if isinstance(update, Command):
+        yield from _messages_in(update.update, key)
+    elif isinstance(update, Mapping):
+        yield from _messages_in(update.get(key), key)
+    elif isinstance(update, list):
+        for item in update:
+            yield from _messages_in(item, key)
+    elif isinstance(update, BaseMessage) and update.id and not isinstance(update, RemoveMessage):
+        yield update
+
+
+# LangChain logs a warning for every error that a handler raises, and a stop is not a fault.
+logging.getLogger("langchain_core.callbacks.manager").addFilter(
+    lambda record: not (isinstance(record.args, tuple) and RunProgress.__name__ in record.args[:1])
+)
