@@ -128,7 +128,7 @@ def test_payloads_name_the_blocks_and_hold_no_hidden_argument(memory, vendor):
         "search_context": "block query",
         "load_context": "block key",
         "unload_context": "block key",
-        "search_history": "query",
+        "search_history": "query since until",
         "read_message": "id offset",
     }
     assert fields["set_context"]["block"]["enum"] == ["notes", "kb", "skills"]
