@@ -1,6 +1,7 @@
 """What release 0.1.0 stored still reads back and carries on. See `released/v1/write.py`."""
 
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +9,6 @@ import psycopg
 import pytest
 from langchain_core.messages import HumanMessage
 from langgraph.types import Command
-from pydantic import ValidationError
 
 from integration_tests.command import run
 from integration_tests.released.v1 import application as app
@@ -72,11 +72,17 @@ def found(value):
     return list(map(found, value)) if isinstance(value, list) else value
 
 
+def without_raw_ids(states):
+    """A deep agent's raw input had no id in the release's states, and now has the transcript's."""
+    return json.loads(re.sub(r'"id": "raw-[^"]+"', '"id": null', json.dumps(states)))
+
+
 def assert_reads_as_recorded(copy):
     with copy.open() as memory:
         read = app.read_back(memory, copy.recorded)
     for part, expected in copy.recorded.items():
-        assert found(read[part]) == found(expected), part
+        form = without_raw_ids if part == "state_histories" else found
+        assert form(read[part]) == form(expected), part
 
 
 def assert_sound(copy):
@@ -179,11 +185,6 @@ def test_a_message_is_found_by_its_long_id(released):
         assert memory.session("odd").transcript(app.LONG_ID + "-twin")[-1].text == "In Tokyo."
 
 
-@pytest.mark.xfail(
-    raises=AssertionError,
-    strict=True,
-    reason="A message is looked up by the first 256 characters of its id.",
-)
 def test_long_message_ids_that_start_alike_are_told_apart(released):
     with released.open() as memory:
         assert memory.session("odd").transcript(app.LONG_ID)[-1].text == "Where is this café?"
@@ -200,11 +201,6 @@ def test_new_sessions_and_blocks_do_not_collide_with_stored_ones(released):
     assert_sound(released)
 
 
-@pytest.mark.xfail(
-    raises=ValidationError,
-    strict=True,
-    reason="The export takes the lease of an external provider for a shared block.",
-)
 def test_the_whole_database_exports(released):
     assert released.command("migrate").status == 0
     lines = map(json.loads, released.command("export").ok.splitlines())

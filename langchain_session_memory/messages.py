@@ -39,6 +39,7 @@ _OPAQUE = re.compile(r"encrypted_.*|.*signature|base64|cache_control|cachePoint|
 _BASE64 = re.compile(r"(data:[^,]*,)?[A-Za-z0-9+/=]{200}")
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 
+_SUMMARY_ID = re.compile("summary-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ROLES = (
     (HumanMessage, "human"),
     (AIMessage, "ai"),
@@ -62,14 +63,19 @@ class SummaryMark:
 
 
 def is_summary(message: object) -> bool:
-    """Whether this is a summary that compaction made."""
-    return isinstance(message, HumanMessage) and SUMMARY_KEY in message.additional_kwargs
+    """Whether this is a summary that compaction made, also if a client has dropped its mark."""
+    marked = isinstance(message, HumanMessage) and SUMMARY_KEY in message.additional_kwargs
+    return marked or is_summary_id(id_of(message))
+
+
+def is_summary_id(message_id: str | None) -> bool:
+    return bool(message_id and _SUMMARY_ID.fullmatch(message_id))
 
 
 def mark_of(item: Any) -> SummaryMark | None:
     try:
         return SummaryMark(**item.additional_kwargs[SUMMARY_KEY]) if is_summary(item) else None
-    except TypeError:
+    except (TypeError, KeyError, AttributeError):
         return None
 
 

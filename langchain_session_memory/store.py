@@ -8,13 +8,13 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langchain_session_memory.index.segment import first_of
 from langchain_session_memory.index.tables import MESSAGES, Index
-from langchain_session_memory.messages import ERASED, content_text
 from langchain_session_memory.storage.caller import OPERATOR, Caller
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.tree import titles
 from langchain_session_memory.tree.cache import Cache
 from langchain_session_memory.tree.tree import Caches, Tree
 
@@ -22,8 +22,6 @@ Progress = Callable[[list[str]], Iterable[str]]
 """Wraps the list of session ids that a long job goes through."""
 
 T = TypeVar("T")
-
-_TITLE_CHARS = 80
 
 
 class LockedTree(Tree):
@@ -42,20 +40,12 @@ class LockedTree(Tree):
             MESSAGES.outdate(self.tx, self.key, {n for n, _ in self.changed_nodes if n <= before})
             filled = first_of(last) > before
             self.tx.on_success.append(partial(self._store.on_write, MESSAGES, self.key, filled))
-        if self.changed_nodes:
-            self._note_changed_nodes()
+        if self.changed_nodes or self.session.leaf != self._before["leaf"]:
+            titles.keep_current(self, self._before["leaf"])
+            self.changed_nodes = []
         if vars(self.session) != self._before:
             sessions.save(self.tx, self.session, self._before)
             self._before = dict(vars(self.session))
-
-    def _note_changed_nodes(self) -> None:
-        changed_nodes, self.changed_nodes = self.changed_nodes, []
-        for seq, body in changed_nodes:
-            if body.role == "human" and (not self.session.title or seq == self.session.title_node):
-                text = content_text(body.message().content).lstrip()[: 4 * _TITLE_CHARS]
-                if text and text != ERASED:
-                    title = " ".join(text.split())[:_TITLE_CHARS]
-                    self.session.title, self.session.title_node = self.codec.dump(title), seq
 
 
 class Store:

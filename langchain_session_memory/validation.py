@@ -6,6 +6,8 @@ from uuid import UUID
 from langchain_session_memory.errors import InvalidInputError
 
 MAX_ID_BYTES = 1024
+KEY_CHARS = 256
+"""How much of a message id a column holds. Longer ids are told apart by their bodies."""
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 Id = str | int | UUID
@@ -41,4 +43,4 @@ def check_count(value: object, what: str, minimum: int = 1) -> None:
 
 def storable(text: str) -> str:
     """Text that only serves as a lookup key, made safe for any column or index."""
-    return _UNSTORABLE.sub("\ufffd", text[:256])
+    return _UNSTORABLE.sub("\ufffd", text[:KEY_CHARS])

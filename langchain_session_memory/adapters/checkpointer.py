@@ -180,8 +180,10 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         session_id, address = _locate(config)
-        caller = self._caller(config, session_id)
-        return self.store.read(session_id, lambda t: delta.history(t, *address, channels), caller)
+        caller, key = self._caller(config, session_id), self.store.messages_key
+        return self.store.read(
+            session_id, lambda t: delta.history(t, *address, channels, key), caller
+        )
 
     def delete_thread(self, thread_id: str) -> None:
         """Delete the whole session: its checkpoints, messages, summaries and blocks."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from langchain_core.messages import RemoveMessage
+from langchain_core.messages import BaseMessage, RemoveMessage
 from langgraph.checkpoint.base import DeltaChannelHistory
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
@@ -12,9 +12,10 @@ from langchain_session_memory.checkpoints.channel_values import unpack
 from langchain_session_memory.checkpoints.format import channel_values, data_of, packed_write
 from langchain_session_memory.langgraph_compat import get_overwrite
 from langchain_session_memory.messages import OTHER, id_of
+from langchain_session_memory.storage.codec import digest_of
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link
-from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.body import DERIVED_ID, Body
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import LoadedWindow, Window
 
@@ -42,7 +43,7 @@ def follow(
             if removes and known == REMOVE_ALL_MESSAGES:
                 messages, ids, seen, kept = [], [], set(), 0
             elif known and known in seen and known in ids:
-                place = ids.index(known)
+                place = len(ids) - 1 - ids[::-1].index(known)
                 messages[place], kept = message, min(kept, place)
                 if removes:
                     del messages[place], ids[place]
@@ -57,6 +58,33 @@ def _coerced(body: Body) -> Any:
     return body.copy() if body.role == OTHER else body.message()
 
 
+def _with_id(body: Body) -> Any:
+    """A raw form has no id, so the reducer would give the graph another than the transcript's."""
+    return body.copy() if body.has_own_id else _coerced(body)
+
+
+def with_ids(snapshot: list[Any], before: LoadedWindow, checkpoint_id: str) -> list[Any]:
+    """The snapshot, in which each message made from a raw form has the id that its replay has."""
+    places = [i for i, m in enumerate(snapshot) if isinstance(m, BaseMessage) and m.id is None]
+    if not places:
+        return snapshot
+    named, taken = list(snapshot), set(map(id_of, snapshot))
+    free = [item.body for item in before.items if item.body.id not in taken]
+    free = [body for body in free if not body.has_own_id]
+    for place in places:
+        message = snapshot[place]
+        for body in free:
+            copy = message.model_copy(update={"id": body.id})
+            if body.matches(copy):
+                free.remove(body)
+                break
+        else:
+            new_id = DERIVED_ID + digest_of(f"{checkpoint_id} {place}".encode())
+            copy = message.model_copy(update={"id": new_id})
+        named[place] = copy
+    return named
+
+
 def replayed(
     start: Link | CheckpointRow, channels: Iterable[str], parent_of: Callable[[str], Link | None]
 ) -> Iterator[tuple[Link, set[str], set[str]]]:
@@ -69,7 +97,7 @@ def replayed(
 
 
 def history(
-    tree: Tree, ns: str, checkpoint_id: str | None, channels: Sequence[str]
+    tree: Tree, ns: str, checkpoint_id: str | None, channels: Sequence[str], messages_key: str
 ) -> dict[str, DeltaChannelHistory]:
     result: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
     target = checkpoints.get(tree.tx, tree.key, ns, checkpoint_id)
@@ -89,14 +117,18 @@ def history(
     for link, written, seeded in replayed(target, channels, parent_of):
         counted[link.id] = written
         if seeded and (row := checkpoints.get(tree.tx, tree.key, ns, link.id)):
-            values = {name: v for name, v in data_of(tree, row).values.items() if name in seeded}
-            for name, seed in channel_values(tree, row, values, remember=False).items():
+            seeds = {name: v for name, v in data_of(tree, row).values.items() if name in seeded}
+            for name, seed in channel_values(tree, row, seeds, remember=False).items():
                 result[name]["seed"] = seed
     age = {link_id: index for index, link_id in enumerate(counted)}
     rows = checkpoints.writes_at(tree.tx, tree.key, ns, list(counted), list(channels))
     rows = [row for row in rows if row.channel in counted[row.checkpoint]]
     rows.sort(key=lambda row: -age[row.checkpoint])
-    writes = unpack(tree, ns, [packed_write(tree, row) for row in rows])
-    for write, value in zip(rows, writes, strict=True):
-        result[write.channel]["writes"].append((write.task_id, write.channel, value))
+    for channel in channels:
+        own = [row for row in rows if row.channel == channel]
+        read = _with_id if channel == messages_key else Body.copy
+        values = unpack(tree, ns, [packed_write(tree, row) for row in own], read)
+        result[channel]["writes"] = [
+            (row.task_id, channel, value) for row, value in zip(own, values, strict=True)
+        ]
     return result

@@ -1,23 +1,25 @@
 """Appending, revising and rewinding from outside the graph."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.checkpoints.save import Address, window_of
+from langchain_session_memory.checkpoints import subgraphs
 from langchain_session_memory.checkpoints.update import (
     refuse_if_dispatched,
     refuse_if_paused,
     save_update,
 )
+from langchain_session_memory.messages import SUMMARY
 from langchain_session_memory.storage.tables import checkpoints, nodes
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.tree.body import Body
-from langchain_session_memory.tree.recorder import Recorder
+from langchain_session_memory.tree.recorder import Recorder, holds
+from langchain_session_memory.tree.rules import ANSWERS, repeats
 from langchain_session_memory.tree.summaries import window_at, with_summary
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import LoadedWindow
-from langchain_session_memory.validation import storable
 
 
 def append(
@@ -27,43 +29,65 @@ def append(
     refuse_if_paused(tree)
     if parent is None:
         refuse_if_dispatched(tree, messages)
-    loaded = window_at(tree, parent)
+    loaded, left = window_at(tree, parent), tree.session.leaf
     bodies = [tree.bodies.encode(message) for message in messages]
-    stored, on_branch = _known(tree, bodies, loaded.leaf.seq, anywhere=parent is None)
-    inserted = {item.body.digest for item in loaded.items if not item.seq}
-
-    new: dict[str, Body] = {}
+    new: list[Body] = []
+    places: list[NodeRow | int] = []
     revised = False
-    for body in bodies:
-        if body.digest in stored or body.digest in inserted:
-            continue
-        if parent is None and (node := on_branch.get(storable(body.id or ""))):
-            loaded, revised = _revised(tree, loaded, node, body), True
-            stored[body.digest] = node.seq
-        else:
-            new[body.digest] = body
-    extended = Recorder(tree).extend(loaded, list(new.values()))
-    added = extended.items[len(loaded.items) :]
-    stored.update((item.body.digest, item.seq) for item in added)
+    for body, place, edits in _placed(tree, loaded, bodies, may_edit=parent is None):
+        places.append(place)
+        if place == len(new):
+            new.append(body)
+        elif edits and isinstance(place, NodeRow):
+            loaded, revised = _revised(tree, loaded, place, body), True
+    extended = Recorder(tree).extend(loaded, new)
     if revised or tree.changed_nodes or (new and parent is None):
         save_update(tree, messages_key, extended, keep_tasks=parent is None)
-    return [seq for body in bodies if (seq := stored.get(body.digest))]
+        if parent and parent.seq != left:
+            subgraphs.rewind(tree, messages_key, parent.seq)
+    added = extended.items[len(loaded.items) :]
+    seqs = ((added[place] if isinstance(place, int) else place).seq for place in places)
+    return list(filter(None, seqs))
 
 
-def _known(
-    tree: Tree, bodies: list[Body], leaf: int, *, anywhere: bool
-) -> tuple[dict[str, int], dict[str | None, NodeRow]]:
-    """The nodes with the bodies' ids: by each revision's digest, and those on the branch by id."""
-    rows = nodes.by_message_id(tree.tx, tree.key, {storable(body.id or "") for body in bodies})
-    if not rows:
-        return {}, {}
-    current = tree.on_path(rows, leaf)
-    digests = defaultdict(list)
-    for seq, _, digest in nodes.revisions_of(tree.tx, tree.key, (row.seq for row in rows)):
-        digests[seq].append(digest)
-    candidates = [*rows, *current] if anywhere else current
-    stored = {digest: row.seq for row in candidates for digest in (row.body, *digests[row.seq])}
-    return stored, {row.message_id: row for row in current}
+def _placed(
+    tree: Tree, loaded: LoadedWindow, bodies: list[Body], *, may_edit: bool
+) -> Iterator[tuple[Body, NodeRow | int, bool]]:
+    """Each body with its node on the branch and whether it edits it, or its index among the new.
+
+    A body that the window shows without a node, such as a summary, is left out.
+    """
+    inserted = {item.body.id: item.body for item in loaded.items if not item.seq}
+    known = tree.on_branch((body.id for body in bodies), loaded.leaf.seq)
+    revisions = defaultdict(list)
+    seqs = (row.seq for rows in known.values() for row in rows)
+    for seq, _, digest in nodes.revisions_of(tree.tx, tree.key, seqs):
+        revisions[seq].append(digest)
+
+    # A cached reply has the id of an earlier one, so whatever answers an open question is new.
+    resends = any(body.role == "human" and body.id in known for body in bodies)
+    is_open = not resends and any(item.body.role == "human" for item in loaded.items[-1:])
+    new: dict[str, int] = {}
+    count = previous = 0
+    for body in bodies:
+        shown = inserted.get(body.id)
+        if shown and (shown.role == SUMMARY or repeats(body, shown)):
+            is_open = False
+            continue
+        rows = known.get(body.id, [])
+        same = [row for row in rows if holds(tree, row, body, revisions[row.seq])]
+        node = next((row for row in same if row.seq > previous), same[-1] if same else None)
+        node = node or (rows[-1] if rows and may_edit else None)
+        answers = is_open and body.role in ANSWERS and bool(same or count or previous)
+        if node and not answers:
+            yield body, node, not same
+            previous, is_open = node.seq, body.role == "human" and node.seq == loaded.leaf.seq
+        elif body.digest in new and not (answers and new[body.digest] < count - 1):
+            yield body, new[body.digest], False
+        else:
+            yield body, count, False
+            new[body.digest], count = count, count + 1
+            is_open = is_open or body.role == "human"
 
 
 def checkout(tree: Tree, messages_key: str, leaf: NodeRow) -> None:
@@ -71,18 +95,22 @@ def checkout(tree: Tree, messages_key: str, leaf: NodeRow) -> None:
     on_path = tree.on_path([leaf], tree.session.leaf)
     loaded = (None if on_path else _as_left(tree, leaf)) or window_at(tree, leaf)
     save_update(tree, messages_key, loaded, keep_tasks=False)
+    subgraphs.rewind(tree, messages_key, leaf.seq)
 
 
 def _as_left(tree: Tree, leaf: NodeRow) -> LoadedWindow | None:
-    """The last window that ended at the node, with the revisions and summaries made since."""
+    """The last window that ended at the node."""
     links = checkpoints.links_at(tree.tx, tree.key, leaf.seq)
-    left = window_of(tree, Address("", links[-1].id)) if links else None
-    if not left or not left.items or left.items[-1].seq != leaf.seq:
-        return None
+    left = subgraphs.window(tree, links[-1]) if links else None
+    return refreshed(tree, left) if left and left.items and left.items[-1].seq == leaf.seq else None
+
+
+def refreshed(tree: Tree, left: LoadedWindow) -> LoadedWindow:
+    """An earlier window, with the revisions and summaries made since."""
     rows = nodes.get(tree.tx, tree.key, (item.seq for item in left.items))
     revised = {r.seq: tree.latest(r.seq, r.seq - 1)[0] for r in rows if r.latest != r.body}
-    left = LoadedWindow.of(leaf, [revised.get(item.seq, item) for item in left.items])
-    return LoadedWindow.of(leaf, with_summary(tree, left))
+    left = LoadedWindow.of(left.leaf, [revised.get(item.seq, item) for item in left.items])
+    return LoadedWindow.of(left.leaf, with_summary(tree, left))
 
 
 def fold(tree: Tree, messages_key: str, checkpoint_id: str | None) -> None:

@@ -11,6 +11,7 @@ from langchain_session_memory.checkpoints.format import channel_values, data_of,
 from langchain_session_memory.checkpoints.save import Address
 from langchain_session_memory.errors import NoCheckpointError
 from langchain_session_memory.storage.tables import checkpoints
+from langchain_session_memory.storage.tables.checkpoints import Link
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.tree.tree import Tree
 
@@ -42,8 +43,8 @@ def load_checkpoint(
     )
 
 
-def config_at(tree: Tree, node: NodeRow) -> RunnableConfig:
-    """The config from which a graph answers the node again, or goes on after it."""
+def checkpoint_at(tree: Tree, node: NodeRow) -> Link:
+    """The checkpoint from which a graph answers the node again, or goes on after it."""
     links = checkpoints.links_at(tree.tx, tree.key, node.seq)
     is_question = tree.bodies.load([node.latest])[node.latest].role == "human"
     usable = [link for link in links if link.source != "input"]
@@ -59,7 +60,11 @@ def config_at(tree: Tree, node: NodeRow) -> RunnableConfig:
         for link in links:
             if link.parent == chosen.id and link.source == "loop":
                 chosen = link
-    config = config_of(tree.session.id, "", chosen.id)
+    return chosen
+
+
+def config_at(tree: Tree, node: NodeRow) -> RunnableConfig:
+    config = config_of(tree.session.id, "", checkpoint_at(tree, node).id)
     if tree.session.user_id is not None:
         config["configurable"]["user_id"] = tree.session.user_id
     return config

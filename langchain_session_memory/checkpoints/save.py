@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from langgraph.checkpoint.base import WRITES_IDX_MAP
+from langgraph.checkpoint.base.id import uuid6
+from langgraph.constants import START
 
 from langchain_session_memory.checkpoints import delta
 from langchain_session_memory.checkpoints.channel_values import Packed, Packer
@@ -14,6 +16,7 @@ from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, WriteRow
 from langchain_session_memory.storage.times import now
 from langchain_session_memory.tree.recorder import Mode, Recorder
+from langchain_session_memory.tree.rules import Author
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import EMPTY, LoadedWindow, Window
 from langchain_session_memory.validation import check_text, storable
@@ -51,6 +54,8 @@ def save_checkpoint(
     items = value.value if isinstance(value, DeltaSnapshot) else value
     if type(items) is not list:
         items, form = None, ""
+    elif form == AS_SNAPSHOT:
+        items = delta.with_ids(items, before, checkpoint["id"])
 
     loaded, kept = before, 0
     if messages_key not in channels and messages_key in checkpoint["channel_versions"]:
@@ -61,7 +66,10 @@ def save_checkpoint(
     if items is not None:
         # A subgraph starts from the root's messages, so that it can reuse their nodes.
         base = tree.head() if ns and items and not before.items else before
-        loaded = Recorder(tree, Mode.HIDDEN if ns else Mode.VISIBLE).record(base, items, kept)
+        author = _author(checkpoint, metadata) if base is stored else Author.UNKNOWN
+        loaded = Recorder(tree, Mode.HIDDEN if ns else Mode.VISIBLE, author).record(
+            base, items, kept
+        )
     tree.remember(ns, loaded)
 
     packer = Packer(tree, ns, messages_key, checkpoint["id"])
@@ -78,6 +86,13 @@ def save_checkpoint(
     )
 
 
+def _author(checkpoint: Mapping[str, Any], metadata: Mapping[str, Any]) -> Author:
+    # The step that applies the input empties START, which so gets that step's version.
+    versions = checkpoint["channel_versions"]
+    is_input = START in versions and versions[START] == max(versions.values())
+    return Author.NODE if metadata.get("source") == "loop" and not is_input else Author.CALLER
+
+
 def save_data(
     tree: Tree,
     parent: Address,
@@ -87,6 +102,10 @@ def save_data(
     *,
     outside: bool = False,
 ) -> None:
+    session, head = tree.session, tree.session.checkpoint or ""
+    is_head = not parent.ns and checkpoint_id >= head
+    if not parent.ns and not is_head and (outside or _is_later(parent.id, checkpoint_id, head)):
+        is_head, session.era = True, session.era + 1
     source, run_id = data.metadata.get("source"), data.metadata.get("run_id")
     row = CheckpointRow(
         ns=parent.ns,
@@ -100,12 +119,17 @@ def save_data(
         outside=outside,
         pruned=False,
         data=tree.codec.dump(list(data)),
+        era=session.era,
     )
     checkpoints.put(tree.tx, tree.key, row)
-    session = tree.session
-    if not parent.ns and checkpoint_id >= (session.checkpoint or ""):
+    if is_head:
         session.checkpoint, session.updated_at = checkpoint_id, now()
         tree.move_head(loaded.window, loaded.leaf.depth)
+
+
+def _is_later(parent_id: str | None, checkpoint_id: str, head: str) -> bool:
+    """Whether a checkpoint follows a head with a higher id. Ids come from each worker's clock."""
+    return parent_id == head or (bool(parent_id) and checkpoint_id <= str(uuid6()) < head)
 
 
 def save_writes(

@@ -2,15 +2,15 @@
 
 from datetime import UTC, datetime
 from typing import Any
-from uuid import UUID
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, TASKS
 
+from langchain_session_memory.checkpoints.channel_values import slots_of
 from langchain_session_memory.checkpoints.format import AS_LIST, CheckpointData, data_of
 from langchain_session_memory.checkpoints.save import Address, save_data
-from langchain_session_memory.errors import SessionBusyError
+from langchain_session_memory.errors import InvalidInputError, SessionBusyError
 from langchain_session_memory.langgraph_compat import (
     CHECKPOINT_FORMAT,
     COUNTERS,
@@ -20,7 +20,7 @@ from langchain_session_memory.langgraph_compat import (
 from langchain_session_memory.messages import calls_of
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import LoadedWindow
+from langchain_session_memory.tree.window import LoadedWindow, Window
 
 
 def next_version(current: Any) -> Any:
@@ -64,20 +64,28 @@ def refuse_if_dispatched(tree: Tree, messages: list[BaseMessage]) -> None:
             )
 
 
-def save_update(tree: Tree, messages_key: str, loaded: LoadedWindow, *, keep_tasks: bool) -> None:
-    """Make `loaded` the head, with the rest of the graph's state as it is."""
-    parent = tree.session.checkpoint
-    row = checkpoints.get(tree.tx, tree.key, "", parent) if parent else None
+def save_update(
+    tree: Tree,
+    messages_key: str,
+    loaded: LoadedWindow,
+    *,
+    keep_tasks: bool,
+    parent: Address | None = None,
+) -> None:
+    """Make `loaded` current, with the rest of the state as it is at `parent` or the head."""
+    parent = parent or Address("", tree.session.checkpoint)
+    row = checkpoints.get(tree.tx, tree.key, *parent) if parent.id else None
     blank = {"v": CHECKPOINT_FORMAT, "channel_versions": {}, "versions_seen": {}}
-    fields, before, values = data_of(tree, row) if row else CheckpointData(blank, {}, {})
+    fields, before, values = data = data_of(tree, row) if row else CheckpointData(blank, {}, {})
+    _refuse_other_key(tree, messages_key, data)
 
     versions = fields["channel_versions"]
     versions[messages_key] = next_version(max(versions.values(), default=None))
     fields.update(ts=datetime.now(UTC).isoformat(), updated_channels=None)
     values = {name: v for name, v in values.items() if keep_tasks or not name.startswith(TRIGGERS)}
     values[messages_key] = AS_LIST
-    if DEEP_SUMMARY in values:
-        old = [item.seq for item in tree.head().items]
+    if row and DEEP_SUMMARY in values:
+        old = [item.seq for item in tree.open(Window(row.leaf, row.overlays), row.ns).items]
         if old != [item.seq for item in loaded.items[: len(old)]]:
             values[DEEP_SUMMARY] = [None]
     metadata = {"source": "update", "step": before.get("step", -1) + 1, "parents": {}}
@@ -85,9 +93,22 @@ def save_update(tree: Tree, messages_key: str, loaded: LoadedWindow, *, keep_tas
         metadata[COUNTERS] = counters
 
     checkpoint_id = str(uuid6(clock_seq=metadata["step"]))
-    if parent and checkpoint_id <= parent:
-        # The parent comes from a machine whose clock is ahead, and the newest id is the head.
-        checkpoint_id = str(UUID(int=UUID(parent).int + 1))
     data = CheckpointData(fields, metadata, values)
-    save_data(tree, Address("", parent), checkpoint_id, data, loaded, outside=True)
-    tree.remember("", loaded)
+    save_data(tree, parent, checkpoint_id, data, loaded, outside=True)
+    tree.remember(parent.ns, loaded)
+
+
+def _refuse_other_key(tree: Tree, messages_key: str, data: CheckpointData) -> None:
+    """Under another `messages_key` the window was not this channel's, and would overwrite it."""
+    value = data.values.get(messages_key)
+    replayed = value is None and messages_key in data.fields["channel_versions"]
+    others = any(isinstance(v, str) for name, v in data.values.items() if name != messages_key)
+    if (
+        others
+        or (isinstance(value, list) and slots_of(value))
+        or (replayed and not tree.session.last_node)
+    ):
+        raise InvalidInputError(
+            f"Session {tree.session.id!r} was not saved with messages_key={messages_key!r}, so "
+            "this change would overwrite its graph's messages. Run the graph once first."
+        )

@@ -32,7 +32,7 @@ def seen_by(tree: Tree) -> list[StoredBlock]:
 
 def shared(tree: Tree) -> list[StoredBlock]:
     """Every user's blocks and the global ones. They follow no branch, so any tree will do."""
-    return [_read(tree, row) for row in blocks.every(tree.tx) if row.scope != "session"]
+    return [_read(tree, row) for row in blocks.every(tree.tx) if row.scope in ("user", "global")]
 
 
 def _read(tree: Tree, row: BlockRow) -> StoredBlock:

@@ -59,7 +59,7 @@ def _new_session(store: Store, source: LockedTree, target_id: str) -> LockedTree
     if (row := sessions.create(source.tx, target_id)) is None:
         raise InvalidInputError(f"Session {target_id!r} already exists. Choose a new id.")
     target = LockedTree(source.tx, row, store)
-    for name in ("user_id", "title", "title_node", "last_node", "erased"):
+    for name in ("user_id", "title", "title_node", "last_node", "erased", "era"):
         setattr(row, name, getattr(source.session, name))
     return target
 
@@ -74,10 +74,4 @@ def _finish(
             blocks.add_revisions(tx, copy.key, page)
         for entry in blocks.all_entries(tx, block.key):
             blocks.put_entry(tx, copy.key, entry)
-    for seqs in pages(range(1, target.session.last_node + 1)):
-        if target.session.title:
-            break
-        rows = (row for row in nodes.get(tx, target.key, seqs) if not row.hidden)
-        target.changed_nodes += [(row.seq, body) for row, body in target.with_bodies(sorted(rows))]
-        target.finish()
     target.finish()

@@ -8,6 +8,7 @@ from typing import Any
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from pydantic import BaseModel
 from zstandard import ZstdCompressor, ZstdDecompressor
 
 from langchain_session_memory.errors import InvalidInputError, StorageError
@@ -60,6 +61,27 @@ def salted_digest(salt: str, clear: bytes) -> str:
     return digest_of(salt.encode(), b"\x00", clear)
 
 
+def _dumps(serde: SerializerProtocol, value: Any) -> tuple[str, bytes]:
+    try:
+        return serde.dumps_typed(value)
+    except TypeError:
+        # LangGraph's serde writes "?" for half an emoji in a value, but fails on one in a key.
+        return serde.dumps_typed(_with_whole_keys(value))
+
+
+def _with_whole_keys(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        return value.model_copy(update=_with_whole_keys(dict(value)))
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_whole_keys, value))
+    if type(value) is not dict:
+        return value
+    return {
+        key.encode(errors="replace").decode() if type(key) is str else key: _with_whole_keys(inner)
+        for key, inner in value.items()
+    }
+
+
 class Codec:
     def __init__(self, serde: SerializerProtocol, max_bytes: int) -> None:
         self.serde = serde
@@ -75,7 +97,7 @@ class Codec:
             self._clear = JsonPlusSerializer(pickle_fallback=True)
 
     def serialize(self, value: Any) -> bytes:
-        kind, data = self.serde.dumps_typed(value)
+        kind, data = _dumps(self.serde, value)
         return b"%b\x00%b" % (kind.encode(), data)
 
     def digested(self, value: Any, salt: str) -> tuple[str, bytes]:
@@ -86,7 +108,7 @@ class Codec:
     def digest(self, value: Any, serialized: bytes, salt: str) -> str:
         """The digest of the value's clear form. A value that is too large is refused."""
         self.check_size(len(serialized))
-        clear = self._clear.dumps_typed(value)[1] if self._clear else serialized
+        clear = _dumps(self._clear, value)[1] if self._clear else serialized
         return salted_digest(salt, clear)
 
     def check_size(self, size: int) -> None:

@@ -64,6 +64,8 @@ sessions = Table(
     _zero("lease"),
     _zero("lease_until"),
     _zero("stopping"),
+    _zero("era"),
+    Column("metadata", LargeBinary),
     # There is no index on updated_at: it changes with every checkpoint.
     Index("sm_sessions_user", "user_id"),
     sqlite_autoincrement=True,
@@ -123,6 +125,24 @@ revisions = Table(
     sqlite_with_rowid=False,
 )
 
+node_metadata = Table(
+    "sm_node_metadata",
+    metadata,
+    _key("session", BigInteger),
+    _key("seq", Integer),
+    _required("data", LargeBinary),
+)
+
+# Not among SESSION_TABLES, because a session keeps its metadata when it is cleared.
+tags = Table(
+    "sm_tags",
+    metadata,
+    _key("tag", BigInteger),
+    _key("session", BigInteger),
+    Index("sm_tags_session", "session"),
+    sqlite_with_rowid=False,
+)
+
 checkpoints = Table(
     "sm_checkpoints",
     metadata,
@@ -138,6 +158,16 @@ checkpoints = Table(
     _required("outside", Boolean),
     _required("pruned", Boolean),
     _required("data", LargeBinary),
+    _zero("era"),
+    Index(
+        "sm_checkpoints_era",
+        "session",
+        "ns",
+        "era",
+        "id",
+        sqlite_where=text("era > 0"),
+        postgresql_where=text("era > 0"),
+    ),
     Index(
         "sm_checkpoints_run",
         "run_id",
@@ -253,4 +283,4 @@ embedding_models = Table(
     _required("probe", LargeBinary),
 )
 
-SESSION_TABLES = (blobs, nodes, revisions, checkpoints, writes, summaries, prompts)
+SESSION_TABLES = (blobs, nodes, node_metadata, revisions, checkpoints, writes, summaries, prompts)

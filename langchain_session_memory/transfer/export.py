@@ -33,7 +33,8 @@ def export_sessions(store: Store, session_ids: Iterable[str]) -> Iterator[str]:
 def export_shared_blocks(store: Store, user_id: str | None) -> Iterator[str]:
     """One user's blocks, or with None every user's and the global ones."""
     for row in store.database.read(blocks.every):
-        if (row.scope, row.owner) == ("user", user_id) or (not user_id and row.scope != "session"):
+        is_shared = row.scope in ("user", "global")
+        if (row.scope, row.owner) == ("user", user_id) or (is_shared and not user_id):
             yield _text(
                 consistent_read(store.database, partial(_block, codec=store.codec, row=row))
             )

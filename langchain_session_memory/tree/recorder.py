@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
 
+from langchain_core.messages import BaseMessage
+
 from langchain_session_memory.messages import SUMMARY, mark_of
 from langchain_session_memory.storage.tables import nodes
 from langchain_session_memory.storage.tables.nodes import NodeRow, RevisionRow
 from langchain_session_memory.storage.times import now
 from langchain_session_memory.tree.align import Match, align, bodies_of, shared_prefix
 from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.rules import Author, repeats, takes_back
 from langchain_session_memory.tree.summaries import stored_mark
 from langchain_session_memory.tree.tree import Tree, pages
 from langchain_session_memory.tree.window import LoadedWindow, Window, WindowItem
@@ -28,14 +31,17 @@ class Mode(Enum):
 class Recorder:
     """Builds one window, and the nodes and revisions that it needs. Use a new one for each."""
 
-    def __init__(self, tree: Tree, mode: Mode = Mode.VISIBLE) -> None:
+    def __init__(
+        self, tree: Tree, mode: Mode = Mode.VISIBLE, author: Author = Author.UNKNOWN
+    ) -> None:
         self._tree = tree
         self._mode = mode
+        self._author = author
         self._leaf = nodes.ROOT
         self._items: list[WindowItem] = []
         self._new: list[NodeRow] = []
         self._off_tree = False
-        self._repeats: dict[str, NodeRow] = {}
+        self._resent: dict[str, NodeRow] = {}
 
     def record(self, base: LoadedWindow, values: Sequence[Any], kept: int = 0) -> LoadedWindow:
         """The window that shows `values`, of which the first `kept` are known to be `base`'s."""
@@ -43,7 +49,7 @@ class Recorder:
         rest = base.items[shared:]
         bodies = bodies_of(values[shared:], rest, self._tree.bodies.encode)
         if base.window.overlays and len(bodies) > len(rest) + 1:
-            self._repeats = self._hidden_by(base, bodies)
+            self._resent = self._hidden_by(base, bodies)
         if not rest:
             return self.extend(base, bodies)
         matches = [Match(item.body, item) for item in base.items[:shared]] + align(rest, bodies)
@@ -51,7 +57,7 @@ class Recorder:
 
         fork = self._fork_point(base, matches)
         self._leaf = fork or base.leaf
-        edit = next((index for index, match in enumerate(matches) if match.is_edit), None)
+        edit = next((index for index, match in enumerate(matches) if self._is_edit(match)), None)
         if edit is not None and (fork or self._leaves_children_behind(matches[end:])):
             end = edit
             self._leaf = self._tree.node(self._tree.node(matches[edit].seq).parent)
@@ -95,25 +101,42 @@ class Recorder:
     def _hidden_by(self, base: LoadedWindow, bodies: Sequence[Body]) -> dict[str, NodeRow]:
         """The trimmed or summarised nodes that the bodies repeat, as when a client resends all."""
         tree, shown = self._tree, {item.body.id for item in base.items}
-        ids = {storable(str(b.id)) for b in bodies if b.has_own_id and b.id not in shown}
-        rows = tree.on_path(nodes.by_message_id(tree.tx, tree.key, ids), base.leaf.seq)
-        return {digest: row for row in rows for digest in (row.body, row.latest)}
+        # Equal raw forms get equal ids, so there an id does not show that a message is old.
+        named = [b for b in bodies if b.has_own_id or isinstance(b.value, BaseMessage)]
+        known = tree.on_branch((b.id for b in named if b.id not in shown), base.leaf.seq)
+        return {
+            body.digest: row
+            for body in named
+            for row in known.get(body.id, ())
+            if holds(tree, row, body)
+        }
+
+    def _is_edit(self, match: Match) -> bool:
+        """A message that comes back with fewer fields edits nothing, so the fuller one stays."""
+        body, item = match
+        if not item or not match.is_edit or repeats(body, item.body):
+            return False
+        latest = self._tree.node(item.seq).latest
+        return latest == item.body.digest or not _repeats_stored(self._tree, body, [latest])
 
     def _fork_point(self, base: LoadedWindow, matches: list[Match]) -> NodeRow | None:
-        """The node to branch from, if the list drops the newest nodes and keeps a question."""
+        """The node to branch from, if the list takes back the newest nodes."""
         top = max((match.seq for match in matches), default=0)
-        if not any(match.seq and match.body.role == "human" for match in matches):
+        dropped = sorted((item for item in base.items if item.seq > top), key=lambda item: item.seq)
+        kept = [match.body.role for match in matches if match.seq]
+        if not dropped:
             return None
-        if not any(item.seq > top for item in base.items):
+        fork = dropped[0].parent
+        if not takes_back(self._author, kept, [item.body.role for item in dropped], not fork):
             return None
         for body, item in matches:
             if body.role == SUMMARY:
                 if item is None:
                     return None  # A new summary stands for the dropped nodes, so they stay.
                 mark = mark_of(body.value)
-                if mark and top < mark.last and self._is_ancestor(mark.last, base.leaf.seq):
-                    top = mark.last
-        return self._tree.node(top)
+                if mark and fork < mark.last and self._is_ancestor(mark.last, base.leaf.seq):
+                    fork = mark.last
+        return self._tree.node(fork)
 
     def _leaves_children_behind(self, tail: list[Match]) -> bool:
         following = {match.body.digest for match in tail}
@@ -127,7 +150,7 @@ class Recorder:
         if body.digest == item.body.digest:
             return item
         # The transcript keeps the id that we gave a raw form, as LangGraph's changes on replay.
-        latest = match.is_edit or item.body.id is None
+        latest = self._is_edit(match) or item.body.id is None
         return self.revise(self._tree.node(item.seq), body, latest=latest)
 
     def _insertion(self, body: Body) -> WindowItem:
@@ -136,9 +159,9 @@ class Recorder:
     def _append(self, bodies: Sequence[Body], inserted: frozenset[int] = frozenset()) -> None:
         pinned = None
         for index, body in enumerate(bodies):
-            if pinned and body.digest in (pinned.body, pinned.latest):
+            if pinned and holds(self._tree, pinned, body):
                 item = self.revise(pinned, body, latest=False)
-            elif (node := self._repeats.get(body.digest)) and node.seq <= self._leaf.seq:
+            elif (node := self._resent.get(body.digest)) and node.seq <= self._leaf.seq:
                 plain = WindowItem(body, node.seq, node.parent)
                 item = plain if body.digest == node.body else self.revise(node, body, latest=False)
             elif body.can_be_node and index not in inserted and not self._off_tree:
@@ -148,12 +171,12 @@ class Recorder:
             self._items.append(item)
             pinned = self._skip_range_of(body) if body.role == SUMMARY else None
         if self._new:
-            nodes.add(self._tree.tx, self._tree.key, self._new)
+            self._tree.add_nodes(self._new)
 
     def _child(self, body: Body) -> WindowItem:
         tree, parent = self._tree, self._leaf
         for child in () if self._new else tree.children(parent.seq):
-            if body.digest in (child.body, child.latest):
+            if holds(tree, child, body):
                 self._leaf = child
                 return self.revise(child, body, latest=child.hidden)
         if self._mode is Mode.DRY:
@@ -189,6 +212,18 @@ class Recorder:
 
     def _is_ancestor(self, seq: int, leaf: int) -> bool:
         return seq == 0 or (seq <= leaf and self._tree.path(leaf, seq).holds(seq))
+
+
+def holds(tree: Tree, node: NodeRow, body: Body, revisions: Sequence[str] = ()) -> bool:
+    """Whether the body repeats the node's first or latest message, or one of `revisions`."""
+    digests = [node.latest, node.body, *revisions]
+    if body.digest in digests:
+        return True
+    return node.message_id == storable(body.id or "") and _repeats_stored(tree, body, digests)
+
+
+def _repeats_stored(tree: Tree, body: Body, digests: list[str]) -> bool:
+    return any(repeats(body, old) for old in tree.bodies.load(digests).values())
 
 
 def _inserted(tail: list[Match]) -> frozenset[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from langchain_session_memory.messages import ERASED, SUMMARY, SummaryMark, mark_of
+from langchain_session_memory.messages import ERASED, SUMMARY, SummaryMark, is_summary_id, mark_of
 from langchain_session_memory.storage.tables import summaries
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.storage.tables.summaries import SummaryRow
@@ -20,6 +20,13 @@ def stored_mark(tree: Tree, body: Body) -> SummaryMark | None:
 
 def _row_of(body: Body, rows: list[SummaryRow]) -> SummaryRow | None:
     return next((row for row in rows if row.body == body.digest), None)
+
+
+def _stored_with_id(tree: Tree, message_id: str | None) -> Body | None:
+    last = tree.session.last_node
+    rows = summaries.ending_between(tree.tx, tree.key, 0, last) if is_summary_id(message_id) else []
+    bodies = (tree.bodies.load([row.body])[row.body] for row in reversed(rows))
+    return next((body for body in bodies if body.id == message_id), None)
 
 
 def on_branch(tree: Tree, leaf: int, rows: list[SummaryRow]) -> list[SummaryRow]:
@@ -43,14 +50,20 @@ def branch(tree: Tree, leaf: NodeRow) -> LoadedWindow:
 def with_summary(tree: Tree, loaded: LoadedWindow) -> Sequence[WindowItem]:
     """The window's items with the widest summary applied, or `loaded.items` itself if none is."""
     items, leaf = loaded.items, loaded.leaf.seq
-    ours = [
-        (index, mark)
-        for index, item in enumerate(items)
-        if item[0].role == SUMMARY and (mark := mark_of(item.body.value))
-    ]
+    ours = []
+    for index in [index for index, item in enumerate(items) if item[0].role == SUMMARY]:
+        body = items[index].body
+        if not mark_of(body.value) and (stored := _stored_with_id(tree, body.id)):
+            # A client sent the summary back without its mark.
+            body, items = stored, [*items[:index], WindowItem(stored), *items[index + 1 :]]
+        if mark := mark_of(body.value):
+            ours.append((index, mark))
     index, mark = ours[-1] if ours else (0, None)
     rows = summaries.ending_between(tree.tx, tree.key, mark.last if mark else 0, leaf)
     current = _row_of(items[index].body, rows) if mark else None
+    if current and any(current.first <= item.seq for item in items[:index]):
+        # A client sent the summary to a graph that still held its range, so it came last.
+        return with_summary(tree, loaded._replace(items=[*items[:index], *items[index + 1 :]]))
     if current:
         items = _without_repeats(items, index, current)
     if current and rows == [current]:

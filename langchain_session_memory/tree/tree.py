@@ -23,7 +23,7 @@ from langchain_session_memory.tree.window import (
     WindowItem,
     unpack,
 )
-from langchain_session_memory.validation import storable
+from langchain_session_memory.validation import KEY_CHARS, storable
 
 T = TypeVar("T")
 
@@ -82,6 +82,10 @@ class Tree:
         """How many nodes a branch has from `first` through `last`."""
         return self.node(last).depth - self.node(first).depth + 1
 
+    def add_nodes(self, rows: list[NodeRow]) -> None:
+        nodes.add(self.tx, self.key, rows)
+        self._nodes.update((row.seq, row) for row in rows)
+
     def save_nodes(self, rows: list[NodeRow]) -> None:
         nodes.save(self.tx, self.key, rows)
         self._nodes.update((row.seq, row) for row in rows)
@@ -113,10 +117,31 @@ class Tree:
             bodies = self.bodies.load(row.latest for row in page)
             yield from ((row, bodies[row.latest]) for row in page)
 
+    def with_ids(self, ids: Iterable[str | None]) -> dict[str | None, list[NodeRow]]:
+        """The nodes of each message id that has any, oldest first."""
+        keys = {name: storable(name) for name in ids if name}
+        rows = nodes.by_message_id(self.tx, self.key, set(keys.values())) if keys else []
+        names = {key: name for name, key in keys.items()}
+        cut = (row for row in rows if len(row.message_id or "") == KEY_CHARS)
+        whole = {row.seq: body.id for row, body in self.with_bodies(cut)}
+        found: dict[str | None, list[NodeRow]] = {}
+        for row in rows:
+            if (name := whole.get(row.seq) or names[row.message_id or ""]) in keys:
+                found.setdefault(name, []).append(row)
+        return found
+
+    def on_branch(self, ids: Iterable[str | None], leaf: int) -> dict[str | None, list[NodeRow]]:
+        """`with_ids`, but only the nodes on the path to `leaf`."""
+        found = self.with_ids(ids)
+        current = set(self.on_path(sorted(row for rows in found.values() for row in rows), leaf))
+        return {
+            name: own for name, rows in found.items() if (own := [r for r in rows if r in current])
+        }
+
     def named(self, name: str) -> list[NodeRow]:
         """The nodes with this node id or message id, oldest first."""
         if not name.startswith(NODE_PREFIX):
-            return nodes.by_message_id(self.tx, self.key, [storable(name)])
+            return self.with_ids([name]).get(name, [])
         key, _, seq = name.removeprefix(NODE_PREFIX).partition(":")
         if key != str(self.key) or not seq.isdecimal() or len(seq) > 9:
             return []

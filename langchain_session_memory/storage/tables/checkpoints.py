@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from sqlalchemy import Integer, bindparam, delete, not_, select, true, update
+from sqlalchemy import Integer, bindparam, delete, func, literal_column, not_, select, true, update
 
 from langchain_session_memory.storage.schema import checkpoints, sessions, writes
 from langchain_session_memory.storage.sql import among, insert_new, matching, upsert
@@ -25,6 +25,8 @@ class CheckpointRow(NamedTuple):
     pruned: bool
     """True if hidden from callers, and kept only because a DeltaChannel replays its writes."""
     data: bytes
+    era: int = 0
+    """Checkpoints are ordered by era, then by id. A new era starts where ids go back in time."""
 
 
 class Link(NamedTuple):
@@ -39,6 +41,11 @@ class Link(NamedTuple):
     channels: str
     outside: bool
     pruned: bool
+    era: int
+
+    @property
+    def order(self) -> tuple[int, str]:
+        return self.era, self.id
 
 
 class WriteRow(NamedTuple):
@@ -59,9 +66,18 @@ _links = select(*_c[Link._fields]).where(*matching(checkpoints, "session"))
 _chosen = [_c.session == bindparam("of"), _c.ns == bindparam("within"), among(_c.id, "ids")]
 _PUT = upsert(checkpoints)
 _GET = _rows.where(*matching(checkpoints, "id"))
-_NEWEST = _rows.where(not_(_c.pruned)).order_by(_c.id.desc()).limit(1)
-_LINKS = _links.order_by(_c.ns, _c.id)
-_LINKS_AT = _links.where(*matching(checkpoints, "ns", "leaf"), not_(_c.pruned)).order_by(_c.id)
+# Most sessions never leave era 0, so only the later eras are indexed, and read apart.
+_later = _c.era > literal_column("0")
+_ids = select(_c.id).where(*matching(checkpoints, "session", "ns"), not_(_c.pruned)).correlate(None)
+_newest_ids = (_ids.where(_later).order_by(_c.era.desc()), _ids)
+_NEWEST = _rows.where(
+    _c.id
+    == func.coalesce(*(q.order_by(_c.id.desc()).limit(1).scalar_subquery() for q in _newest_ids))
+)
+_LINKS = _links.order_by(_c.ns, _c.era, _c.id)
+_LINKS_AT = _LINKS.where(*matching(checkpoints, "ns", "leaf"), not_(_c.pruned))
+_SUBGRAPHS = select(_c.ns).where(*matching(checkpoints, "session"), _c.ns > "").distinct()
+_SET_ERA = update(checkpoints).where(*_chosen).values(era=bindparam("to"))
 _LINKS_FROM = (
     _links.where(*matching(checkpoints, "ns"), _c.id <= bindparam("id"))
     .order_by(_c.id.desc())
@@ -109,6 +125,15 @@ def links_from(tx: Transaction, session: int, ns: str, newest: str, limit: int) 
     return [Link(*row) for row in rows]
 
 
+def subgraphs(tx: Transaction, session: int) -> list[str]:
+    """The namespaces other than the root's."""
+    return tx.column(_SUBGRAPHS, session=session)
+
+
+def set_era(tx: Transaction, session: int, ns: str, checkpoint_id: str, era: int) -> None:
+    tx.execute(_SET_ERA, of=session, within=ns, ids=[checkpoint_id], to=era)
+
+
 def windows(tx: Transaction, session: int) -> list[tuple[int, bytes]]:
     return [(leaf, overlays) for leaf, overlays in tx.rows(_OVERLAYS, session=session)]
 
@@ -118,11 +143,17 @@ def addresses(
 ) -> list[tuple[str, str, str]]:
     """(session id, namespace, id) of the checkpoints that match, newest first."""
     columns: dict[str, Any] = {"session": sessions.c.id, "ns": _c.ns, "id": _c.id}
-    query = select(*columns.values()).where(sessions.c.key == _c.session, not_(_c.pruned))
-    query = query.where(*(columns[name] == value for name, value in equal.items()))
+    query = select(*columns.values()).where(sessions.c.key == _c.session)
+    query = query.where(*(columns[name] == v for name, v in equal.items() if name == "session"))
+    eras = query.with_only_columns(_c.era).where(_later, _c.id == before)
+    era = max(tx.column(eras), default=0) if before else 0
+    query = query.where(not_(_c.pruned), *(columns[name] == v for name, v in equal.items()))
+    later, first = query.where(_later).order_by(_c.era.desc()), query.where(not_(_later))
     if before:
-        query = query.where(_c.id < before)
-    return list(map(tuple, tx.rows(query.order_by(_c.id.desc()).limit(limit))))
+        later = later.where((_c.era < era) | ((_c.era == era) & (_c.id < before)))
+        first = first if era else first.where(_c.id < before)
+    found = (tx.rows(part.order_by(_c.id.desc()).limit(limit)) for part in (later, first))
+    return [tuple(row) for rows in found for row in rows][:limit]
 
 
 def sessions_of_runs(tx: Transaction, run_ids: list[str]) -> list[str]:

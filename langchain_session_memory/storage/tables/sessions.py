@@ -38,6 +38,8 @@ class SessionRow:
     lease: int = 0
     lease_until: int = 0
     stopping: int = 0
+    era: int = 0
+    metadata: bytes | None = None
 
     def invalidate_caches(self) -> None:
         # The epoch is random, so that a database restored from a backup cannot repeat an epoch.

@@ -1,0 +1,69 @@
+"""Keeping a subgraph that has its own memory (`checkpointer=True`) on the session's branch.
+
+Such a subgraph goes on from its own newest checkpoint, so a change of branch must reach it too.
+"""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+from langchain_session_memory.checkpoints.save import Address
+from langchain_session_memory.checkpoints.update import save_update
+from langchain_session_memory.langgraph_compat import NS_END
+from langchain_session_memory.storage.tables import checkpoints
+from langchain_session_memory.storage.tables.checkpoints import Link
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.window import EMPTY, LoadedWindow, Window
+
+
+def lasting(tree: Tree) -> Iterator[list[Link]]:
+    """Each such subgraph's checkpoints, oldest first. Other subgraphs' names hold a task id."""
+    names = [ns for ns in checkpoints.subgraphs(tree.tx, tree.key) if NS_END not in ns]
+    links = checkpoints.links(tree.tx, tree.key) if names else []
+    for ns in names:
+        if own := [link for link in links if link.ns == ns and not link.pruned]:
+            yield own
+
+
+def window(tree: Tree, link: Link) -> LoadedWindow:
+    row = checkpoints.get(tree.tx, tree.key, link.ns, link.id)
+    return tree.open(Window(row.leaf, row.overlays), row.ns) if row else EMPTY
+
+
+def before(links: list[Link], moment: Link) -> Link | None:
+    """The subgraph's newest checkpoint at the time of one of the root's."""
+    return next((link for link in reversed(links) if link.order < moment.order), None)
+
+
+def as_left(tree: Tree, root: Link) -> Iterator[tuple[Link, Link | None]]:
+    """Each such subgraph's newest checkpoint, and its newest while `root` was the head."""
+    for links in lasting(tree):
+        roots = (link for link in checkpoints.links(tree.tx, tree.key) if not link.ns)
+        following = next((link for link in roots if link.order > root.order), None)
+        yield links[-1], before(links, following) if following else links[-1]
+
+
+def rewind(tree: Tree, messages_key: str, leaf: int) -> None:
+    """Give each such subgraph the messages that it had when the graph first reached `leaf`."""
+    for links in lasting(tree):
+        reached = (k for k in checkpoints.links_at(tree.tx, tree.key, leaf) if not k.outside)
+        moment = next(reached, None)
+        set_messages(tree, messages_key, links[-1], moment and before(links, moment), leaf)
+
+
+def set_messages(tree: Tree, messages_key: str, newest: Link, to: Link | None, leaf: int) -> None:
+    """With no checkpoint to take them from, cut the messages where they leave `leaf`'s branch."""
+    current = window(tree, newest)
+    loaded = window(tree, to) if to else _cut(tree, current, leaf)
+    if loaded.window != current.window:
+        parent = Address(newest.ns, newest.id)
+        save_update(tree, messages_key, loaded, keep_tasks=False, parent=parent)
+
+
+def _cut(tree: Tree, loaded: LoadedWindow, leaf: int) -> LoadedWindow:
+    ids = [item.body.id for item in loaded.items]
+    abandoned = tree.with_ids(ids).keys() - tree.on_branch(ids, leaf).keys()
+    # Nodes are numbered as they are said, so a private one above `leaf` came after it.
+    items = list(takewhile(lambda i: i.seq <= leaf and i.body.id not in abandoned, loaded.items))
+    if len(items) == len(loaded.items):
+        return loaded
+    return LoadedWindow.of(tree.node(max((item.seq for item in items), default=0)), items)

@@ -1,0 +1,50 @@
+"""A session's automatic title: the start of the first human message on its current branch."""
+
+import textwrap
+from collections.abc import Iterable, Iterator
+
+from langchain_session_memory.messages import ERASED, content_text
+from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.tree import Tree
+
+_CHARS = 80
+
+
+def title_of(text: str) -> str:
+    """The start of the text on one line, cut at a word unless that word alone is too long."""
+    line = " ".join(text.lstrip()[: 8 * _CHARS].split())
+    return "".join(textwrap.wrap(line, _CHARS, break_on_hyphens=False)[:1])
+
+
+def keep_current(tree: Tree, left: int) -> None:
+    """Update the title after a write that found the head at node `left`. A renamed one stays."""
+    session = tree.session
+    if session.title and not session.title_node:
+        return
+    added: set[int] = set()
+    grew = session.leaf == left
+    for row in tree.walk(session.leaf, left):
+        added.add(row.seq)
+        grew = row.parent == left
+    changed = dict(tree.changed_nodes)
+    if grew and not session.title and added == changed.keys():
+        # The first turn has its bodies at hand, so no turn reads anything for the title.
+        _take_first(tree, sorted(changed.items()))
+    elif not (grew and session.title) or session.title_node in changed.keys() - added:
+        _take_first(tree, _branch(tree))
+
+
+def _branch(tree: Tree) -> Iterator[tuple[int, Body]]:
+    for first, last in tree.path(tree.session.leaf).stretches:
+        for seq in range(first, last + 1):
+            digest = tree.node(seq).latest
+            yield seq, tree.bodies.load([digest])[digest]
+
+
+def _take_first(tree: Tree, messages: Iterable[tuple[int, Body]]) -> None:
+    tree.session.title, tree.session.title_node = None, 0
+    for seq, body in messages:
+        title = title_of(content_text(body.message().content)) if body.role == "human" else ""
+        if title not in ("", ERASED):
+            tree.session.title, tree.session.title_node = tree.codec.dump(title), seq
+            return
