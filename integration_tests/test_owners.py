@@ -1,0 +1,209 @@
+"""Whom a run acts for, and what `require_user` refuses."""
+
+import asyncio
+from dataclasses import dataclass
+
+import pytest
+from deepagents import create_deep_agent
+from langchain_core.runnables.history import RunnableWithMessageHistory
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command, interrupt
+
+from integration_tests.lists import all_rows
+from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
+from langchain_session_memory import Block, InvalidInputError, OwnershipError, SessionMemory
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
+
+HI = {"messages": "Hi"}
+
+
+@dataclass
+class Context:
+    user_id: object
+
+
+@pytest.fixture
+def lite(tmp_path):
+    with SessionMemory(tmp_path / "memory.db", blocks=[Block("notes")]) as memory:
+        yield memory
+
+
+def owners(memory):
+    return {info.id: info.user_id for info in memory.sessions()}
+
+
+def chain_of(memory, get_history=None):
+    return RunnableWithMessageHistory(Scripted(), get_history or memory.chat_history)
+
+
+@pytest.mark.parametrize(
+    ("authenticated", "named", "in_context", "owner"),
+    [
+        ("ann", "bob", "cy", "ann"),
+        ("", "bob", "cy", "bob"),
+        (None, "", "cy", "cy"),
+        (None, 0, "cy", "0"),
+        ("", "", "", None),
+    ],
+)
+def test_the_user_is_the_first_that_is_given(lite, authenticated, named, in_context, owner):
+    config = thread(langgraph_auth_user_id=authenticated, user_id=named)
+    agent_of(lite, context_schema=Context).invoke(HI, config, context=Context(in_context))
+    assert owners(lite) == {"t": owner}
+
+
+@pytest.mark.parametrize("bad", [{}, ["ann"], 1.5, "a\0", "a" * 2000])
+def test_what_is_no_user_id_is_refused_before_anything_is_stored(lite, bad):
+    with pytest.raises(InvalidInputError, match="user id"):
+        agent_of(lite, middleware=[]).invoke(HI, thread(user_id=bad))
+    assert owners(lite) == {}
+
+
+def test_without_the_option_a_group_can_share_a_thread(lite):
+    for user in ("ann", "bob", None):
+        agent_of(lite, middleware=[]).invoke(HI, thread(user_id=user))
+    assert owners(lite) == {"t": "ann"} and len(lite.session("t").transcript()) == 6
+
+
+def test_a_chain_acts_for_the_user_of_its_run(lite):
+    chain_of(lite).invoke("Hi", {"configurable": {"session_id": "t", "user_id": "ann"}})
+    with pytest.raises(OwnershipError):
+        chain_of(lite).invoke("Hi", {"configurable": {"session_id": "t", "user_id": "bob"}})
+    assert owners(lite) == {"t": "ann"}
+
+
+def test_only_an_authenticated_user_outranks_the_one_that_a_handle_was_made_for(lite):
+    chain = chain_of(lite, lambda name: lite.chat_history(name, "ann"))
+    chain.invoke("Hi", {"configurable": {"session_id": "t", "user_id": "bob"}})
+    *_, search, _ = lite.session("t", "ann").tools()
+    assert "Hi" in search.invoke({"query": "Hi"}, thread("other", user_id="bob"))
+
+    with pytest.raises(OwnershipError):
+        chain.invoke("Hi", {"configurable": {"session_id": "t", "langgraph_auth_user_id": "bob"}})
+    with pytest.raises(OwnershipError):
+        search.invoke({"query": "Hi"}, thread("other", langgraph_auth_user_id="bob"))
+
+
+def test_an_import_gives_a_thread_to_its_authenticated_user(lite):
+    saver = InMemorySaver()
+    graph = StateGraph(MessagesState).add_node("n", lambda _: {}).add_edge(START, "n")
+    graph.compile(saver).invoke(HI, thread(user_id="bob", langgraph_auth_user_id="ann"))
+    lite.import_checkpoints(saver)
+    assert owners(lite) == {"t": "ann"}
+
+
+def test_a_fork_makes_nobody_the_owner_of_its_source(lite):
+    lite.session("t").append("Hi")
+    lite.session("t", "ann").fork("copy")
+    with pytest.raises(LookupError, match="mistyped"):
+        lite.session("mistyped", "ann").fork("other")
+    assert owners(lite) == {"t": None, "copy": "ann"}
+
+
+def entry_points(memory, user):
+    """Each way for a user to reach the session "t"."""
+    config, saver, bare = thread(user_id=user), memory.checkpointer, agent_of(memory, middleware=[])
+    chain_config = {"configurable": {"session_id": "t", "user_id": user}}
+    elsewhere = agent_of(memory).builder.compile(InMemorySaver())
+    note = {"block": "notes", "content": "Mine"}
+
+    def run():
+        with memory.session("t", user).run():
+            pass
+
+    return [
+        lambda: bare.invoke(HI, config),
+        lambda: bare.invoke(HI, config, durability="exit"),
+        lambda: asyncio.run(bare.ainvoke(HI, config)),
+        lambda: bare.get_state(config),
+        lambda: list(bare.get_state_history(config)),
+        lambda: list(saver.list(config, limit=0)),
+        lambda: saver.get_delta_channel_history(config=config, channels=["messages"]),
+        lambda: saver.put_writes(thread(user_id=user, checkpoint_id="c"), [("n", 1)], "task"),
+        lambda: bare.update_state(config, HI),
+        lambda: elsewhere.invoke(HI, config),
+        lambda: memory.prompt().invoke(["Hi"], config),
+        lambda: memory.tools()[0].invoke(note, config),
+        lambda: memory.tools()[1].invoke({"query": "Hi"}, config),
+        lambda: memory.session("t").tools()[0].invoke(note, thread("other", user_id=user)),
+        lambda: memory.chat_history("t", user).messages,
+        lambda: memory.chat_history("t", user).add_user_message("Hi"),
+        lambda: chain_of(memory).invoke("Hi", chain_config),
+        lambda: asyncio.run(chain_of(memory).ainvoke("Hi", chain_config)),
+        lambda: list(chain_of(memory).stream("Hi", chain_config)),
+        run,
+        lambda: memory.chat_history("t", user).clear(),
+    ]
+
+
+def test_every_entry_point_admits_the_owner_and_nobody_else(url, open_memory):
+    memory = open_memory(require_user=True, blocks=[Block("notes")], recall="session")
+    agent_of(memory).invoke(HI, thread(user_id="ann"))
+    memory.search("Hi")  # The index catches up, so that it adds no row later.
+    before = all_rows(url)
+    for enter in [*entry_points(memory, "bob"), *entry_points(memory, None)]:
+        with pytest.raises(OwnershipError):
+            enter()
+    with pytest.raises(OwnershipError):
+        list(memory.checkpointer.list(None))
+    assert all_rows(url) == before
+
+    *entries, clear = entry_points(memory, "ann")
+    for enter in entries:
+        enter()
+    assert texts(memory.session("t").transcript())[-7:] == ["Hi", *["Hi", "re: Hi"] * 3]
+    clear()
+
+
+def test_a_new_or_ownerless_session_becomes_its_first_writers(open_memory):
+    memory = open_memory(require_user=True)
+    agent = agent_of(memory, context_schema=Context)
+    memory.session("ownerless").append("From the operator")
+    agent.get_state(thread("ownerless", user_id="bob"))
+    for name in ("ownerless", "new"):
+        agent.invoke(HI, thread(name), context=Context("ann"))
+    memory.checkpointer.copy_thread("new", "copy")
+
+    assert owners(memory) == dict.fromkeys(["ownerless", "new", "copy"], "ann")
+
+
+def test_the_owner_reads_all_state_that_langgraph_fetches_with_configs_of_its_own(open_memory):
+    memory, config = open_memory(require_user=True), thread(user_id="ann")
+    deep = create_deep_agent(Scripted(), checkpointer=memory.checkpointer)
+    for _ in range(2):
+        deep.invoke(HI, thread("deep", user_id="ann"))
+    latest, *_ = deep.get_state_history(thread("deep", user_id="ann"))
+    assert texts(latest.values["messages"]) == ["Hi", "re: Hi"] * 2
+
+    graph = lambda _: {"messages": interrupt("Sure?")}  # noqa: E731
+    for saver in (None, None, memory.checkpointer):
+        graph = StateGraph(MessagesState).add_node("n", graph).add_edge(START, "n").compile(saver)
+    graph.invoke(HI, config)
+    innermost = graph.get_state(config, subgraphs=True).tasks[0].state.tasks[0].state
+    assert texts(innermost.values["messages"]) == ["Hi"]
+    with pytest.raises(OwnershipError):
+        graph.get_state({"configurable": {**innermost.config["configurable"], "user_id": "bob"}})
+    assert texts(graph.invoke(Command(resume="Yes"), config)["messages"]) == ["Hi", "Yes"]
+
+
+class Wrapper(BaseCheckpointSaver):
+    def __init__(self, inner):
+        super().__init__(serde=inner.serde)
+        self.get_next_version, self.list = inner.get_next_version, inner.list
+        self.get_tuple = lambda config: inner.get_tuple(
+            {"configurable": {**config["configurable"]}}
+        )
+        self.put, self.put_writes = inner.put, inner.put_writes
+
+
+def test_a_wrapper_around_the_checkpointer_changes_nothing(lite):
+    def sources(name, saver):
+        model = Scripted(replies=[calling("set_context", block="notes", content="Likes tea")])
+        agent = agent_of(lite, model).builder.compile(saver)
+        agent.invoke(HI, thread(name), durability="exit")
+        return [state.metadata["source"] for state in agent.get_state_history(thread(name))]
+
+    assert sources("wrapped", Wrapper(lite.checkpointer)) == sources("plain", lite.checkpointer)
