@@ -10,8 +10,10 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from weakref import WeakSet
 
@@ -19,32 +21,78 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Caller(threading.local):
+class _Workers:
+    """Threads of which only so many work at once. One that is `waiting` does not count."""
+
+    def __init__(self, places: int) -> None:
+        self._threads = ThreadPoolExecutor(2**16, thread_name_prefix="session-memory")
+        self._lock = threading.Lock()
+        self._free = places
+        self.queue: deque[Callable[[], None]] = deque()
+
+    def add_places(self, count: int) -> None:
+        """Change the number of free places, and fill them from the queue."""
+        with self._lock:
+            self._free += count
+            while self._free > 0 and self.queue:
+                self._threads.submit(self._work, self.queue.popleft())
+                self._free -= 1
+
+    def _work(self, job: Callable[[], None]) -> None:
+        _thread.workers = self
+        job()
+        self.add_places(1)
+
+
+class _Thread(threading.local):
+    """What a thread knows of the caller that it works for."""
+
+    workers: _Workers | None = None
     loop: asyncio.AbstractEventLoop | None = None
+    given_up: "Future[None] | None" = None
+    """Done once nobody waits for this thread's result."""
 
 
-_caller = _Caller()
+_thread = _Thread()
 
 
 @functools.cache
-def _pool(_pid: int, slow: bool) -> ThreadPoolExecutor:
-    # Each process has its own pools, because threads do not survive a fork. Slow work, which may
-    # wait for a model or a provider, is kept apart so that it cannot starve the checkpointer.
-    return ThreadPoolExecutor(256 if slow else 8, thread_name_prefix="session-memory")
+def _workers(_pid: int, slow: bool) -> _Workers:
+    # Each process has its own workers, because threads do not survive a fork. Slow work, such as
+    # a search or an import, is kept apart so that it cannot starve the checkpointer.
+    return _Workers(64 if slow else 8)
 
 
-def _serve(loop: asyncio.AbstractEventLoop | None, call: Callable[[], T]) -> T:
-    _caller.loop = loop
-    try:
-        return call()
-    finally:
-        _caller.loop = None
+def _job(
+    call: Callable[[], T], loop: asyncio.AbstractEventLoop | None, given_up: "Future[None] | None"
+) -> "tuple[Callable[[], None], Future[T]]":
+    """A function for another thread to run in this thread's context, and its result."""
+    future: Future[T] = Future()
+    context = contextvars.copy_context()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            _thread.loop, _thread.given_up = loop, given_up
+            try:
+                future.set_result(context.run(call))
+            except BaseException as error:
+                future.set_exception(error)
+
+    return run, future
 
 
 async def in_worker(call: Callable[[], T], *, slow: bool = True) -> T:
-    loop = asyncio.get_running_loop()
-    run = contextvars.copy_context().run
-    return await loop.run_in_executor(_pool(os.getpid(), slow), run, _serve, loop, call)
+    """Cancelling this ends the call's wait for a summariser or a provider, but not a write."""
+    given_up: Future[None] = Future()
+    job, future = _job(call, asyncio.get_running_loop(), given_up)
+    workers = _workers(os.getpid(), slow)
+    workers.queue.append(job)
+    workers.add_places(0)
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        given_up.set_result(None)
+        raise
 
 
 def twin(
@@ -62,49 +110,94 @@ def twin(
     return run
 
 
-def told_of_forks(
-    after: Callable[[T], None], before: Callable[[T], None] = lambda _: None
-) -> "WeakSet[T]":
-    """A set whose members get `before` in the parent of a fork, and `after` in the child."""
+@contextmanager
+def waiting() -> Iterator[None]:
+    """Give this worker's place to other work while it is blocked."""
+    workers, _thread.workers = _thread.workers, None
+    if workers:
+        workers.add_places(1)
+    try:
+        yield
+    finally:
+        _thread.workers = workers
+        if workers:
+            workers.add_places(-1)
+
+
+def told_of_forks(after: Callable[[T], None]) -> "WeakSet[T]":
+    """A set whose members are passed to `after` in the child of a fork."""
     members: WeakSet[T] = WeakSet()
 
-    def tell(hook: Callable[[T], None]) -> None:
+    def tell() -> None:
         for member in list(members):
-            hook(member)
+            after(member)
 
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=lambda: tell(before), after_in_child=lambda: tell(after))
+        os.register_at_fork(after_in_child=tell)
     return members
 
 
 def caller_is_async() -> bool:
-    return _caller.loop is not None
+    return _thread.loop is not None and not _thread.loop.is_closed()
 
 
-def in_background(call: Callable[[], T]) -> "Future[T]":
-    """Run on a daemon thread, so that a call that hangs cannot keep the process alive."""
-    future: Future[T] = Future()
-    loop = _caller.loop
+def in_background(call: Callable[[], T], given_up: "Future[None] | None" = None) -> "Future[T]":
+    """Run on a daemon thread, so that a call that hangs cannot keep the process alive.
 
-    def run() -> None:
-        try:
-            future.set_result(_serve(loop, call))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    Once `given_up` has a result, whatever the call waits for through this module is cancelled.
+    """
+    job, future = _job(call, _thread.loop, given_up)
+    threading.Thread(target=job, daemon=True).start()
     return future
+
+
+def finishes(future: "Future[Any]", seconds: float | None) -> bool:
+    """Wait for the future. Raises `CancelledError` if this thread's caller gives up first."""
+    futures = [future, _thread.given_up] if _thread.given_up else [future]
+    with waiting():
+        done = wait(futures, seconds, FIRST_COMPLETED).done
+    if _thread.given_up in done:
+        raise asyncio.CancelledError
+    return bool(done)
+
+
+def within(seconds: float, call: Callable[[], T]) -> "Future[T] | None":
+    """The finished call, or None if it took too long. An async call is then cancelled."""
+    given_up: Future[None] = Future()
+    if _thread.given_up and _thread.given_up.done():
+        raise asyncio.CancelledError
+    future = in_background(call, given_up)
+    try:
+        return future if finishes(future, seconds) else None
+    finally:
+        given_up.set_result(None)
 
 
 def resolved(value: T | Awaitable[T]) -> T:
     """Await the value if need be: on the async caller's loop, to which its clients are bound."""
     if not inspect.isawaitable(value):
         return value
+    loop, given_up = _thread.loop if caller_is_async() else None, _thread.given_up
 
-    async def wait() -> T:
+    async def await_value() -> T:
+        task: Any = asyncio.current_task()
+
+        def cancel(_: object) -> None:
+            with suppress(RuntimeError):  # The loop has closed, so the task is over.
+                task.get_loop().call_soon_threadsafe(task.cancel)
+
+        if given_up:
+            given_up.add_done_callback(cancel)
         result: T = await value
         return result
 
-    if _caller.loop is not None:
-        return asyncio.run_coroutine_threadsafe(wait(), _caller.loop).result()
-    return in_background(lambda: asyncio.run(wait())).result()
+    if loop:
+        future = asyncio.run_coroutine_threadsafe(await_value(), loop)
+    else:
+        future = in_background(lambda: asyncio.run(await_value()))
+    while not (future.cancelled() or finishes(future, 1)):
+        if loop and loop.is_closed():
+            future.cancel()
+    if future.cancelled():
+        raise asyncio.CancelledError
+    return future.result()

@@ -1,21 +1,29 @@
 """A database: first use, transactions, reconnection, and driver errors turned into ours."""
 
+import contextvars
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 from sqlalchemy import Engine, StaticPool, text
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
 from langchain_session_memory.concurrency import told_of_forks
-from langchain_session_memory.errors import InvalidInputError, MissingRowError, StorageError
-from langchain_session_memory.storage import migrations
+from langchain_session_memory.errors import (
+    InvalidInputError,
+    MissingRowError,
+    StorageError,
+    UnavailableError,
+)
+from langchain_session_memory.storage import migrations, postgres
 from langchain_session_memory.storage.drivers import PostgresTransaction, SqliteTransaction
-from langchain_session_memory.storage.engine import BUSY_SECONDS, Location, open_engine
+from langchain_session_memory.storage.engine import Location, open_engine
+from langchain_session_memory.storage.forks import gate
 from langchain_session_memory.storage.group_commit import Batcher
 from langchain_session_memory.storage.transaction import Statements, Transaction
 from langchain_session_memory.validation import check_id
@@ -24,10 +32,13 @@ T = TypeVar("T")
 Work = Callable[[Transaction], T]
 _Opener = Callable[[], Transaction]
 
+_BRIEF_SECONDS = 1
 _REMEDIES = {
     "not a database": "Name a SQLite file, or a path where a new one can be made.",
     "permission denied": "A role with more rights can apply `session-memory migrate --sql`.",
     "must be owner": "Run this as the role that owns the tables.",
+    "is locked": "Another connection has been writing for too long. Try again.",
+    "lock timeout": "Another transaction has held the lock for too long. Try again.",
     "connection": "Check the URL, and that the server is running.",
 }
 
@@ -51,38 +62,42 @@ class Database:
         self._fast = (
             partial(direct, Statements(self.engine, schema, style)) if self._owned else self._plain
         )
-        self._begin_read = "BEGIN" if self.is_sqlite else None
-        self._begin_write = (
-            "BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN ISOLATION LEVEL READ COMMITTED"
-        )
+        self._limits: dict[str, str] = {}
+        """PostgreSQL's time limits that nobody has set, with our defaults."""
         self._ready = False
         self._new_locks()
         _databases.add(self)
+        if self._owned and self.is_sqlite and not self._one_connection:
+            gate.engines.add(self.engine)
 
     def read(self, work: Work[T]) -> T:
         self._prepare()
         try:
-            results: list[T] = self._run([work], self._begin_read, self._fast)
+            return self._run(self._fast, self._reading(work))
         except MissingRowError:
             # Reads on PostgreSQL take no snapshot, so a deletion can fall between two of them.
-            results = self._run([work], self._begin_read, self._fast)
-        return results[0]
+            return self._run(self._fast, self._reading(work))
 
     def write(self, session_id: str | None, work: Work[T]) -> T:
-        """Run in a write transaction, which other work on the same session may share."""
+        """Run in a write transaction, which other work on the same session may share.
+
+        If the answer to the commit is lost, work that has made a query counts once. Work that
+        has made none is run again, so it must be safe to repeat.
+        """
         self._prepare()
-        result: T = self._batcher.run(None if self.is_sqlite else session_id, work)
+        # Another caller's thread may run the work, and a serde may take its key from the context.
+        context, line = contextvars.copy_context(), None if self.is_sqlite else session_id
+        result: T = self._batcher.run(line, lambda tx: context.run(work, tx))
         return result
 
     def inspect(self, work: Work[T]) -> T:
         """Read without migrating first, and with a SQLAlchemy `connection`."""
-        result: T = self._run([work], self._begin_read)[0]
-        return result
+        return self._run(self._plain, self._reading(work))
 
     def empty_log(self) -> None:
         """Move SQLite's write-ahead log into the file, so that no old page stays in it."""
         if self.is_sqlite:
-            self._run([_empty_log], None)
+            self._run(self._plain, _empty_log)
 
     def close(self) -> None:
         if self._owned:
@@ -90,71 +105,102 @@ class Database:
             self._ready = False
 
     def _prepare(self) -> None:
-        if self._ready:
-            return
-        with self._preparing:
-            if self._ready:
-                return
+        if not self._ready:
+            self._first_use.run(None, None)
+
+    def _set_up(self, _line: Hashable, callers: Sequence[None]) -> list[None]:
+        if not self._ready:
             version = self.inspect(migrations.stored_version)
             if version == 0:
                 self.inspect(migrations.warn_of_official_tables)
-            if self.is_sqlite and self._owned:
-                self._run([_enable_wal], None)
+            if not self.is_sqlite:
+                self._limits = self.inspect(postgres.unset_limits)
+            elif self._owned:
+                self._run(self._plain, _enable_wal)
             if version < migrations.LATEST:
-                self._run([migrations.migrate], self._begin_write)
+                self._write(self._plain, migrations.migrate)
             self._ready = True
+        return list(callers)
 
-    def _commit(self, works: Sequence[Work[Any]]) -> list[Any]:
-        return self._run(works, self._begin_write, self._fast)
+    def _reading(self, work: Work[T]) -> Work[T]:
+        def in_snapshot(tx: Transaction) -> T:
+            tx.script("BEGIN")
+            result = work(tx)
+            tx.script("COMMIT")
+            return result
 
-    def _run(
-        self, works: Sequence[Work[Any]], begin: str | None, kind: _Opener | None = None
-    ) -> list[Any]:
+        return in_snapshot if self.is_sqlite else work
+
+    def _commit(self, line: Hashable, works: Sequence[Work[Any]]) -> list[Any]:
+        # LangGraph saves a run's checkpoints one after another, even once one has failed. So a
+        # write that follows a timeout waits only briefly, or the run would wait out each limit.
+        brief = self._timed_out.pop(line, 0) + _BRIEF_SECONDS > time.monotonic()
+        try:
+            return self._write(self._fast, lambda tx: [work(tx) for work in works], brief=brief)
+        except UnavailableError:
+            self._timed_out[line] = time.monotonic()
+            raise
+
+    def _write(self, opener: _Opener, work: Work[T], *, brief: bool = False) -> T:
+        limits = self._limits
+        if brief and "lock_timeout" in limits:
+            limits = {**limits, "lock_timeout": f"{_BRIEF_SECONDS}s"}
+        opening = None if self.is_sqlite else postgres.opening(*limits.items())
+        unanswered: list[tuple[Transaction, T]] = []
+
+        def commit(tx: Transaction) -> T:
+            if unanswered:
+                lost, result = unanswered.pop()
+                if lost.receipt and postgres.was_committed(tx, lost.receipt):
+                    tx.on_success = lost.on_success
+                    return result
+            with _waiting_briefly(tx) if brief and self.is_sqlite else nullcontext():
+                tx.begin(opening)
+            result = work(tx)
+            unanswered.append((tx, result))
+            tx.script("COMMIT")
+            return result
+
+        return self._run(opener, commit)
+
+    def _run(self, opener: _Opener, work: Work[T]) -> T:
         try:
             try:
-                return self._attempt(works, begin, kind)
+                return self._attempt(opener, work)
             except DBAPIError as error:
                 if not error.connection_invalidated:
                     raise
-                return self._attempt(works, begin, kind)
+                return self._attempt(opener, work)
         except (SQLAlchemyError, sqlite3.Error) as error:
             cause = getattr(error, "orig", None) or error
             reason = str(cause).strip().partition("\n")[0]
             remedy = next((fix for sign, fix in _REMEDIES.items() if sign in reason), "")
-            where = self.engine.url.database or ":memory:"
+            where = self.engine.url.database or (":memory:" if self.is_sqlite else "server")
+            kind = UnavailableError if _is_unavailable(error, cause) else StorageError
             # SQLAlchemy's error prints the parameters, which hold users' text, so skip it.
-            raise StorageError(f"Database {where}: {reason}. {remedy}".strip()) from cause
+            raise kind(f"Database {where}: {reason}. {remedy}".strip()) from cause
 
-    def _attempt(
-        self, works: Sequence[Work[Any]], begin: str | None, kind: _Opener | None
-    ) -> list[Any]:
-        with self._exclusive:
-            tx, failed = (kind or self._plain)(), True
+    def _attempt(self, opener: _Opener, work: Work[T]) -> T:
+        with gate.transaction() if self.is_sqlite else nullcontext(), self._exclusive:
+            tx, failed = opener(), True
             try:
-                if begin:
-                    tx.script(begin)
-                results = [work(tx) for work in works]
-                if begin:
-                    tx.script("COMMIT")
+                result = work(tx)
                 tx.flush()
                 failed = False
             finally:
                 tx.close(failed=failed)
         for callback in tx.on_success:
             callback()
-        return results
+        return result
 
     def _new_locks(self) -> None:
-        self._preparing = threading.Lock()
         self._batcher = Batcher(self._commit)
+        self._first_use = Batcher(self._set_up)
+        """A queue and not a lock, so that callers who arrive together share one time limit."""
+        self._timed_out: dict[Hashable, float] = {}
         self._exclusive: AbstractContextManager[Any] = (
             threading.Lock() if self._one_connection else nullcontext()
         )
-
-    def before_fork(self) -> None:
-        # SQLite's locks break if a child inherits an open file, even one that it never uses.
-        if self._owned and self.is_sqlite and not self._one_connection:
-            self.engine.dispose()
 
     def after_fork(self) -> None:
         self._new_locks()
@@ -162,20 +208,35 @@ class Database:
             self.engine.dispose(close=False)
 
 
-def _empty_log(tx: Transaction) -> None:
-    # Writers are blocked while a WAL checkpoint waits for readers, so it waits only a second.
-    # If it gives up, SQLite empties the log when the last connection closes.
-    timeout = tx.value(text("PRAGMA busy_timeout"))
-    tx.script("PRAGMA busy_timeout=1000")
+def _is_unavailable(error: Exception, cause: Any) -> bool:
+    """Whether a lock or a connection is to blame, so that other work would fail alike."""
+    if isinstance(cause, sqlite3.Error):
+        return getattr(cause, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+    if isinstance(error, DBAPIError):
+        return error.connection_invalidated or postgres.is_unavailable(cause)
+    return isinstance(error, PoolTimeoutError)
+
+
+@contextmanager
+def _waiting_briefly(tx: Transaction) -> Iterator[None]:
+    usual = tx.value(text("PRAGMA busy_timeout"))
+    tx.script(f"PRAGMA busy_timeout={min(usual, 1000 * _BRIEF_SECONDS)}")
     try:
-        tx.script("PRAGMA wal_checkpoint(TRUNCATE)")
+        yield
     finally:
-        tx.script(f"PRAGMA busy_timeout={timeout}")
+        tx.script(f"PRAGMA busy_timeout={usual}")
+
+
+def _empty_log(tx: Transaction) -> None:
+    # Writers are blocked while a WAL checkpoint waits for readers. If it gives up, SQLite empties
+    # the log when the last connection closes.
+    with _waiting_briefly(tx):
+        tx.script("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def _enable_wal(tx: Transaction) -> None:
     # Switching to WAL ignores the busy timeout when several processes do it at once, so retry.
-    deadline = time.monotonic() + BUSY_SECONDS
+    deadline = time.monotonic() + tx.value(text("PRAGMA busy_timeout")) / 1000
     while True:
         try:
             return tx.script("PRAGMA journal_mode=WAL")
@@ -185,4 +246,4 @@ def _enable_wal(tx: Transaction) -> None:
             time.sleep(0.01)
 
 
-_databases = told_of_forks(after=Database.after_fork, before=Database.before_fork)
+_databases = told_of_forks(after=Database.after_fork)

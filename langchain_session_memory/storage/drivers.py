@@ -12,6 +12,7 @@ from sqlalchemy import ClauseElement, Engine
 from sqlalchemy.exc import DBAPIError
 
 from langchain_session_memory.errors import StaleRowError
+from langchain_session_memory.storage.silence import Watch
 from langchain_session_memory.storage.sql import Compiled
 from langchain_session_memory.storage.transaction import STALE, Transaction
 
@@ -82,13 +83,21 @@ class PostgresTransaction(_Direct):
         self._psycopg: Any = engine.dialect.loaded_dbapi
         self._held: list[tuple[str, Any, Any, Any]] = []
         self._size = 0
+        self._receipt_is_held = False
+        self.watch = Watch(self._driver, engine)
         if "adapter" not in self._pooled.info:
             self._pooled.info["adapter"] = self._psycopg.adapt.Transformer(self._driver)
         self._adapter = self._pooled.info["adapter"]
 
     def _query(self, compiled: Compiled, params: Mapping[str, Any]) -> Sequence[Any]:
         self._hold(compiled.sql, compiled.bind(params))
-        result = self._round_trip()
+        return self._load(self._round_trip())
+
+    def _request_receipt(self, opening: ClauseElement) -> None:
+        self.execute(opening)
+        self._receipt_is_held = True
+
+    def _load(self, result: Any) -> list[Any]:
         self._adapter.set_pgresult(result)
         rows: list[Any] = self._adapter.load_rows(0, result.ntuples, tuple)
         return rows
@@ -149,4 +158,6 @@ class PostgresTransaction(_Direct):
         for result in results:
             if result.status == pq.ExecStatus.FATAL_ERROR:
                 raise self._psycopg.errors.error_from_result(result)
+        if self._receipt_is_held:
+            self.receipt, self._receipt_is_held = self._load(results[1])[0], False
         return results[-2]

@@ -1,42 +1,18 @@
 """Turns a path, a URL or a user's engine into the SQLAlchemy engine to use."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Engine, SingletonThreadPool, StaticPool, create_engine, event, make_url
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy import URL, Engine, SingletonThreadPool, StaticPool, create_engine, event
 
 from langchain_session_memory.errors import InvalidInputError, MissingExtraError
+from langchain_session_memory.storage.locations import parse_url
+from langchain_session_memory.storage.silence import Watch
 
 Location = str | os.PathLike[str] | URL | Engine
 
 BUSY_SECONDS = 60
-_FORMS = "Give a file path, sqlite:///path, postgresql://user@host/name or a SQLAlchemy Engine."
-_LOOKS_LIKE_URL = re.compile(r"://|^(sqlite|postgres\w*)(\+\w+)?:|\b(dbname|host)=", re.IGNORECASE)
-
-
-def parse_url(database: object) -> URL:
-    """The URL of a location, with the driver that we use."""
-    if isinstance(database, str) and _LOOKS_LIKE_URL.search(database):
-        try:
-            database = make_url(database)
-        except (ArgumentError, ValueError):
-            # The text may hold a password, so it is not repeated.
-            raise InvalidInputError(f"The database URL cannot be parsed. {_FORMS}") from None
-    elif isinstance(database, str | os.PathLike) and str(database).strip():
-        database = URL.create("sqlite", database=os.path.expanduser(database))
-    if not isinstance(database, URL):
-        raise InvalidInputError(f"{database!r} does not name a database. {_FORMS}")
-    backend = database.get_backend_name().lower()
-    if backend in ("postgres", "postgresql"):
-        return database.set(drivername="postgresql+psycopg")
-    if backend != "sqlite":
-        raise InvalidInputError(f"The database URL scheme {backend!r} is not supported. {_FORMS}")
-    if database.host:
-        raise InvalidInputError("A SQLite URL has three slashes before its path: sqlite:///path.")
-    return database.set(drivername="sqlite")
 
 
 def open_engine(database: Location) -> Engine:
@@ -76,10 +52,10 @@ def _sqlite(url: URL) -> Engine:
             raise InvalidInputError(f"{path} is a folder. Name a database file inside it.")
         url = url.set(database=str(path))
     engine = create_engine(
-        url,
+        url.set(query={"timeout": str(BUSY_SECONDS), **url.query}),
         isolation_level="AUTOCOMMIT",
         pool_reset_on_return=None,
-        connect_args={"timeout": BUSY_SECONDS, "check_same_thread": False},
+        connect_args={"check_same_thread": False},
         **options,
     )
 
@@ -93,9 +69,13 @@ def _sqlite(url: URL) -> Engine:
 
 
 def _postgres(url: URL) -> Engine:
-    defaults = {"connect_timeout": "10", "client_encoding": "utf8"}
+    defaults = {"connect_timeout": "10", "keepalives_idle": "60", "client_encoding": "utf8"}
+    if "," in str(url.query.get("host") or url.query.get("hostaddr")):
+        defaults["target_session_attrs"] = "read-write"  # After a failover, skip the standbys.
+    if not str(url.query.get("tcp_user_timeout", 0)).isdecimal():
+        raise InvalidInputError("tcp_user_timeout is a whole number of milliseconds.")
     try:
-        return create_engine(
+        engine = create_engine(
             url.set(query={**defaults, **url.query}),
             isolation_level="AUTOCOMMIT",
             # Prepared statements are connection state, which a transaction pooler does not keep.
@@ -107,3 +87,10 @@ def _postgres(url: URL) -> Engine:
         )
     except ImportError as error:
         raise MissingExtraError.of("PostgreSQL", "postgres") from error
+
+    # SQLAlchemy's own first queries run before any transaction of ours can watch the connection.
+    @event.listens_for(engine, "connect", insert=True)
+    def watch(connection: Any, _record: object) -> None:
+        Watch(connection, engine, asks_server=False)
+
+    return engine

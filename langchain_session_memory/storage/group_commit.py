@@ -1,10 +1,17 @@
 """Group commit: writes that arrive while one is committing share the next commit."""
 
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
+from langchain_session_memory.concurrency import waiting
+from langchain_session_memory.errors import UnavailableError
+
 W = TypeVar("W")
+
+_USUAL_SECONDS = 0.1
+"""A commit that takes longer is probably waiting for a lock."""
 
 
 class _Job(Generic[W]):
@@ -18,14 +25,15 @@ class _Job(Generic[W]):
 class _Line(Generic[W]):
     def __init__(self) -> None:
         self.turn = threading.Lock()
+        self.began = time.monotonic()
         self.waiting: list[_Job[W]] = []
-        self.users = 0
+        self.users: set[_Job[W]] = set()
 
 
 class Batcher(Generic[W]):
     """Queues work by name, and commits each queue in batches on the thread of one caller."""
 
-    def __init__(self, commit: Callable[[Sequence[W]], list[Any]]) -> None:
+    def __init__(self, commit: Callable[[Hashable, Sequence[W]], list[Any]]) -> None:
         self._commit = commit
         self._lock = threading.Lock()
         self._lines: dict[Hashable, _Line[W]] = {}
@@ -35,19 +43,20 @@ class Batcher(Generic[W]):
         with self._lock:
             line = self._lines.get(name) or self._lines.setdefault(name, _Line())
             line.waiting.append(job)
-            line.users += 1
+            line.users.add(job)
         try:
-            with line.turn:
-                if not job.done:
-                    with self._lock:
-                        others = [other for other in line.waiting if other is not job]
-                        line.waiting = []
-                    self._attempt([job, *others])
-                    if not job.done:
-                        self._attempt([job])
+            if not line.turn.acquire(
+                timeout=max(line.began + _USUAL_SECONDS - time.monotonic(), 0)
+            ):
+                with waiting():
+                    line.turn.acquire()
+            try:
+                self._lead(name, line, job)
+            finally:
+                line.turn.release()
         finally:
             with self._lock:
-                line.users -= 1
+                line.users.remove(job)
                 if job in line.waiting:
                     line.waiting.remove(job)
                 if not line.users:
@@ -56,13 +65,27 @@ class Batcher(Generic[W]):
             raise job.error
         return job.result
 
-    def _attempt(self, jobs: list[_Job[W]]) -> None:
+    def _lead(self, name: Hashable, line: _Line[W], job: _Job[W]) -> None:
+        if job.done:
+            return
+        with self._lock:
+            jobs = [job, *(other for other in line.waiting if other is not job and not other.done)]
+            line.waiting = []
         # When a batch fails its jobs stay undone, and each caller runs its own again on its turn.
-        try:
-            results = self._commit([job.work for job in jobs])
-        except Exception as error:
-            if len(jobs) == 1:
-                jobs[0].error, jobs[0].done = error, True
-        else:
-            for job, result in zip(jobs, results, strict=True):
-                job.result, job.done = result, True
+        while not job.done:
+            line.began = time.monotonic()
+            try:
+                results = self._commit(name, [each.work for each in jobs])
+            except UnavailableError as error:
+                # The whole queue has been waiting for the same thing, so it shares one deadline.
+                with self._lock:
+                    for each in line.users:
+                        if not each.done:
+                            each.error, each.done = error, True
+            except Exception as error:
+                if len(jobs) == 1:
+                    job.error, job.done = error, True
+                jobs = [job]
+            else:
+                for each, result in zip(jobs, results, strict=True):
+                    each.result, each.done = result, True

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import ClauseElement, Connection, Engine
 
 from langchain_session_memory.errors import StaleRowError
+from langchain_session_memory.storage.silence import Watch
 from langchain_session_memory.storage.sql import Compiled
 
 STALE = "Another writer changed the session."
@@ -36,6 +37,7 @@ class Transaction:
     """
 
     connection: Connection
+    watch: Watch
 
     def __init__(self, statements: Statements) -> None:
         self.dialect = statements.engine.dialect.name
@@ -44,6 +46,8 @@ class Transaction:
         """Called once the work is committed, so that a cache never holds what was rolled back."""
         self.locked: dict[str, Any] = {}
         """The session rows that this transaction has locked, shared by all of its work."""
+        self.receipt: Sequence[Any] = ()
+        """What identifies a write to PostgreSQL. It arrives with the answer to the first query."""
         self._compiled = statements.compiled
         self._open(statements.engine)
 
@@ -71,6 +75,14 @@ class Transaction:
         if not self.rows(statement, **params):
             raise StaleRowError(STALE)
 
+    def begin(self, opening: ClauseElement | None) -> None:
+        """Begin a write. On PostgreSQL `opening` is its first statement, and gives the receipt."""
+        if opening is None:
+            return self.script("BEGIN IMMEDIATE")
+        self.watch.locks_time_out = True
+        self.script("BEGIN ISOLATION LEVEL READ COMMITTED")
+        return self._request_receipt(opening)
+
     def script(self, sql: str) -> None:
         """Run one statement that has no parameters."""
         self.connection.exec_driver_sql(sql, execution_options={"no_parameters": True})
@@ -80,8 +92,15 @@ class Transaction:
 
     def close(self, *, failed: bool) -> None:
         with self.connection:
-            if failed:
-                self.connection.rollback()
+            try:
+                if failed:
+                    self.connection.rollback()
+            finally:
+                if self.dialect != "sqlite":
+                    self.watch.remove()
+
+    def _request_receipt(self, opening: ClauseElement) -> None:
+        self.receipt = self.rows(opening)[0]
 
     def _open(self, engine: Engine) -> None:
         self.connection = engine.connect()
@@ -89,6 +108,8 @@ class Transaction:
             # A user's engine may begin a deferred transaction, which would make our BEGIN fail.
             self.connection.begin()
             self.connection.connection.rollback()
+        else:
+            self.watch = Watch(self.connection.connection.dbapi_connection, engine)
 
     def _query(self, compiled: Compiled, params: Mapping[str, Any]) -> Sequence[Any]:
         return self.connection.exec_driver_sql(compiled.sql, compiled.bind(params)).all()

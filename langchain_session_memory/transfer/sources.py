@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.storage.engine import parse_url
+from langchain_session_memory.storage.locations import parse_url
 from langchain_session_memory.store import Store
 from langchain_session_memory.transfer import foreign_tables
 from langchain_session_memory.transfer.export_import import restore

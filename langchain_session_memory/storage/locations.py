@@ -1,0 +1,77 @@
+"""Reads a path, a URL or a libpq connection string. Errors never repeat it: it may be secret."""
+
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from langchain_session_memory.errors import InvalidInputError, MissingExtraError
+
+_FORMS = "Give a file path, sqlite:///path, postgresql://user@host/name or a SQLAlchemy Engine."
+_UNREADABLE = (
+    f"The database URL cannot be parsed. {_FORMS} In a password, write @ as %40 and / as %2F."
+)
+_URL = re.compile(r"://|^(sqlite|postgres\w*)(\+\w+)?:", re.IGNORECASE)
+_POSTGRES = re.compile(r"^\s*postgres(ql)?(\+\w+)?://", re.IGNORECASE)
+# A path such as "user=7/memory.db" also starts like a keyword.
+_KEYWORDS = re.compile(r"\s*((host(addr)?|dbname|service|password)\s*=|\w+\s*=(?!\S*\.\w+$))")
+# libpq reads these in another way than SQLAlchemy: a port in host=, and + for a space.
+_SQLALCHEMY_ONLY = re.compile(r"[?&](host=[\w.-]+:\d|options=[^&]*\+)")
+
+
+def parse_url(database: object) -> URL:
+    """The URL of a location, with the driver that we use."""
+    if isinstance(database, str) and (_URL.search(database) or _KEYWORDS.match(database)):
+        try:
+            database = _by_libpq(database) or make_url(database)
+        except (ArgumentError, ValueError):
+            raise InvalidInputError(_UNREADABLE) from None
+    elif isinstance(database, str | os.PathLike) and str(database).strip():
+        database = URL.create("sqlite", database=os.path.expanduser(database))
+    if not isinstance(database, URL):
+        shown = repr(database) if isinstance(database, str | None) else type(database).__name__
+        raise InvalidInputError(f"{shown} does not name a database. {_FORMS}")
+    backend = database.get_backend_name().lower()
+    if backend in ("postgres", "postgresql"):
+        if "@" in (database.host or ""):  # The end of a password, which an error would print.
+            raise InvalidInputError(_UNREADABLE)
+        return database.set(drivername="postgresql+psycopg")
+    if backend != "sqlite":
+        raise InvalidInputError(f"The database URL scheme {backend!r} is not supported. {_FORMS}")
+    if database.host:
+        raise InvalidInputError("A SQLite URL has three slashes before its path: sqlite:///path.")
+    return database.set(drivername="sqlite")
+
+
+def _by_libpq(text: str) -> URL | None:
+    """None for a text that only SQLAlchemy may understand."""
+    if not (_POSTGRES.match(text) or _KEYWORDS.match(text)) or _SQLALCHEMY_ONLY.search(text):
+        return None
+    try:
+        from psycopg import ProgrammingError
+        from psycopg.conninfo import conninfo_to_dict
+    except ImportError as error:
+        raise MissingExtraError.of("PostgreSQL", "postgres") from error
+    with suppress(ProgrammingError):
+        given: dict[str, Any] = conninfo_to_dict(_POSTGRES.sub("postgresql://", text))
+        host, port = given.pop("host", ""), given.pop("port", "")
+        # An unescaped / or @ in a password leaves its parts in the port, the name or the host.
+        if (
+            re.search(r"[^\d,]", port)
+            or "@" in host[1:]
+            or re.search(r"^\w+://[^@/]*:\d*/[^?]*@", text)
+        ):
+            return None
+        if "," in host + port or host.startswith(("/", "@")):
+            count = host.count(",") + 1
+            given |= {"host": host, "port": port if "," in port else ",".join([port] * count)}
+            host = port = ""
+        user, password, name = (given.pop(key, None) for key in ("user", "password", "dbname"))
+        query = {key: value for key, value in given.items() if value or key not in ("host", "port")}
+        return URL.create(
+            "postgresql", user, password, host or None, int(port or 0) or None, name, query
+        )
+    return None
