@@ -1,11 +1,20 @@
 """Opens a session's tree in a transaction, and keeps its title and index current after a write."""
 
+import secrets
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from langchain_session_memory.errors import (
+    MissingRowError,
+    NotFoundError,
+    OwnershipError,
+    SessionBusyError,
+    StaleRowError,
+)
 from langchain_session_memory.index.segment import first_of
 from langchain_session_memory.index.tables import MESSAGES, Index
 from langchain_session_memory.storage.caller import OPERATOR, Caller
@@ -15,17 +24,21 @@ from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree import titles
-from langchain_session_memory.tree.cache import Cache
-from langchain_session_memory.tree.tree import Caches, Tree
+from langchain_session_memory.tree.cache import Caches
+from langchain_session_memory.tree.tree import Tree
 
 Progress = Callable[[list[str]], Iterable[str]]
 """Wraps the list of session ids that a long job goes through."""
 
 T = TypeVar("T")
 
+_MAYBE_STALE = (StaleRowError, MissingRowError, NotFoundError, OwnershipError, SessionBusyError)
+
 
 class LockedTree(Tree):
     """A tree whose session is locked for writing."""
+
+    locked = True
 
     def __init__(self, tx: Transaction, row: SessionRow, store: "Store") -> None:
         super().__init__(tx, row, store.codec, store.caches)
@@ -43,9 +56,12 @@ class LockedTree(Tree):
         if self.changed_nodes or self.session.leaf != self._before["leaf"]:
             titles.keep_current(self, self._before["leaf"])
             self.changed_nodes = []
-        if vars(self.session) != self._before:
+        if self.bodies.changed or vars(self.session) != self._before:
+            self.session.version = secrets.randbits(62)
+            self.streak.versions.append(self.session.version)
             sessions.save(self.tx, self.session, self._before)
-            self._before = dict(vars(self.session))
+            self._before, self.bodies.changed = dict(vars(self.session)), False
+        self.tx.on_success.append(partial(setattr, self.streak, "row", SessionRow(**self._before)))
 
 
 class Store:
@@ -63,8 +79,7 @@ class Store:
         self.database = database
         self.codec = Codec(serde, max_message_bytes)
         self.messages_key = messages_key
-        recent = cache_bytes // 16
-        self.caches = Caches(windows=Cache(cache_bytes - recent), recent=Cache(recent))
+        self.caches = Caches(cache_bytes)
         self.on_write: Callable[[Index, int, bool], None] = lambda index, shelf, filled: None
         """Told after a commit which shelf has text to index, and whether it filled a segment."""
 
@@ -85,16 +100,35 @@ class Store:
         self, session_id: str, work: Callable[[LockedTree], T], caller: Caller = OPERATOR
     ) -> T:
         """Creates the session if need be. One with no owner becomes the caller's."""
+        return self.database.write(session_id, partial(self._write, session_id, work, caller))
 
-        def run(tx: Transaction) -> T:
-            tree = LockedTree(tx, sessions.lock_or_create(tx, session_id), self)
-            caller.admit(tx, tree.session, writes=True)
-            tree.session.user_id = tree.session.user_id or caller.user_id
-            result = work(tree)
-            tree.finish()
-            return result
+    def save(self, session_id: str, work: Callable[[LockedTree], None], caller: Caller) -> None:
+        """`write`, for work that does no harm if it is committed twice.
 
-        return self.database.write(session_id, run)
+        On PostgreSQL it starts from the cached row, which the commit checks. So work that reads
+        nothing takes one round trip.
+        """
+
+        def run(tx: Transaction) -> None:
+            streak = self.caches.streaks.get(session_id)
+            if streak and streak.row.key and session_id not in tx.locked:
+                sessions.lock_unchanged(tx, streak.row)
+            self._write(session_id, work, caller, tx)
+
+        if not self.database.is_sqlite:
+            with suppress(*_MAYBE_STALE):
+                return self.database.write(session_id, run)
+        return self.write(session_id, work, caller)
+
+    def _write(
+        self, session_id: str, work: Callable[[LockedTree], T], caller: Caller, tx: Transaction
+    ) -> T:
+        tree = LockedTree(tx, sessions.lock_or_create(tx, session_id), self)
+        caller.admit(tx, tree.session, writes=True)
+        tree.session.user_id = tree.session.user_id or caller.user_id
+        result = work(tree)
+        tree.finish()
+        return result
 
     def write_existing(
         self, session_id: str, work: Callable[[LockedTree], T], caller: Caller = OPERATOR

@@ -157,7 +157,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         def work(tree: LockedTree) -> None:
             save_checkpoint(tree, self.store.messages_key, parent, checkpoint, merged)
 
-        self.store.write(session_id, work, caller)
+        self.store.save(session_id, work, caller)
         saved = config_of(config["configurable"]["thread_id"], parent.ns, checkpoint["id"])
         _name_user(saved, caller)
         return saved
@@ -174,7 +174,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         def work(tree: LockedTree) -> None:
             save_writes(tree, self.store.messages_key, at, writes, task_id, task_path)
 
-        self.store.write(session_id, work, self._caller(config, session_id))
+        self.store.save(session_id, work, self._caller(config, session_id))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -220,7 +220,8 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
     def _load(
         self, session_id: str, address: Address, caller: Caller, where: dict[str, Any] | None = None
     ) -> CheckpointTuple | None:
-        saved = self.store.read(session_id, lambda t: load_checkpoint(t, address, where), caller)
+        load = partial(load_checkpoint, self.store, session_id, address, caller, where)
+        saved = self.store.database.read(load)
         for config in filter(None, (saved.config, saved.parent_config)) if saved else ():
             _name_user(config, caller)
         return saved

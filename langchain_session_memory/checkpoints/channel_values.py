@@ -3,7 +3,8 @@
 Messages within it are taken out and stored as bodies. What is left, the skeleton, is serialized,
 and inline when small and a blob otherwise. The stored form is `[skeleton]` or `[skeleton, digest,
 slots]`, and a slot is a path into the skeleton and what belongs there: a digest, or a list of them
-that may start with `[leaf, overlays, count]`, the first messages of a window.
+that may start with `[leaf, overlays, count]`, the first messages of a window. In place of a
+tool call's large arguments stands `{"args_of": digest}`, which names the message that has them.
 """
 
 import copy
@@ -16,16 +17,17 @@ from langgraph.types import Command, Overwrite, Send
 from pydantic import BaseModel
 
 from langchain_session_memory.langgraph_compat import DeltaSnapshot, refuse_transcript
-from langchain_session_memory.storage.tables.blobs import VALUE
+from langchain_session_memory.messages import calls_of
 from langchain_session_memory.tree.align import bodies_of, shared_prefix
 from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.body_store import has_large_args
+from langchain_session_memory.tree.pattern import matches, pattern_of
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import Window
 
 Packed = list[Any]
 Path = list[str | int]
 
-_INLINE_BYTES = 300
 _MAX_DEPTH = 5
 _SHARE_FROM = 8
 """A list of this many messages is worth comparing with the window."""
@@ -45,7 +47,7 @@ class Packer:
         refuse_transcript(value)
         self._slots = []
         skeleton = self._strip(value, [], channel == self._messages_key)
-        return with_skeleton(self._tree, skeleton, self._slots)
+        return with_skeleton(self._tree, skeleton, self._slots, channel)
 
     def _strip(self, value: Any, path: Path, raw: bool) -> Any:
         """The value without its messages. Where `raw`, a string or a dict is a message too."""
@@ -54,7 +56,7 @@ class Packer:
             if raw or any(issubclass(kind, BaseMessage) for kind in kinds):
                 self._slots.append([path, self._references(value)])
                 return []
-            if Send in kinds or Command in kinds:
+            if Send in kinds or Command in kinds or (path and _is_call(value[0])):
                 return [self._strip(item, [*path, i], False) for i, item in enumerate(value)]
             return value
         if isinstance(value, BaseMessage) or (raw and value and type(value) in (str, tuple, dict)):
@@ -63,6 +65,9 @@ class Packer:
             if not (type(value) is dict and "content" not in value):
                 self._slots.append([path, self._references([value])[0]])
                 return None
+        if _is_call(value) and has_large_args(value) and (caller := self._caller_of(value)):
+            self._slots.append([[*path, "args"], {"args_of": caller.digest}])
+            return {**value, "args": {}}
         if len(path) >= _MAX_DEPTH:
             return value
         if type(value) is dict:
@@ -102,6 +107,14 @@ class Packer:
                 object.__setattr__(value, name, inner)
         return value
 
+    def _caller_of(self, call: dict[str, Any]) -> Body | None:
+        """The stored message that made this very call. A task that runs it holds a copy."""
+        last = [item.body for item in self._tree.cached(self._ns).items[-1:]]
+        for body in filter(None, [self._tree.bodies.caller_of(call["id"]), *last]):
+            if body.role == "ai" and matches(pattern_of(_args_in(body, call["id"])), call["args"]):
+                return body
+        return None
+
     def _references(self, items: list[Any]) -> list[Any]:
         tree = self._tree
         references: list[Any] = []
@@ -123,6 +136,14 @@ class Packer:
         return references + [tree.bodies.keep(body).digest for body in bodies]
 
 
+def _is_call(value: Any) -> bool:
+    return type(value) is dict and type(value.get("id")) is str and "args" in value
+
+
+def _args_in(body: Body, call_id: str) -> Any:
+    return next((call["args"] for call in calls_of(body.message()) if call["id"] == call_id), {})
+
+
 def _is_inert(cls: type) -> bool:
     """Whether building the class runs no code of the user's, which would see the emptied list."""
     if not issubclass(cls, BaseModel):
@@ -137,14 +158,13 @@ def _is_inert(cls: type) -> bool:
     )
 
 
-def with_skeleton(tree: Tree, skeleton: Any, slots: list[Any]) -> Packed:
+def with_skeleton(
+    tree: Tree, skeleton: Any, slots: list[Any], channel: str | None = None
+) -> Packed:
     if skeleton is not None and (type(skeleton) is not list or skeleton):
-        data = tree.codec.serialize(skeleton)
-        if len(data) > _INLINE_BYTES:
-            digest = tree.codec.digest(skeleton, data, VALUE)
-            tree.bodies.keep_value(digest, data)
-            return [None, digest, slots]
-        skeleton = data
+        skeleton = tree.bodies.keep_value(skeleton, channel)
+        if isinstance(skeleton, str):
+            return [None, skeleton, slots]
     return [skeleton, None, slots] if slots else [skeleton]
 
 
@@ -188,7 +208,9 @@ def unpack(
             parent: Any = holder
             for step in steps:
                 parent = _get(parent, step)
-            if not isinstance(references, str):
+            if isinstance(references, dict):
+                parent[last] = _args_in(bodies[references["args_of"]], parent["id"])
+            elif not isinstance(references, str):
                 _get(parent, last).extend(messages(references))
             elif type(parent) in (list, dict):
                 parent[last] = read(bodies[references])
@@ -205,5 +227,7 @@ def _get(parent: Any, step: Any) -> Any:
 
 def _digests(packed: Packed) -> Iterator[str]:
     for _, references in slots_of(packed):
+        if isinstance(references, dict):
+            references = references["args_of"]
         listed = [references] if isinstance(references, str) else references
         yield from (reference for reference in listed if isinstance(reference, str))

@@ -96,6 +96,13 @@ def replayed(
         child, remaining = link, remaining - seeded
 
 
+def _items_in(found: DeltaChannelHistory) -> Iterator[Any]:
+    """The items of the history's lists, newest first."""
+    seed = found.get("seed")
+    for value in (*(write[2] for write in found["writes"][::-1]), getattr(seed, "value", seed)):
+        yield from value if isinstance(value, list) else ()
+
+
 def history(
     tree: Tree, ns: str, checkpoint_id: str | None, channels: Sequence[str], messages_key: str
 ) -> dict[str, DeltaChannelHistory]:
@@ -112,7 +119,7 @@ def history(
         return links.get(parent_id)
 
     # Caching the target's window first spares decoding most bodies of the seed and the writes.
-    tree.open(Window(target.leaf, target.overlays), ns, remember=True)
+    loaded = tree.open(Window(target.leaf, target.overlays), ns, remember=True)
     counted: dict[str, set[str]] = {}
     for link, written, seeded in replayed(target, channels, parent_of):
         counted[link.id] = written
@@ -131,4 +138,5 @@ def history(
         result[channel]["writes"] = [
             (row.task_id, channel, value) for row, value in zip(own, values, strict=True)
         ]
+        tree.remember(ns, loaded, _items_in(result[channel]))
     return result

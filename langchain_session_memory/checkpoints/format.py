@@ -37,8 +37,10 @@ def channel_values(
     packed = {}
     for name, value in values.items():
         if isinstance(value, str):
-            loaded = tree.open(Window(row.leaf, row.overlays), row.ns, remember=remember)
+            loaded = tree.open(Window(row.leaf, row.overlays), row.ns)
             messages = [item[0].copy() for item in loaded.items]
+            if remember:
+                tree.remember(row.ns, loaded, messages)
             result[name] = messages if value == AS_LIST else DeltaSnapshot(messages)
         else:
             packed[name] = value

@@ -10,9 +10,12 @@ from langchain_session_memory.checkpoints.channel_values import unpack
 from langchain_session_memory.checkpoints.format import channel_values, data_of, packed_write
 from langchain_session_memory.checkpoints.save import Address
 from langchain_session_memory.errors import NoCheckpointError
+from langchain_session_memory.storage.caller import Caller
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import Link
 from langchain_session_memory.storage.tables.nodes import NodeRow
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.store import Store
 from langchain_session_memory.tree.tree import Tree
 
 
@@ -22,17 +25,24 @@ def config_of(thread_id: object, ns: str, checkpoint_id: str) -> RunnableConfig:
 
 
 def load_checkpoint(
-    tree: Tree, address: Address, where: Mapping[str, Any] | None = None
+    store: Store,
+    session_id: str,
+    address: Address,
+    caller: Caller,
+    where: Mapping[str, Any] | None,
+    tx: Transaction,
 ) -> CheckpointTuple | None:
     """The checkpoint, if it exists and its metadata has the values in `where`."""
-    row = checkpoints.get(tree.tx, tree.key, *address) if tree.key else None
+    session, row, has_writes = checkpoints.with_session(tx, session_id, *address)
+    caller.admit(tx, session)
+    tree = store.tree(tx, session)
     if row is None or row.pruned:
         return None
     fields, metadata, values = data_of(tree, row)
     if where and any(metadata.get(name) != value for name, value in where.items()):
         return None
     channels = channel_values(tree, row, values, remember=True)
-    rows = checkpoints.writes_at(tree.tx, tree.key, row.ns, [row.id])
+    rows = checkpoints.writes_at(tree.tx, tree.key, row.ns, [row.id]) if has_writes else []
     writes = unpack(tree, row.ns, [packed_write(tree, write) for write in rows])
     return CheckpointTuple(
         config_of(tree.session.id, row.ns, row.id),

@@ -70,7 +70,7 @@ def save_checkpoint(
         loaded = Recorder(tree, Mode.HIDDEN if ns else Mode.VISIBLE, author).record(
             base, items, kept
         )
-    tree.remember(ns, loaded)
+    tree.remember(ns, loaded, (items or ()) if form else ())
 
     packer = Packer(tree, ns, messages_key, checkpoint["id"])
     values: dict[str, Packed | str] = {
@@ -123,7 +123,10 @@ def save_data(
     )
     checkpoints.put(tree.tx, tree.key, row)
     if is_head:
-        session.checkpoint, session.updated_at = checkpoint_id, now()
+        # Two indexes hold updated_at, so a step that leaves the messages alone does not write it.
+        if loaded.window != tree.head_window or source != "loop":
+            session.updated_at = now()
+        session.checkpoint = checkpoint_id
         tree.move_head(loaded.window, loaded.leaf.depth)
 
 

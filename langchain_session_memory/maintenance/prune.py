@@ -84,4 +84,4 @@ def drop_unused_values(tree: Tree) -> None:
     for _, data in all_checkpoints(tree):
         unused -= {blob_of(v) for v in data.values.values() if not isinstance(v, str)}
     unused -= {blob_of(packed_write(tree, w)) for w in checkpoints.all_writes(tree.tx, tree.key)}
-    blobs.remove(tree.tx, tree.key, filter(None, unused))
+    tree.bodies.remove_values(filter(None, unused))

@@ -46,7 +46,7 @@ def _second(dialect: Dialect, schema: str | None) -> list[str]:
             statements.append(sql(CreateTable(table)))
         new = (index for index in table.indexes if f"INDEX {index.name} " not in initial)
         statements += sorted(sql(CreateIndex(index)) for index in new)
-    return statements
+    return [*statements, f"DROP INDEX {prefix}sm_sessions_user"]
 
 
 # Version n is the nth entry. The SQL of a released entry never changes; a test holds its digest.

@@ -66,8 +66,9 @@ sessions = Table(
     _zero("stopping"),
     _zero("era"),
     Column("metadata", LargeBinary),
-    # There is no index on updated_at: it changes with every checkpoint.
-    Index("sm_sessions_user", "user_id"),
+    _zero("version"),
+    Index("sm_sessions_recent", "updated_at", "key"),
+    Index("sm_sessions_owned", "user_id", "updated_at", "key"),
     sqlite_autoincrement=True,
 )
 

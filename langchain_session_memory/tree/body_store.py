@@ -4,7 +4,9 @@ from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any
 
-from langchain_session_memory.messages import id_of
+from langchain_core.messages import BaseMessage
+
+from langchain_session_memory.messages import calls_of, id_of
 from langchain_session_memory.storage.codec import Codec, compress
 from langchain_session_memory.storage.tables import blobs
 from langchain_session_memory.storage.tables.blobs import VALUE, BlobRow
@@ -12,29 +14,42 @@ from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree import body as bodies
 from langchain_session_memory.tree.body import Body
-from langchain_session_memory.tree.cache import Cache
+from langchain_session_memory.tree.cache import Caches, Streak
+from langchain_session_memory.tree.pattern import matches, packed, pattern_of
 
 _ASK_FIRST_FROM = 8192
 """For a blob of this size, asking whether it is stored costs less than sending it again."""
 _FEW = 16
+_INLINE_BYTES = 300
+
+
+def has_large_args(call: dict[str, Any]) -> bool:
+    args = call.get("args")
+    return type(args) is dict and not 0 < len(packed(args) or b"") <= _INLINE_BYTES
 
 
 class Bodies:
-    def __init__(self, tx: Transaction, session: SessionRow, codec: Codec, recent: Cache) -> None:
+    def __init__(
+        self, tx: Transaction, session: SessionRow, codec: Codec, caches: Caches, streak: Streak
+    ) -> None:
         self._tx = tx
         self._session = session
         self._codec = codec
-        self._recent = recent
+        self._recent, self._values = caches.recent, caches.windows
+        self._streak = streak
         self._encoded: dict[str, list[BlobRow]] = {}
         self._kept: dict[str, BlobRow] = {}
+        self._callers: dict[str, Body] = {}
+        self.changed = False
+        """Whether a blob was stored or removed."""
 
-    def cache_key(self, name: Hashable) -> Hashable:
-        return (self._session.key, self._session.epoch, self._codec, name)
+    def _key(self, name: Hashable) -> Hashable:
+        return (self._streak, self._session.epoch, self._codec, name)
 
     def encode(self, item: Any, salt: str = "") -> Body:
         """The item's body. It is stored only if it is then passed to `keep`."""
         # A turn saves each message several times: in the input or a write, and then in the list.
-        recent: Body | None = self._recent.get(self.cache_key(id_of(item)))
+        recent: Body | None = self._recent.get(self._key(id_of(item)))
         if recent and recent.matches(item):
             return recent
         body, rows = bodies.encode(self._codec, item, salt)
@@ -47,18 +62,48 @@ class Bodies:
     def keep(self, body: Body) -> Body:
         if rows := self._encoded.pop(body.digest, None):
             self._kept.update((row.digest, row) for row in rows)
+            calls = (
+                calls_of(body.value)
+                if body.role == "ai" and isinstance(body.value, BaseMessage)
+                else ()
+            )
+            large = [f"call {call['id']}" for call in calls if has_large_args(call)]
+            self._callers.update(dict.fromkeys(large, body))
             # The cache keys are made now, because later work in this commit may change the epoch.
-            for key in map(self.cache_key, (body.id, (body.digest,))):
+            for key in map(self._key, (body.id, (body.digest,), *zip(large))):
                 self._tx.on_success.append(partial(self._recent.put, key, body, body.size))
         return body
 
-    def keep_value(self, digest: str, data: bytes) -> None:
+    def caller_of(self, call_id: str) -> Body | None:
+        """The message that made a tool call with large arguments, if it was just saved."""
+        name = f"call {call_id}"
+        return self._callers.get(name) or self._recent.get(self._key((name,)))
+
+    def keep_value(self, value: Any, channel: str | None = None) -> bytes | str:
+        """The serialized value if it is small. Otherwise the digest under which it is stored.
+
+        A value that is the last large one of its `channel` again is not serialized.
+        """
+        key = self._key(("value", channel))
+        last = self._values.get(key)
+        if last and last[1] and matches(last[0], value):
+            return str(last[1])
+        # The graph may edit the value meanwhile, so the pattern is made before and checked after.
+        pattern = pattern_of(value) if last else None
+        data = self._codec.serialize(value)
+        if len(data) <= _INLINE_BYTES:
+            return data
+        digest = self._codec.digest(value, data, VALUE)
         self._kept[digest] = BlobRow(digest, VALUE, None, None, data)
+        if channel is not None and len(data) >= _ASK_FIRST_FROM:
+            known = (pattern, digest if last and matches(pattern, value) else None)
+            self._tx.on_success.append(partial(self._values.put, key, known, 2 * len(data)))
+        return digest
 
     def flush(self) -> None:
         if not self._kept:
             return
-        rows, self._kept = self._kept, {}
+        rows, self._kept, self.changed = self._kept, {}, True
         large = [digest for digest, row in rows.items() if len(row.data) >= _ASK_FIRST_FROM]
         stored = blobs.present(self._tx, self._session.key, large) if large else ()
         new = (
@@ -66,12 +111,16 @@ class Bodies:
         )
         blobs.add(self._tx, self._session.key, new)
 
+    def remove_values(self, digests: Iterable[str]) -> None:
+        blobs.remove(self._tx, self._session.key, digests)
+        self.changed = self._streak.ended = True
+
     def load(self, digests: Iterable[str], known: Iterable[Body] = ()) -> dict[str, Body]:
         """The bodies by digest. Those among `known` are not read again."""
         found = {body.digest: body for body in known}
         missing = set(digests).difference(found)
         if len(missing) <= _FEW:
-            recent = (self._recent.get(self.cache_key((digest,))) for digest in missing)
+            recent = (self._recent.get(self._key((digest,))) for digest in missing)
             found.update((body.digest, body) for body in recent if body)
         if missing := missing.difference(found):
             self.flush()

@@ -1,16 +1,21 @@
-"""What a process remembers of the tree, bounded in bytes.
+"""What a process remembers of its sessions, bounded in bytes.
 
-Only committed and immutable things are kept, under the session's key and epoch. Both are read
-from the database in every operation, so a stale item is never found.
+Only committed things are kept, under the session's key and epoch. Both are checked against the
+database in every operation, so nothing that was erased or deleted is ever found.
 """
 
 import threading
+import weakref
+from collections import deque
 from collections.abc import Hashable
 from typing import Any
 
 from cachetools import LRUCache
 
 from langchain_session_memory.concurrency import told_of_forks
+from langchain_session_memory.storage.tables.sessions import SessionRow
+
+_ROW_BYTES = 2000
 
 
 class Cache:
@@ -24,17 +29,67 @@ class Cache:
         self._items: LRUCache[Hashable, tuple[Any, int]] = LRUCache(
             self._max_bytes, getsizeof=lambda item: item[1]
         )
+        self._oversized: dict[Hashable, tuple[Any, weakref.ref[Any]]] = {}
 
     def get(self, key: Hashable) -> Any:
         with self._lock:
-            item = self._items.get(key)
+            item = self._items.get(key) or self._oversized.get(key)
         return item and item[0]
 
-    def put(self, key: Hashable, value: Any, size: int) -> None:
+    def put(self, key: Hashable, value: Any, size: int, holder: object = None) -> None:
+        """A value that is larger than the cache is kept only while its last `holder` lives."""
         with self._lock:
             self._items.pop(key, None)
+            _, held = self._oversized.pop(key, (None, None))
+            if holder is None and held:
+                holder = held()
             if size <= self._max_bytes:
                 self._items[key] = (value, size)
+            elif holder is not None:
+                # The callback takes no lock: the collector may call it on a thread that has it.
+                held = weakref.ref(holder, lambda _: self._oversized.pop(key, None))
+                self._oversized[key] = (value, held)
+
+
+class Streak:
+    """A series of versions of a session, each but the first written by this process.
+
+    Within a streak, all that the process has cached is still stored. Across two it may not be: a
+    standby that was promoted without the last commits gives their node numbers out again.
+    """
+
+    def __init__(self, row: SessionRow) -> None:
+        self.row = SessionRow(**vars(row))
+        """The session's row as it was last committed or read."""
+        self.versions = deque([row.version], maxlen=8)
+        self.ended = False
+
+    def holds(self, row: SessionRow, *, locked: bool) -> bool:
+        """A row that is not locked may lag behind the writes of this process."""
+        versions = [self.versions[-1]] if locked else list(self.versions)
+        return not self.ended and row.key == self.row.key and row.version in versions
+
+
+class Caches:
+    def __init__(self, max_bytes: int) -> None:
+        small = max_bytes // 16
+        self.windows = Cache(max_bytes - 2 * small)
+        """The last window of each namespace, and the last large value of each channel."""
+        self.recent = Cache(small)
+        """Bodies that were just saved, by message id and by digest."""
+        self.streaks = Cache(small)
+        """By session id."""
+
+    def streak(self, row: SessionRow, *, locked: bool) -> Streak:
+        """The streak that the row is in, which is a new one after another process's write."""
+        streak: Streak | None = self.streaks.get(row.id)
+        if streak and streak.holds(row, locked=locked):
+            if not locked and row.version == streak.row.version:
+                streak.row = SessionRow(**vars(row))
+        else:
+            streak = Streak(row)
+            self.streaks.put(row.id, streak, _ROW_BYTES + len(row.overlays))
+        return streak
 
 
 # A thread of the parent may have held a cache's lock at the moment of the fork.

@@ -2,8 +2,10 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+from langchain_core.messages import BaseMessage
 from langchain_core.utils.iter import batch_iterate
 
 from langchain_session_memory.errors import InvalidInputError, MissingRowError, NotFoundError
@@ -14,7 +16,7 @@ from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.body_store import Bodies
-from langchain_session_memory.tree.cache import Cache
+from langchain_session_memory.tree.cache import Caches
 from langchain_session_memory.tree.window import (
     EMPTY,
     LoadedWindow,
@@ -45,20 +47,16 @@ class Path(NamedTuple):
         return seq == 0 or (index > 0 and seq <= self.stretches[index - 1][1])
 
 
-class Caches(NamedTuple):
-    windows: Cache
-    """The last window of each namespace."""
-    recent: Cache
-    """Bodies that were just saved, by message id and by digest."""
-
-
 class Tree:
+    locked = False
+
     def __init__(self, tx: Transaction, session: SessionRow, codec: Codec, caches: Caches) -> None:
         self.tx = tx
         self.session = session
         self.key = session.key
         self.codec = codec
-        self.bodies = Bodies(tx, session, codec, caches.recent)
+        self.streak = caches.streak(session, locked=self.locked)
+        self.bodies = Bodies(tx, session, codec, caches, self.streak)
         self.changed_nodes: list[tuple[int, Body]] = []
         """Nodes that joined the conversation or were revised, for the title and the index."""
         self._windows = caches.windows
@@ -68,12 +66,13 @@ class Tree:
     def node_id(self, seq: int) -> str:
         return f"{NODE_PREFIX}{self.key}:{seq}"
 
-    def node(self, seq: int) -> NodeRow:
+    def node(self, seq: int, ahead: int | None = None) -> NodeRow:
+        """The nodes from `ahead` on are fetched with it, as a walk will need them."""
         if seq not in self._nodes:
             if len(self._nodes) > 8 * _PAGE:
                 self._nodes = {0: ROOT}
-            page = nodes.between(self.tx, self.key, seq - _PAGE + 1, seq)
-            self._nodes.update((row.seq, row) for row in page)
+            low = seq - _PAGE + 1 if ahead is None else min(ahead, seq)
+            self._nodes.update((row.seq, row) for row in nodes.between(self.tx, self.key, low, seq))
         if seq not in self._nodes:
             raise MissingRowError(f"Row ({self.key}, {seq}) of sm_nodes is missing.")
         return self._nodes[seq]
@@ -170,46 +169,79 @@ class Tree:
         self.session.message_count = depth
 
     def cached(self, ns: str) -> LoadedWindow:
-        return self._opened.get(ns) or self._windows.get(self.bodies.cache_key(ns)) or EMPTY
+        """The namespace's last window, if it is known to be stored."""
+        loaded, is_stored = self._last(ns)
+        return loaded if is_stored else EMPTY
 
-    def remember(self, ns: str, loaded: LoadedWindow) -> None:
-        if loaded is self.cached(ns):
-            return
-        self._opened[ns] = loaded
-        key = self.bodies.cache_key(ns)
-        size = 500 + loaded.size()
-        self.tx.on_success.append(lambda: self._windows.put(key, loaded, size))
+    def _last(self, ns: str) -> tuple[LoadedWindow, bool]:
+        if ns in self._opened:
+            return self._opened[ns], True
+        loaded, streak = self._windows.get(self._cache_key(ns)) or (EMPTY, self.streak)
+        return loaded, streak is self.streak
+
+    def _cache_key(self, ns: str) -> tuple[object, ...]:
+        return self.key, self.session.epoch, self.codec, ns
+
+    def remember(self, ns: str, loaded: LoadedWindow, held: Iterable[Any] = ()) -> None:
+        """Cache the window. If it is too large, only while the caller keeps the `held` messages."""
+        holder = next((item for item in held if isinstance(item, BaseMessage)), None)
+        if holder is not None or loaded is not self.cached(ns):
+            self._opened[ns] = loaded
+            item = (self._cache_key(ns), (loaded, self.streak), 500 + loaded.size(), holder)
+            self.tx.on_success.append(partial(self._windows.put, *item))
 
     def open(self, window: Window, ns: str = "", *, remember: bool = False) -> LoadedWindow:
         """Read a window. What it shares with the namespace's last one is not read again."""
-        known = self.cached(ns)
-        if known.window == window:
+        known, is_stored = self._last(ns)
+        if is_stored and known.window == window:
             return known
         if window == EMPTY.window:
             return EMPTY
-        leaf = known.leaf if window.leaf == known.leaf.seq else self.node(window.leaf)
-        near = known.items or self.cached("").items
-        items = self.read(window.leaf, unpack(window.overlays), near)
-        loaded = LoadedWindow(window, leaf, items, {})
+        if not known.items:
+            known, is_stored = self._last("")
+        old = known.leaf
+        same = is_stored and window.leaf == old.seq
+        leaf = (
+            old
+            if same
+            else self.node(window.leaf, old.seq if 0 < window.leaf - old.seq < _PAGE else None)
+        )
+        # A database that has a node has all that were committed before it, also after a failover.
+        if not is_stored and old.seq <= self.session.last_node:
+            found = (
+                [self._nodes[old.seq]]
+                if old.seq in self._nodes
+                else nodes.get(self.tx, self.key, [old.seq])
+            )
+            is_stored = [(row.body, row.created_at) for row in found] == [
+                (old.body, old.created_at)
+            ]
+        items = self._read(window, known.items, is_stored)
+        extends = items[: len(known.items)] == known.items
+        loaded = LoadedWindow(window, leaf, items, known.chunks.copy() if extends else {})
         if remember:
             self.remember(ns, loaded)
         return loaded
 
-    def read(
-        self, leaf: int, overlays: list[Overlay], near: Sequence[WindowItem]
+    def _read(
+        self, window: Window, near: Sequence[WindowItem], is_stored: bool
     ) -> list[WindowItem]:
-        plain = {item.seq: item for item in near if not item.revision}
+        """The bodies of `near` are used again, and so are its nodes if it `is_stored`."""
+        leaf, overlays = window.leaf, unpack(window.overlays)
+        plain = {item.seq: item for item in near if not item.revision} if is_stored else {}
         # The window, newest first: an item, or the digest, node, parent and revision of one.
         found: list[WindowItem | tuple[str, int, int, int]] = []
         revised = [s[0] for o in overlays for s in o.shown if not isinstance(s, str) and s[1]]
         revisions = {(s, n): body for s, n, body in nodes.revisions_of(self.tx, self.key, revised)}
         for overlay in reversed([Overlay(0, 0, []), *overlays]):
+            row = ROOT
             while leaf > overlay.last:
                 if item := plain.get(leaf):
                     found.append(item)
                     leaf = item.parent
                 else:
-                    row = self.node(leaf)
+                    in_stretch = 0 < row.run <= leaf and not plain
+                    row = self.node(leaf, max(row.run, overlay.last + 1) if in_stretch else None)
                     found.append((row.body, leaf, row.parent, 0))
                     leaf = row.parent
             for shown in reversed(overlay.shown):

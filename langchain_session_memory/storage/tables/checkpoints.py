@@ -3,10 +3,24 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from sqlalchemy import Integer, bindparam, delete, func, literal_column, not_, select, true, update
+from sqlalchemy import (
+    ColumnElement,
+    Integer,
+    Select,
+    and_,
+    bindparam,
+    delete,
+    func,
+    literal_column,
+    not_,
+    select,
+    true,
+    update,
+)
 
 from langchain_session_memory.storage.schema import checkpoints, sessions, writes
 from langchain_session_memory.storage.sql import among, insert_new, matching, upsert
+from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.storage.transaction import Transaction
 
 
@@ -68,12 +82,32 @@ _PUT = upsert(checkpoints)
 _GET = _rows.where(*matching(checkpoints, "id"))
 # Most sessions never leave era 0, so only the later eras are indexed, and read apart.
 _later = _c.era > literal_column("0")
-_ids = select(_c.id).where(*matching(checkpoints, "session", "ns"), not_(_c.pruned)).correlate(None)
-_newest_ids = (_ids.where(_later).order_by(_c.era.desc()), _ids)
-_NEWEST = _rows.where(
-    _c.id
-    == func.coalesce(*(q.order_by(_c.id.desc()).limit(1).scalar_subquery() for q in _newest_ids))
-)
+
+
+def _newest_id(session: ColumnElement[int]) -> ColumnElement[Any]:
+    c = checkpoints.alias().c
+    ids = select(c.id).where(c.session == session, c.ns == bindparam("ns"), not_(c.pruned))
+    tries = (ids.where(c.era > literal_column("0")).order_by(c.era.desc()), ids)
+    last = (query.order_by(c.id.desc()).limit(1).correlate(sessions) for query in tries)
+    return func.coalesce(*(query.scalar_subquery() for query in last))
+
+
+def _with_session(wanted: ColumnElement[Any]) -> Select[Any]:
+    at = (writes.c.session == _c.session, writes.c.ns == _c.ns, writes.c.checkpoint == _c.id)
+    on = and_(_c.session == sessions.c.key, _c.ns == bindparam("ns"), _c.id == wanted)
+    found = select(
+        *_c[CheckpointRow._fields],
+        select(writes.c.idx).where(*at).limit(1).scalar_subquery(),
+        sessions,
+    )
+    return found.select_from(sessions.outerjoin(checkpoints, on)).where(
+        sessions.c.id == bindparam("name")
+    )
+
+
+_NEWEST = _rows.where(_c.id == _newest_id(bindparam("session")))
+_GET_WITH_SESSION = _with_session(bindparam("id"))
+_NEWEST_WITH_SESSION = _with_session(_newest_id(sessions.c.key))
 _LINKS = _links.order_by(_c.ns, _c.era, _c.id)
 _LINKS_AT = _LINKS.where(*matching(checkpoints, "ns", "leaf"), not_(_c.pruned))
 _SUBGRAPHS = select(_c.ns).where(*matching(checkpoints, "session"), _c.ns > "").distinct()
@@ -108,6 +142,18 @@ def get(tx: Transaction, session: int, ns: str, checkpoint_id: str | None) -> Ch
     """The checkpoint with that id, even if pruned; with no id, the newest."""
     rows = tx.rows(_GET if checkpoint_id else _NEWEST, session=session, ns=ns, id=checkpoint_id)
     return CheckpointRow(*rows[0]) if rows else None
+
+
+def with_session(
+    tx: Transaction, session_id: str, ns: str, checkpoint_id: str | None
+) -> tuple[SessionRow, CheckpointRow | None, bool]:
+    """The session's row, what `get` gives, and whether that has writes, in one round trip."""
+    statement = _GET_WITH_SESSION if checkpoint_id else _NEWEST_WITH_SESSION
+    width = len(CheckpointRow._fields)
+    for row in tx.rows(statement, name=session_id, ns=ns, id=checkpoint_id):
+        found = CheckpointRow(*row[:width]) if row[1] else None
+        return SessionRow(*row[width + 1 :]), found, row[width] is not None
+    return SessionRow(0, session_id), None, False
 
 
 def links(tx: Transaction, session: int) -> list[Link]:

@@ -6,7 +6,7 @@ from functools import cache
 from types import EllipsisType
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, bindparam, delete, select, tuple_, update
+from sqlalchemy import ColumnElement, Select, bindparam, delete, func, select, tuple_, update
 
 from langchain_session_memory.storage.schema import SESSION_TABLES, prompts, sessions
 from langchain_session_memory.storage.sql import insert_new, matching
@@ -40,6 +40,7 @@ class SessionRow:
     stopping: int = 0
     era: int = 0
     metadata: bytes | None = None
+    version: int = 0
 
     def invalidate_caches(self) -> None:
         # The epoch is random, so that a database restored from a backup cannot repeat an epoch.
@@ -48,6 +49,13 @@ class SessionRow:
 
 _FIND = select(sessions).where(*matching(sessions, "id"))
 _LOCK = _FIND.with_for_update()
+# A lease is taken and released by one statement, which leaves the version as it is.
+_UNCHANGED = (
+    select(sessions.c.key)
+    .where(*matching(sessions, "key", "version", "epoch", "lease"))
+    .where(func.coalesce(sessions.c.user_id, "") == bindparam("owner"))
+    .with_for_update()
+)
 _BY_KEY = select(sessions).where(*matching(sessions, "key"))
 _CREATE = insert_new(sessions, omit="key")
 _DELETE = delete(sessions).where(*matching(sessions, "key"))
@@ -65,6 +73,12 @@ def find(tx: Transaction, session_id: str, *, lock: bool = False) -> SessionRow 
     return row
 
 
+def lock_unchanged(tx: Transaction, row: SessionRow) -> None:
+    """Lock a row that was read earlier. If it has changed, the transaction fails as stale."""
+    tx.require(_UNCHANGED, owner=row.user_id or "", **vars(row))
+    tx.locked[row.id] = SessionRow(**vars(row))
+
+
 def by_key(tx: Transaction, key: int) -> SessionRow | None:
     rows = tx.rows(_BY_KEY, key=key)
     return SessionRow(*rows[0]) if rows else None
@@ -80,6 +94,7 @@ def insert(tx: Transaction, session_id: str) -> int:
     """Add the row unless the id is taken. Returns the epoch that a new row gets."""
     new = SessionRow(0, session_id, created_at=now(), updated_at=now())
     new.invalidate_caches()
+    new.version = new.epoch
     tx.execute(_CREATE, **vars(new))
     return new.epoch
 
