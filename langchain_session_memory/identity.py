@@ -8,7 +8,7 @@ from langchain_core.runnables import RunnableConfig
 
 from langchain_session_memory.checkpoints.leases import presented
 from langchain_session_memory.errors import InvalidInputError, OwnershipError
-from langchain_session_memory.langgraph_compat import runtime_of
+from langchain_session_memory.langgraph_compat import runtime_of, server_user
 from langchain_session_memory.storage.caller import Caller, Stamp
 from langchain_session_memory.store import Store
 from langchain_session_memory.validation import check_id, check_user
@@ -48,7 +48,7 @@ def user_of(config: RunnableConfig) -> str | None:
     configurable = config.get("configurable") or {}
     thread = configurable.get("thread_id")
     return _first_user(
-        configurable.get(AUTHENTICATED),
+        _authenticated(configurable),
         configurable.get("user_id"),
         field_of(runtime_of(config).context, "user_id"),
         thread.user_id if isinstance(thread, AdmittedThread) else None,
@@ -59,6 +59,10 @@ def user_in(metadata: Mapping[str, Any]) -> str | None:
     """The user of the run that saved a checkpoint, as LangGraph copied it from the config."""
     named = metadata.get(AUTHENTICATED), metadata.get("user_id")
     return _first_user(*(str(user) for user in named if user is not None))
+
+
+def _authenticated(configurable: Mapping[str, Any]) -> str | None:
+    return _first_user(configurable.get(AUTHENTICATED), server_user())
 
 
 def _first_user(*candidates: object) -> str | None:
@@ -89,7 +93,7 @@ def caller_of(
     """
     configurable = config.get("configurable") or {}
     if keep_bound and not store.require_user:
-        user_id = _first_user(configurable.get(AUTHENTICATED), bound)
+        user_id = _authenticated(configurable) or bound
     else:
         user_id = require_user(store, user_of(config) or bound)
     stamp, lease = stamp_of(config, store, session_id), lease_key(store, session_id)

@@ -4,6 +4,7 @@ The names are imported, not spelled out, so that one which LangGraph removes fai
 Attributes are read with no default for the same reason: a lost one must not read as "no user".
 """
 
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -39,6 +40,16 @@ DEEP_SUMMARY = "_summarization_event"
 def runtime_of(config: RunnableConfig) -> Runtime[Any]:
     """The graph's runtime. Outside a graph, one with no context and no `execution_info`."""
     return (config.get("configurable") or {}).get(RUNTIME) or DEFAULT_RUNTIME
+
+
+def server_user() -> str | None:
+    """The user of the request that LangGraph's server is handling, if this process is one.
+
+    The server names its user in the config of a run, but not when it reads or updates state.
+    """
+    utils = sys.modules.get("langgraph_api.utils")
+    request = utils and utils.get_auth_ctx()
+    return utils.get_user_id(request.user) if utils and request else None
 
 
 def is_node_run(tags: Iterable[str]) -> bool:
