@@ -18,6 +18,7 @@ memory = SessionMemory(
         Block("articles", description="Help articles", provider=DatabaseSearch(), scope="global"),
     ],
     recall="user",  # search_history reaches the customer's other tickets too.
+    require_user=True,
 )
 for key, text in ARTICLES.items():
     memory.session("setup").write_block("articles", text, key=key)

@@ -102,6 +102,7 @@ def test_a_thread_that_the_server_gives_to_another_user_does_not_open_the_sessio
     assert "OwnershipError" in server.send("bob", name, "Hi").text
     state = server.request("bob", "GET", f"/threads/{name}/state")
     assert state.is_error and "48151" not in state.text
+    assert server.request("bob", "DELETE", f"/threads/{name}").is_error
     assert texts(memory.session(name).transcript()) == ["Code 48151"]
 
 

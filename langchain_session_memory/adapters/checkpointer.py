@@ -34,7 +34,7 @@ from langchain_session_memory.identity import (
     session_id_of,
     stamp_of,
 )
-from langchain_session_memory.langgraph_compat import runtime_of
+from langchain_session_memory.langgraph_compat import runtime_of, server_user
 from langchain_session_memory.maintenance import delete, prune
 from langchain_session_memory.maintenance.copy import copy_session
 from langchain_session_memory.storage.caller import OPERATOR, Caller
@@ -227,8 +227,10 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         return saved
 
     def _change(self, session_ids: Sequence[str], work: Callable[[LockedTree], object]) -> None:
+        # LangGraph's server lets a client make a thread with any id, and then delete it.
+        caller = Caller(server_user() or None) if self.store.require_user else OPERATOR
         for session_id in session_ids:
-            self.store.write_existing(session_id, work)
+            self.store.write_existing(session_id, work, caller)
 
     aget_tuple = twin(get_tuple, slow=False)
     aput = twin(put, slow=False)
