@@ -33,7 +33,8 @@ from langchain_session_memory.memory import SessionMemory
 from langchain_session_memory.messages import is_summary
 from langchain_session_memory.search.hits import Hit
 from langchain_session_memory.session.leased_run import Run
-from langchain_session_memory.session.results import Node, SessionInfo
+from langchain_session_memory.session.pages import Node
+from langchain_session_memory.session.results import SessionInfo
 from langchain_session_memory.session.session import Session
 from langchain_session_memory.view.truncation import Truncation, truncate_older_messages
 

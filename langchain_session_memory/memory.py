@@ -1,7 +1,7 @@
 """`SessionMemory`: the wiring of all the parts."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self
@@ -150,12 +150,14 @@ class SessionMemory:
         user_id: Id | EllipsisType | None = ...,
         limit: int = 50,
         before: SessionInfo | Id | datetime | None = None,
+        metadata: Mapping[str, Any] | None = None,
     ) -> list[SessionInfo]:
         """The sessions that changed last. For the next page, pass the last one as `before`.
 
-        Without `user_id` they are everyone's; None means those with no owner.
+        Without `user_id` they are everyone's; None means those with no owner. `metadata` keeps
+        those that have these values, where None matches a missing key.
         """
-        return newest_sessions(self._store, _owner(user_id), limit, before)
+        return newest_sessions(self._store, _owner(user_id), limit, before, metadata)
 
     def search(
         self,

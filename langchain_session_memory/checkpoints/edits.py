@@ -23,7 +23,11 @@ from langchain_session_memory.tree.window import LoadedWindow
 
 
 def append(
-    tree: Tree, messages_key: str, messages: list[BaseMessage], parent: NodeRow | None
+    tree: Tree,
+    messages_key: str,
+    messages: list[BaseMessage],
+    parent: NodeRow | None,
+    created_at: int | None = None,
 ) -> list[int]:
     """Append the messages and return their node numbers, old or new. A summary has none."""
     refuse_if_paused(tree)
@@ -40,7 +44,10 @@ def append(
             new.append(body)
         elif edits and isinstance(place, NodeRow):
             loaded, revised = _revised(tree, loaded, place, body), True
+    last = tree.session.last_node
     extended = Recorder(tree).extend(loaded, new)
+    if created_at is not None:
+        nodes.backdate_nodes(tree.tx, tree.key, last, created_at)
     if revised or tree.changed_nodes or (new and parent is None):
         save_update(tree, messages_key, extended, keep_tasks=parent is None)
         if parent and parent.seq != left:

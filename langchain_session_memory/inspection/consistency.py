@@ -11,6 +11,7 @@ from langchain_session_memory.errors import StorageError
 from langchain_session_memory.index.tables import damaged
 from langchain_session_memory.messages import ERASED
 from langchain_session_memory.search.shelves import BLOCKS, SESSIONS
+from langchain_session_memory.session.metadata import tags_of
 from langchain_session_memory.session.results import info_of
 from langchain_session_memory.storage import inventory
 from langchain_session_memory.storage.codec import Codec, decompress, salted_digest
@@ -18,6 +19,7 @@ from langchain_session_memory.storage.tables import (
     blobs,
     blocks,
     checkpoints,
+    metadata,
     nodes,
     prompts,
     sessions,
@@ -147,7 +149,10 @@ def _blob(tree: Tree, row: BlobRow, digests: set[str]) -> Iterator[str]:
 
 def _head(tree: Tree) -> Iterator[str]:
     session = tree.session
-    info_of(tree.codec, session)
+    if tags_of(info_of(tree).metadata) != metadata.tags_of(tree.tx, tree.key):
+        yield "Its rows of sm_tags differ from its metadata. Call set_metadata({}) on it."
+    for data in metadata.of_nodes(tree.tx, tree.key).values():
+        tree.codec.load(data, "a row of sm_node_metadata")
     if prompt := prompts.get(tree.tx, tree.key):
         tree.codec.load(prompt, "its row of sm_prompts")
     if (depth := tree.head().leaf.depth) != session.message_count:

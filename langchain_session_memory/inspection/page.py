@@ -15,7 +15,7 @@ from langchain_session_memory.tree.tree import Tree
 
 
 def page(tree: Tree) -> str:
-    info = info_of(tree.codec, tree.session)
+    info = info_of(tree)
     rows, summaries = conversation(tree)
     messages = ((row, body.role, body.message()) for row, body in tree.with_bodies(rows))
     data = {

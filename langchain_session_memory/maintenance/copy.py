@@ -4,7 +4,14 @@ from collections.abc import Callable, Iterable
 
 from langchain_session_memory.checkpoints.update import save_update
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.storage.tables import blobs, blocks, nodes, sessions, summaries
+from langchain_session_memory.storage.tables import (
+    blobs,
+    blocks,
+    metadata,
+    nodes,
+    sessions,
+    summaries,
+)
 from langchain_session_memory.storage.tables.blocks import BlockName, BlockRevisionRow
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.store import LockedTree, Store
@@ -43,6 +50,7 @@ def copy_branch(
         copy_bodies([*(row.body for row in page), *(row.body for row in revisions)])
         nodes.add(tx, target.key, page)
         nodes.add_revisions(tx, target.key, revisions)
+        metadata.put(tx, target.key, metadata.of_nodes(tx, source.key, (row.seq for row in page)))
     stored = summaries.ending_between(tx, source.key, 0, loaded.leaf.seq)
     for row in on_branch(source, loaded.leaf.seq, stored):
         copy_bodies([row.body])
@@ -59,8 +67,9 @@ def _new_session(store: Store, source: LockedTree, target_id: str) -> LockedTree
     if (row := sessions.create(source.tx, target_id)) is None:
         raise InvalidInputError(f"Session {target_id!r} already exists. Choose a new id.")
     target = LockedTree(source.tx, row, store)
-    for name in ("user_id", "title", "title_node", "last_node", "erased", "era"):
+    for name in ("user_id", "title", "title_node", "last_node", "erased", "era", "metadata"):
         setattr(row, name, getattr(source.session, name))
+    metadata.set_tags(source.tx, row.key, metadata.tags_of(source.tx, source.key))
     return target
 
 

@@ -2,7 +2,7 @@
 
 from langchain_session_memory.index.tables import ENTRIES, MESSAGES
 from langchain_session_memory.storage.caller import Caller
-from langchain_session_memory.storage.tables import blocks, sessions
+from langchain_session_memory.storage.tables import blocks, metadata, sessions
 from langchain_session_memory.storage.times import now
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.store import LockedTree, Store
@@ -28,6 +28,7 @@ def clear(tree: LockedTree) -> None:
 def delete_session(tree: LockedTree) -> None:
     clear(tree)
     _delete_blocks(tree.tx, "session", tree.session.id)
+    metadata.set_tags(tree.tx, tree.key, ())
     sessions.remove(tree.tx, tree.session)
 
 

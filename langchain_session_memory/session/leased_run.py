@@ -11,10 +11,9 @@ from typing import Any, Literal, Self, get_args
 
 from langchain_core.runnables import RunnableConfig, ensure_config
 
-from langchain_session_memory.checkpoints import leases, load
-from langchain_session_memory.checkpoints.save import Address, window_of
+from langchain_session_memory.checkpoints import leases
+from langchain_session_memory.checkpoints.switch import rewind
 from langchain_session_memory.checkpoints.unfinished import save_unfinished
-from langchain_session_memory.checkpoints.update import save_update
 from langchain_session_memory.concurrency import in_background, in_worker
 from langchain_session_memory.errors import InvalidInputError, SessionBusyError
 from langchain_session_memory.identity import lease_key, require_user
@@ -100,7 +99,7 @@ class Run:
                 yield min(random.uniform(sleep / 2, sleep), deadline - time.monotonic())
         if (at := self._at) is not None:
             try:
-                self._write(lambda tree: _rewind(tree, store.messages_key, at))
+                self._write(lambda tree: rewind(tree, store.messages_key, tree.find(at)))
             except BaseException:
                 self._lease.release()
                 raise
@@ -140,14 +139,6 @@ class Run:
     def _write(self, work: Callable[[LockedTree], None]) -> None:
         caller = replace(self._handle.caller, lease=leases.presented(self._lease.token))
         self._store.write(self._handle.session_id, work, caller)
-
-
-def _rewind(tree: LockedTree, messages_key: str, at: str) -> None:
-    """Copy the checkpoint to the head. A config that named it would stay pinned to it."""
-    name = load.config_at(tree, tree.find(at))["configurable"]["checkpoint_id"]
-    if loaded := window_of(tree, Address("", name)):
-        tree.session.checkpoint = name
-        save_update(tree, messages_key, loaded, keep_tasks=True)
 
 
 def token_inside(store: Store, handle: RunContext) -> int:

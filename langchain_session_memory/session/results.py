@@ -1,15 +1,17 @@
-"""What a caller is told about a node or a session."""
+"""What a caller is told about sessions."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any, Literal
 
-from langchain_core.messages import BaseMessage
+from langgraph.checkpoint.serde.types import INTERRUPT
 
 from langchain_session_memory.errors import NotFoundError
+from langchain_session_memory.session import metadata
 from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.tables import sessions
-from langchain_session_memory.storage.tables.nodes import NodeRow
+from langchain_session_memory.storage.tables import leases, pages, sessions
+from langchain_session_memory.storage.tables.metadata import tagged
 from langchain_session_memory.storage.tables.sessions import Owner, SessionRow
 from langchain_session_memory.storage.times import to_datetime, to_micros
 from langchain_session_memory.storage.transaction import Transaction
@@ -17,15 +19,7 @@ from langchain_session_memory.store import Store
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import check_count, check_id
 
-
-@dataclass(frozen=True)
-class Node:
-    """A message in its latest revision, and its place in the tree."""
-
-    id: str
-    parent_id: str | None
-    message: BaseMessage
-    created_at: datetime
+Status = Literal["idle", "running", "paused"]
 
 
 @dataclass(frozen=True)
@@ -37,43 +31,56 @@ class SessionInfo:
     updated_at: datetime
     message_count: int
     """The number of messages on the current branch."""
+    metadata: dict[str, Any] = field(default_factory=dict, hash=False)
+    status: Status = "idle"
+    """Running while a run has the lease, else paused while the graph waits in `interrupt()`."""
 
 
-def nodes_of(tree: Tree, rows: Iterable[NodeRow]) -> list[Node]:
-    return [
-        Node(
-            tree.node_id(row.seq),
-            tree.node_id(row.parent) if row.parent else None,
-            body.message(),
-            to_datetime(row.created_at),
-        )
-        for row, body in tree.with_bodies(rows)
-    ]
-
-
-def newest_sessions(store: Store, owner: Owner, limit: int, before: object) -> list[SessionInfo]:
+def newest_sessions(
+    store: Store, owner: Owner, limit: int, before: object, having: Mapping[str, Any] | None = None
+) -> list[SessionInfo]:
     check_count(limit, "limit", 0)
+    wanted = metadata.wanted_tags(having)
 
-    def work(tx: Transaction) -> list[SessionRow]:
-        if before is None:
-            return sessions.newest(tx, owner, limit, None)
-        if isinstance(before, datetime):
-            return sessions.newest(tx, owner, limit, (to_micros(before), 0))
-        known = before if isinstance(before, SessionInfo) else None
-        row = sessions.find(tx, known.id if known else check_id(before, "session id"))
-        if known:
-            # The session may have changed or gone since it was listed.
-            bound = (to_micros(known.updated_at), row.key if row else 0)
-        elif row:
-            bound = (row.updated_at, row.key)
-        else:
-            raise NotFoundError(f"There is no session {before!r}.")
-        return sessions.newest(tx, owner, limit, bound)
+    def work(tx: Transaction) -> list[SessionInfo]:
+        rows = sessions.newest(tx, owner, limit, _bound(tx, before), tagged(tx, wanted))
+        return _infos(tx, store.codec, rows)
 
-    return [info_of(store.codec, row) for row in store.database.read(work)]
+    return store.database.read(work)
 
 
-def info_of(codec: Codec, row: SessionRow) -> SessionInfo:
-    title = codec.load(row.title, f"the title of session {row.id!r}") if row.title else None
-    times = to_datetime(row.created_at), to_datetime(row.updated_at)
-    return SessionInfo(row.id, row.user_id, title, *times, row.message_count)
+def _bound(tx: Transaction, before: object) -> tuple[int, int] | None:
+    if before is None:
+        return None
+    if isinstance(before, datetime):
+        return to_micros(before), 0
+    known = before if isinstance(before, SessionInfo) else None
+    row = sessions.find(tx, known.id if known else check_id(before, "session id"))
+    if known:
+        # The session may have changed or gone since it was listed.
+        return to_micros(known.updated_at), row.key if row else 0
+    if row is None:
+        raise NotFoundError(f"There is no session {before!r}.")
+    return row.updated_at, row.key
+
+
+def info_of(tree: Tree) -> SessionInfo:
+    return _infos(tree.tx, tree.codec, [tree.session])[0]
+
+
+def _infos(tx: Transaction, codec: Codec, rows: list[SessionRow]) -> list[SessionInfo]:
+    paused = pages.heads_with_write(tx, [row.key for row in rows], INTERRUPT)
+    running = leases.running(tx, rows)
+    return [
+        SessionInfo(
+            row.id,
+            row.user_id,
+            codec.load(row.title, f"the title of session {row.id!r}") if row.title else None,
+            to_datetime(row.created_at),
+            to_datetime(row.updated_at),
+            row.message_count,
+            metadata.read(codec, row.metadata),
+            "running" if row.key in running else "paused" if row.key in paused else "idle",
+        )
+        for row in rows
+    ]

@@ -1,10 +1,9 @@
 """The handle on one conversation."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
-from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage, MessageLikeRepresentation
 from langchain_core.runnables import RunnableConfig
@@ -15,7 +14,7 @@ from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.blocks.changes import Action, Change
 from langchain_session_memory.blocks.revisions import BlockRevision
 from langchain_session_memory.blocks.sources import Source
-from langchain_session_memory.checkpoints import edits, leases, load
+from langchain_session_memory.checkpoints import edits, leases, load, switch
 from langchain_session_memory.compaction.summary import Summary, described
 from langchain_session_memory.concurrency import in_worker, twin
 from langchain_session_memory.errors import InvalidInputError, NotFoundError
@@ -23,6 +22,7 @@ from langchain_session_memory.maintenance import copy, delete, erase
 from langchain_session_memory.messages import is_summary
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.search.hits import Hit
+from langchain_session_memory.session import metadata
 from langchain_session_memory.session.inputs import Messages, to_message, to_messages
 from langchain_session_memory.session.leased_run import (
     IfBusy,
@@ -31,15 +31,17 @@ from langchain_session_memory.session.leased_run import (
     complete,
     token_inside,
 )
+from langchain_session_memory.session.pages import Node, nodes_of, page_of
 from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.session.results import Node, nodes_of
+from langchain_session_memory.session.results import SessionInfo, info_of
 from langchain_session_memory.storage.caller import Caller
-from langchain_session_memory.storage.tables import nodes, summaries
+from langchain_session_memory.storage.tables import summaries
 from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
+from langchain_session_memory.storage.times import to_micros
 from langchain_session_memory.store import LockedTree
 from langchain_session_memory.tree.summaries import window_at
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.validation import Id, check_count, check_id
+from langchain_session_memory.validation import Id, check_id
 
 T = TypeVar("T")
 
@@ -91,20 +93,25 @@ class Session:
             await acomplete(leases.stop(self._store, self.id, token))
         return bool(token)
 
-    def append(self, messages: Messages, parent: str | None = None) -> list[Node]:
+    def append(
+        self, messages: Messages, parent: str | None = None, created_at: datetime | None = None
+    ) -> list[Node]:
         """Add one message or many, after the head or as a new branch under `parent`.
 
         Returns their nodes. Stored messages and summaries change nothing; a known id with new
-        content is a revision. Compacts if due. Raises `SessionBusyError` during an interrupt.
+        content is a revision. `created_at` backdates the new nodes. Compacts if due. Raises
+        `SessionBusyError` during an interrupt.
         """
+        if not isinstance(created_at, datetime | None):
+            raise InvalidInputError(f"created_at is a datetime, not {created_at!r:.80}.")
         given = [message for message in to_messages(messages) if not is_summary(message)]
         if not given:
             return []
 
         def work(tree: Tree) -> tuple[list[Node], str | None]:
-            seqs = edits.append(tree, self._store.messages_key, given, _at(tree, parent))
-            rows = {row.seq: row for row in nodes.get(tree.tx, tree.key, seqs)}
-            return nodes_of(tree, (rows[seq] for seq in seqs)), tree.session.checkpoint
+            time = to_micros(created_at) if created_at else None
+            seqs = edits.append(tree, self._store.messages_key, given, _at(tree, parent), time)
+            return nodes_of(tree, seqs), tree.session.checkpoint
 
         added, saved = self._edit(work)
         if compactor := self._parts.state_compactor:
@@ -120,30 +127,26 @@ class Session:
         return [item.body.message() for item in loaded.items if item.body.is_message]
 
     def transcript(
-        self, leaf: str | None = None, limit: int | None = None, before: str | None = None
+        self, leaf: str | None = None, limit: int | None = None, before: Node | str | None = None
     ) -> list[BaseMessage]:
         """The branch as a person should read it: every message, oldest first, and no summary.
 
         `limit` takes the newest, or with `before` the newest that precede that message.
         """
-        if limit is not None:
-            check_count(limit, "limit", 0)
+        return [node.message for node in self.nodes(leaf, limit, before)]
 
-        def work(tree: Tree) -> list[BaseMessage]:
-            end = tree.session.leaf if leaf is None else tree.find(leaf).seq
-            if before is not None:
-                end = tree.find(before, end).parent
-            rows = islice(tree.walk(end), limit)
-            return [body.message() for _, body in tree.with_bodies(rows)][::-1]
-
-        return self._read(work)
+    def nodes(
+        self, leaf: str | None = None, limit: int | None = None, before: Node | str | None = None
+    ) -> list[Node]:
+        """`transcript` as nodes, each with its siblings and its metadata."""
+        return self._read(lambda tree: page_of(tree, leaf, limit, before))
 
     def branches(self, at: str | None) -> list[Node]:
         """The children of a message, oldest first. None gives the first messages."""
 
         def work(tree: Tree) -> list[Node]:
             children = tree.children((_at(tree, at) or ROOT).seq)
-            return nodes_of(tree, (row for row in children if not row.hidden))
+            return nodes_of(tree, [row.seq for row in children if not row.hidden])
 
         return self._read(work)
 
@@ -154,6 +157,10 @@ class Session:
         """
         key = self._store.messages_key
         self._edit(lambda tree: edits.checkout(tree, key, _at(tree, at) or ROOT))
+
+    def switch(self, at: str) -> None:
+        """Make the newest branch through a message current, with the graph state that it had."""
+        self._edit(lambda tree: switch.switch(tree, self._store.messages_key, tree.find(at)))
 
     def config_at(self, at: str) -> RunnableConfig:
         """The config that runs the graph again from a message, with all its state rewound.
@@ -190,6 +197,15 @@ class Session:
             raise InvalidInputError("The message needs the id of the one that it revises.")
         name, key = new.id, self._store.messages_key
         self._edit(lambda tree: edits.update(tree, key, tree.find(name), new))
+
+    def info(self) -> SessionInfo | None:
+        """What `SessionMemory.sessions` lists for this session, or None if it is not stored."""
+        return self._read(lambda tree: info_of(tree) if tree.key else None)
+
+    def set_metadata(self, values: Mapping[str, Any], at: str | None = None) -> None:
+        """Merge a JSON object into the session's metadata, or a message's. None removes a key."""
+        given = metadata.checked(values)
+        self._write(lambda tree: metadata.merge(tree, (_at(tree, at) or ROOT).seq, given))
 
     def rename(self, title: str) -> None:
         """Set the title, which is otherwise the start of the first human message."""
@@ -315,11 +331,15 @@ class Session:
     aappend = twin(append)
     ahistory = twin(history)
     atranscript = twin(transcript)
+    anodes = twin(nodes)
     abranches = twin(branches)
     acheckout = twin(checkout)
+    aswitch = twin(switch)
     aconfig_at = twin(config_at)
     afork = twin(fork)
     aupdate = twin(update)
+    ainfo = twin(info)
+    aset_metadata = twin(set_metadata)
     arename = twin(rename)
     asearch = twin(search)
     aread_block = twin(read_block)

@@ -6,11 +6,13 @@ from functools import partial
 from langchain_session_memory.blocks.revisions import RevisionData
 from langchain_session_memory.inspection.outline import conversation
 from langchain_session_memory.search.entries import entry_content
+from langchain_session_memory.session import metadata
 from langchain_session_memory.session.results import info_of
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.inventory import consistent_read
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockRow
+from langchain_session_memory.storage.tables.metadata import of_nodes
 from langchain_session_memory.storage.times import to_datetime
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.store import Store
@@ -45,7 +47,7 @@ def _text(line: Line) -> str:
 
 
 def _session(tree: Tree) -> Iterator[Line]:
-    session, info = tree.session, info_of(tree.codec, tree.session)
+    session, info = tree.session, info_of(tree)
     yield export_format.SessionLine(
         id=info.id,
         user_id=info.user_id,
@@ -54,11 +56,19 @@ def _session(tree: Tree) -> Iterator[Line]:
         last_node=session.last_node,
         created_at=info.created_at,
         updated_at=info.updated_at,
+        metadata=info.metadata,
     )
     rows, summaries = conversation(tree)
+    noted = of_nodes(tree.tx, tree.key)
     for row, body in tree.with_bodies(rows):
         time, message = to_datetime(row.created_at), Message.of(body.message())
-        yield MessageLine(node=row.seq, parent=row.parent, created_at=time, message=message)
+        yield MessageLine(
+            node=row.seq,
+            parent=row.parent,
+            created_at=time,
+            message=message,
+            metadata=metadata.read(tree.codec, noted.get(row.seq)),
+        )
     for summary in summaries:
         yield export_format.SummaryLine(
             first=summary.first,

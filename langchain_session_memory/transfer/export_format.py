@@ -1,4 +1,7 @@
-"""The lines of an export. docs/cli.md describes them."""
+"""The lines of an export. docs/cli.md describes them.
+
+Each field that format 2 added has a default, so the same classes read format 1.
+"""
 
 import base64
 import json
@@ -11,6 +14,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, TypeAdapter
 
 from langchain_session_memory.blocks.changes import Action
+from langchain_session_memory.session.metadata import checked
 from langchain_session_memory.validation import check_id, check_text
 
 # An export may come from anywhere, so only LangGraph's list of safe classes is ever built from it.
@@ -20,6 +24,7 @@ _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 Name = Annotated[str, AfterValidator(lambda value: check_id(value, "name"))]
 Text = Annotated[str, AfterValidator(lambda value: check_text(value, "text"))]
+Metadata = Annotated[dict[str, Any], AfterValidator(checked)]
 Number = Annotated[int, Field(ge=0, lt=2**31 - 1)]
 Node = Annotated[Number, Field(ge=1)]
 """A node's number in its session. Summaries and block revisions refer to nodes by it."""
@@ -69,7 +74,7 @@ class Message(_Strict):
 
 class SessionLine(_Strict):
     type: Literal["session"] = "session"
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     id: Name
     user_id: Name | None
     title: str | None
@@ -77,6 +82,7 @@ class SessionLine(_Strict):
     last_node: Number
     created_at: AwareDatetime
     updated_at: AwareDatetime
+    metadata: Metadata = {}
 
 
 class MessageLine(_Strict):
@@ -85,6 +91,7 @@ class MessageLine(_Strict):
     parent: Number
     created_at: AwareDatetime
     message: Message
+    metadata: Metadata = {}
 
 
 class SummaryLine(_Strict):

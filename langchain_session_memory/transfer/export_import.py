@@ -7,6 +7,7 @@ from langchain_core.messages import BaseMessage
 
 from langchain_session_memory.blocks.revisions import RevisionData
 from langchain_session_memory.checkpoints.update import save_update
+from langchain_session_memory.session import metadata
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables import blocks, nodes, sessions, summaries
 from langchain_session_memory.storage.tables.blocks import BlockName, BlockRevisionRow, EntryRow
@@ -46,6 +47,9 @@ def _session(tx: Transaction, store: Store, item: Exported) -> int | None:
     tree = LockedTree(tx, session, store)
     session.last_node = max([line.last_node, *item.messages])
     _nodes(tree, item)
+    noted = {seq: pair[0].metadata for seq, pair in item.messages.items() if pair[0].metadata}
+    for seq, values in {0: line.metadata, **noted}.items():
+        metadata.merge(tree, seq, values)
     for summary, message in item.summaries:
         width = tree.width(summary.first, summary.last)
         digest, time = _kept(tree, message).digest, to_micros(summary.created_at)

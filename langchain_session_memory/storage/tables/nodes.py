@@ -70,8 +70,8 @@ _REVISIONS = each(
 )
 
 
-def _field(name: str, seq: ColumnElement[int]) -> ColumnElement[int]:
-    # The lookup is a subquery and not a join, so that no planner can turn it into a scan.
+def column_of(name: str, seq: ColumnElement[int]) -> ColumnElement[int]:
+    """A node's column, as a subquery and not a join, which a planner could turn into a scan."""
     node = nodes.alias()
     query = select(node.c[name]).where(node.c.session == bindparam("session"), node.c.seq == seq)
     return query.correlate_except(node).scalar_subquery()
@@ -79,9 +79,11 @@ def _field(name: str, seq: ColumnElement[int]) -> ColumnElement[int]:
 
 _ends = select(cast(bindparam("leaf"), Integer).label("seq")).cte("ends", recursive=True)
 _ends = _ends.union_all(
-    select(_field("parent", _field("run", _ends.c.seq))).where(_ends.c.seq >= bindparam("floor"))
+    select(column_of("parent", column_of("run", _ends.c.seq))).where(
+        _ends.c.seq >= bindparam("floor")
+    )
 )
-_STRETCHES = select(_field("run", _ends.c.seq), _ends.c.seq).where(
+_STRETCHES = select(column_of("run", _ends.c.seq), _ends.c.seq).where(
     _ends.c.seq >= bindparam("floor")
 )
 

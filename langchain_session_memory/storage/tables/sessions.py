@@ -1,6 +1,7 @@
 """SQL for the session rows. A session's row is also its write lock."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from types import EllipsisType
@@ -147,10 +148,14 @@ def owned_by(owner: Owner) -> list[ColumnElement[bool]]:
 
 
 def newest(
-    tx: Transaction, owner: Owner, limit: int, before: tuple[int, int] | None
+    tx: Transaction,
+    owner: Owner,
+    limit: int,
+    before: tuple[int, int] | None,
+    where: Sequence[ColumnElement[bool]] = (),
 ) -> list[SessionRow]:
     """The sessions that changed last. `before` is a session's time of last change and its key."""
-    query: Select[Any] = select(sessions).where(*owned_by(owner))
+    query: Select[Any] = select(sessions).where(*owned_by(owner), *where)
     if before:
         time, key = (bindparam(None, part, type_=sessions.c.key.type) for part in before)
         query = query.where(tuple_(sessions.c.updated_at, sessions.c.key) < tuple_(time, key))

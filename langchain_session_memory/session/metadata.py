@@ -1,0 +1,76 @@
+"""The application's own JSON on a session or a node. No model is ever sent it."""
+
+import json
+from collections.abc import Mapping
+from hashlib import blake2b
+from typing import Any
+
+from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.storage.codec import Codec
+from langchain_session_memory.storage.tables import metadata
+from langchain_session_memory.tree.private_copy import is_plain
+from langchain_session_memory.tree.tree import Tree
+
+MAX_BYTES = 16 * 1024
+
+
+def checked(values: object) -> dict[str, Any]:
+    """A copy of a JSON object. Whatever JSON would change or cannot hold is refused."""
+    if not isinstance(values, Mapping):
+        raise InvalidInputError(f"Metadata is a dict, not {values!r:.80}.")
+    try:
+        copy: dict[str, Any] = json.loads(json.dumps(given := dict(values), allow_nan=False))
+        if copy != given and not is_plain(given):
+            raise ValueError("keys must be strings, and sequences lists")
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInputError(f"Metadata must be JSON: {error}.") from error
+    return copy
+
+
+def read(codec: Codec, data: bytes | None) -> dict[str, Any]:
+    values: dict[str, Any] = json.loads(codec.load(data, "the metadata")) if data else {}
+    return values
+
+
+def merge(tree: Tree, seq: int, values: Mapping[str, Any]) -> None:
+    """Merge checked values into a node's metadata, or with `seq` 0 into the session's."""
+    session = tree.session
+    old = metadata.of_nodes(tree.tx, tree.key, [seq]).get(seq) if seq else session.metadata
+    merged = {k: v for k, v in {**read(tree.codec, old), **values}.items() if v is not None}
+    compact = json.dumps(merged, ensure_ascii=False, separators=(",", ":"))
+    if (size := len(compact.encode(errors="surrogatepass"))) > MAX_BYTES:
+        raise InvalidInputError(
+            f"The metadata would take {size:,} bytes as JSON, above the limit of {MAX_BYTES:,} "
+            "(16 KB). Store large values elsewhere, and keep a reference here."
+        )
+    # As ASCII JSON any value survives any serde, a huge integer or half an emoji too.
+    data = tree.codec.dump(json.dumps(merged)) if merged else None
+    if not seq:
+        session.metadata = data
+        metadata.set_tags(tree.tx, tree.key, tags_of(merged))
+    elif data:
+        metadata.put(tree.tx, tree.key, {seq: data})
+    else:
+        metadata.remove(tree.tx, tree.key, [seq])
+
+
+def tags_of(values: Mapping[str, Any]) -> set[int]:
+    """Sessions are found by hashes, since an encrypting serde hides the values from SQL."""
+    return {_tag(key, value) for key in values for value in (None, values[key])}
+
+
+def wanted_tags(values: Mapping[str, Any] | None) -> dict[int, bool]:
+    """The tags that a filter asks for. For a value of None, the key's tag must be absent."""
+    given = {} if values is None else checked(values)
+    return {_tag(key, value): value is not None for key, value in given.items()}
+
+
+def _tag(key: str, value: Any) -> int:
+    # JSON has one kind of number, so 1.0 must hash as 1.
+    whole = json.loads(json.dumps(value), parse_float=_number)
+    text = json.dumps([key, whole], sort_keys=True)
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+
+def _number(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number

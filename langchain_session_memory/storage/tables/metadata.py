@@ -1,0 +1,58 @@
+"""SQL for the metadata of nodes, and for the tags that find sessions by theirs."""
+
+from collections.abc import Iterable
+
+from sqlalchemy import ColumnElement, bindparam, delete, exists, select
+
+from langchain_session_memory.storage.schema import node_metadata, sessions, tags
+from langchain_session_memory.storage.sql import among, each, insert_new, matching, upsert
+from langchain_session_memory.storage.transaction import Transaction
+
+_FEW = 500
+"""Up to this many sessions with a tag are fetched by key. With more, a scan soon fills a page."""
+
+_mine = matching(node_metadata, "session")
+_ALL = select(*node_metadata.c["seq", "data"]).where(*_mine)
+_GET = each(_ALL, node_metadata.c.seq, "seqs")
+_PUT = upsert(node_metadata)
+_REMOVE = delete(node_metadata).where(*_mine, among(node_metadata.c.seq, "seqs"))
+_TAGS = select(tags.c.tag).where(*matching(tags, "session"))
+_TAG = insert_new(tags)
+_UNTAG = delete(tags).where(*matching(tags, "session"))
+_TAGGED = select(tags.c.session).where(*matching(tags, "tag")).limit(_FEW)
+
+
+def of_nodes(tx: Transaction, session: int, seqs: Iterable[int] | None = None) -> dict[int, bytes]:
+    """The encoded metadata of those of the nodes, or of all nodes, that have any."""
+    rows = tx.rows(_ALL if seqs is None else _GET, session=session, seqs=list(seqs or ()))
+    return dict(map(tuple, rows))
+
+
+def put(tx: Transaction, session: int, data: dict[int, bytes]) -> None:
+    tx.execute_many(_PUT, ({"session": session, "seq": n, "data": v} for n, v in data.items()))
+
+
+def remove(tx: Transaction, session: int, seqs: Iterable[int]) -> None:
+    tx.execute(_REMOVE, session=session, seqs=list(seqs))
+
+
+def tags_of(tx: Transaction, session: int) -> set[int]:
+    return set(tx.column(_TAGS, session=session))
+
+
+def set_tags(tx: Transaction, session: int, new: Iterable[int]) -> None:
+    tx.execute(_UNTAG, session=session)
+    tx.execute_many(_TAG, ({"session": session, "tag": tag} for tag in new))
+
+
+def tagged(tx: Transaction, wanted: dict[int, bool]) -> list[ColumnElement[bool]]:
+    """The conditions on a session's row that it has each tag, or for False lacks it."""
+    conditions: list[ColumnElement[bool]] = []
+    for tag, present in wanted.items():
+        value = bindparam(None, tag, type_=tags.c.tag.type)
+        has = exists().where(tags.c.session == sessions.c.key, tags.c.tag == value)
+        if present and len(keys := tx.column(_TAGGED, tag=tag)) < _FEW:
+            conditions.append(sessions.c.key.in_([bindparam(None, k) for k in keys or [0]]))
+        else:
+            conditions.append(has if present else ~has)
+    return conditions
