@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from datetime import UTC, datetime
 
 import pytest
 from langchain_core.exceptions import ContextOverflowError
@@ -13,7 +14,13 @@ from langchain_core.runnables import RunnableLambda
 
 from integration_tests.compacting import Summariser, exchanges, on_demand, padded, words
 from integration_tests.scripted import Scripted
-from langchain_session_memory import Compaction, InvalidInputError, SessionMemory, Truncation
+from langchain_session_memory import (
+    Compaction,
+    CompactionError,
+    InvalidInputError,
+    SessionMemory,
+    Truncation,
+)
 
 
 async def later(prompt):
@@ -110,3 +117,28 @@ def test_a_message_cannot_close_the_conversation_in_the_prompt():
 def test_a_bad_setting_is_named(make, named):
     with pytest.raises(InvalidInputError, match=named):
         make()
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        AIMessage("The user wan", response_metadata={"finish_reason": "content_filter"}),
+        AIMessage("<think>First, the user"),
+        "I'm sorry, I can't assist with that.",
+    ],
+)
+def test_a_refusal_or_bare_thinking_is_not_a_summary(answer):
+    with pytest.raises(CompactionError):
+        summary_by(Scripted(replies=[answer]), exchanges(2))
+
+
+def test_the_summariser_is_told_who_spoke_when_and_with_which_file():
+    summariser = Summariser()
+    file = {"type": "file", "mime_type": "application/pdf", "base64": "AAAA", "filename": "a.pdf"}
+    with SessionMemory(":memory:", **on_demand(summariser, protect_head=0)) as memory:
+        session, then = memory.session("t"), datetime(2024, 3, 5, 12, tzinfo=UTC)
+        session.append(HumanMessage(["Due tomorrow.", file], name="ada"), created_at=then)
+        session.append(exchanges(2))
+        session.compact()
+
+    assert re.search(r"\(ada\), Tue 2024-03-05\]\nDue tomorrow.\n.*a\.pdf", summariser.prompts[0])

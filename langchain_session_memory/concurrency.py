@@ -141,6 +141,11 @@ def caller_is_async() -> bool:
     return _thread.loop is not None and not _thread.loop.is_closed()
 
 
+def leave_loop() -> None:
+    """From now on, await this thread's coroutines on event loops of its own."""
+    _thread.loop = None
+
+
 def in_background(call: Callable[[], T], given_up: "Future[None] | None" = None) -> "Future[T]":
     """Run on a daemon thread, so that a call that hangs cannot keep the process alive.
 

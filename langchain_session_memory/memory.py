@@ -204,6 +204,7 @@ class SessionMemory:
 
     def close(self) -> None:
         """Close the connections. An `Engine` that was passed in stays as it is."""
+        self._parts.flights.close()
         self._searcher.close()
         self._store.database.close()
 

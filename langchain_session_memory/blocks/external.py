@@ -13,7 +13,7 @@ from langchain_session_memory.blocks import revisions
 from langchain_session_memory.blocks.block import Can, accepts
 from langchain_session_memory.blocks.changes import Change
 from langchain_session_memory.blocks.sources import Source
-from langchain_session_memory.concurrency import in_background, resolved
+from langchain_session_memory.concurrency import resolved, waiting, within
 from langchain_session_memory.errors import OwnershipError, ProviderError, RefusedError
 from langchain_session_memory.storage.tables import blocks
 from langchain_session_memory.storage.tables.blocks import BlockName
@@ -23,13 +23,12 @@ from langchain_session_memory.storage.transaction import Transaction
 
 def called(label: str, timeout: float, function: Callable[..., Any], *arguments: object) -> Any:
     """The answer of a provider's method. Raises `ProviderError`, naming the block."""
-    answer = in_background(lambda: resolved(function(*arguments)))
-    try:
-        error = answer.exception(timeout)
-    except TimeoutError:
+    answer = within(timeout, lambda: resolved(function(*arguments)))
+    if answer is None:
         raise ProviderError(
             f"The provider of block {label!r} did not answer in {timeout:g} seconds."
-        ) from None
+        )
+    error = answer.exception()
     if isinstance(error, Exception) and not isinstance(error, RefusedError | OwnershipError):
         cause = str(error) if isinstance(error, ProviderError) else repr(error)
         raise ProviderError(f"The provider of block {label!r} failed: {cause}") from error
@@ -115,7 +114,8 @@ class External(Source):
         while (mine := take()) is None:
             if time.monotonic() > deadline:
                 raise ProviderError(f"Block {self.block.label!r} is busy with other writes.")
-            time.sleep(0.02)
+            with waiting():
+                time.sleep(0.02)
         try:
             yield
         finally:

@@ -1,20 +1,25 @@
 """One compaction, from the decision to the stored summary. No lock is held while a model runs."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 
 from langchain_core.messages import BaseMessage
+from langgraph.errors import GraphBubbleUp
 
 from langchain_session_memory.compaction import summary as stored
 from langchain_session_memory.compaction.events import Backoff, report, report_failure
-from langchain_session_memory.compaction.ranges import Range, choose, saves_enough, tail_budget
-from langchain_session_memory.compaction.settings import Compaction
-from langchain_session_memory.compaction.summarizer import summarise
+from langchain_session_memory.compaction.flights import Flights
+from langchain_session_memory.compaction.ranges import Range, choose, saves_enough
+from langchain_session_memory.compaction.settings import Compaction, fitted
+from langchain_session_memory.compaction.summarizer import Dated, summarise
 from langchain_session_memory.compaction.summary import Summary
 from langchain_session_memory.errors import CompactionError
 from langchain_session_memory.messages import SummaryMark
 from langchain_session_memory.run import PlacedMessages, RunContext
+from langchain_session_memory.storage.tables import nodes
+from langchain_session_memory.storage.times import to_datetime
 from langchain_session_memory.store import Store
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.view.tokens import Tokens
@@ -22,6 +27,7 @@ from langchain_session_memory.view.view import MeasuredView
 
 Messages = Sequence[BaseMessage] | None
 """The messages at hand. None stands for the head."""
+_Job = Callable[[], Summary]
 
 
 class Compactor:
@@ -30,74 +36,117 @@ class Compactor:
         store: Store,
         settings: Compaction,
         tokens: Tokens,
+        flights: Flights,
         measured_view: Callable[[PlacedMessages], MeasuredView],
     ) -> None:
         """`measured_view` decides what counts: a truncated view, or the messages as they are."""
         self._store = store
-        self._settings = settings
+        self.settings = settings
         self._tokens = tokens
+        self._flights = flights
         self.measured_view = measured_view
         self._backoff = Backoff()
 
     def if_due(
-        self, run: RunContext, messages: Messages, view: MeasuredView, overhead: int = 0
-    ) -> bool:
-        """Compact if due, and say whether it tried. `overhead` counts the prompt and the tools."""
-        settings = self._settings
-        if view.tokens + overhead <= settings.after_tokens:
-            return False
-        chosen = choose(view, settings, tail_budget(settings))
-        if not chosen or not saves_enough(chosen, view, overhead, settings):
-            return False
-        if self._backoff.skips(run.session_id):
-            return False
-        with suppress(CompactionError):
-            self.compact(run, messages, overhead=overhead)
-        return True
-
-    def after_overflow(
-        self, run: RunContext, messages: Messages, view: MeasuredView, overhead: int
-    ) -> None:
-        """Compact with a shorter tail, because the model accepts less than the settings assume."""
-        tail = min(tail_budget(self._settings), view.tokens // 5)
-        with suppress(CompactionError):
-            self.compact(run, messages, overhead=overhead, tail_tokens=tail)
-
-    def compact(
         self,
         run: RunContext,
         messages: Messages,
-        instructions: str | None = None,
-        *,
+        view: MeasuredView,
         overhead: int = 0,
-        tail_tokens: int | None = None,
+        limit: int | None = None,
+    ) -> bool:
+        """Compact if due, and say whether the view may have changed.
+
+        `overhead` counts the prompt and the tools. `limit` is the input that the model takes.
+        """
+        settings = fitted(self.settings, limit)
+
+        def is_due(view: MeasuredView) -> bool:
+            chosen = view.tokens + overhead > settings.after_tokens and choose(view, settings)
+            return bool(chosen and saves_enough(chosen, view, overhead, settings))
+
+        if not is_due(view) or self._backoff.skips(run.session_id):
+            return False
+        plan = partial(self._plan, run, messages, settings, overhead, is_due)
+        if settings.background and (limit is None or view.tokens + overhead <= limit):
+            self._flights.start(run.session_id, partial(plan, outlives_run=True))
+            return False
+        with suppress(CompactionError):
+            self._now(run, plan)
+        return True
+
+    def after_overflow(
+        self,
+        run: RunContext,
+        messages: Messages,
+        view: MeasuredView,
+        overhead: int,
+        limit: int | None = None,
+    ) -> None:
+        """Compact with a shorter tail, because the model accepts less than the settings assume."""
+        settings = fitted(self.settings, limit)
+        settings = replace(settings, tail_tokens=min(settings.tail_tokens, view.tokens // 5))
+
+        def is_due(newer: MeasuredView) -> bool:
+            return newer.placed.summary == view.placed.summary
+
+        with suppress(CompactionError):
+            self._now(run, partial(self._plan, run, messages, settings, overhead, is_due))
+
+    def compact(
+        self, run: RunContext, messages: Messages, instructions: str | None = None
     ) -> Summary | None:
         """Store a summary, unless all messages are protected. A failure is reported and raised."""
-        settings, store = self._settings, self._store
+        settings = fitted(self.settings, None)
+        return self._now(run, partial(self._plan, run, messages, settings, 0, bool, instructions))
+
+    def _now(self, run: RunContext, plan: Callable[[], _Job | None]) -> Summary | None:
+        with self._flights.turn(run.session_id) if self.settings.background else nullcontext():
+            job = plan()
+            return job() if job else None
+
+    def _plan(
+        self,
+        run: RunContext,
+        messages: Messages,
+        settings: Compaction,
+        overhead: int,
+        is_due: Callable[[MeasuredView], bool],
+        instructions: str | None = None,
+        *,
+        outlives_run: bool = False,
+    ) -> _Job | None:
+        """Choose the range. `is_due` is asked again, since another summary may have been stored."""
         if messages is not None:
-            run.record(store, messages)
+            messages = list(messages)
+            run.record(self._store, messages)
         view = self._view(run, messages)
-        chosen = choose(
-            view, settings, tail_budget(settings) if tail_tokens is None else tail_tokens
-        )
+        chosen = choose(view, settings) if is_due(view) else None
         mark = chosen and _mark(view, chosen)
         if not chosen or not mark:
             return None
-
         before = view.tokens + overhead
         report("start", run.session_id, tokens_before=before, messages=chosen.stop - chosen.start)
-        try:
-            summary = self._summarise(run, view, chosen, mark, instructions)
-        except Exception as error:
-            self._backoff.failed(run.session_id)
-            report_failure(settings, run.session_id, error, before)
-            if isinstance(error, CompactionError):
-                raise
-            raise CompactionError(f"No summary was stored: {error!r}") from error
-        self._backoff.succeeded(run.session_id)
-        after = self._view(run, messages).tokens + overhead
-        report("end", run.session_id, tokens_before=before, tokens_after=after)
-        return summary
+        if outlives_run:
+            run = replace(run, caller=replace(run.caller, lease=0))
+
+        def job() -> Summary:
+            try:
+                summary = self._summarise(run, settings, view, chosen, mark, instructions)
+            except GraphBubbleUp:
+                raise  # The run was stopped, which is no failure of the summariser.
+            except Exception as error:
+                self._backoff.failed(run.session_id)
+                report_failure(settings, run.session_id, error, before)
+                if isinstance(error, CompactionError):
+                    raise
+                raise CompactionError(f"No summary was stored: {error!r}") from error
+            self._backoff.succeeded(run.session_id)
+            after = self._view(run, messages).tokens + overhead
+            report("end", run.session_id, tokens_before=before, tokens_after=after)
+            return summary
+
+        return job
 
     def _view(self, run: RunContext, messages: Messages) -> MeasuredView:
         return self.measured_view(run.read(self._store, messages))
@@ -105,19 +154,28 @@ class Compactor:
     def _summarise(
         self,
         run: RunContext,
+        settings: Compaction,
         view: MeasuredView,
         chosen: Range,
         mark: SummaryMark,
         instructions: str | None,
     ) -> Summary:
         # Read the tree's messages, because a run that began before an erasure holds erased text.
-        messages = [item.body.message() for item in view.placed.items]
-        for load in view.loads:
-            # A skill can be loaded again, so its text would only crowd out what cannot.
-            messages[load.result] = messages[load.result].model_copy(update={"content": "Loaded."})
-        messages = messages[chosen.start : chosen.stop]
-        previous = stored.text_of(messages.pop(0)) if view.placed.summary else ""
-        text = summarise(self._settings, self._tokens, messages, previous, instructions)
+        items = view.placed.items[chosen.start : chosen.stop]
+        rows = self._store.read(
+            run.session_id, lambda t: nodes.get(t.tx, t.key, (i.seq for i in items)), run.caller
+        )
+        times = {row.seq: to_datetime(row.created_at) for row in rows}
+        # A skill can be loaded again, so its text would only crowd out what cannot.
+        skills = {load.result for load in view.loads}
+        said: list[Dated] = []
+        for index, item in enumerate(items, chosen.start):
+            message = item.body.message()
+            if index in skills:
+                message = message.model_copy(update={"content": "Loaded."})
+            said.append((message, times.get(item.seq)))
+        previous = stored.text_of(said.pop(0)[0]) if view.placed.summary else ""
+        text = summarise(settings, self._tokens, said, previous, instructions)
 
         def save(tree: Tree) -> Summary | None:
             if tree.session.epoch != view.placed.epoch:

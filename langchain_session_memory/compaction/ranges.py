@@ -19,14 +19,7 @@ class Range(NamedTuple):
     """What the range costs now, without the previous summary and the pinned message."""
 
 
-def tail_budget(settings: Compaction) -> int:
-    """The tokens to keep at the end. The default shrinks if it alone would pass the threshold."""
-    if settings.tail_tokens == Compaction.tail_tokens >= settings.after_tokens:
-        return settings.after_tokens // 5
-    return settings.tail_tokens
-
-
-def choose(view: MeasuredView, settings: Compaction, tail_tokens: int) -> Range | None:
+def choose(view: MeasuredView, settings: Compaction) -> Range | None:
     roles, cuts = view.roles, _cuts(view)
     if summary := view.placed.summary:
         start = summary[0]
@@ -39,7 +32,7 @@ def choose(view: MeasuredView, settings: Compaction, tail_tokens: int) -> Range 
     # The tail is measured at full size, because a summary undoes the truncation of what follows.
     before = [0, *accumulate(view.shown.full_tokens)]
     allowed = [cut for cut in cuts if len(roles) - cut >= settings.min_tail_messages]
-    fitting = (cut for cut in allowed if before[-1] - before[cut] <= tail_tokens)
+    fitting = (cut for cut in allowed if before[-1] - before[cut] <= settings.tail_tokens)
     stop = next(fitting, allowed[-1] if allowed else 0)
 
     human = next((i for i in reversed(range(len(roles))) if roles[i] == "human"), -1)

@@ -9,6 +9,7 @@ from langchain_session_memory.blocks.block import Block, Can
 from langchain_session_memory.blocks.catalog import Catalog
 from langchain_session_memory.blocks.frozen_prompt import Prompts
 from langchain_session_memory.compaction.compactor import Compactor
+from langchain_session_memory.compaction.flights import Flights
 from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.run import RunContext
@@ -52,8 +53,11 @@ class Parts:
             measured_view, truncation=truncation, tokens=self.tokens, readable=recall is not None
         )
         whole = partial(measured_view, truncation=None, tokens=self.tokens, readable=False)
+        self.flights = Flights()
         self.compactor, self.state_compactor = (
-            Compactor(store, compaction, self.tokens, measured) if compaction else None
+            Compactor(store, compaction, self.tokens, self.flights, measured)
+            if compaction
+            else None
             for measured in (self.measured_view, whole)
         )
         """`state_compactor` counts untruncated messages, as a history is sent without a view."""

@@ -116,7 +116,8 @@ class Session:
         added, saved = self._edit(work)
         if compactor := self._parts.state_compactor:
             view = compactor.measured_view(self._run.read(self._store, None))
-            if compactor.if_due(self._run, None, view):
+            arrived = compactor.settings.background and view.placed.folds
+            if compactor.if_due(self._run, None, view) or arrived:
                 key = self._store.messages_key
                 self._store.write_existing(self.id, lambda tree: edits.fold(tree, key, saved))
         return added

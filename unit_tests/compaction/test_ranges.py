@@ -38,8 +38,8 @@ def view_of(letters):
 
 
 def chosen(letters, head=0, tail=0, tail_tokens=0):
-    settings = Compaction(str, protect_head=head, min_tail_messages=tail)
-    return choose(view_of(letters), settings, tail_tokens)
+    settings = Compaction(str, protect_head=head, min_tail_messages=tail, tail_tokens=tail_tokens)
+    return choose(view_of(letters), settings)
 
 
 @pytest.mark.parametrize(("tail_tokens", "stop"), [(0, 8), (39, 7), (40, 6)])
