@@ -4,9 +4,11 @@ from contextlib import contextmanager
 
 from langgraph.checkpoint.base import empty_checkpoint
 from sqlalchemy import create_engine, inspect, text
+from zstandard import ZstdError
 
 from langchain_session_memory.storage.codec import decompress
 from langchain_session_memory.storage.engine import parse_url
+from langchain_session_memory.storage.packing import unpack_writes
 
 
 def put(saver, config, messages, **channels):
@@ -62,8 +64,13 @@ def all_rows(url):
 
 def stored_bytes(url):
     """All that the tables hold, decompressed."""
-    cells = (cell for rows in all_rows(url).values() for row in rows for cell in row)
-    return b"|".join(
-        decompress(cell) if cell and isinstance(cell, bytes) else str(cell).encode()
-        for cell in cells
-    )
+    tables = all_rows(url)
+    tables["sm_task_writes"] = unpack_writes(row[1:] for row in tables["sm_task_writes"])
+    return b"|".join(_clear(cell) for rows in tables.values() for row in rows for cell in row)
+
+
+def _clear(cell):
+    try:
+        return decompress(cell) if isinstance(cell, bytes) else str(cell).encode()
+    except (ValueError, ZstdError):
+        return cell  # An id, or a part of the search index.

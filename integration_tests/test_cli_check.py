@@ -33,7 +33,7 @@ DAMAGE = {
     "UPDATE sm_entries SET data = :junk": "of sm_entries",
     "UPDATE sm_block_revisions SET data = :junk": "of sm_block_revisions",
     "DROP TABLE sm_entry_index": "reindex",
-    "DROP TABLE sm_writes": "sm_writes",
+    "DROP TABLE sm_task_writes": "sm_task_writes",
 }
 
 
@@ -49,11 +49,11 @@ def test_damage_is_found_and_named(url, open_memory, statement):
 
 def test_a_damaged_pending_write_is_found(url, memory):
     agent_of(memory).invoke({"messages": "hello"}, thread())
-    sql(url, "UPDATE sm_writes SET data = :junk", junk=b"junk")
+    sql(url, "UPDATE sm_task_writes SET data = :junk", junk=b"junk")
 
     result = run("check", "--db", url, "--json")
     assert result.status == 1
-    assert "of sm_writes" in result.out
+    assert "of sm_task_writes" in result.out
 
 
 def test_erasing_forking_pruning_and_raw_input_are_not_damage(url, open_memory):

@@ -91,7 +91,7 @@ def replayed(
     """Newest first, each ancestor to replay, the channels it writes to, and those it seeds."""
     child, remaining = start, set(channels)
     while remaining and child.parent and (link := parent_of(child.parent)):
-        seeded = remaining.intersection(json.loads(link.channels))
+        seeded = remaining.intersection(json.loads(link.seeds))
         yield link, set() if child.outside else remaining, seeded
         child, remaining = link, remaining - seeded
 

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from langchain_session_memory.checkpoints.channel_values import Packed, unpack
 from langchain_session_memory.langgraph_compat import DeltaSnapshot
-from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, WriteRow
+from langchain_session_memory.storage.packing import WriteRow
+from langchain_session_memory.storage.tables.checkpoints import CheckpointRow
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import Window
 
@@ -25,7 +26,7 @@ def data_of(tree: Tree, row: CheckpointRow) -> CheckpointData:
 
 
 def packed_write(tree: Tree, row: WriteRow) -> Packed:
-    where = f"row ({tree.key}, {row.ns!r}, {row.checkpoint!r}, {row.task_id!r}) of sm_writes"
+    where = f"row ({tree.key}, {row.ns!r}, {row.checkpoint!r}, {row.task_id!r}) of sm_task_writes"
     packed: Packed = tree.codec.load(row.data, where)
     return packed
 

@@ -1,6 +1,5 @@
 """Saving checkpoints and pending writes."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +11,9 @@ from langchain_session_memory.checkpoints import delta
 from langchain_session_memory.checkpoints.channel_values import Packed, Packer
 from langchain_session_memory.checkpoints.format import AS_LIST, AS_SNAPSHOT, CheckpointData
 from langchain_session_memory.langgraph_compat import DeltaSnapshot
+from langchain_session_memory.storage.packing import WriteRow
 from langchain_session_memory.storage.tables import checkpoints
-from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, WriteRow
+from langchain_session_memory.storage.tables.checkpoints import CheckpointRow
 from langchain_session_memory.storage.times import now
 from langchain_session_memory.tree.recorder import Mode, Recorder
 from langchain_session_memory.tree.rules import Author
@@ -115,7 +115,7 @@ def save_data(
         run_id=run_id and storable(str(run_id)),
         leaf=loaded.window.leaf,
         overlays=loaded.window.overlays,
-        channels=json.dumps(list(data.values)),
+        seeds=checkpoints.seeds_of(data.values),
         outside=outside,
         pruned=False,
         data=tree.codec.dump(list(data)),
@@ -156,6 +156,4 @@ def save_writes(
         )
         for index, (channel, value) in enumerate(writes)
     ]
-    # A task's output is written once. Its errors, interrupts and resume values are replaced.
-    checkpoints.add_writes(tree.tx, tree.key, [row for row in rows if row.idx >= 0], replace=False)
-    checkpoints.add_writes(tree.tx, tree.key, [row for row in rows if row.idx < 0], replace=True)
+    checkpoints.add_writes(tree.tx, tree.key, rows)

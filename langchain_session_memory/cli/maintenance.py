@@ -97,5 +97,5 @@ def migrate(
         typer.echo(script if statements else "-- The schema is up to date.")
     else:
         with opened(db, schema, create=True) as store:
-            store.database.read(lambda tx: None)  # The first use migrates.
+            store.database.migrate(lambda pages: progress(pages, "Converting"))
             say(f"The schema is at version {inventory.version(store.database)}.")

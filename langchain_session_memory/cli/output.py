@@ -59,9 +59,9 @@ def counted(number: int, plural: str) -> str:
     return f"{number:,} {plural.removesuffix('s') if number == 1 else plural}"
 
 
-def progress(items: Iterable[T]) -> Iterator[T]:
+def progress(items: Iterable[T], label: str = "Sessions") -> Iterator[T]:
     """Yield the items, with a progress bar on standard error if that is a terminal."""
     console = Console(stderr=True)
     if console.is_terminal:
-        items = track(items, "Sessions", console=console, transient=True)
+        items = track(items, label, console=console, transient=True)
     yield from items

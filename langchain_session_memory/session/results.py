@@ -10,7 +10,7 @@ from langgraph.checkpoint.serde.types import INTERRUPT
 from langchain_session_memory.errors import NotFoundError
 from langchain_session_memory.session import metadata
 from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.tables import leases, pages, sessions
+from langchain_session_memory.storage.tables import checkpoints, leases, sessions
 from langchain_session_memory.storage.tables.metadata import tagged
 from langchain_session_memory.storage.tables.sessions import Owner, SessionRow
 from langchain_session_memory.storage.times import to_datetime, to_micros
@@ -69,7 +69,7 @@ def info_of(tree: Tree) -> SessionInfo:
 
 
 def _infos(tx: Transaction, codec: Codec, rows: list[SessionRow]) -> list[SessionInfo]:
-    paused = pages.heads_with_write(tx, [row.key for row in rows], INTERRUPT)
+    paused = checkpoints.heads_with_write(tx, [row.key for row in rows], INTERRUPT)
     running = leases.running(tx, rows)
     return [
         SessionInfo(

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from importlib.resources import files
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -9,12 +10,16 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from pydantic import BaseModel
-from zstandard import ZstdCompressor, ZstdDecompressor
+from zstandard import ZstdCompressionDict, ZstdCompressor, ZstdDecompressor
 
 from langchain_session_memory.errors import InvalidInputError, StorageError
 
-_PLAIN, _ZSTD = b"\x00", b"\x01"
-_COMPRESS_FROM = 200
+_PLAIN, _ZSTD, _WITH_DICTIONARY = b"\x00", b"\x01", b"\x02"
+_MAGIC = b"\x28\xb5\x2f\xfd"
+"""Every zstd frame starts with it, so it is not stored."""
+# It was trained on the field names of messages and checkpoints, and on nobody's text. Stored data
+# cannot be read without it, so it never changes.
+_DICTIONARY = ZstdCompressionDict(files(__package__).joinpath("dictionary.bin").read_bytes())
 _PROBE = "Is this text stored in the clear?"
 
 
@@ -27,21 +32,27 @@ def _zstd(data: bytes, *, undo: bool) -> bytes:
     try:
         contexts = _idle.get_nowait()
     except Empty:
-        contexts = ZstdCompressor(level=1), ZstdDecompressor()
+        contexts = (
+            ZstdCompressor(level=3, dict_data=_DICTIONARY, write_dict_id=False),
+            ZstdDecompressor(dict_data=_DICTIONARY),
+        )
     result = contexts[1].decompress(data) if undo else contexts[0].compress(data)
     _idle.put(contexts)
     return result
 
 
-def compress(data: bytes) -> bytes:
-    if len(data) >= _COMPRESS_FROM:
-        smaller = _zstd(data, undo=False)
+def compress(data: bytes, least: int = 200) -> bytes:
+    """Data of under `least` bytes stays as it is: only our own boilerplate would shrink."""
+    if len(data) >= least:
+        smaller = _zstd(data, undo=False)[len(_MAGIC) :]
         if len(smaller) < len(data):
-            return _ZSTD + smaller
+            return _WITH_DICTIONARY + smaller
     return _PLAIN + data
 
 
 def decompress(data: bytes) -> bytes:
+    if data[:1] == _WITH_DICTIONARY:
+        return _zstd(_MAGIC + data[1:], undo=True)
     if data[:1] == _ZSTD:
         return _zstd(data[1:], undo=True)
     if data[:1] != _PLAIN:

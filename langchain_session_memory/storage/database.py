@@ -4,7 +4,7 @@ import contextvars
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -94,6 +94,18 @@ class Database:
         """Read without migrating first, and with a SQLAlchemy `connection`."""
         return self._run(self._plain, self._reading(work))
 
+    def migrate(self, progress: Callable[[range], Iterable[int]] = iter) -> None:
+        """Create the tables or bring them up to date, as the first use does."""
+        version = self.inspect(migrations.stored_version)
+        if version == 0:
+            self.inspect(migrations.warn_of_official_tables)
+        if not self.is_sqlite:
+            self._limits = self.inspect(postgres.unset_limits)
+        elif self._owned:
+            self._run(self._plain, _enable_wal)
+        migrations.migrate(version, self.inspect, partial(self._write, self._plain), progress)
+        self._ready = True
+
     def empty_log(self) -> None:
         """Move SQLite's write-ahead log into the file, so that no old page stays in it."""
         if self.is_sqlite:
@@ -110,16 +122,7 @@ class Database:
 
     def _set_up(self, _line: Hashable, callers: Sequence[None]) -> list[None]:
         if not self._ready:
-            version = self.inspect(migrations.stored_version)
-            if version == 0:
-                self.inspect(migrations.warn_of_official_tables)
-            if not self.is_sqlite:
-                self._limits = self.inspect(postgres.unset_limits)
-            elif self._owned:
-                self._run(self._plain, _enable_wal)
-            if version < migrations.LATEST:
-                self._write(self._plain, migrations.migrate)
-            self._ready = True
+            self.migrate()
         return list(callers)
 
     def _reading(self, work: Work[T]) -> Work[T]:

@@ -7,6 +7,7 @@ from sqlalchemy import URL, exists, func, inspect, select, text
 
 from langchain_session_memory.errors import NotFoundError
 from langchain_session_memory.storage import migrations, schema
+from langchain_session_memory.storage.conversion import OLD_TABLES
 from langchain_session_memory.storage.database import Database, Work
 from langchain_session_memory.storage.transaction import Transaction
 
@@ -50,7 +51,11 @@ def version(database: Database) -> int:
 def pending_sql(database: Database) -> list[str]:
     """The statements that would bring the database up to date."""
     name = database.schema
-    statements = migrations.migration_sql(database.engine.dialect, name, version(database))
+    stored = version(database)
+    statements = migrations.migration_sql(database.engine.dialect, name, stored)
+    # The old tables can go once they are empty, which in a new database is at once.
+    empty = [old for old in OLD_TABLES if not stored or database.inspect(old.is_emptied)]
+    statements += [f"DROP TABLE {migrations.quoted_prefix(name)}{old.name}" for old in empty]
     if name and not database.inspect(lambda tx: inspect(tx.connection).has_schema(name)):
         statements.insert(0, f"CREATE SCHEMA {migrations.quoted_prefix(name)[:-1]}")
     return statements
@@ -79,7 +84,9 @@ def newest_data(tx: Transaction) -> bytes | None:
 
 def counts(tx: Transaction) -> dict[str, int]:
     return {
-        table.name.removeprefix("sm_"): tx.value(select(func.count()).select_from(table))
+        table.name.removeprefix("sm_").removeprefix("task_"): tx.value(
+            select(func.count()).select_from(table)
+        )
         for table in _COUNTED
     }
 

@@ -1,18 +1,29 @@
 """Forward-only changes to the schema, and the ledger of those applied."""
 
 import re
+import time
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from importlib.resources import files
+from typing import Any
 
-from sqlalchemy import Dialect, func, inspect, select
+from sqlalchemy import Dialect, func, inspect, select, text
 from sqlalchemy.schema import CreateColumn, CreateIndex, CreateTable
 
 from langchain_session_memory.errors import StorageError
 from langchain_session_memory.storage import schema as tables
+from langchain_session_memory.storage.conversion import OLD_TABLES, PAGE, START
 from langchain_session_memory.storage.sql import Compiled
 from langchain_session_memory.storage.transaction import Transaction
+
+Runner = Callable[[Callable[[Transaction], Any]], Any]
+"""Runs work in a transaction that has a SQLAlchemy `connection`."""
+
+_MAY_DROP = text(
+    "SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = to_regclass(:name)"
+)
 
 
 def quoted_prefix(schema: str | None) -> str:
@@ -30,6 +41,17 @@ def _second(dialect: Dialect, schema: str | None) -> list[str]:
     # The search indexes start again empty, and catch up by themselves.
     indexes = (tables.message_index, tables.entry_index)
     statements = [f"DROP TABLE IF EXISTS {prefix}{table.name}" for table in indexes]
+
+    statements += [
+        f"ALTER TABLE {prefix}sm_checkpoints RENAME TO sm_v1_checkpoints",
+        f"ALTER TABLE {prefix}sm_writes RENAME TO sm_v1_writes",
+        f"DROP INDEX {prefix}sm_checkpoints_run",
+    ]
+    if dialect.name == "postgresql":
+        statements.append(
+            f"ALTER INDEX {prefix}sm_checkpoints_pkey RENAME TO sm_v1_checkpoints_pkey"
+        )
+    initial = re.sub("(TABLE|INDEX) sm_checkpoints", "", initial)
 
     def sql(element: "CreateTable | CreateIndex") -> str:
         return Compiled(element, dialect, schema).sql.strip().replace("%%", "%")
@@ -90,13 +112,43 @@ def warn_of_official_tables(tx: Transaction) -> None:
         )
 
 
-def migrate(tx: Transaction) -> None:
-    """Bring the schema up to date. `tx` is a write transaction, which on SQLite is the lock."""
+def _locked(work: Callable[[Transaction], Any], tx: Transaction) -> Any:
+    """Run the work under the migration lock. On SQLite that is the write transaction itself."""
     if tx.dialect == "postgresql":
         lock = zlib.crc32(f"langchain-session-memory {tx.schema}".encode())
         tx.script(f"SELECT pg_advisory_xact_lock({lock})")
-        # IF NOT EXISTS would need the right to create schemas even when this one exists.
-        if tx.schema and not inspect(tx.connection).has_schema(tx.schema):
-            tx.script(f"CREATE SCHEMA {quoted_prefix(tx.schema)[:-1]}")
+    return work(tx)
+
+
+def _change_schema(tx: Transaction) -> None:
+    # IF NOT EXISTS would need the right to create schemas even when this one exists.
+    if tx.schema and not inspect(tx.connection).has_schema(tx.schema):
+        tx.script(f"CREATE SCHEMA {quoted_prefix(tx.schema)[:-1]}")
     for statement in migration_sql(tx.connection.dialect, tx.schema, stored_version(tx)):
         tx.script(statement)
+    _drop_old_tables(tx)
+
+
+def _drop_old_tables(tx: Transaction) -> None:
+    """A role that does not own them leaves them, empty, for `migrate --sql` to drop."""
+    for old in OLD_TABLES:
+        name = quoted_prefix(tx.schema) + old.name
+        if old.is_emptied(tx) and (tx.dialect == "sqlite" or tx.value(_MAY_DROP, name=name)):
+            tx.script(f"DROP TABLE {name}")
+
+
+def migrate(
+    version: int, read: Runner, write: Runner, progress: Callable[[range], Iterable[int]]
+) -> None:
+    """Bring the database up to date, or help the processes that are doing so."""
+    if version < LATEST:
+        write(partial(_locked, _change_schema))
+    for old in OLD_TABLES:
+        after: Sequence[Any] = START
+        # The last step finds no row. Other processes that help only make it come sooner.
+        rows = write(partial(_locked, old.count)) if read(old.exists) else None
+        for _ in progress(range(rows // PAGE + 2)) if rows is not None else ():
+            if not (after := write(partial(_locked, partial(old.move_page, after)))):
+                write(partial(_locked, _drop_old_tables))
+                break
+            time.sleep(0.002)  # SQLite has no queue for its lock, so others need a gap to get it.

@@ -17,7 +17,7 @@ from sqlalchemy import (
 
 metadata = MetaData()
 
-# Ids compare by bytes, whatever the database's locale: checkpoints are ordered by id.
+# Ids compare by bytes, whatever the database's locale.
 _Name = Text().with_variant(Text(collation="C"), "postgresql")
 _Serial = BigInteger().with_variant(Integer, "sqlite")
 
@@ -149,13 +149,13 @@ checkpoints = Table(
     metadata,
     _key("session", BigInteger),
     _key("ns", _Name),
-    _key("id", _Name),
-    Column("parent", _Name),
+    _key("id", LargeBinary),
+    Column("parent", LargeBinary),
     Column("source", _Name),
     Column("run_id", _Name),
     _required("leaf", Integer),
     _required("overlays", LargeBinary),
-    _required("channels", Text),
+    _required("seeds", Text),
     _required("outside", Boolean),
     _required("pruned", Boolean),
     _required("data", LargeBinary),
@@ -179,15 +179,13 @@ checkpoints = Table(
 )
 
 writes = Table(
-    "sm_writes",
+    "sm_task_writes",
     metadata,
     _key("session", BigInteger),
     _key("ns", _Name),
-    _key("checkpoint", _Name),
-    _key("task_id", _Name),
+    _key("checkpoint", LargeBinary),
+    _key("task_id", LargeBinary),
     _key("idx", Integer),
-    _required("task_path", _Name),
-    _required("channel", _Name),
     _required("data", LargeBinary),
     sqlite_with_rowid=False,
 )

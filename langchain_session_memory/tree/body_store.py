@@ -9,7 +9,7 @@ from langchain_core.messages import BaseMessage
 from langchain_session_memory.messages import calls_of, id_of
 from langchain_session_memory.storage.codec import Codec, compress
 from langchain_session_memory.storage.tables import blobs
-from langchain_session_memory.storage.tables.blobs import VALUE, BlobRow
+from langchain_session_memory.storage.tables.blobs import CONTENT, VALUE, BlobRow
 from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree import body as bodies
@@ -107,7 +107,9 @@ class Bodies:
         large = [digest for digest, row in rows.items() if len(row.data) >= _ASK_FIRST_FROM]
         stored = blobs.present(self._tx, self._session.key, large) if large else ()
         new = (
-            BlobRow(*row[:4], compress(row.data)) for row in rows.values() if row[0] not in stored
+            BlobRow(*row[:4], compress(row.data) if row.kind == CONTENT else compress(row.data, 0))
+            for row in rows.values()
+            if row[0] not in stored
         )
         blobs.add(self._tx, self._session.key, new)
 

@@ -1,15 +1,20 @@
 """SQL for checkpoints and their pending writes."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from langgraph.checkpoint.base import WRITES_IDX_MAP
 from sqlalchemy import (
     ColumnElement,
     Integer,
     Select,
+    Text,
     and_,
     bindparam,
+    cast,
     delete,
+    exists,
     func,
     literal_column,
     not_,
@@ -18,8 +23,16 @@ from sqlalchemy import (
     update,
 )
 
+from langchain_session_memory.langgraph_compat import TRIGGERS
+from langchain_session_memory.storage.packing import (
+    WriteRow,
+    pack_id,
+    pack_writes,
+    unpack_id,
+    unpack_writes,
+)
 from langchain_session_memory.storage.schema import checkpoints, sessions, writes
-from langchain_session_memory.storage.sql import among, insert_new, matching, upsert
+from langchain_session_memory.storage.sql import among, matching, upsert
 from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.storage.transaction import Transaction
 
@@ -32,8 +45,8 @@ class CheckpointRow(NamedTuple):
     run_id: str | None
     leaf: int
     overlays: bytes
-    channels: str
-    """A JSON list: the channels that have a value here."""
+    seeds: str
+    """A JSON list of the channels that have a value here, from which a DeltaChannel can replay."""
     outside: bool
     """True if made outside the graph. The pending writes of its parent then do not apply to it."""
     pruned: bool
@@ -52,7 +65,7 @@ class Link(NamedTuple):
     source: str | None
     run_id: str | None
     leaf: int
-    channels: str
+    seeds: str
     outside: bool
     pruned: bool
     era: int
@@ -62,22 +75,11 @@ class Link(NamedTuple):
         return self.era, self.id
 
 
-class WriteRow(NamedTuple):
-    # The first three fields are the order in which LangGraph applies a step's writes.
-    task_path: str
-    task_id: str
-    idx: int
-    ns: str
-    checkpoint: str
-    channel: str
-    data: bytes
-
-
 _c = checkpoints.c
 _limit = bindparam("limit", type_=Integer)
 _rows = select(*_c[CheckpointRow._fields]).where(*matching(checkpoints, "session", "ns"))
 _links = select(*_c[Link._fields]).where(*matching(checkpoints, "session"))
-_chosen = [_c.session == bindparam("of"), _c.ns == bindparam("within"), among(_c.id, "ids")]
+_chosen = [_c.session == bindparam("of"), _c.ns == bindparam("within"), _c.id == bindparam("at")]
 _PUT = upsert(checkpoints)
 _GET = _rows.where(*matching(checkpoints, "id"))
 # Most sessions never leave era 0, so only the later eras are indexed, and read apart.
@@ -124,24 +126,62 @@ _OF_RUNS = (
     select(sessions.c.id).where(sessions.c.key == _c.session, among(_c.run_id, "runs")).distinct()
 )
 
-_at = [*matching(writes, "session", "ns"), among(writes.c.checkpoint, "ids")]
-_writes = select(*writes.c[WriteRow._fields])
-_ADD_WRITE = insert_new(writes)
-_REPLACE_WRITE = upsert(writes)
-_WRITES = _writes.where(*_at)
-_CHANNEL_WRITES = _WRITES.where(among(writes.c.channel, "channels"))
-_ALL_WRITES = _writes.where(*matching(writes, "session"))
+_w = writes.c
+_writes = select(_w.ns, _w.checkpoint, _w.task_id, _w.idx, _w.data).where(
+    *matching(writes, "session")
+)
+_at = matching(writes, "session", "ns", "checkpoint")
+_task = [*_at, *matching(writes, "task_id")]
+# A task's output is written once, but LangGraph may send it again with more writes at its end.
+_ADD_OUTPUT = writes.insert().from_select(
+    list(_w),
+    select(*(cast(bindparam(c.name), Text) if c is _w.ns else bindparam(c.name) for c in _w)).where(
+        ~exists().where(*_task, _w.idx >= bindparam("idx"))
+    ),
+)
+_REPLACE_WRITES = upsert(writes)
+_WRITES = _writes.where(
+    *matching(writes, "ns"), _w.checkpoint.between(bindparam("low"), bindparam("high"))
+)
+_OF_TASK = _writes.where(*_task)
 _DELETE_WRITES = delete(writes).where(*_at)
+_DELETE_TASK = delete(writes).where(*_task)
+_SESSIONS_WITH_WRITE = select(sessions.c.key).where(
+    among(sessions.c.key, "keys"),
+    select(_w.idx)
+    .where(
+        _w.session == sessions.c.key,
+        *matching(writes, "ns", "idx"),
+        _w.checkpoint == _newest_id(sessions.c.key),
+    )
+    .limit(1)
+    .scalar_subquery()
+    .is_not(None),
+)
+
+
+def seeds_of(channels: Iterable[str]) -> str:
+    return json.dumps([name for name in channels if not name.startswith(TRIGGERS)])
+
+
+def pack_row(session: int, row: CheckpointRow) -> dict[str, Any]:
+    parent = None if row.parent is None else pack_id(row.parent)
+    return {**row._asdict(), "session": session, "id": pack_id(row.id), "parent": parent}
+
+
+def _unpacked(row: Sequence[Any]) -> tuple[Any, ...]:
+    return row[0], unpack_id(row[1]), row[2] and unpack_id(row[2]), *row[3:]
 
 
 def put(tx: Transaction, session: int, row: CheckpointRow) -> None:
-    tx.execute(_PUT, session=session, **row._asdict())
+    tx.execute(_PUT, **pack_row(session, row))
 
 
 def get(tx: Transaction, session: int, ns: str, checkpoint_id: str | None) -> CheckpointRow | None:
     """The checkpoint with that id, even if pruned; with no id, the newest."""
-    rows = tx.rows(_GET if checkpoint_id else _NEWEST, session=session, ns=ns, id=checkpoint_id)
-    return CheckpointRow(*rows[0]) if rows else None
+    wanted = checkpoint_id and pack_id(checkpoint_id)
+    rows = tx.rows(_GET if wanted else _NEWEST, session=session, ns=ns, id=wanted)
+    return CheckpointRow(*_unpacked(rows[0])) if rows else None
 
 
 def with_session(
@@ -150,25 +190,27 @@ def with_session(
     """The session's row, what `get` gives, and whether that has writes, in one round trip."""
     statement = _GET_WITH_SESSION if checkpoint_id else _NEWEST_WITH_SESSION
     width = len(CheckpointRow._fields)
-    for row in tx.rows(statement, name=session_id, ns=ns, id=checkpoint_id):
-        found = CheckpointRow(*row[:width]) if row[1] else None
+    for row in tx.rows(
+        statement, name=session_id, ns=ns, id=checkpoint_id and pack_id(checkpoint_id)
+    ):
+        found = CheckpointRow(*_unpacked(row[:width])) if row[1] else None
         return SessionRow(*row[width + 1 :]), found, row[width] is not None
     return SessionRow(0, session_id), None, False
 
 
 def links(tx: Transaction, session: int) -> list[Link]:
     """All of the session's checkpoints, oldest first within each namespace."""
-    return [Link(*row) for row in tx.rows(_LINKS, session=session)]
+    return [Link(*_unpacked(row)) for row in tx.rows(_LINKS, session=session)]
 
 
 def links_at(tx: Transaction, session: int, leaf: int) -> list[Link]:
     """The root checkpoints that end at a node, oldest first."""
-    return [Link(*row) for row in tx.rows(_LINKS_AT, session=session, ns="", leaf=leaf)]
+    return [Link(*_unpacked(row)) for row in tx.rows(_LINKS_AT, session=session, ns="", leaf=leaf)]
 
 
 def links_from(tx: Transaction, session: int, ns: str, newest: str, limit: int) -> list[Link]:
-    rows = tx.rows(_LINKS_FROM, session=session, ns=ns, id=newest, limit=limit)
-    return [Link(*row) for row in rows]
+    rows = tx.rows(_LINKS_FROM, session=session, ns=ns, id=pack_id(newest), limit=limit)
+    return [Link(*_unpacked(row)) for row in rows]
 
 
 def subgraphs(tx: Transaction, session: int) -> list[str]:
@@ -177,7 +219,7 @@ def subgraphs(tx: Transaction, session: int) -> list[str]:
 
 
 def set_era(tx: Transaction, session: int, ns: str, checkpoint_id: str, era: int) -> None:
-    tx.execute(_SET_ERA, of=session, within=ns, ids=[checkpoint_id], to=era)
+    tx.execute(_SET_ERA, of=session, within=ns, at=pack_id(checkpoint_id), to=era)
 
 
 def windows(tx: Transaction, session: int) -> list[tuple[int, bytes]]:
@@ -185,9 +227,11 @@ def windows(tx: Transaction, session: int) -> list[tuple[int, bytes]]:
 
 
 def addresses(
-    tx: Transaction, equal: dict[str, str], before: str | None, limit: int | None
+    tx: Transaction, equal: dict[str, Any], before_id: str | None, limit: int | None
 ) -> list[tuple[str, str, str]]:
     """(session id, namespace, id) of the checkpoints that match, newest first."""
+    before = before_id and pack_id(before_id)
+    equal = {name: pack_id(v) if name == "id" else v for name, v in equal.items()}
     columns: dict[str, Any] = {"session": sessions.c.id, "ns": _c.ns, "id": _c.id}
     query = select(*columns.values()).where(sessions.c.key == _c.session)
     query = query.where(*(columns[name] == v for name, v in equal.items() if name == "session"))
@@ -199,7 +243,7 @@ def addresses(
         later = later.where((_c.era < era) | ((_c.era == era) & (_c.id < before)))
         first = first if era else first.where(_c.id < before)
     found = (tx.rows(part.order_by(_c.id.desc()).limit(limit)) for part in (later, first))
-    return [tuple(row) for rows in found for row in rows][:limit]
+    return [(name, ns, unpack_id(key)) for rows in found for name, ns, key in rows][:limit]
 
 
 def sessions_of_runs(tx: Transaction, run_ids: list[str]) -> list[str]:
@@ -207,26 +251,43 @@ def sessions_of_runs(tx: Transaction, run_ids: list[str]) -> list[str]:
 
 
 def remove(tx: Transaction, session: int, ns: str, ids: list[str]) -> None:
-    tx.execute(_DELETE, of=session, within=ns, ids=ids)
-    tx.execute(_DELETE_WRITES, session=session, ns=ns, ids=ids)
+    keys = list(map(pack_id, ids))
+    tx.execute_many(_DELETE, ({"of": session, "within": ns, "at": key} for key in keys))
+    tx.execute_many(_DELETE_WRITES, ({"session": session, "ns": ns, "checkpoint": k} for k in keys))
 
 
 def mark_pruned(tx: Transaction, session: int, ns: str, ids: list[str]) -> None:
-    tx.execute(_MARK_PRUNED, of=session, within=ns, ids=ids)
+    tx.execute_many(_MARK_PRUNED, ({"of": session, "within": ns, "at": pack_id(i)} for i in ids))
 
 
-def add_writes(tx: Transaction, session: int, rows: Iterable[WriteRow], *, replace: bool) -> None:
-    params = ({"session": session, **row._asdict()} for row in rows)
-    tx.execute_many(_REPLACE_WRITE if replace else _ADD_WRITE, params)
+def add_writes(
+    tx: Transaction, session: int, rows: list[WriteRow], *, replace: bool = False
+) -> None:
+    """One task's writes. Its errors, interrupts and resume values always replace those before."""
+    if replace:
+        task = next(pack_writes(session, rows))
+        kept = {write.idx: write for write in (*unpack_writes(tx.rows(_OF_TASK, **task)), *rows)}
+        rows = list(kept.values())
+        tx.execute(_DELETE_TASK, **task)
+    for packed in pack_writes(session, sorted(rows, key=lambda row: row.idx)):
+        tx.execute(_ADD_OUTPUT if packed["idx"] >= 0 else _REPLACE_WRITES, **packed)
 
 
 def writes_at(
     tx: Transaction, session: int, ns: str, ids: list[str], channels: list[str] | None = None
 ) -> list[WriteRow]:
-    statement = _WRITES if channels is None else _CHANNEL_WRITES
-    rows = tx.rows(statement, session=session, ns=ns, ids=ids, channels=channels)
-    return sorted(WriteRow(*row) for row in rows)
+    """The writes of these checkpoints. Those of all that sort between them are fetched too."""
+    if not (keys := set(map(pack_id, ids))):
+        return []
+    rows = tx.rows(_WRITES, session=session, ns=ns, low=min(keys), high=max(keys))
+    found = unpack_writes(row for row in rows if row[1] in keys)
+    return found if channels is None else [row for row in found if row.channel in channels]
 
 
 def all_writes(tx: Transaction, session: int) -> list[WriteRow]:
-    return [WriteRow(*row) for row in tx.rows(_ALL_WRITES, session=session)]
+    return unpack_writes(tx.rows(_writes, session=session))
+
+
+def heads_with_write(tx: Transaction, keys: list[int], channel: str) -> set[int]:
+    """Those of the sessions whose head has a pending error, interrupt or other special write."""
+    return set(tx.column(_SESSIONS_WITH_WRITE, keys=keys, ns="", idx=WRITES_IDX_MAP[channel]))

@@ -22,8 +22,8 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
-from langchain_session_memory.storage.schema import node_metadata, nodes, sessions, writes
-from langchain_session_memory.storage.sql import among, each, matching
+from langchain_session_memory.storage.schema import node_metadata, nodes
+from langchain_session_memory.storage.sql import each, matching
 from langchain_session_memory.storage.tables.nodes import column_of
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.validation import storable
@@ -113,15 +113,6 @@ def _page(has_before: bool) -> Select[Any]:
 
 _PAGES = {has_before: _page(has_before) for has_before in (False, True)}
 _LISTED = each(_described(nodes.c.seq).where(*matching(nodes, "session")), nodes.c.seq, "seqs")
-_written = select(writes.c.idx).where(
-    writes.c.session == sessions.c.key,
-    writes.c.ns == "",
-    writes.c.checkpoint == sessions.c.checkpoint,
-    *matching(writes, "channel"),
-)
-_HEADS = select(sessions.c.key).where(
-    among(sessions.c.key, "keys"), _written.limit(1).scalar_subquery().is_not(None)
-)
 
 
 def _row(found: Any) -> DescribedRow:
@@ -132,11 +123,6 @@ def _row(found: Any) -> DescribedRow:
 
 def listed(tx: Transaction, session: int, seqs: Iterable[int]) -> dict[int, DescribedRow]:
     return {row[0]: _row(row) for row in tx.rows(_LISTED, session=session, seqs=list(seqs))}
-
-
-def heads_with_write(tx: Transaction, keys: list[int], channel: str) -> set[int]:
-    """Those of the sessions whose head checkpoint has a pending write to the channel."""
-    return set(tx.column(_HEADS, keys=keys, channel=channel))
 
 
 def page(
