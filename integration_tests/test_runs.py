@@ -10,7 +10,7 @@ import sqlalchemy
 from langchain_core.messages import AIMessage, HumanMessage
 
 from benchmarks.proxy import Proxy
-from integration_tests.running import Gate, Streaming, invoke, stream, tool_that, until
+from integration_tests.running import Gate, Streaming, ainvoke, invoke, stream, tool_that, until
 from integration_tests.scripted import agent_of, calling, texts, thread
 from langchain_session_memory import (
     InvalidInputError,
@@ -100,7 +100,7 @@ async def test_a_run_that_is_cancelled_as_it_takes_the_lease_gives_it_back(memor
 
 
 def test_taking_and_releasing_cost_one_round_trip_each(postgres_url, monkeypatch):
-    monkeypatch.setattr(leases, "_POLL_SECONDS", 3600)
+    monkeypatch.setattr(leases, "_attend", lambda *_: None)  # The poll has its own clock.
     with Proxy(postgres_url, delay=0) as proxy, SessionMemory(proxy.url) as memory:
         assert is_free(memory.session("old"))
         for name in ("old", "new"):
@@ -191,6 +191,21 @@ def test_destroying_the_session_wins_over_its_run(open_memory, destroy):
         stream(memory.session("t"), agent, HI)
 
     assert other.transcript() == [] and is_free(other)
+
+
+@pytest.mark.parametrize("drive", [invoke, ainvoke])
+def test_a_run_that_has_just_lost_its_lease_starts_no_tool(memory, drive, monkeypatch):
+    monkeypatch.setattr(leases, "_attend", lambda *_: None)
+    paid = threading.Event()
+
+    def lose_then_call(_):
+        memory.session("t").clear()
+        return calling("pay")
+
+    agent = agent_of(memory, Streaming(otherwise=lose_then_call), [tool_that(paid.set)])
+    with pytest.raises(SessionMemoryError, match="cleared"):
+        drive(memory.session("t"), agent, HI, durability="exit")
+    assert not paid.is_set()
 
 
 def test_an_erasure_wins_and_the_run_goes_on(memory):

@@ -5,11 +5,12 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from math import inf
 
 from langchain_session_memory.concurrency import told_of_forks
-from langchain_session_memory.errors import SessionBusyError, StaleRowError
+from langchain_session_memory.errors import SessionBusyError, StaleRowError, StorageError
 from langchain_session_memory.storage.caller import Caller
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.tables import leases, sessions
@@ -30,14 +31,14 @@ class Lease:
     def __init__(self, store: Store, session_id: str, user_id: str | None) -> None:
         self.database, self.session_id, self._user_id = store.database, session_id, user_id
         self.token = 1 + secrets.randbits(62)
-        self.stopping = False
+        self.stopping = self.lost = False
         self.renewed = -inf
         """This process's monotonic time just before the last renewal that worked."""
 
     @property
     def is_held(self) -> bool:
         """False by the time that the database would give the lease to another run."""
-        return time.monotonic() < self.renewed + LEASE_SECONDS
+        return not self.lost and time.monotonic() < self.renewed + LEASE_SECONDS
 
     def take(self) -> bool:
         """Returns False if another run has the lease, or another user the session."""
@@ -54,6 +55,11 @@ class Lease:
         self.renewed = started
         _keeper.add(self)
         return True
+
+    def refresh(self) -> None:
+        """Learn of a stop or a loss now. With the database out of reach, the time left decides."""
+        with suppress(StorageError):
+            _look(self.database, [self])
 
     def release(self) -> None:
         if _keeper.remove(self):
@@ -99,22 +105,23 @@ class _Keeper:
                 logger.warning("Leases were not renewed, and will be tried again. %s", error)
 
 
-def _attend(database: Database, held: list[Lease]) -> None:
-    started = time.monotonic()
+def _look(database: Database, held: list[Lease]) -> set[int]:
+    """Tell the leases what the database says of them. Returns those with a stop to confirm."""
     stopping = database.read(lambda tx: leases.holders(tx, [lease.session_id for lease in held]))
-    asked, due = {}, {}
     for lease in held:
         if lease.token not in stopping:
-            lease.renewed = -inf
-        elif started > lease.renewed + LEASE_SECONDS / 6:
-            due[lease.token] = lease.session_id
-        if stopping.get(lease.token) == leases.ASKED:
-            lease.stopping, asked[lease.token] = True, lease.session_id
-    if asked:
-        database.write("", partial(leases.note_stop_seen, held=asked))
-    if due:
-        renewed = set(database.write("", partial(leases.renew, held=due, seconds=LEASE_SECONDS)))
-        for lease in held:
+            lease.lost = True
+        elif stopping[lease.token]:
+            lease.stopping = True
+    return {token for token, state in stopping.items() if state == leases.ASKED}
+
+
+def _attend(database: Database, held: list[Lease]) -> None:
+    started, stopped = time.monotonic(), _look(database, held)
+    due = [one for one in held if one.token in stopped or started > one.renewed + LEASE_SECONDS / 6]
+    if names := {lease.token: lease.session_id for lease in due}:
+        renewed = database.write("", lambda tx: leases.renew(tx, names, stopped, LEASE_SECONDS))
+        for lease in due:
             if lease.token in renewed and lease.is_held:
                 lease.renewed = started
 

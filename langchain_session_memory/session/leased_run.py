@@ -14,11 +14,11 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_session_memory.checkpoints import leases
 from langchain_session_memory.checkpoints.switch import rewind
 from langchain_session_memory.checkpoints.unfinished import save_unfinished
-from langchain_session_memory.concurrency import in_background, in_worker
+from langchain_session_memory.concurrency import in_background, in_worker, waiting
 from langchain_session_memory.errors import InvalidInputError, SessionBusyError
 from langchain_session_memory.identity import lease_key, require_user
 from langchain_session_memory.run import RunContext
-from langchain_session_memory.session.progress import HaltedError, RunProgress
+from langchain_session_memory.session.progress import HaltedError, LeaseCheck, RunProgress
 from langchain_session_memory.store import LockedTree, Store
 
 IfBusy = Literal["reject", "wait", "interrupt"]
@@ -54,7 +54,7 @@ class Run:
         configurable = {"thread_id": name, lease_key(store, name): self._lease.token}
         self.config: RunnableConfig = {
             "configurable": configurable | ({"user_id": user_id} if user_id else {}),
-            "callbacks": [self._progress],
+            "callbacks": [self._progress, LeaseCheck(self._lease.refresh, self._check)],
         }
 
     @property
@@ -128,7 +128,8 @@ class Run:
     def _end(self, error: BaseException | None) -> bool:
         """Returns whether `error` is only the stop that was asked for."""
         try:
-            self._progress.idle.wait(_SETTLE_SECONDS)
+            with waiting():
+                self._progress.idle.wait(_SETTLE_SECONDS)
             if seen := self._progress.unfinished():
                 with suppress(SessionBusyError):  # The lease is lost, so nothing may be saved.
                     self._write(lambda tree: save_unfinished(tree, self._store.messages_key, seen))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID, uuid4
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolMessage
 from langgraph.callbacks import GraphCallbackHandler
 from langgraph.constants import TAG_HIDDEN, TAG_NOSTREAM
@@ -186,6 +187,32 @@ class RunProgress(GraphCallbackHandler):
             task.text.append(text)
 
 
+class LeaseCheck(BaseCallbackHandler):
+    """Asks the database before a tool or a model call starts, since a poll may come too late.
+
+    It is apart from `RunProgress` so that LangChain runs it off the event loop.
+    """
+
+    raise_error = True
+    ignore_chain = True
+
+    def __init__(self, refresh: Callable[[], None], check: Callable[[], None]) -> None:
+        self._refresh, self._check, self._first = refresh, check, True
+
+    def on_tool_start(self, *_: Any, **__: Any) -> None:
+        self._first = False
+        self._refresh()
+        self._check()
+
+    def on_chat_model_start(self, *_: Any, **__: Any) -> None:
+        # Taking the lease has just asked, so a turn with one model call pays no round trip.
+        first, self._first = self._first, False
+        if not first:
+            self.on_tool_start()
+
+    on_llm_start = on_chat_model_start
+
+
 def _messages_in(update: Any, key: str) -> Iterator[BaseMessage]:
     """The whole messages in what a node or a tool returned."""
     if isinstance(update, Command):
@@ -199,7 +226,8 @@ def _messages_in(update: Any, key: str) -> Iterator[BaseMessage]:
         yield update
 
 
+_HANDLERS = [(RunProgress.__name__,), (LeaseCheck.__name__,)]
 # LangChain logs a warning for every error that a handler raises, and a stop is not a fault.
 logging.getLogger("langchain_core.callbacks.manager").addFilter(
-    lambda record: not (isinstance(record.args, tuple) and RunProgress.__name__ in record.args[:1])
+    lambda record: not (isinstance(record.args, tuple) and record.args[:1] in _HANDLERS)
 )

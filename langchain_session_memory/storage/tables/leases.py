@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import BigInteger, Text, bindparam, func, or_, select, update
+from sqlalchemy import BigInteger, Text, bindparam, case, func, or_, select, update
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
@@ -40,19 +40,20 @@ _TAKE = (
     update(sessions)
     .where(_named, or_(~_live, _c.lease == _token), func.coalesce(_c.user_id == _user, True))
     .values(lease=_token, lease_until=_until, stopping=0, user_id=func.coalesce(_c.user_id, _user))
-    .returning(_c.key)
+    # A new owner makes the cached copies of the row stale.
+    .values(version=case((_c.user_id.is_(None) & _user.is_not(None), _token), else_=_c.version))
 )
 _RELEASE = update(sessions).where(_named, _c.lease == _token).values(lease=0)
 _ASK = update(sessions).where(_named, _c.lease == _token, _c.stopping == 0).values(stopping=ASKED)
+_TAKEN = select(_c.key).where(_named, _c.lease == _token)
 # A row that another transaction has locked is skipped, so that it holds up no other lease.
-_unlocked = _c.key.in_(
-    select(_c.key)
+_LOCK = (
+    select(_c.lease, _c.key)
     .where(among(_c.id, "names"), among(_c.lease, "tokens"), _live)
     .with_for_update(skip_locked=True)
-    .correlate(None)
 )
-_RENEW = update(sessions).where(_unlocked).values(lease_until=_until).returning(_c.lease)
-_SEE = update(sessions).where(_unlocked).values(stopping=SEEN)
+_RENEW = update(sessions).where(among(_c.key, "keys")).values(lease_until=_until)
+_SEE = update(sessions).where(among(_c.key, "keys"), _c.stopping == ASKED).values(stopping=SEEN)
 
 
 def holders(tx: Transaction, session_ids: list[str]) -> dict[int, int]:
@@ -68,22 +69,25 @@ def running(tx: Transaction, rows: Iterable[SessionRow]) -> set[int]:
 
 def take(tx: Transaction, session_id: str, user_id: str | None, token: int, seconds: float) -> None:
     """Raises `StaleRowError` if another run has the lease, or another user the session."""
-    tx.require(_TAKE, name=session_id, user=user_id, token=token, micros=int(seconds * 1e6))
+    tx.execute(_TAKE, name=session_id, user=user_id, token=token, micros=int(seconds * 1e6))
+    tx.require(_TAKEN, name=session_id, token=token)
 
 
 def release(tx: Transaction, session_id: str, token: int) -> None:
     tx.execute(_RELEASE, name=session_id, token=token)
 
 
-def renew(tx: Transaction, held: dict[int, str], seconds: float) -> list[int]:
-    """`held` maps tokens to session ids. Returns the tokens that were renewed."""
-    micros = int(seconds * 1e6)
-    return tx.column(_RENEW, tokens=list(held), names=list(held.values()), micros=micros)
+def renew(tx: Transaction, held: dict[int, str], stopped: set[int], seconds: float) -> set[int]:
+    """Renew leases, given as tokens with session ids, and note which holders have seen a stop.
+
+    Returns the tokens that were renewed.
+    """
+    keys = dict(map(tuple, tx.rows(_LOCK, tokens=list(held), names=list(held.values()))))
+    tx.execute(_RENEW, keys=list(keys.values()), micros=int(seconds * 1e6))
+    if seen := [key for token, key in keys.items() if token in stopped]:
+        tx.execute(_SEE, keys=seen)
+    return set(keys)
 
 
 def ask_to_stop(tx: Transaction, session_id: str, token: int) -> None:
     tx.execute(_ASK, name=session_id, token=token)
-
-
-def note_stop_seen(tx: Transaction, held: dict[int, str]) -> None:
-    tx.execute(_SEE, tokens=list(held), names=list(held.values()))
