@@ -8,6 +8,7 @@ from deepagents import create_deep_agent
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelRetryMiddleware
 from langchain_core.messages import AIMessage, AIMessageChunk
+from langchain_core.outputs import ChatGenerationChunk
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
@@ -174,7 +175,7 @@ def test_a_subagents_tokens_are_not_the_answer(lite):
     assert_goes_on(session, agent, model)
 
 
-def test_the_summarisers_tokens_are_not_the_answer(tmp_path):
+def test_the_summarisers_tokens_are_not_the_answer(tmp_path, caplog):
     stop = lambda: session.stop()  # noqa: E731
     summariser = Streaming(replies=[["Summary", stop, " of it"]], streaming=True)
     path, earlier = tmp_path / "memory.db", [f"{n} " + "word " * 100 for n in range(20)]
@@ -185,7 +186,7 @@ def test_the_summarisers_tokens_are_not_the_answer(tmp_path):
 
         assert stream(session, agent_of(memory, model), HI).stopped
         assert texts(session.transcript()) == [*earlier, "Hi"]
-        assert (session.summaries(), model.requests) == ([], [])
+        assert (session.summaries(), model.requests, caplog.records) == ([], [], [])
 
 
 @pytest.mark.parametrize("durability", ["async", "exit"])
@@ -225,6 +226,25 @@ async def test_a_client_that_disconnects_keeps_its_partial_answer(memory):
         assert texts(session.transcript()) == ["Hi", "Once"]
 
     assert request.cancelled() and session.transcript()[-1].response_metadata == {"stopped": True}
+    assert_goes_on(session, agent, model)
+
+
+class Stalling(Streaming):
+    async def _astream(self, *args, **kwargs):
+        yield ChatGenerationChunk(message=AIMessageChunk("Once"))
+        await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+@pytest.mark.parametrize("build", [agent_of, deep_agent_of, nested_agent_of])
+async def test_breaking_out_of_an_async_stream_keeps_its_text(lite, build, durability):
+    session, model = lite.session("t"), Stalling()
+    agent, options = build(lite, model), {"durability": durability, "subgraphs": True}
+    async with session.arun() as run:
+        async for _ in agent.astream(HI, run.config, stream_mode="messages", **options):
+            break
+
+    assert texts(session.transcript()) == ["Hi", "Once"]
     assert_goes_on(session, agent, model)
 
 

@@ -17,7 +17,7 @@ def outline(messages):
 
 
 def test_each_open_call_gets_one_result_before_the_next_message():
-    finished = [ASKING, result("y", "from its node"), result("y", "from the tool"), result("z", "z")]
+    finished = [ASKING, result("y", "of the node"), result("y", "from the tool"), result("z", "z")]
     ended = ending([QUESTION], finished, [AIMessage("So", id="d")])
     assert outline(ended) == ["", ("y", "success"), ("x", "error"), "So"]
 
