@@ -18,15 +18,15 @@ from langgraph._internal._constants import CONFIG_KEY_SEND as SEND
 from langgraph._internal._constants import NS_END, NS_SEP, PULL
 from langgraph.channels import AnyValue, LastValue, UntrackedValue
 from langgraph.channels.binop import _get_overwrite as get_overwrite
-from langgraph.checkpoint.serde.types import TASKS, _TranscriptRef, _TranscriptWrite
+from langgraph.checkpoint.serde.types import TASKS
 from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
+from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
+from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
 from langgraph.constants import START
 from langgraph.runtime import DEFAULT_RUNTIME, Runtime
 
-from langchain_session_memory.errors import InvalidInputError
-
 __all__ = ["CHECKPOINTER", "CHECKPOINT_MAP", "DURABILITY", "NS_END", "NS_SEP", "READ", "SEND"]
-__all__ += ["DeltaSnapshot", "get_overwrite"]
+__all__ += ["DeltaSnapshot", "TranscriptRef", "TranscriptWrite", "get_overwrite"]
 
 CHECKPOINT_FORMAT = 4
 """The layout of the checkpoints that we write ourselves. LangGraph migrates older layouts."""
@@ -60,14 +60,6 @@ def is_node_run(tags: Iterable[str]) -> bool:
 def step_of_state(metadata: Mapping[str, Any]) -> int | None:
     """A node's step, if its input is the graph's state. A `Send` may hand it anything."""
     return metadata["langgraph_step"] if metadata["langgraph_path"][0] == PULL else None
-
-
-def refuse_transcript(value: Any) -> None:
-    if isinstance(value, _TranscriptWrite | _TranscriptRef):
-        raise InvalidInputError(
-            "TranscriptChannel is not supported yet. Use add_messages or DeltaChannel: "
-            "this checkpointer stores each message once with either."
-        )
 
 
 def has_no_reducer(config: RunnableConfig, key: str) -> bool:

@@ -16,7 +16,7 @@ from langchain_core.messages import BaseMessage
 from langgraph.types import Command, Overwrite, Send
 from pydantic import BaseModel
 
-from langchain_session_memory.langgraph_compat import DeltaSnapshot, refuse_transcript
+from langchain_session_memory.langgraph_compat import DeltaSnapshot
 from langchain_session_memory.messages import calls_of
 from langchain_session_memory.tree.align import bodies_of, shared_prefix
 from langchain_session_memory.tree.body import Body
@@ -44,7 +44,6 @@ class Packer:
     def pack(self, channel: str, value: Any) -> Packed:
         if value is None or type(value) in (bool, float):
             return [value]
-        refuse_transcript(value)
         self._slots = []
         skeleton = self._strip(value, [], channel == self._messages_key)
         return with_skeleton(self._tree, skeleton, self._slots, channel)

@@ -7,7 +7,7 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.constants import START
 
-from langchain_session_memory.checkpoints import delta
+from langchain_session_memory.checkpoints import delta, transcript_channel
 from langchain_session_memory.checkpoints.channel_values import Packed, Packer
 from langchain_session_memory.checkpoints.format import AS_LIST, AS_SNAPSHOT, CheckpointData
 from langchain_session_memory.langgraph_compat import DeltaSnapshot
@@ -48,7 +48,7 @@ def save_checkpoint(
     stored = window_of(tree, parent)
     orphan = stored is None and bool(parent.id) and not ns
     before = stored or (tree.head() if orphan else EMPTY)
-    channels = checkpoint["channel_values"]
+    channels = transcript_channel.expanded(tree, *parent, checkpoint["channel_values"])
     value = channels.get(messages_key)
     form = AS_SNAPSHOT if isinstance(value, DeltaSnapshot) else AS_LIST
     items = value.value if isinstance(value, DeltaSnapshot) else value

@@ -10,6 +10,7 @@ from langchain_session_memory.checkpoints.load import config_of
 from langchain_session_memory.checkpoints.save import Address
 from langchain_session_memory.concurrency import resolved
 from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.langgraph_compat import TranscriptRef
 from langchain_session_memory.transfer.thread_import import Place, Saved, Write
 from langchain_session_memory.validation import Id
 
@@ -39,12 +40,14 @@ class SaverThreads:
     def load(self, thread_id: str, place: Place) -> Saved | None:
         checkpoint_id, ns = place
         config = config_of(self._given_as[thread_id], ns, checkpoint_id)
-        try:
-            item = self._saver.get_tuple(config)
-        except NotImplementedError:
-            item = resolved(self._saver.aget_tuple(config))  # type: ignore[arg-type]
+        item: CheckpointTuple | None = self._call("get_tuple", config)
         if item is None:
             return None
+        values = item.checkpoint["channel_values"]
+        for name, value in values.items():
+            if isinstance(value, TranscriptRef):
+                entries = self._call("get_transcript", config=config, ref=value).entries
+                values[name] = [entry.value for entry in entries]
         # A saver gives writes in order but with no task paths, so made-up paths keep that order.
         paths: dict[str, str] = {}
         writes = [
@@ -53,6 +56,12 @@ class SaverThreads:
         ]
         parent = get_checkpoint_id(item.parent_config) if item.parent_config else None
         return Saved(Address(ns, parent), item.checkpoint, item.metadata, writes)
+
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return getattr(self._saver, method)(*args, **kwargs)
+        except NotImplementedError:
+            return resolved(getattr(self._saver, f"a{method}")(*args, **kwargs))
 
     def _list(self, config: RunnableConfig | None) -> None:
         async def list_async() -> None:
