@@ -88,16 +88,24 @@ class Postgres(Server):
 
     def _start(self):
         self.url = self._url("postgres")
-        self._run(
-            "initdb", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale"
-        )
+        self._create()
         with (self.folder / "data" / "postgresql.conf").open("a") as settings:
             settings.write(
                 f"listen_addresses = '{HOST}'\nport = {self.port}\n"
                 "unix_socket_directories = ''\nmax_connections = 200\n"
             )
         self._control("start")
-        self._cleanup.callback(self._control, "stop", "--mode=immediate")
+        self._cleanup.callback(self.kill)
+
+    def _create(self):
+        self._run(
+            "initdb", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale"
+        )
+
+    def kill(self):
+        """Stop as in a crash: with no checkpoint, and without waiting for a standby."""
+        if (self.folder / "data" / "postmaster.pid").exists():
+            self._control("stop", "--mode=immediate")
 
     def restart(self):
         """Close every connection, and return once the server accepts new ones."""
@@ -122,7 +130,43 @@ class Postgres(Server):
         import psycopg
 
         with psycopg.connect(self.url, autocommit=True) as connection:
-            connection.execute(statement)
+            cursor = connection.execute(statement)
+            return cursor.fetchone()[0] if cursor.description and cursor.rowcount else None
+
+    def _set(self, name, value):
+        self._execute(f"ALTER SYSTEM SET {name} = '{value}'")
+        self._control("reload")
+
+    def _wait_for(self, query):
+        deadline = time.monotonic() + START_SECONDS
+        while not self._execute(query):
+            assert time.monotonic() < deadline, query
+            time.sleep(0.05)
+
+
+class Standby(Postgres):
+    """A streaming copy of a running `Postgres`."""
+
+    def __init__(self, primary):
+        self._primary = primary
+
+    def _create(self):
+        source = f"--dbname={self._primary.url}"
+        self._run("pg_basebackup", source, "-D", "data", "-R", "--checkpoint=fast", "--no-sync")
+
+    def make_synchronous(self):
+        self._primary._set("synchronous_standby_names", "*")
+        self._primary._wait_for("SELECT sync_state = 'sync' FROM pg_stat_replication")
+
+    def fall_behind(self):
+        """Take all that the primary has committed, and nothing after it."""
+        position = self._primary._execute("SELECT pg_current_wal_flush_lsn()")
+        self._wait_for(f"SELECT pg_last_wal_replay_lsn() >= '{position}'")
+        self._set("primary_conninfo", "")
+        self._primary._wait_for("SELECT count(*) = 0 FROM pg_stat_replication")
+
+    def promote(self):
+        self._control("promote")
 
 
 class PgBouncer(Server):

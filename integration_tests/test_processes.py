@@ -47,6 +47,30 @@ def write_around_a_fork(url):
     agent.invoke({"messages": "alone"}, thread("parent"))
 
 
+def fork_beside_a_writer(url):
+    memory, stop, acknowledged = SessionMemory(url), threading.Event(), []
+
+    def write():
+        while not stop.wait(0.002):
+            acknowledged.extend(memory.session("parent").append("busy"))
+
+    with ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(write)
+        for _ in range(8):
+            time.sleep(0.02)
+            if not (child := os.fork()):
+                try:
+                    signal.alarm(60)
+                    memory.session("child").append("forked")
+                    memory.close()
+                finally:
+                    os._exit(0)
+            os.waitpid(child, 0)
+        stop.set()
+    writer.result()
+    assert len(SessionMemory(url).session("parent").transcript()) == len(acknowledged)
+
+
 def run_all(target, arguments):
     started = [processes.Process(target=target, args=args) for args in arguments]
     for process in started:
@@ -88,6 +112,12 @@ def test_one_object_works_on_both_sides_of_a_fork(url, memory):
     run_all(write_around_a_fork, [(url,)])
 
     assert {s.id: s.message_count for s in memory.sessions()} == {"parent": 14, "child": 10}
+
+
+def test_forks_beside_a_busy_thread_lose_no_write(url, memory):
+    run_all(fork_beside_a_writer, [(url,)])
+
+    assert texts(memory.session("child").transcript()) == ["forked"] * 8
 
 
 def test_two_runs_at_once_on_one_thread_leave_both_turns(open_memory):

@@ -60,7 +60,7 @@ _thread = _Thread()
 def _workers(_pid: int, slow: bool) -> _Workers:
     # Each process has its own workers, because threads do not survive a fork. Slow work, such as
     # a search or an import, is kept apart so that it cannot starve the checkpointer.
-    return _Workers(64 if slow else 8)
+    return _Workers(256 if slow else 8)
 
 
 def _job(

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 
 from langchain_session_memory.errors import MissingExtraError, SessionMemoryError
 
-_PASSWORD = re.compile(r"(://[^\s:/@]*:)\S+(?=@)|(password\s*=\s*)[^\s&]+", re.IGNORECASE)
+_PASSWORD = re.compile(
+    r"(://[^\s:/@]*:)\S+(?=@)|(password\s*=\s*)(?:'(?:\\.|[^'])*'|[^\s&]+)", re.IGNORECASE
+)
 _SHARED_OPTIONS = ("--db", "--schema")
 
 

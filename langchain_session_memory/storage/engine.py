@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, Engine, SingletonThreadPool, StaticPool, create_engine, event
+from sqlalchemy.exc import ArgumentError
 
 from langchain_session_memory.errors import InvalidInputError, MissingExtraError
 from langchain_session_memory.storage.locations import parse_url
@@ -87,6 +88,8 @@ def _postgres(url: URL) -> Engine:
         )
     except ImportError as error:
         raise MissingExtraError.of("PostgreSQL", "postgres") from error
+    except ArgumentError:
+        raise InvalidInputError("The database URL needs one port, or one for each host.") from None
 
     # SQLAlchemy's own first queries run before any transaction of ours can watch the connection.
     @event.listens_for(engine, "connect", insert=True)

@@ -66,8 +66,9 @@ def _by_libpq(text: str) -> URL | None:
         ):
             return None
         if "," in host + port or host.startswith(("/", "@")):
-            count = host.count(",") + 1
-            given |= {"host": host, "port": port if "," in port else ",".join([port] * count)}
+            # SQLAlchemy wants as many hosts as ports, where libpq repeats or defaults them.
+            ports = port if "," in port else ",".join([port] * (host.count(",") + 1))
+            given |= {"host": host or "," * port.count(","), "port": ports}
             host = port = ""
         user, password, name = (given.pop(key, None) for key in ("user", "password", "dbname"))
         query = {key: value for key, value in given.items() if value or key not in ("host", "port")}
