@@ -69,6 +69,19 @@ def data_dir():
     return Path(folder)
 
 
+@pytest.fixture(scope="session")
+def minilm():
+    """A real embedding model. Tests download nothing, so it must be in Hugging Face's cache."""
+    try:
+        from cookbook.minilm import MiniLM
+
+        return MiniLM(download=False)
+    except (ImportError, OSError):
+        if os.environ.get("CI") == "true":
+            raise
+        pytest.skip("The embedding model is not downloaded. Run: python cookbook/minilm.py")
+
+
 @pytest.fixture
 def open_memory(url):
     """Opens the test's database; calling it again stands for a restart or a second process."""

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from langchain_session_memory.blocks.providers.directory import DirectorySkills
+from langchain_session_memory.blocks.providers.front_matter import describe
 from langchain_session_memory.blocks.providers.s3 import S3Skills
-from langchain_session_memory.blocks.providers.skill_files import MAX_SKILL_BYTES, describe
+from langchain_session_memory.blocks.providers.skill_files import MAX_SKILL_BYTES
 from langchain_session_memory.errors import RefusedError
 
 DEPLOY = "---\nname: another-name\ndescription: Ship it\n---\nSee notes.md\n"
@@ -140,7 +141,9 @@ def test_saving_a_skill_replaces_its_main_file_and_keeps_its_description(skills_
     skills.set(key, "New steps")
     skills.set("deploy/notes.md", "Notes")
     assert skills.get() == "- deploy: Ship it"
-    assert skills.load("deploy/skill.md") == "---\ndescription: Ship it\n---\nNew steps"
+    assert (
+        skills.load("deploy/skill.md") == "---\nname: deploy\ndescription: Ship it\n---\nNew steps"
+    )
     assert skills.load("deploy/notes.md") == "Notes"
 
 

@@ -7,6 +7,8 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self
 
 from langchain.agents.middleware import AgentMiddleware
+from langchain_core.documents import BaseDocumentCompressor
+from langchain_core.embeddings import Embeddings
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable
 from langchain_core.tools import StructuredTool
@@ -66,8 +68,11 @@ class SessionMemory:
         messages_key: The channel of the graph's state that holds the conversation.
         max_message_bytes: A larger message or channel value is refused.
         cache_bytes: The bound on decoded messages that this object keeps in memory.
-        provider_timeout: The seconds that a call to a block's provider may take.
+        provider_timeout: The seconds that a call to a block's provider may take, and that a
+            search waits for `embeddings` or for `reranker`.
         require_user: Whether a run, a state read or a chat history must name the session's owner.
+        embeddings: Makes every search match meaning as well as words.
+        reranker: Reorders the best candidates of every search.
     """
 
     def __init__(
@@ -86,6 +91,8 @@ class SessionMemory:
         cache_bytes: int = 128 * 2**20,
         provider_timeout: float = 20,
         require_user: bool = False,
+        embeddings: Embeddings | None = None,
+        reranker: BaseDocumentCompressor | None = None,
     ) -> None:
         if serde is not None and not (hasattr(serde, "dumps_typed") or hasattr(serde, "dumps")):
             raise InvalidInputError(f"serde must be a LangGraph serializer, not {serde!r:.80}.")
@@ -99,7 +106,7 @@ class SessionMemory:
             cache_bytes=cache_bytes,
             require_user=require_user,
         )
-        self._searcher = Searcher(self._store)
+        self._searcher = Searcher(self._store, embeddings, reranker, provider_timeout)
         self._parts = Parts(
             self._store,
             self._searcher,
@@ -134,7 +141,7 @@ class SessionMemory:
 
     def tools(self) -> list[StructuredTool]:
         """The tools that the blocks and `recall` need. They find their session in the config."""
-        return self._parts.tools(self._parts.catalog.declared())
+        return self._parts.tools(self._parts.catalog.needed())
 
     def prompt(self, *, refresh: Refresh = "compaction") -> Runnable[Any, list[BaseMessage]]:
         """Turns a state or messages into the system message and the view. Compacts if due."""
@@ -184,7 +191,7 @@ class SessionMemory:
         return retention.prune_sessions(self._store, idle_for, dry_run)
 
     def reindex(self) -> int:
-        """Build the search index anew, while agents go on. Returns the number of sessions."""
+        """Build the search index anew and embed what has no vector. Returns the session count."""
         return self._searcher.reindex()
 
     def import_checkpoints(

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from langchain_session_memory.blocks.block import (
     Block,
@@ -15,12 +16,25 @@ from langchain_session_memory.blocks.branch import Locate, head
 from langchain_session_memory.blocks.changes import Change
 from langchain_session_memory.blocks.entries import StoredEntries
 from langchain_session_memory.blocks.external import External, called
+from langchain_session_memory.blocks.providers import skill_files
+from langchain_session_memory.blocks.providers.skill_files import FileSkills
+from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
+from langchain_session_memory.blocks.skill_search import may_be_cut
 from langchain_session_memory.blocks.sources import Source, StoredText
-from langchain_session_memory.errors import InvalidInputError, NotFoundError, RefusedError
+from langchain_session_memory.errors import (
+    InvalidInputError,
+    NotFoundError,
+    ProviderError,
+    RefusedError,
+)
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.search.searcher import Searcher
-from langchain_session_memory.storage.tables.blocks import BlockName
+from langchain_session_memory.storage.tables.blocks import BlockName, most_entries
 from langchain_session_memory.store import Store
+
+
+def _owner(block: Block, run: RunContext) -> str | None:
+    return {"session": run.session_id, "user": run.user_id, "global": ""}[block.scope]
 
 
 class Catalog:
@@ -46,7 +60,34 @@ class Catalog:
 
     def declared(self) -> dict[str, Can]:
         """What each block may be able to do, as far as can be told without a session."""
-        return {label: abilities(block.provider, label) for label, block in self.blocks.items()}
+        return {
+            label: abilities(block.provider, label)
+            | (Can.SEARCH if may_be_cut(block.provider) else Can.READ)
+            for label, block in self.blocks.items()
+        }
+
+    def needed(self, run: RunContext | None = None) -> dict[str, Can]:
+        """As `declared`, but skills can be searched only if there are now too many to list."""
+        cans = {}
+        for label, block in self.blocks.items():
+            provider = self.provider_of(block, run) if run else block.provider
+            cans[label] = abilities(provider, label)
+            if (
+                may_be_cut(provider)
+                and self._skill_count(block, provider, run) > skill_files.MAX_LISTED
+            ):
+                cans[label] |= Can.SEARCH
+        return cans
+
+    def _skill_count(self, block: Block, provider: object, run: RunContext | None) -> int:
+        if isinstance(provider, FileSkills):
+            with suppress(ProviderError):  # The prompt reports a provider that fails.
+                return len(called(block.label, self._timeout, provider.described, 0))
+            return 0
+        owner = _owner(block, run) if run else None
+        return self.store.database.read(
+            lambda tx: most_entries(tx, block.scope, block.label, owner)
+        )
 
     def at_head(self, run: RunContext) -> tuple[RunContext, Locate]:
         """The run, acting for the session's owner if it names no user, and the head's branch."""
@@ -57,13 +98,15 @@ class Catalog:
         if not isinstance(label, str) or label not in self.blocks:
             raise NotFoundError(f"There is no block {label!r}. The blocks are {list(self.blocks)}.")
         block = self.blocks[label]
-        owner = {"session": run.session_id, "user": run.user_id, "global": ""}[block.scope]
+        owner = _owner(block, run)
         if owner is None:
             raise InvalidInputError(
                 f"Block {label!r} is kept per user, and session {run.session_id!r} has none. "
                 'Pass user_id in config["configurable"], or to memory.session().'
             )
         provider = self.provider_of(block, run)
+        if isinstance(provider, VectorStoreSearch) and block.scope == "user":
+            provider = provider.for_user(owner)
         can, name = abilities(provider, label), BlockName(block.scope, owner, label)
         shared = (block, can, name, self.store, self._searcher, run, branch, self.count)
         if provider is None:

@@ -3,7 +3,8 @@
 from langchain_session_memory.blocks import revisions
 from langchain_session_memory.blocks.block import Can
 from langchain_session_memory.blocks.changes import Change
-from langchain_session_memory.blocks.providers import entry_limits, skill_files
+from langchain_session_memory.blocks.providers import entry_limits, front_matter, skill_files
+from langchain_session_memory.blocks.skill_search import search_skills
 from langchain_session_memory.blocks.sources import Source
 from langchain_session_memory.index.tables import ENTRIES
 from langchain_session_memory.search.entries import entry_content
@@ -14,10 +15,18 @@ from langchain_session_memory.tree.tree import Tree
 
 
 class StoredEntries(Source):
+    @property
+    def lists_skills(self) -> bool:
+        return Can.LOAD in self.can
+
     def get(self) -> str:
-        return self._read(self._listing if Can.LOAD in self.can else self._count)
+        if Can.LOAD in self.can:
+            return skill_files.listing(self._read(self._described)) or ""
+        return self._read(self._count)
 
     def search(self, text: str) -> str | None:
+        if Can.LOAD in self.can:
+            return search_skills(self.searcher, self._read(self._described), text)
         row, results = self._read(lambda _, row: row), []
         for entry in self.searcher.entries(row, text, entry_limits.MAX_RESULTS):
             content = entry_content(self.store.codec, entry)
@@ -27,7 +36,7 @@ class StoredEntries(Source):
         return "\n\n".join(results) or None
 
     def load(self, key: str) -> str | None:
-        skill_files.check_key(key)
+        skill_files.check_key(key := skill_files.without_dots(key))
 
         def work(tree: Tree, row: BlockRow | None) -> str | None:
             entry = row and blocks.entry(tree.tx, row.key, key)
@@ -47,7 +56,7 @@ class StoredEntries(Source):
             text = self._checked(change, entry_content(codec, old) if old else "")
             if is_skill:
                 skill_files.encode(text)  # The limits of a skill are the same everywhere.
-            description = change.description or (skill_files.describe(text) if is_skill else None)
+            description = change.description or (front_matter.describe(text) if is_skill else None)
             entry = EntryRow(
                 old.number if old else blocks.next_entry(tx, row.key),
                 key,
@@ -67,9 +76,8 @@ class StoredEntries(Source):
         count = blocks.count_entries(tree.tx, row.key) if row else 0
         return f"{count} {'entry' if count == 1 else 'entries'} indexed."
 
-    def _listing(self, tree: Tree, row: BlockRow | None) -> str:
-        described = (
+    def _described(self, tree: Tree, row: BlockRow | None) -> skill_files.Described:
+        return [
             (key, tree.codec.load(data, f"entry {key!r} of sm_entries"))
             for key, data in (blocks.descriptions(tree.tx, row.key) if row else [])
-        )
-        return skill_files.listing(described) or ""
+        ]

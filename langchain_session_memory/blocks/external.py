@@ -12,6 +12,7 @@ from typing import Any
 from langchain_session_memory.blocks import revisions
 from langchain_session_memory.blocks.block import Can, accepts
 from langchain_session_memory.blocks.changes import Change
+from langchain_session_memory.blocks.skill_search import may_be_cut, search_skills
 from langchain_session_memory.blocks.sources import Source
 from langchain_session_memory.concurrency import resolved, waiting, within
 from langchain_session_memory.errors import OwnershipError, ProviderError, RefusedError
@@ -40,6 +41,10 @@ class External(Source):
     provider: Any
     timeout: float
 
+    @property
+    def lists_skills(self) -> bool:
+        return may_be_cut(self.provider)
+
     def get(self) -> str:
         if isinstance(self.provider, str):
             return self.provider
@@ -48,7 +53,10 @@ class External(Source):
         return self._text(self.provider.get) or ""
 
     def search(self, query: str) -> str | None:
-        return self._text(self.provider.search, query)
+        if Can.SEARCH in self.can:
+            return self._text(self.provider.search, query)
+        skills = called(self.block.label, self.timeout, self.provider.described)
+        return search_skills(self.searcher, skills, query)
 
     def load(self, key: str) -> str | None:
         return self._text(self.provider.load, key)

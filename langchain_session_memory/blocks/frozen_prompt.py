@@ -12,6 +12,7 @@ from langchain_session_memory.blocks.block import Block, Can, InDatabase, abilit
 from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.blocks.catalog import Catalog
 from langchain_session_memory.blocks.sections import section
+from langchain_session_memory.blocks.skill_search import shown
 from langchain_session_memory.errors import ProviderError, RefusedError
 from langchain_session_memory.run import PlacedMessages, Position, RunContext
 from langchain_session_memory.storage.codec import digest_of
@@ -106,17 +107,18 @@ class Prompts:
     ) -> Frozen:
         catalog, branch = self._catalog, Branch(placed.leaf, placed.ids)
         run = run.as_user(placed.owner)
-        sources, sections = [], []
+        sources, sections, cans = [], [], {}
         for label in catalog.blocks:
             try:
                 sources.append(source := catalog.open(label, run, lambda _: branch))
-                sections.append(section(source.block, source.can, source.get(), catalog.count))
+                text, cans[label] = shown(source.get(), source.can)
+                sections.append(section(source.block, cans[label], text, catalog.count))
             except RefusedError as error:
                 raise ProviderError(f"Block {label!r} failed: {error}") from error
         new = _NONE._replace(
             text="\n\n".join(filter(None, sections)),
             definitions=self._fingerprint(placed.owner),
-            abilities={source.block.label: source.can.value for source in sources},
+            abilities={label: can.value for label, can in cans.items()},
             dependencies=[list(found) for source in sources for found in source.dependencies],
             occasions=[*occasions, *_occasions(placed, "turn")][-_MAX_OCCASIONS:],
         )

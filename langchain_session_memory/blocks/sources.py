@@ -38,6 +38,11 @@ class Source(ABC):
     dependencies: list[Dependency] = field(default_factory=list, init=False)
     """The revisions whose place on or off the branch decided the last `get`."""
 
+    @property
+    def lists_skills(self) -> bool:
+        """Whether the block holds skills that we list, and so can search."""
+        return False
+
     @abstractmethod
     def get(self) -> str:
         """What the prompt shows."""

@@ -13,8 +13,20 @@ from langchain_session_memory.index.segment import Segment
 from langchain_session_memory.storage import schema
 from langchain_session_memory.storage.codec import Codec, compress, decompress
 from langchain_session_memory.storage.migrations import quoted_prefix
-from langchain_session_memory.storage.sql import among, upsert
+from langchain_session_memory.storage.sql import among, insert_new, upsert
 from langchain_session_memory.storage.transaction import Transaction
+
+_MODELS = select(schema.embedding_models).order_by(schema.embedding_models.c.key)
+_ADD_MODEL = insert_new(schema.embedding_models)
+
+
+def known_models(tx: Transaction) -> list[tuple[int, str, bytes]]:
+    """Return the key, the name and the probe of each embedding model that has been used."""
+    return list(tx.rows(_MODELS))
+
+
+def add_model(tx: Transaction, key: int, name: str, probe: bytes) -> None:
+    tx.execute(_ADD_MODEL, key=key, name=name, probe=probe)
 
 
 def damaged(cause: object) -> SearchUnavailableError:
@@ -120,7 +132,7 @@ class Index:
     def recreate(self, tx: Transaction) -> None:
         """Start again with no segments. Vectors stay, because making them again costs money."""
         tx.execute(DropTable(self._segments, if_exists=True))
-        for table in (self._segments, self._vectors):
+        for table in (self._segments, self._vectors, schema.embedding_models):
             tx.execute(CreateTable(table, if_not_exists=True))
 
     def _removals(self, tx: Transaction, shelf: int, items: Iterable[int] | None) -> list[str]:

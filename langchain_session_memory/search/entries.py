@@ -6,3 +6,8 @@ from langchain_session_memory.storage.tables.blocks import EntryRow
 
 def entry_content(codec: Codec, entry: EntryRow) -> str:
     return str(codec.load(entry.data, f"entry {entry.key!r} of sm_entries"))
+
+
+def entry_text(codec: Codec, entry: EntryRow) -> str:
+    """Return what a search reads of an entry."""
+    return f"{entry.key}\n{entry_content(codec, entry)}"

@@ -12,7 +12,7 @@ from langchain_core.messages import BaseMessage
 
 from langchain_session_memory.index.text import searchable_text
 from langchain_session_memory.search.query import Query
-from langchain_session_memory.search.ranking import PHRASE_TERMS, Ranked
+from langchain_session_memory.search.ranking import EXACT_TERMS, Ranked
 from langchain_session_memory.storage.tables import nodes, sessions
 from langchain_session_memory.storage.times import to_datetime
 from langchain_session_memory.storage.transaction import Transaction
@@ -80,7 +80,9 @@ def hits(
             quotes = query.exact_matches(hit.snippet)
             found.append((place.lifted(quotes), hit))
             exact += quotes > 0
-        more_may_quote = batch[-1][0].tier >= PHRASE_TERMS and len(found) < _PHRASE_CHECKS
+        more_may_quote = (
+            query.phrases and batch[-1][0].tier >= EXACT_TERMS and len(found) < _PHRASE_CHECKS
+        )
         if exact >= limit or (len(found) >= limit and not more_may_quote):
             break
     return sorted(found, key=lambda pair: pair[0], reverse=True)[:limit]

@@ -10,11 +10,16 @@ from langchain_session_memory.index.analysis import tokens
 MAX_QUERY_CHARS = 10_000
 MAX_QUERY_TERMS = 64
 SNIPPET_CHARS = 240
+# An order number or an error code, but not a year, an ordinal or an amount such as 5pm or 10k.
+_CODE = re.compile(
+    r"(?<![^\W_])(?!(?:(?:19|20)\d\ds?|\d{1,3}[a-z]{0,2})\b)(?=[A-Za-z]*\d)[A-Za-z\d]{3,}(?![^\W_])"
+)
 _PHRASE = re.compile('["“„«]([^"“”„«»]+)["”“»]')
 
 
 @dataclass(frozen=True)
 class Query:
+    text: str
     terms: list[bytes]
     phrases: list[str]
 
@@ -24,11 +29,12 @@ class Query:
             raise InvalidInputError(f"A query is text, not {type(text).__name__}.")
         text = text[:MAX_QUERY_CHARS]
         terms = dict.fromkeys(term for term, stop, _ in tokens(text, query=True) if not stop)
-        return cls(list(terms)[:MAX_QUERY_TERMS], _PHRASE.findall(text))
+        return cls(text, list(terms)[:MAX_QUERY_TERMS], _PHRASE.findall(text))
 
-    def phrase_terms(self) -> list[set[int]]:
-        """For each phrase, the positions in `terms` of its words."""
-        phrases = ({term for term, _, _ in tokens(phrase, query=True)} for phrase in self.phrases)
+    def exact_terms(self) -> list[set[int]]:
+        """For each phrase and each code, which must match exactly, its positions in `terms`."""
+        exact = [*self.phrases, *_CODE.findall(self.text)]
+        phrases = ({term for term, _, _ in tokens(text, query=True)} for text in exact)
         return [{n for n, term in enumerate(self.terms) if term in phrase} for phrase in phrases]
 
     def exact_matches(self, text: str) -> int:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from langchain_session_memory.index.segment import Segment, first_of
 from langchain_session_memory.search.query import Query
 
-ALL_TERMS, PHRASE_TERMS, PHRASE = 1, 2, 1000
-"""The tiers: an item has all of the query's terms, all the terms of a phrase, or that phrase."""
+ALL_TERMS, EXACT_TERMS, PHRASE = 1, 2, 1000
+"""The tiers: an item has all of the query's terms, those of a phrase or a code, or a phrase."""
 
 _K1, _B = 1.2, 0.5
 _NEIGHBOUR_SHARE = 0.3
@@ -34,7 +34,7 @@ class Ranked(NamedTuple):
     """An item's rank. No score, whether from neighbours or from a model, makes up for a tier."""
 
     tier: int
-    """The sum of `ALL_TERMS`, `PHRASE_TERMS` and `PHRASE`, as far as the item has them."""
+    """The sum of `ALL_TERMS`, `EXACT_TERMS` and `PHRASE`, as far as the item has them."""
     score: float
     shelf: int
     item: int
@@ -83,10 +83,10 @@ def by_words(query: Query, scanned: Sequence[Scanned]) -> list[Ranked]:
                 scores[shelf, number] += _NEIGHBOUR_SHARE * own[shelf, before]
                 scores[shelf, before] += _NEIGHBOUR_SHARE * own[shelf, number]
 
-    phrases, ranked = query.phrase_terms(), []
+    phrases, ranked = query.exact_terms(), []
     for place, row in counts.items():
         tier = ALL_TERMS * (len(row) == len(weights))
-        tier += PHRASE_TERMS * sum(phrase <= row.keys() for phrase in phrases)
+        tier += EXACT_TERMS * sum(phrase <= row.keys() for phrase in phrases)
         ranked.append(Ranked(tier, scores[place], *place))
     return sorted(ranked, reverse=True)
 

@@ -1,16 +1,27 @@
 """Running a search, and keeping the index up with what this process writes."""
 
 import weakref
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from datetime import datetime
+from itertools import islice, tee
+from typing import TYPE_CHECKING, TypeVar
 
-from langchain_session_memory.index.segment import ITEM, Segment
+from langchain_core.documents import BaseDocumentCompressor
+from langchain_core.embeddings import Embeddings
+
+from langchain_session_memory.errors import InvalidInputError, MissingExtraError, ProviderError
+from langchain_session_memory.index.segment import ITEM, SIZE, Segment, Text
 from langchain_session_memory.index.tables import ENTRIES, MESSAGES, Index, require_index
 from langchain_session_memory.search import ranking, watermark
 from langchain_session_memory.search.backlog import Backlog
+from langchain_session_memory.search.entries import entry_text
 from langchain_session_memory.search.hits import Asker, Hit, hits
 from langchain_session_memory.search.query import Query
-from langchain_session_memory.search.shelves import BLOCKS, SESSIONS, Scope
+from langchain_session_memory.search.ranking import Ranked, Scanned
+from langchain_session_memory.search.reranking import CANDIDATES, Reranker
+from langchain_session_memory.search.shelves import BLOCKS, SESSIONS, Scope, Shelves
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockRow, EntryRow
 from langchain_session_memory.storage.times import ALL_TIME, time_range
@@ -18,14 +29,39 @@ from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.store import Progress, Store
 from langchain_session_memory.validation import check_count
 
-_WORDS_DELAY = 300
-"""The seconds after a write until it is indexed, so that one batch covers many turns."""
+if TYPE_CHECKING:
+    from langchain_session_memory.search.vectors import Vectors
+
+T = TypeVar("T")
+
+_WORDS_DELAY, _VECTORS_DELAY = 300, 1
+"""The seconds from a write to its indexing. Words are quick to catch up, so they can wait long."""
+_BACKGROUND_SECONDS = 120
+"""How long a call to the embedding model may take when no search waits for it."""
+_PHRASE_CHECKS = 200
 
 
 class Searcher:
-    def __init__(self, store: Store) -> None:
+    def __init__(
+        self,
+        store: Store,
+        embeddings: Embeddings | None = None,
+        reranker: BaseDocumentCompressor | None = None,
+        timeout: float = 20,
+    ) -> None:
+        if not isinstance(embeddings, Embeddings | None):
+            raise InvalidInputError(
+                f"embeddings must be LangChain Embeddings, not {embeddings!r:.80}."
+            )
+        if not isinstance(reranker, BaseDocumentCompressor | None):
+            raise InvalidInputError(
+                f"reranker must be a BaseDocumentCompressor, not {reranker!r:.80}."
+            )
         self._store = store
-        self._backlog = Backlog(self._catch_up, _WORDS_DELAY)
+        self._vectors = None if embeddings is None else _vectors(store, embeddings, timeout)
+        self._reranker = None if reranker is None else Reranker(reranker, timeout)
+        delay = _VECTORS_DELAY if self._vectors else _WORDS_DELAY
+        self._backlog = Backlog(self._in_background, delay)
         weakref.finalize(self, self._backlog.close, finish=False)
         if not store.codec.opaque:
             store.on_write = self._written
@@ -44,16 +80,17 @@ class Searcher:
         check_count(limit, "limit", 0)
         require_index(store.codec)
         query, times = Query.parse(text), time_range(since, until)
-        scanned = [
-            ranking.scan(query, segment, _excluded(segment, times, asker))
-            for segment in watermark.segments(store, SESSIONS, scope)
-        ]
-        ranked = ranking.by_words(query, scanned)
-        found = store.database.read(lambda tx: hits(store, tx, query, iter(ranked), limit, asker))
-        step = max((place.score for place, _ in found), default=0)
+        segments = watermark.segments(store, SESSIONS, scope)
+        scanned = (ranking.scan(query, s, _excluded(s, times, asker)) for s in segments)
+        # A read may run twice, and each run needs the ranking from its start.
+        (ranked,) = tee(self._ranked(query, scanned, SESSIONS), 1)
+        wanted = max(limit, CANDIDATES) if self._reranker else limit
+        found = store.database.read(lambda tx: hits(store, tx, query, copy(ranked), wanted, asker))
+        best = self._reranked(query, [(place, hit.snippet, hit) for place, hit in found])[:limit]
+        step = max((place.score for place, _ in best), default=0)
         return [
             replace(hit, snippet=query.snippet(hit.snippet), score=place.score + step * place.tier)
-            for place, hit in found
+            for place, hit in best
         ]
 
     def entries(self, block: BlockRow | None, text: str, limit: int) -> list[EntryRow]:
@@ -63,10 +100,21 @@ class Searcher:
         query = Query.parse(text)
         if block is None:
             return []
-        scanned = [ranking.scan(query, s) for s in watermark.segments(store, BLOCKS, [block.key])]
-        best = [place.item for place in ranking.by_words(query, scanned)[:limit]]
-        rows = store.database.read(lambda tx: blocks.numbered_entries(tx, block.key, best))
-        return [rows[number] for number in best if number in rows]
+        scanned = (ranking.scan(query, s) for s in watermark.segments(store, BLOCKS, [block.key]))
+        ranked = self._candidates(query, self._ranked(query, scanned, BLOCKS), limit)
+        numbers = [place.item for place in ranked]
+        rows = store.database.read(lambda tx: blocks.numbered_entries(tx, block.key, numbers))
+        texts = {number: entry_text(store.codec, row) for number, row in rows.items()}
+        return [rows[number] for number in self._best(query, ranked, texts, limit)]
+
+    def texts(self, texts: Sequence[str], text: str, limit: int) -> list[int]:
+        """Return the positions of the best matches among texts that have no stored index."""
+        query, numbered = Query.parse(text), [Text(*pair) for pair in enumerate(["", *texts])]
+        pages = (numbered[first : first + SIZE] for first in range(0, len(numbered), SIZE))
+        segments = (Segment(0, page[0].item).extended(page, page[-1].item) for page in pages)
+        ranked = self._ranked(query, (ranking.scan(query, s) for s in segments), texts)
+        candidates = self._candidates(query, ranked, limit)
+        return [n - 1 for n in self._best(query, candidates, dict(enumerate(texts, 1)), limit)]
 
     def reindex(self, progress: Progress = iter) -> int:
         """Rebuild one session at a time, so that agents can go on. Return how many there are."""
@@ -80,19 +128,68 @@ class Searcher:
         store.database.write(None, start)
         ids = store.database.read(sessions.ids)
         for session_id in progress(ids):
-            self._catch_up(MESSAGES, [store.read(session_id, lambda tree: tree.key)])
+            key = store.read(session_id, lambda tree: tree.key)
+            self._catch_up(SESSIONS, [key], lambda: _BACKGROUND_SECONDS)
         for block in store.database.read(blocks.every):
-            self._catch_up(ENTRIES, [block.key])
+            self._catch_up(BLOCKS, [block.key], lambda: _BACKGROUND_SECONDS)
         return len(ids)
 
     def close(self) -> None:
         self._backlog.close(finish=True)
 
+    def _ranked(
+        self, query: Query, unsorted: Iterator[Scanned], source: Shelves | Sequence[str]
+    ) -> Iterator[Ranked]:
+        scanned = sorted(unsorted, key=lambda s: (-s.segment.shelf, s.segment.first))
+        if self._vectors and scanned and query.text.strip():
+            return self._vectors.ranked(query, scanned, source)
+        return iter(ranking.by_words(query, scanned))
+
+    def _candidates(self, query: Query, ranked: Iterator[Ranked], limit: int) -> list[Ranked]:
+        more = _PHRASE_CHECKS if query.phrases else CANDIDATES if self._reranker else 0
+        return list(islice(ranked, max(limit, more)))
+
+    def _best(
+        self, query: Query, ranked: list[Ranked], texts: dict[int, str], limit: int
+    ) -> list[int]:
+        read = ((place, texts[place.item]) for place in ranked if place.item in texts)
+        found = [
+            (place.lifted(query.exact_matches(text)), text, place.item) for place, text in read
+        ]
+        return [item for _, item in self._reranked(query, sorted(found, reverse=True))[:limit]]
+
+    def _reranked(self, query: Query, found: list[tuple[Ranked, str, T]]) -> list[tuple[Ranked, T]]:
+        ranked = [place for place, _, _ in found]
+        if self._reranker:
+            ranked = self._reranker.rescored(query, ranked, [text for _, text, _ in found])
+        pairs = zip(ranked, (value for _, _, value in found), strict=True)
+        return sorted(pairs, key=lambda pair: pair[0], reverse=True)
+
     def _written(self, index: Index, shelf: int, filled: bool) -> None:
         self._backlog.add(index, shelf, now=filled)
 
-    def _catch_up(self, index: Index, keys: list[int]) -> None:
-        watermark.catch_up(self._store, SESSIONS if index is MESSAGES else BLOCKS, keys)
+    def _in_background(self, index: Index, keys: list[int]) -> None:
+        shelves = SESSIONS if index is MESSAGES else BLOCKS
+        if refused := self._catch_up(
+            shelves, keys, lambda: _BACKGROUND_SECONDS * self._backlog.running
+        ):
+            raise ProviderError(f"The embedding model refused {refused} texts.")
+
+    def _catch_up(self, shelves: Shelves, keys: list[int], patience: Callable[[], float]) -> int:
+        """Index and embed all that the shelves lack. Count the texts that the model refused."""
+        watermark.catch_up(self._store, shelves, keys)
+        if self._vectors is None:
+            return 0
+        segments = watermark.segments(self._store, shelves, keys)
+        return self._vectors.catch_up(shelves, segments, patience)
+
+
+def _vectors(store: Store, embeddings: Embeddings, timeout: float) -> "Vectors":
+    try:
+        from langchain_session_memory.search.vectors import Vectors
+    except ImportError as error:
+        raise MissingExtraError.of("Search by meaning", "embeddings") from error
+    return Vectors(store, embeddings, timeout)
 
 
 def _excluded(segment: Segment, times: range, asker: Asker | None) -> bytes:

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import Table, func, select
 
 from langchain_session_memory.index.segment import SIZE, Text
 from langchain_session_memory.index.tables import ENTRIES, MESSAGES, Index
 from langchain_session_memory.index.text import searchable_text
-from langchain_session_memory.search.entries import entry_content
+from langchain_session_memory.search.entries import entry_text
 from langchain_session_memory.storage.schema import blocks, entries, sessions
 from langchain_session_memory.storage.sql import among
 from langchain_session_memory.storage.tables.blocks import entries_in_range
@@ -37,9 +37,12 @@ class Shelves(ABC):
         self._in_range = in_range
         self._all = select(shelves.c.key, func.coalesce(last, 0), shelves.c.unindexed)
         self._some = self._all.where(among(shelves.c.key, "keys"))
-        self._rows = select(shelves).where(among(shelves.c.key, "keys"))
-        # A shelf that a save has locked is skipped, so that indexing never waits for a turn.
-        self._locked = self._rows.with_for_update(skip_locked=True)
+        rows = select(shelves).where(among(shelves.c.key, "keys"))
+        self._rows = {
+            None: rows,
+            "wait": rows.with_for_update(),
+            "skip": rows.with_for_update(skip_locked=True),
+        }
 
     def within(self, tx: Transaction, scope: Scope) -> list[tuple[int, int, bool]]:
         """Return each shelf's key, its last item's number, and whether it is marked `unindexed`."""
@@ -48,13 +51,15 @@ class Shelves(ABC):
         return list(tx.rows(self._all.where(*owned_by(scope))))
 
     def rows(
-        self, tx: Transaction, keys: list[int], first: int, *, lock: bool = False
+        self,
+        tx: Transaction,
+        keys: list[int],
+        first: int,
+        *,
+        lock: Literal["wait", "skip"] | None = None,
     ) -> dict[int, Rows]:
         """Read the segment that starts at `first` of each of these shelves that still exists."""
-        found = {
-            row[0]: Rows(row, {})
-            for row in tx.rows(self._locked if lock else self._rows, keys=keys)
-        }
+        found = {row[0]: Rows(row, {}) for row in tx.rows(self._rows[lock], keys=keys)}
         for key, row in self._in_range(tx, list(found), first, first + SIZE - 1):
             found[key].items[row[0]] = row
         return found
@@ -94,7 +99,7 @@ class _Blocks(Shelves):
         self, store: Store, tx: Transaction, rows: Rows, numbers: Iterable[int]
     ) -> Iterator[Text]:
         for entry in (rows.items[number] for number in numbers if number in rows.items):
-            yield Text(entry.number, f"{entry.key}\n{entry_content(store.codec, entry)}")
+            yield Text(entry.number, entry_text(store.codec, entry))
 
 
 SESSIONS = _Sessions(sessions, sessions.c.last_node, nodes_in_range)

@@ -121,7 +121,8 @@ def _built(
 
 def _store(store: Store, shelves: Shelves, built: list[tuple[Segment, Rows]]) -> None:
     def write(tx: Transaction) -> None:
-        now = shelves.rows(tx, [s.shelf for s, _ in built], built[0][0].first, lock=True)
+        # A shelf that a save has locked is skipped, so that it holds up no search.
+        now = shelves.rows(tx, [s.shelf for s, _ in built], built[0][0].first, lock="skip")
         sound = (
             segment
             for segment, rows in built

@@ -9,7 +9,6 @@ from langchain_core.messages import BaseMessage, MessageLikeRepresentation
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import StructuredTool
 
-from langchain_session_memory.blocks.block import abilities
 from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.blocks.changes import Action, Change
 from langchain_session_memory.blocks.revisions import BlockRevision
@@ -258,9 +257,7 @@ class Session:
     def tools(self) -> list[StructuredTool]:
         """The memory's tools, bound to this session, so that they need no run config."""
         catalog = self._parts.catalog
-        run, blocks = catalog.at_head(self._run)[0], catalog.blocks.values()
-        cans = {b.label: abilities(catalog.provider_of(b, run), b.label) for b in blocks}
-        return self._parts.tools(cans, self._run)
+        return self._parts.tools(catalog.needed(catalog.at_head(self._run)[0]), self._run)
 
     def freeze_system_prompt(self) -> str:
         """The stored prompt, rendered on first use. Raises `ProviderError` if that fails."""

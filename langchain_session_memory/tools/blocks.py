@@ -126,7 +126,8 @@ class BlockTools:
 
     def _keyed(self, context: ToolContext, label: str, needs: Can) -> StoredEntries | External:
         source = self._catalog.open(label, *self._catalog.at_head(context.run))
-        if needs not in source.can or not isinstance(source, StoredEntries | External):
+        can = source.can | (Can.SEARCH if source.lists_skills else Can.READ)
+        if needs not in can or not isinstance(source, StoredEntries | External):
             advice = "See its tag in the prompt."
             raise RefusedError(f"Block {label!r} does not take this tool. {advice}")
         return source

@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from langchain_session_memory.blocks.providers.skill_files import (
-    MAX_LISTED,
+    Described,
     FileSkills,
     find_skills,
-    listing,
     read_text,
 )
 from langchain_session_memory.errors import InvalidInputError, ProviderError, RefusedError
@@ -34,14 +33,11 @@ class DirectorySkills(FileSkills):
     def __repr__(self) -> str:
         return f"DirectorySkills({self._path.as_posix()!r})"
 
-    def get(self) -> str | None:
-        """Return the listing. Raises `ProviderError` if the folder cannot be read."""
+    def described(self, limit: int | None = None) -> Described:
         with self._reporting():
             skills = find_skills(self._walk("", ()))
-        return listing(
-            (key, self._description(path) if index < MAX_LISTED else None)
-            for index, (key, path) in enumerate(skills.items())
-        )
+        read = {path: self._description(path) for path in list(skills.values())[:limit]}
+        return [(key, read.get(path)) for key, path in skills.items()]
 
     def _walk(self, prefix: str, trail: tuple[Path, ...]) -> Iterator[str]:
         folder = self._resolve(prefix)

@@ -9,11 +9,10 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from langchain_session_memory.blocks.providers.skill_files import (
-    MAX_LISTED,
+    Described,
     FileSkills,
     check_key,
     find_skills,
-    listing,
     read_text,
 )
 from langchain_session_memory.errors import (
@@ -46,8 +45,7 @@ class S3Skills(FileSkills):
     def __repr__(self) -> str:
         return f"S3Skills({self._bucket.name!r}, prefix={self._prefix!r}, keys={self._keys!r})"
 
-    def get(self) -> str | None:
-        """Return the listing, fetching only changed objects. Raises `ProviderError`."""
+    def described(self, limit: int | None = None) -> Described:
         # Replacing only the metadata keeps the ETag, so the time is part of the version.
         versions = {
             item["Key"].removeprefix(self._prefix): (item.get("ETag"), item.get("LastModified"))
@@ -60,12 +58,16 @@ class S3Skills(FileSkills):
             for key, path in find_skills(versions).items()
             if self._allows(key)
         }
-        shown = list(skills.values())[:MAX_LISTED]
-        known = self._descriptions  # This dict is only ever replaced, so threads need no lock.
+        # Only changed objects are fetched. The cache is only ever replaced, so it needs no lock.
+        before = self._descriptions
+        known = {file: before[file] for file in skills.values() if file in before}
+        changed = [file for file in list(skills.values())[:limit] if file not in known]
         with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-            found = pool.map(lambda f: known[f] if f in known else self._description(f[0]), shown)
-            self._descriptions = descriptions = dict(zip(shown, found, strict=True))
-        return listing((key, descriptions.get(file)) for key, file in skills.items())
+            known.update(
+                zip(changed, pool.map(lambda f: self._description(f[0]), changed), strict=True)
+            )
+        self._descriptions = known
+        return [(key, known.get(file)) for key, file in skills.items()]
 
     def _allows(self, key: str) -> bool:
         return self._keys is None or any(f"{key}/".startswith(f"{k}/") for k in self._keys)

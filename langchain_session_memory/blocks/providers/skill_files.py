@@ -1,16 +1,19 @@
-"""What skills are, wherever they are kept: keys, front matter, the listing, the file layout."""
+"""What skills are, wherever they are kept: keys, the listing, the file layout."""
 
 import io
 import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import IO
 
-import yaml
-
+from langchain_session_memory.blocks.providers.front_matter import (
+    MAX_DESCRIPTION_CHARS,
+    as_skill_file,
+    describe,
+    with_description,
+)
 from langchain_session_memory.errors import RefusedError
 
 logger = logging.getLogger(__name__)
@@ -18,13 +21,14 @@ logger = logging.getLogger(__name__)
 MAX_SKILL_BYTES = 256 * 1024
 MAX_KEY_BYTES = 255
 MAX_LISTED = 200
-MAX_DESCRIPTION_CHARS = 1024
 
 _MAIN_FILE = "SKILL.md"
 # YAML escapes can yield control characters and lone surrogates, which would spoil the prompt.
 _BLANKS = re.compile(r"[\s\x00-\x1f\ud800-\udfff]+")
-_FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
-_DESCRIPTION = re.compile(r"^description[ \t]*:(.*\n(?:[ \t].*\n|\n)*)", re.I | re.MULTILINE)
+_CUT = "more not listed; they still load by key.)"
+
+Described = list[tuple[str, str | None]]
+"""The key and the description of each skill."""
 
 
 def check_key(key: str) -> None:
@@ -43,44 +47,30 @@ def check_key(key: str) -> None:
         )
 
 
+def without_dots(key: str) -> str:
+    """Return the key without `./`, which a model copies from the links in a skill's text."""
+    return re.sub(r"(?<![^/])\./", "", key) if isinstance(key, str) else key
+
+
+def line(key: str, description: str | None) -> str:
+    text = _BLANKS.sub(" ", description or "").strip()
+    if len(text) > MAX_DESCRIPTION_CHARS:
+        text = text[: MAX_DESCRIPTION_CHARS - 1] + "…"
+    return f"- {key}: {text}" if text else f"- {key}"
+
+
 def listing(skills: Iterable[tuple[str, str | None]]) -> str | None:
     """Return a sorted `- key: description` line for each skill, up to a cap; `None` for none."""
     ordered = sorted(skills, key=lambda skill: skill[0])
-    lines = []
-    for key, description in ordered[:MAX_LISTED]:
-        text = _BLANKS.sub(" ", description or "").strip()
-        if len(text) > MAX_DESCRIPTION_CHARS:
-            text = text[: MAX_DESCRIPTION_CHARS - 1] + "…"
-        lines.append(f"- {key}: {text}" if text else f"- {key}")
+    lines = [line(*skill) for skill in ordered[:MAX_LISTED]]
     if len(ordered) > MAX_LISTED:
-        lines.append(f"({len(ordered) - MAX_LISTED} more not listed; they still load by key.)")
+        lines.append(f"({len(ordered) - MAX_LISTED} {_CUT}")
     return "\n".join(lines) or None
 
 
-def describe(content: str) -> str | None:
-    """Return the description in a text's front matter, even if that is not valid YAML."""
-    header = _FRONT_MATTER.match(_normalise(content))
-    if header is None:
-        return None
-    entry = _DESCRIPTION.search(header[1])
-    raw = entry[1] if entry else ""
-    # Published skills often have an unquoted colon or bracket, in this field or in another.
-    for source in (header[1], f"description:{raw}"):
-        with suppress(Exception):  # Bad escapes and deep nesting raise more than YAMLError.
-            value = yaml.load(source, yaml.BaseLoader)["description"]
-            if isinstance(value, str):
-                return value.strip() or None
-    return raw.strip() or None
-
-
-def with_description(content: str, description: str) -> str:
-    """Return the text with this description in its front matter, and all other fields kept."""
-    content = _normalise(content)
-    entry = yaml.safe_dump({"description": description}, allow_unicode=True, width=MAX_SKILL_BYTES)
-    header = _FRONT_MATTER.match(content)
-    if header is None:
-        return f"---\n{entry}---\n{content}"
-    return f"---\n{_DESCRIPTION.sub('', header[1])}{entry}{content[header.end(1) :]}"
+def is_cut(text: str) -> bool:
+    """Whether a listing leaves skills out."""
+    return text.endswith(_CUT)
 
 
 def encode(content: str) -> bytes:
@@ -132,12 +122,20 @@ def find_skills(paths: Iterable[str]) -> dict[str, str]:
 class FileSkills(ABC):
     """Loading and saving for skills laid out as files. Paths are relative, with `/`."""
 
+    def get(self) -> str | None:
+        """Return the listing. Raises `ProviderError` if the store cannot be read."""
+        return listing(self.described(MAX_LISTED))
+
+    @abstractmethod
+    def described(self, limit: int | None = None) -> Described:
+        """Return every skill, by key. Only the first `limit` are read for their descriptions."""
+
     def load(self, key: str) -> str | None:
         """Return a skill, or a file beside one; `None` if there is no such key.
 
         Raises `RefusedError` for a bad key or file, and `ProviderError` if the store fails.
         """
-        self._check(key)
+        self._check(key := without_dots(key))
         found = self._read(self._main_file(key) or key)
         return found[0] if found else None
 
@@ -145,16 +143,22 @@ class FileSkills(ABC):
         """Create or replace a skill. Raises as `load` does.
 
         The description goes into the front matter. If neither it nor `content` gives one, the
-        skill keeps the description that it had.
+        skill keeps the description that it had. A SKILL.md follows the Agent Skills specification.
         """
-        self._check(key)
+        self._check(key := without_dots(key))
         for parent in _parents(key):
             if self._read(parent):
                 raise RefusedError(f"'{parent}' is a single file. Use a key that is not under it.")
-        path = self._main_file(key) or (f"{key}/{_MAIN_FILE}" if self._names(key) else key)
-        own = describe(content)
+        existing = self._main_file(key)
+        path = existing or (f"{key}/{_MAIN_FILE}" if self._names(key) else key)
+        own, folder = describe(content), _skill_folder(path)
         description = description or own or self._description(path)
-        if description and description != own:
+        if folder:
+            path = existing or f"{folder}/{_MAIN_FILE}"
+            content = as_skill_file(
+                content, folder.rpartition("/")[2], description, new=not existing
+            )
+        elif description and description != own:
             content = with_description(content, description)
         self._write(path, encode(content))
 
@@ -185,10 +189,6 @@ class FileSkills(ABC):
     @abstractmethod
     def _write(self, path: str, data: bytes) -> None:
         """Replace a file in one step."""
-
-
-def _normalise(content: str) -> str:
-    return re.sub(r"\r\n?", "\n", content.removeprefix("\ufeff"))
 
 
 def _skill_folder(path: str) -> str:

@@ -178,5 +178,12 @@ def count_entries(tx: Transaction, block: int) -> int:
     return int(tx.value(_COUNT, block=block))
 
 
+def most_entries(tx: Transaction, scope: str, label: str, owner: str | None) -> int:
+    """The number of entries in the owner's block, or with None in the fullest with this label."""
+    count = select(func.count()).where(entries.c.block == blocks.c.key).scalar_subquery()
+    query = select(func.max(count)).where(blocks.c.scope == scope, blocks.c.label == label)
+    return int(tx.value(query if owner is None else query.where(blocks.c.owner == owner)) or 0)
+
+
 def descriptions(tx: Transaction, block: int) -> list[tuple[str, bytes]]:
     return list(map(tuple, tx.rows(_DESCRIPTIONS, block=block)))

@@ -1,10 +1,9 @@
 import pytest
 
+from langchain_session_memory.blocks.providers.front_matter import describe, with_description
 from langchain_session_memory.blocks.providers.skill_files import (
     check_key,
-    describe,
     listing,
-    with_description,
 )
 from langchain_session_memory.errors import RefusedError
 
