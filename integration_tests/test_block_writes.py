@@ -254,3 +254,17 @@ def test_an_encrypting_serde_hides_blocks_entries_and_the_prompt(open_memory, ur
     engine.dispose()
     stored = repr([[tuple(row) for row in table] for table in rows])
     assert "skills" in stored and "secret" not in stored
+
+
+@one_database
+@pytest.mark.parametrize("blank", ["", " \n"])
+@pytest.mark.parametrize("unnamed", [{}, {"action": None}, {"action": ""}])
+def test_a_blank_write_empties_a_block_only_if_it_names_the_action(notes, blank, unnamed):
+    memory, session = notes()
+    session.write_block("notes", "tea")
+    write = calling("set_context", block="notes", content=blank, **unnamed)
+    (result,) = results(turn(memory, write, config=ALICE))
+    assert result.status == "error" and session.read_block("notes") == "tea"
+
+    turn(memory, calling("set_context", block="notes", content="", action="replace"), config=ALICE)
+    assert session.read_block("notes") == ""

@@ -35,6 +35,9 @@ from langchain_session_memory import (
 )
 from langchain_session_memory.checkpoints import edits
 from langchain_session_memory.maintenance import erase
+from langchain_session_memory.maintenance.quotes import Quoted
+from langchain_session_memory.maintenance.scan import Scan
+from langchain_session_memory.maintenance.trail import Trail
 
 SECRET = "hunter2xyzzy"
 QUIET = {"otherwise": lambda _: "fine"}
@@ -187,7 +190,7 @@ def test_an_erasure_in_the_same_commit_as_the_message_reaches_the_cache(memory):
     def both(tree):
         edits.append(tree, "messages", [HumanMessage(SECRET, id="m")], None)
         tree.finish()
-        erase.erase(tree, ["m"])
+        erase.erase(Scan(tree), Trail(), Quoted(), ["m"])
 
     store.write("t", both)
 

@@ -35,6 +35,13 @@ TRIGGERS = ("branch:", "join:", "start:", START, TASKS)
 """The prefixes of the channels that make a node run."""
 DEEP_SUMMARY = "_summarization_event"
 """The channel of a deep agent's own summary. It holds a list index, void once the list shifts."""
+DEEP_RESULTS, DEEP_HISTORY = "/large_tool_results/", "/conversation_history/"
+"""The folders in which a deep agent keeps large results, and the messages that it summarised."""
+DEEP_EVICTED = "lc_evicted_to"
+"""The key, in a large question's `additional_kwargs`, of the file that a deep agent moved it to."""
+DEEP_READ = "read_file"
+EDITED_CALLS = "hitl_edited_tool_calls"
+"""The channel in which `HumanInTheLoopMiddleware` keeps a reviewer's edits, by call id."""
 
 
 def runtime_of(config: RunnableConfig) -> Runtime[Any]:

@@ -103,12 +103,15 @@ class RunContext:
         loaded = tree.head() if messages is None else self._placed(tree, messages)
         items = with_summary(tree, loaded)
         folds = items is not loaded.items
-        if messages is None or folds:
+        stale = self.caller.missed_erasures(tree.session)
+        if messages is None or folds or stale:
             given = dict(zip(map(id, loaded.items), messages or (), strict=False))
             # Erasing a summary brings its range back, which a reducer would take for new messages.
             restored = [item for item in items if item.seq and id(item) not in given]
             folds = folds and {i.seq for i in restored} <= {i.seq for i in loaded.items}
             items = [item for item in items if item.body.is_message or id(item) in given]
+            if stale:  # The run still holds what was erased, where the tree has stand-ins.
+                items, given = [item for item in items if item.body.is_message], {}
             messages = [given.get(id(item)) or item.body.message() for item in items]
         session = tree.session
         summary = _summary_among(tree, items)

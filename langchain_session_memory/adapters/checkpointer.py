@@ -37,6 +37,7 @@ from langchain_session_memory.identity import (
 from langchain_session_memory.langgraph_compat import runtime_of, server_user
 from langchain_session_memory.maintenance import delete, prune
 from langchain_session_memory.maintenance.copy import copy_session
+from langchain_session_memory.maintenance.erase import erase_again
 from langchain_session_memory.storage.caller import OPERATOR, Caller
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables import checkpoints
@@ -156,6 +157,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
 
         def work(tree: LockedTree) -> None:
             save_checkpoint(tree, self.store.messages_key, parent, checkpoint, merged)
+            erase_again(tree, caller)
 
         self.store.save(session_id, work, caller)
         saved = config_of(config["configurable"]["thread_id"], parent.ns, checkpoint["id"])
@@ -170,11 +172,13 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         task_path: str = "",
     ) -> None:
         session_id, at = _locate(config)
+        caller = self._caller(config, session_id)
 
         def work(tree: LockedTree) -> None:
             save_writes(tree, self.store.messages_key, at, writes, task_id, task_path)
+            erase_again(tree, caller)
 
-        self.store.save(session_id, work, self._caller(config, session_id))
+        self.store.save(session_id, work, caller)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]

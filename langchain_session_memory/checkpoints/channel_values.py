@@ -185,7 +185,7 @@ def unpack(
     tree: Tree, ns: str, values: Sequence[Packed], read: Callable[[Body], Any] = Body.copy
 ) -> list[Any]:
     """The values with their messages put back. An empty list in `values` is filled in place."""
-    digests = {digest for packed in values for digest in _digests(packed)}
+    digests = {digest for packed in values for digest in digests_in(packed)}
     known = (item.body for item in tree.cached(ns).items)
     bodies = tree.bodies.load(digests, known) if digests else {}
 
@@ -224,7 +224,7 @@ def _get(parent: Any, step: Any) -> Any:
     return parent[step] if isinstance(parent, list | dict) else getattr(parent, step)
 
 
-def _digests(packed: Packed) -> Iterator[str]:
+def digests_in(packed: Packed) -> Iterator[str]:
     for _, references in slots_of(packed):
         if isinstance(references, dict):
             references = references["args_of"]

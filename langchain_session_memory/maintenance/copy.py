@@ -67,7 +67,16 @@ def _new_session(store: Store, source: LockedTree, target_id: str) -> LockedTree
     if (row := sessions.create(source.tx, target_id)) is None:
         raise InvalidInputError(f"Session {target_id!r} already exists. Choose a new id.")
     target = LockedTree(source.tx, row, store)
-    for name in ("user_id", "title", "title_node", "last_node", "erased", "era", "metadata"):
+    for name in (
+        "user_id",
+        "title",
+        "title_node",
+        "last_node",
+        "erased",
+        "erasures",
+        "era",
+        "metadata",
+    ):
         setattr(row, name, getattr(source.session, name))
     metadata.set_tags(source.tx, row.key, metadata.tags_of(source.tx, source.key))
     return target

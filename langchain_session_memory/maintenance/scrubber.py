@@ -1,96 +1,195 @@
-"""Removing the copies of erased messages that checkpoints and writes hold outside the tree."""
+"""Removing the copies of erased messages that checkpoints and writes hold outside the tree.
+
+LangGraph's own channels hold tasks, interrupts, resume values and errors. None of these names a
+message, so a copy is told from an equal text by its step: what that step read and what it added.
+"""
 
 import dataclasses
-from collections.abc import Callable
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from langchain_core.messages import BaseMessage
-from langgraph.checkpoint.serde.types import INTERRUPT, RESUME, TASKS
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME, TASKS
 from langgraph.types import Send
 from pydantic import BaseModel
 
 from langchain_session_memory.checkpoints.channel_values import (
     Packed,
     blob_of,
+    digests_in,
     skeleton_of,
     slots_of,
     with_skeleton,
 )
 from langchain_session_memory.checkpoints.format import packed_write
-from langchain_session_memory.langgraph_compat import DEEP_SUMMARY
+from langchain_session_memory.langgraph_compat import DEEP_SUMMARY, EDITED_CALLS
+from langchain_session_memory.maintenance.deep_files import Files
 from langchain_session_memory.maintenance.prune import all_checkpoints, drop_unused_values
-from langchain_session_memory.messages import ERASED, calls_of, content_text, id_of
+from langchain_session_memory.maintenance.scan import Scan, Step
+from langchain_session_memory.maintenance.trail import Trail
+from langchain_session_memory.messages import ERASED, calls_of, content_text, id_of, to_json
 from langchain_session_memory.storage.tables import checkpoints
-from langchain_session_memory.tree.tree import Tree
 
-_LANGGRAPHS = (TASKS, INTERRUPT, RESUME)
-"""Channels that hold no state of the user's, so an equal text or call there is a copy."""
+_LANGGRAPHS = (TASKS, INTERRUPT, RESUME, ERROR, EDITED_CALLS)
+_DISTINCT_CHARS = 4
+"""A shorter text counts as a copy only where it is a whole value."""
 
 
 class Scrubber:
-    def __init__(self, tree: Tree, stand_in: Callable[[Any], Any]) -> None:
-        self._tree = tree
-        self._stand_in = stand_in
-        self._ids: set[str | None] = set()
-        self._texts: set[str] = set()
-        self._calls: list[tuple[str, Any]] = []
-        self._clean: set[tuple[str | None, bool]] = set()
-        self._changed = False
+    """Run it while the erased messages can still be read."""
 
-    def add(self, message: BaseMessage) -> None:
-        self._ids.add(message.id)
-        self._texts.add(content_text(message.content))
-        self._calls += [(call["name"], call["args"]) for call in calls_of(message) if call["args"]]
+    def __init__(self, scan: Scan, trail: Trail, messages: Mapping[str, BaseMessage]) -> None:
+        self.scan, self.trail, self.messages = scan, trail, messages
+        self.files = Files(scan, trail.nodes, trail.marks)
+        self.by_id = {message.id: digest for digest, message in messages.items() if message.id}
+        self.texts = {content_text(messages[d].content) for d in trail.whole} - {"", ERASED}
+        self.below = scan.below(trail.nodes)
+        self._clean: set[str] = set()
 
     def run(self) -> None:
-        tree = self._tree
-        self._ids.discard(None)
-        self._texts.discard("")
-        for write in checkpoints.all_writes(tree.tx, tree.key):
-            if new := self._packed(write.channel, packed_write(tree, write)):
+        tree, step = self.scan.tree, self.scan.step
+        writes = [(w, packed_write(tree, w)) for w in checkpoints.all_writes(tree.tx, tree.key)]
+        answers, wrote = set(self.scan.of_kind("ai")), defaultdict[str, set[str]](set)
+        for write, value in writes:
+            wrote[write.task_id] |= answers.intersection(digests_in(value))
+        for write, value in writes:
+            # A task that writes an answer also sends that answer's calls, not those that it read.
+            own = wrote[write.task_id] if write.channel == TASKS else None
+            if new := self._packed(step(write.ns, write.checkpoint), write.channel, value, own):
                 changed = write._replace(data=tree.codec.dump(new))
                 checkpoints.add_writes(tree.tx, tree.key, [changed], replace=True)
         for row, data in all_checkpoints(tree):
-            values = {n: self._packed(n, v) for n, v in data.values.items() if type(v) is list}
+            packed = ((name, v) for name, v in data.values.items() if not isinstance(v, str))
+            values = {name: self._packed(step(row.ns, row.id), name, v) for name, v in packed}
             if any(values.values()):
                 data.values.update((name, new) for name, new in values.items() if new)
                 checkpoints.put(tree.tx, tree.key, row._replace(data=tree.codec.dump(list(data))))
         drop_unused_values(tree)
 
-    def _packed(self, channel: str, packed: Packed) -> Packed | None:
+    def _packed(
+        self, step: Step, channel: str, packed: Packed, own: set[str] | None = None
+    ) -> Packed | None:
         """The value without its copies, or None if it has none."""
         if channel == DEEP_SUMMARY:
-            return [None]  # With no summary, a deep agent reads its list and makes a new one.
-        blob, by_text = blob_of(packed), channel in _LANGGRAPHS
-        if blob and (blob, by_text) in self._clean:
+            # With no summary, a deep agent reads its whole list and makes a new one.
+            return None if self.trail.whole.isdisjoint(digests_in(packed)) else [None]
+        blob = None if channel in _LANGGRAPHS else blob_of(packed)
+        if blob in self._clean:
             return None
-        self._changed = False
-        skeleton = self._value(skeleton_of(self._tree, packed), by_text)
-        if self._changed:
-            return with_skeleton(self._tree, skeleton, slots_of(packed))
-        self._clean.add((blob, by_text))
+        walk = _Walk(self, step, channel, own)
+        skeleton = walk.value(skeleton_of(self.scan.tree, packed))
+        if walk.changed:
+            return with_skeleton(self.scan.tree, skeleton, slots_of(packed))
+        if blob:
+            self._clean.add(blob)
         return None
 
-    def _value(self, value: Any, by_text: bool) -> Any:
-        kind = type(value)
-        if kind is str and by_text and value in self._texts:
-            self._changed = True
-            return ERASED
+
+class _Walk:
+    """One value of one step."""
+
+    def __init__(self, scrubber: Scrubber, step: Step, channel: str, own: set[str] | None) -> None:
+        self.changed = False
+        self._of, self._step, self._channel = scrubber, step, channel
+        self._nearby = own or scrubber.scan.bodies_of([step.leaf, scrubber.scan.askers[step.leaf]])
+        """The bodies that the step acts on: the last message, and the call that it answers."""
+
+    def value(self, value: Any) -> Any:
+        of, kind = self._of, type(value)
+        if kind is str:
+            return self._new(value, self._text(value)) if self._channel in _LANGGRAPHS else value
         is_message = isinstance(value, BaseMessage) or (kind is dict and "content" in value)
-        if is_message and id_of(value) in self._ids:
-            self._changed = True
-            return self._stand_in(value)
+        if is_message and (digest := of.by_id.get(id_of(value) or "")):
+            return self._new(value, of.trail.replacement(digest, value))
         if kind in (list, tuple):
-            return kind(self._value(item, by_text) for item in value)
+            return kind(map(self.value, value))
+        if isinstance(value, tuple) and hasattr(value, "_make"):
+            return value._make(map(self.value, value))
         if kind is dict:
-            if by_text and (value.get("name"), value.get("args")) in self._calls:
-                self._changed = True
-                value.update(args={}, **({"description": ERASED} if "description" in value else {}))
-                return value
-            return {key: self._value(inner, by_text) for key, inner in value.items()}
+            if self._channel in _LANGGRAPHS and {"name", "args"} <= value.keys():
+                return self._call(value, value.get("id") or value.get("tool_call_id"))
+            return {key: self._item(key, inner) for key, inner in value.items()}
         for name in _fields_of(value):
-            object.__setattr__(value, name, self._value(getattr(value, name, None), by_text))
+            object.__setattr__(value, name, self.value(getattr(value, name, None)))
         return value
+
+    def _item(self, key: Any, value: Any) -> Any:
+        if type(value) is dict and "content" in value and self._of.files.holds(key):
+            return self._new(value, self._of.files.scrubbed(key, value))
+        if self._channel == EDITED_CALLS and type(value) is dict and "args" in value:
+            return self._call(value, key)
+        return self.value(value)
+
+    def _call(self, call: dict[str, Any], call_id: str | None) -> dict[str, Any]:
+        """A task, a request for approval or a reviewer's edit. Only the last two may lack an id."""
+        trail, args = self._of.trail, call["args"]
+        for erased in self._calls:
+            if erased["id"] == call_id or (not call_id and erased["name"] == call.get("name")):
+                args = {}
+        args = trail.blocks.arguments({**call, "args": args})
+        if args == call["args"]:
+            return call
+        self.changed = True
+        return {**call, "args": args, **({"description": ERASED} if "description" in call else {})}
+
+    def _text(self, text: str) -> str:
+        if self._channel == ERROR and self._nearby & self._of.messages.keys():
+            # An error can quote its input in any form, so only its class is kept.
+            kind = re.match(r"\w+(?=\()", text)
+            return f"{kind[0]}({ERASED!r})" if kind else ERASED
+        if self._channel == RESUME:
+            # A resume value copies nothing, but the message that its step added may be made of it.
+            made = self._texts_of(self._step.added)
+            whole = len(text) < _DISTINCT_CHARS
+            return ERASED if any(text == t if whole else text in t for t in made) else text
+        for quote in self._quotes:
+            if text == quote:
+                return ERASED
+            if len(quote) >= _DISTINCT_CHARS and quote in text:
+                text = re.sub(rf"(?<![0-9A-Za-z]){re.escape(quote)}(?![0-9A-Za-z])", ERASED, text)
+        return text
+
+    @cached_property
+    def _calls(self) -> list[Any]:
+        """The erased calls that the step acts on."""
+        digests = self._nearby & self._of.trail.whole
+        return [call for digest in digests for call in calls_of(self._of.messages[digest])]
+
+    @cached_property
+    def _quotes(self) -> list[str]:
+        """The erased texts that the step may have copied, longest first."""
+        of, quotes = self._of, self._texts_of(self._step.added)
+        if self._step.leaf in of.below or self._nearby & of.messages.keys():
+            quotes |= of.texts
+            for digest, message in of.scan.read(self._nearby - of.trail.whole):
+                left = list(map(of.trail.blocks.arguments, calls_of(message)))
+                # What a message that stays says too is that message's text.
+                said = content_text(message.content) + to_json(left)
+                if digest in of.messages:
+                    quotes.update(_leaves([call["args"] for call in calls_of(message)]))
+                quotes = {quote for quote in quotes if quote not in said}
+        quotes.update(_leaves([call["args"] for call in self._calls]))
+        escaped = {repr(quote)[1:-1] for quote in quotes}
+        return sorted((quotes | escaped) - {"", ERASED}, key=len, reverse=True)
+
+    def _texts_of(self, seqs: list[int]) -> set[str]:
+        digests = self._of.scan.bodies_of(seqs) & self._of.trail.whole
+        return {content_text(self._of.messages[digest].content) for digest in digests}
+
+    def _new(self, old: Any, new: Any) -> Any:
+        self.changed = self.changed or new != old
+        return new
+
+
+def _leaves(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list | tuple):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(inner)
+    elif isinstance(value, str) or type(value) in (int, float):
+        yield str(value)
 
 
 def _fields_of(value: Any) -> list[str]:

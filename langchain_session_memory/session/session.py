@@ -287,11 +287,11 @@ class Session:
         return self._read(work)
 
     def erase(self, ids: str | Iterable[str]) -> None:
-        """Destroy the text of messages, and the summaries that cover them. Stand-ins remain."""
+        """Destroy the text of messages, and every copy that can be traced. Stand-ins remain."""
         listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
         names = [check_id(name, "id") for name in listed]
-        if names and not self._destroy(lambda tree: erase.erase(tree, names)):
-            raise NotFoundError(f"Session {self.id!r} has no message or node {names[0]!r}.")
+        if names:
+            erase.erase_messages(self._store, self.id, names, self._run.caller)
 
     def clear(self) -> None:
         """Destroy all messages, summaries and checkpoints. The session and its owner stay."""
@@ -317,11 +317,9 @@ class Session:
 
         return self._store.write(self.id, guarded, replace(self._run.caller, lease=token))
 
-    def _destroy(self, work: Callable[[LockedTree], object]) -> bool:
-        """Returns False if the session is not stored."""
-        found = self._store.write_existing(self.id, lambda tree: [work(tree)], Caller(self.user_id))
+    def _destroy(self, work: Callable[[LockedTree], None]) -> None:
+        self._store.write_existing(self.id, work, self._run.caller)
         self._store.database.empty_log()
-        return bool(found)
 
     def _block(self, label: str) -> Source:
         return self._parts.catalog.open(label, *self._parts.catalog.at_head(self._run))

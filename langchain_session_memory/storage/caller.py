@@ -1,6 +1,7 @@
 """Who is reading or writing a session, and the one check of that against the session's row."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from langchain_session_memory.errors import NotFoundError, OwnershipError, SessionBusyError
 from langchain_session_memory.storage.tables.sessions import SessionRow
@@ -13,8 +14,14 @@ class Stamp:
 
     seen: tuple[int, int] | None = None
     """The session's key and `clears` when the run first found it stored."""
+    erasures: int = 0
+    """How many erasures the session had then."""
     checkpointed: bool = False
     """Whether the run loaded its state from our checkpointer, through any wrapper."""
+
+    def note(self, seen: tuple[int, int], erasures: int) -> None:
+        if self.seen is None:
+            self.erasures, self.seen = erasures, seen
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,11 @@ class Caller:
             )
         if stamp and stamp.seen is None and row.key:
             # A row that this transaction creates may yet be rolled back.
-            tx.on_success.append(lambda: setattr(stamp, "seen", stamp.seen or now))
+            tx.on_success.append(partial(stamp.note, now, row.erasures))
+
+    def missed_erasures(self, row: SessionRow) -> int:
+        """How many erasures came after this run began, which may thus hold their text."""
+        return row.erasures - self.stamp.erasures if self.stamp and self.stamp.seen else 0
 
 
 OPERATOR = Caller()

@@ -67,6 +67,7 @@ sessions = Table(
     _zero("era"),
     Column("metadata", LargeBinary),
     _zero("version"),
+    Column("erasures", Integer, nullable=False, server_default="0"),
     Index("sm_sessions_recent", "updated_at", "key"),
     Index("sm_sessions_owned", "user_id", "updated_at", "key"),
     sqlite_autoincrement=True,
@@ -209,6 +210,14 @@ prompts = Table(
     _required("data", LargeBinary),
 )
 
+erasures = Table(
+    "sm_erasures",
+    metadata,
+    _key("session", BigInteger),
+    _key("number", Integer),
+    _required("data", LargeBinary),
+)
+
 blocks = Table(
     "sm_blocks",
     metadata,
@@ -282,4 +291,14 @@ embedding_models = Table(
     _required("probe", LargeBinary),
 )
 
-SESSION_TABLES = (blobs, nodes, node_metadata, revisions, checkpoints, writes, summaries, prompts)
+SESSION_TABLES = (
+    blobs,
+    nodes,
+    node_metadata,
+    revisions,
+    checkpoints,
+    writes,
+    summaries,
+    prompts,
+    erasures,
+)

@@ -52,6 +52,7 @@ class _Tool(StructuredTool):
         # Many models fill in every argument, with null or "" for those that they do not mean.
         unset = [n for n, f in fields.items() if not f.is_required() and given.get(n) in (None, "")]
         parsed: Any = super()._parse_input({n: given[n] for n in given if n not in unset}, None)
+        parsed = {name: parsed[name] for name in parsed if name not in unset}
         # The id is passed by hand, as InjectedToolCallId would refuse a call that has none.
         return {**parsed, "call_id": tool_call_id}
 
@@ -64,16 +65,17 @@ def messages_in(state: Any, messages_key: str) -> list[BaseMessage] | None:
 
 
 def make_tool(
-    handler: Callable[..., str],
+    handler: Callable[..., Any],
     description: str,
     fields: dict[str, Any],
     store: Store,
     bound: RunContext | None,
+    **options: Any,
 ) -> StructuredTool:
     """A tool named after `handler`. With `bound`, it serves that session and needs no config."""
 
     # LangChain injects `runtime` only under exactly this annotation.
-    def run(config: RunnableConfig, runtime: ToolRuntime[Any, Any] = None, **given: Any) -> str:  # type: ignore[assignment]
+    def run(config: RunnableConfig, runtime: ToolRuntime[Any, Any] = None, **given: Any) -> Any:  # type: ignore[assignment]
         context = _context(store, bound, ensure_config(config), runtime, given.pop("call_id", None))
         try:
             return handler(context, **given)
@@ -84,7 +86,7 @@ def make_tool(
             raise ToolException(str(error)) from error
 
     @functools.wraps(run)
-    async def arun(*args: Any, **kwargs: Any) -> str:
+    async def arun(*args: Any, **kwargs: Any) -> Any:
         return await in_worker(lambda: run(*args, **kwargs))
 
     return _Tool(
@@ -95,6 +97,7 @@ def make_tool(
         coroutine=arun,
         handle_tool_error=True,
         handle_validation_error=_explained,
+        **options,
     )
 
 

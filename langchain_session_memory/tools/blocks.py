@@ -82,6 +82,12 @@ class BlockTools:
         return tools
 
     def set_context(self, context: ToolContext, block: str, content: str, **options: Any) -> str:
+        if not content.strip() and "action" not in options:
+            raise RefusedError(
+                "Nothing was written: the content is blank. With nothing to save, just go on. "
+                "To empty the text, pass action='replace'."
+            )
+        options = {"action": "replace", "old": None, "key": None, "description": None} | options
         catalog, change = self._catalog, Change(content, **options)
         source = catalog.open(block, *catalog.at_head(context.run))
         run = source.run

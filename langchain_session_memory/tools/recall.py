@@ -1,13 +1,15 @@
 """The tools through which a model finds and reads what its view no longer shows."""
 
 from datetime import UTC, datetime
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 from langchain_core.messages import BaseMessage
 from langchain_core.tools import StructuredTool
 from pydantic import Field
 
 from langchain_session_memory.errors import InvalidInputError, RefusedError
+from langchain_session_memory.maintenance.quotes import SOURCES, source_of
 from langchain_session_memory.messages import calls_of, kind_of, readable, speaker
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.search.hits import Asker
@@ -15,12 +17,15 @@ from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.search.shelves import Scope
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.storage.tables.nodes import NodeRow
+from langchain_session_memory.storage.times import to_datetime
 from langchain_session_memory.store import Store
 from langchain_session_memory.tools.base import ToolContext, branch_of, make_tool
 from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
 
 Recall = Literal["session", "user"]
+Cited = tuple[str, dict[str, Any] | None]
 
+_WITH_SOURCES = "content_and_artifact"
 _MAX_HITS = 10
 _PAGE_CHARS = 8000
 _SEARCH = """\
@@ -48,14 +53,16 @@ class RecallTools:
             "id": (str, Field(description="The message's id.")),
             "offset": (int, Field(0, description="The character to start from.")),
         }
+        # Each result names its sources in its artifact, so that an erasure can find it.
+        make = partial(make_tool, store=self._store, bound=bound, response_format=_WITH_SOURCES)
         return [
-            make_tool(self.search_history, _SEARCH.format(where), query, self._store, bound),
-            make_tool(self.read_message, _READ, page, self._store, bound),
+            make(self.search_history, _SEARCH.format(where), query),
+            make(self.read_message, _READ, page),
         ]
 
     def search_history(
         self, call: ToolContext, query: str, since: str | None = None, until: str | None = None
-    ) -> str:
+    ) -> Cited:
         store, run, times = self._store, call.run, (_moment(since), _moment(until))
         if run.foreign and call.messages and (call.saved_elsewhere or self._continues(call)):
             run.record(store, call.messages)
@@ -75,19 +82,20 @@ class RecallTools:
             where = "" if hit.session_id == run.session_id else ", in another conversation"
             who = " ".join(speaker(hit.message).split())
             lines.append(f"[{hit.node_id}] {hit.created_at:%Y-%m-%d} {who}{where}: {hit.snippet}")
-        return "\n".join([_today(), *(lines or ["No messages match. Try other words."])])
+        text = "\n".join([_today(), *(lines or ["No messages match. Try other words."])])
+        return text, {SOURCES: [source_of(h.node_id, h.created_at, h.message) for h in hits]}
 
-    def read_message(self, call: ToolContext, id: str, offset: int = 0) -> str:
+    def read_message(self, call: ToolContext, id: str, offset: int = 0) -> Cited:
         if offset < 0:  # The schema cannot say so: strict tool use refuses `minimum`.
             raise RefusedError("offset is 0 or more. Correct the arguments and call again.")
         run, name = call.run, id.strip("[] ")
         locate = branch_of(self._store, call)
 
-        def work(tree: Tree) -> BaseMessage | None:
+        def work(tree: Tree) -> tuple[BaseMessage | None, Any]:
             tree.session.leaf = locate(tree).leaf
             return self._find(tree, run, name)
 
-        message = self._store.read(run.session_id, work, run.caller)
+        message, sources = self._store.read(run.session_id, work, run.caller)
         # Tools can run before the newest messages are stored, so look in the run's state too.
         message = message or next((m for m in reversed(call.messages or []) if m.id == name), None)
         if message is None:
@@ -98,9 +106,9 @@ class RecallTools:
         if offset and offset >= len(text):
             raise RefusedError(f"The message has only {len(text)} characters.")
         if end >= len(text):
-            return text[offset:] or "The message has no text."
+            return text[offset:] or "The message has no text.", sources
         rest = f"[{len(text) - end} more characters. Call read_message again with offset={end}.]"
-        return f"{text[offset:end]}\n{rest}"
+        return f"{text[offset:end]}\n{rest}", sources
 
     def _continues(self, call: ToolContext) -> bool:
         """Whether the run's messages continue the transcript, so recording them hides nothing."""
@@ -111,14 +119,16 @@ class RecallTools:
         """Return the user whose other sessions the tools reach. Ownerless ones share nothing."""
         return (run.user_id or tree.session.user_id) if self._scope == "user" else None
 
-    def _find(self, tree: Tree, run: RunContext, name: str) -> BaseMessage | None:
+    def _find(self, tree: Tree, run: RunContext, name: str) -> tuple[BaseMessage | None, Any]:
         key = name.removeprefix(NODE_PREFIX).partition(":")[0]
         if name.startswith(NODE_PREFIX) and key.isdecimal() and len(key) < 18:
             other, owner = sessions.by_key(tree.tx, int(key)), self._wider_owner(tree, run)
             if other and other.key != tree.key and owner and other.user_id == owner:
                 tree = self._store.tree(tree.tx, other)
-        rows = _current(tree, name)[-1:]
-        return next((body.message() for _, body in tree.with_bodies(rows)), None)
+        for row, body in tree.with_bodies(_current(tree, name)[-1:]):
+            message, time = body.message(), to_datetime(row.created_at)
+            return message, {SOURCES: [source_of(tree.node_id(row.seq), time, message)]}
+        return None, None
 
 
 def _today() -> str:

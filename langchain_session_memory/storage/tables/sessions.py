@@ -42,6 +42,7 @@ class SessionRow:
     era: int = 0
     metadata: bytes | None = None
     version: int = 0
+    erasures: int = 0
 
     def invalidate_caches(self) -> None:
         # The epoch is random, so that a database restored from a backup cannot repeat an epoch.

@@ -1,0 +1,92 @@
+"""Finding a block's text in the calls and results of the block tools."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_session_memory.maintenance.scan import Result, Scan
+from langchain_session_memory.messages import (
+    CALL_BLOCKS,
+    ERASED,
+    as_message,
+    calls_of,
+    content_text,
+)
+from langchain_session_memory.view.skills import LOAD_TOOL
+
+_WRITE, _SEARCH = "set_context", "search_context"
+_TEXTS = ("content", "old", "description", "query")
+
+
+@dataclass
+class BlockCalls:
+    names: set[tuple[str, str | None]] = field(default_factory=set)
+    """The label of each erased block, and the key if only one entry is erased."""
+    _searches: set[str] = field(default_factory=set)
+    """The ids of the searches that found such an entry."""
+
+    def results(self, scan: Scan) -> Iterator[str]:
+        """The digests of the results that show the text. Ask for these before `calls`."""
+        for result in scan.results((_WRITE, _SEARCH, LOAD_TOOL)) if self.names else ():
+            if any(_shows(result, *name) for name in self.names):
+                self._searches.add(result.message.tool_call_id)
+                yield result.digest
+
+    def calls(self, scan: Scan) -> Iterator[str]:
+        """The digests of the messages that have the text in a call."""
+        for digest, message in scan.read(scan.of_kind("ai") if self.names else ()):
+            if any(self.arguments(call) != call["args"] for call in calls_of(message)):
+                yield digest
+
+    def arguments(self, call: Mapping[str, Any]) -> Any:
+        """The call's arguments without the text."""
+        name, args = call.get("name"), call["args"]
+        for label, key in self.names if name in (_WRITE, _SEARCH) else ():
+            if not isinstance(args, dict):  # The model wrote them, and they do not parse.
+                if label in str(args) and (key or "") in str(args):
+                    return ERASED
+            elif _names(args, label) and (
+                key in (None, args.get("key"))
+                or (name == _SEARCH and call.get("id") in self._searches)
+            ):
+                return {k: ERASED if v and k in _TEXTS else v for k, v in args.items()}
+        return args
+
+    def taken_from(self, item: Any) -> Any:
+        """The message without the text. Clients repeat a call in content blocks and in extras."""
+        message: Any = as_message(item)
+        message, changed = message.model_copy(deep=True), {}
+        for call in calls_of(message):
+            if (args := self.arguments(call)) != call["args"]:
+                call["args"] = changed[call["id"]] = args
+                call.update({"error": None} if "error" in call else {})
+        for block in (b for b in message.content if isinstance(b, dict)):
+            args = changed.get(block.get("call_id") or block.get("id"))
+            if args is not None and block.get("type") in CALL_BLOCKS:
+                text = json.dumps(args)
+                forms = {"input": args, "args": args, "arguments": text, "partial_json": text}
+                block.update({name: forms[name] for name in forms.keys() & block.keys()})
+        for name in ("tool_calls", "function_call") if changed else ():
+            message.additional_kwargs.pop(name, None)
+        return message if changed else item
+
+
+def _names(args: Mapping[str, Any], label: str) -> bool:
+    """A model may copy the label from the prompt's header, which is in capitals."""
+    return str(args.get("block")).strip().upper() == label.upper()
+
+
+def _shows(result: Result, label: str, key: str | None) -> bool:
+    """A result whose call was erased earlier may be of any block."""
+    text, args = content_text(result.message.content), result.args
+    if text == ERASED or (args and not _names(args, label)):
+        return False
+    if result.name == _WRITE and text.startswith(("Saved ", "Deleted ")):
+        return False
+    if key is None or args.get("key") == key or not args:
+        return True
+    # A search shows an entry under its key, and a failed load lists every skill's description.
+    listed = result.name == _SEARCH or result.message.status == "error"
+    return listed and bool(re.search(rf"^(\[{re.escape(key)}\]|- {re.escape(key)}:)", text, re.M))
