@@ -24,12 +24,18 @@ _OBJECT_BYTES = 2500
 class Body(PrivateCopy):
     __slots__ = ("content", "digest", "id", "role", "size")
 
-    def __init__(self, row: BlobRow, envelope: Any, content: Any, size: int) -> None:
-        super().__init__(with_content(envelope, content) if row.content else envelope)
+    def __init__(
+        self, row: BlobRow, value: Any, content: Any, size: int, *, spare: bool = False
+    ) -> None:
+        if row.content and isinstance(value, BaseMessage):
+            vars(value)["content"] = content
+        elif row.content:
+            value = with_content(value, content)
+        super().__init__(value, spare=spare)
         self.digest = row.digest
         self.role = row.kind
         self.content = row.content
-        self.id = _known_id(self.value, row.digest)
+        self.id = _known_id(value, row.digest)
         self.size = _OBJECT_BYTES + size
         """Roughly the bytes of memory that the body takes."""
 
@@ -106,13 +112,13 @@ def encode(codec: Codec, item: Any, salt: str = "") -> tuple[Body, list[BlobRow]
     return Body(rows[-1], codec.deserialize(data), content, _weight(size, len(data))), rows
 
 
-def decode(codec: Codec, row: BlobRow, content_row: BlobRow | None) -> Body:
+def decode(codec: Codec, row: BlobRow, content_data: bytes | None) -> Body:
     envelope, size = codec.load_sized(row.data, f"row {row.digest!r} of sm_blobs")
     content, content_size = None, 0
-    if content_row:
-        where = f"row {content_row.digest!r} of sm_blobs (message {row.message_id!r})"
-        content, content_size = codec.load_sized(content_row.data, where)
-    return Body(row, envelope, content, _weight(size + content_size, size))
+    if content_data:
+        where = f"row {row.content!r} of sm_blobs (message {row.message_id!r})"
+        content, content_size = codec.load_sized(content_data, where)
+    return Body(row, envelope, content, _weight(size + content_size, size), spare=True)
 
 
 def _weight(total: int, envelope: int) -> int:

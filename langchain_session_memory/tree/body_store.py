@@ -119,18 +119,16 @@ class Bodies:
 
     def load(self, digests: Iterable[str], known: Iterable[Body] = ()) -> dict[str, Body]:
         """The bodies by digest. Those among `known` are not read again."""
-        found = {body.digest: body for body in known}
-        missing = set(digests).difference(found)
+        missing, found = set(digests), {}
         if len(missing) <= _FEW:
             recent = (self._recent.get(self._key((digest,))) for digest in missing)
-            found.update((body.digest, body) for body in recent if body)
+            found = {body.digest: body for body in recent if body}
+        if len(found) < len(missing):
+            found.update((body.digest, body) for body in known if body.digest in missing)
         if missing := missing.difference(found):
             self.flush()
-            rows = blobs.get(self._tx, self._session.key, missing)
-            wanted = (row.content for row in rows.values() if row.content)
-            contents = blobs.get(self._tx, self._session.key, wanted)
-            for digest, row in rows.items():
-                found[digest] = bodies.decode(self._codec, row, contents.get(row.content or ""))
+            for row, content in blobs.with_content(self._tx, self._session.key, list(missing)):
+                found[row.digest] = bodies.decode(self._codec, row, content)
         return found
 
     def load_value(self, digest: str) -> Any:

@@ -6,9 +6,10 @@ generated ids. Sending each message through the serde at each step would be too 
 
 from collections.abc import Sequence
 from copy import deepcopy
+from functools import lru_cache
 from itertools import chain, compress
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import ormsgpack
 from langchain_core.messages import BaseMessage
@@ -38,85 +39,135 @@ def _clone(value: Any) -> Any:
     return value if kind in _SCALARS else deepcopy(value)
 
 
+class _Shape(NamedTuple):
+    """What all messages of one class share, if the same fields of theirs are small."""
+
+    blank: BaseMessage
+    is_small: tuple[bool, ...]
+    is_large: tuple[bool, ...]
+    small: tuple[str, ...]
+    large: tuple[str, ...]
+
+
+@lru_cache(maxsize=256)
+def _shape(
+    kind: type[BaseMessage],
+    names: tuple[str, ...],
+    given: frozenset[str],
+    is_small: tuple[bool, ...],
+) -> _Shape:
+    blank = kind.model_construct(set(given))
+    vars(blank).clear()
+    vars(blank).update(dict.fromkeys(names))
+    is_large = tuple(not small for small in is_small)
+    return _Shape(
+        blank,
+        is_small,
+        is_large,
+        tuple(compress(names, is_small)),
+        tuple(compress(names, is_large)),
+    )
+
+
 class PrivateCopy:
-    """Holds a value that is never changed, and never handed to a caller."""
+    """A usual message is kept as its content and the bytes of its small fields.
 
-    __slots__ = ("_large", "_packed", "_patterns", "_small", "value")
+    The garbage collector has no need to visit those, unlike the dozen objects of a message.
+    """
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        self._packed = b""
-        """The small lists and dicts among a usual message's fields. Empty for any other value."""
-        is_message = isinstance(value, BaseMessage)
-        if not is_message or value.model_extra or value.__private_attributes__:
-            self._patterns = pattern_of(value)
-        else:
-            small, self._large, self._patterns = {}, [], {}
-            for name, field in vars(value).items():
-                kind = type(field)
-                if kind is str or field is None:
-                    self._patterns[name] = field
-                elif kind in (dict, list) and (not field or packed(field)):
-                    small[name] = field
-                else:
-                    self._patterns[name] = pattern_of(field)
-                    self._large.append(name)
-            self._small, self._packed = tuple(small), pack(small)
+    __slots__ = ("_large", "_packed", "_patterns", "_shape", "_spare", "_value")
+
+    def __init__(self, value: Any, *, spare: bool = False) -> None:
+        """Takes the value over. A `spare` one may be handed out as the first copy."""
+        self._shape: _Shape | None = None
+        self._spare = {0: value} if spare else None
+        """A dict, so that only one of several threads can take the value from it."""
+        if not isinstance(value, BaseMessage) or value.model_extra or value.__private_attributes__:
+            self._value, self._patterns, self._spare = value, pattern_of(value), None
+            return
+        fields = vars(value)
+        is_small = tuple([name != "content" for name in fields])
+        if not (data := packed(list(compress(fields.values(), is_small)))):
+            is_small = tuple([bool(packed([field])) for field in fields.values()])
+            data = pack(list(compress(fields.values(), is_small)))
+        self._shape = _shape(
+            type(value), tuple(fields), frozenset(value.model_fields_set), is_small
+        )
+        self._value, self._packed = None, data
+        self._large = tuple(map(_clone, compress(fields.values(), self._shape.is_large)))
+        self._patterns = tuple(map(pattern_of, self._large))
+
+    @property
+    def value(self) -> Any:
+        """For reading. It must never be changed, or handed to a caller."""
+        if self._value is None and self._shape:
+            self._value = self.copy()
+        return self._value
 
     def matches(self, item: Any) -> bool:
         """True means equal. False may only mean that the item holds something unusual."""
-        if type(item) is not type(self.value):
-            return False
-        if not self._packed:
-            return matches(self._patterns, item)
-        try:
-            rest = vars(item).copy()
-            small = {name: rest.pop(name) for name in self._small}
-            return self._patterns == rest and pack(small) == self._packed and not item.model_extra
-        except Exception:
-            return False
+        if self._shape is None:
+            return type(item) is type(self._value) and matches(self._patterns, item)
+        shape = self._shape
+        return type(item) is type(shape.blank) and _equal(
+            [item], shape.is_small, shape.is_large, _elements(self._packed), self._patterns
+        )
 
     def copy(self) -> Any:
-        if not self._packed:
-            return _clone(self.value)
-        message = self.value.__copy__()
-        fields = vars(message)
-        fields.update(ormsgpack.unpackb(self._packed))
-        for name in self._large:
-            fields[name] = _clone(fields[name])
+        if (shape := self._shape) is None:
+            return _clone(self._value)
+        if (spare := self._spare) and (message := spare.pop(0, None)) is not None:
+            self._spare = None
+            return message
+        message = shape.blank.__copy__()
+        fields = message.__dict__
+        fields.update(zip(shape.small, ormsgpack.unpackb(self._packed)))  # noqa: B905
+        for name, field in zip(shape.large, self._large):  # noqa: B905
+            fields[name] = field if type(field) is str else _clone(field)
         return message
 
 
 class Chunk:
     """Consecutive private copies, laid out so that comparing them runs no Python for each."""
 
-    __slots__ = ("_has_pattern", "_is_packed", "_kinds", "_packed", "_patterns")
+    __slots__ = ("_expected", "_kinds")
 
     def __init__(self, copies: Sequence[PrivateCopy]) -> None:
-        usual = all(private._packed for private in copies)
-        self._kinds = [type(private.value) for private in copies] if usual else None
-        self._is_packed: list[bool] = []
-        self._patterns, small = [], []
-        for private in copies if usual else ():
-            for name, field in vars(private.value).items():
-                self._is_packed.append(name in private._small and bool(field))
-                if self._is_packed[-1]:
-                    small.append(field)
-                else:
-                    self._patterns.append(private._patterns.get(name, field))
-        self._has_pattern = [not flag for flag in self._is_packed]
-        self._packed = pack(small)
+        shapes = [private._shape for private in copies if private._shape]
+        self._kinds = None
+        if len(shapes) == len(copies):
+            self._kinds = [type(shape.blank) for shape in shapes]
+            self._expected = (
+                bytes(chain.from_iterable(shape.is_small for shape in shapes)),
+                bytes(chain.from_iterable(shape.is_large for shape in shapes)),
+                b"".join([_elements(private._packed) for private in copies]),
+                tuple(chain.from_iterable(private._patterns for private in copies)),
+            )
 
     def matches(self, items: Sequence[Any]) -> bool:
         """True means that all are equal."""
-        if list(map(type, items)) != self._kinds or any(map(_extra_of, items)):
-            return False
-        fields: list[Any] = list(chain.from_iterable(map(dict.values, map(_fields_of, items))))
-        try:
-            return (
-                len(fields) == len(self._is_packed)
-                and list(compress(fields, self._has_pattern)) == self._patterns
-                and pack(list(compress(fields, self._is_packed))) == self._packed
-            )
-        except Exception:
-            return False
+        return list(map(type, items)) == self._kinds and _equal(items, *self._expected)
+
+
+def _elements(data: bytes) -> bytes:
+    """A packed list without its header, which is one byte for up to 15 elements."""
+    return data[1:] if data[0] <= 0x9F else data[3:]
+
+
+def _equal(
+    messages: Sequence[Any],
+    is_small: Sequence[int],
+    is_large: Sequence[int],
+    small: bytes,
+    large: tuple[Any, ...],
+) -> bool:
+    fields: list[Any] = list(chain.from_iterable(map(dict.values, map(_fields_of, messages))))
+    try:
+        return (
+            len(fields) == len(is_small)
+            and large == tuple(compress(fields, is_large))
+            and _elements(pack(list(compress(fields, is_small)))) == small
+            and not any(map(_extra_of, messages))
+        )
+    except Exception:
+        return False

@@ -1,6 +1,6 @@
 """SQL for what is stored by digest: message bodies, their content, and other channels' values."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, delete, select
@@ -32,6 +32,15 @@ class BodyLabel(NamedTuple):
 _mine = matching(blobs, "session")
 _INSERT = insert_new(blobs)
 _GET = each(select(*blobs.c[BlobRow._fields]).where(*_mine), blobs.c.digest, "digests")
+_shared = blobs.alias()
+_content = select(_shared.c.data).where(
+    _shared.c.session == bindparam("session"), _shared.c.digest == blobs.c.content
+)
+_WITH_CONTENT = each(
+    select(*blobs.c[BlobRow._fields], _content.scalar_subquery()).where(*_mine),
+    blobs.c.digest,
+    "digests",
+)
 _PRESENT = each(select(blobs.c.digest).where(*_mine), blobs.c.digest, "digests")
 _DELETE = delete(blobs).where(*_mine, among(blobs.c.digest, "digests"))
 _OF_KIND = select(blobs.c.digest).where(*_mine, blobs.c.kind == bindparam("kind"))
@@ -48,9 +57,26 @@ def get(tx: Transaction, session: int, digests: Iterable[str]) -> dict[str, Blob
     wanted = list(set(digests))
     rows = tx.rows(_GET, session=session, digests=wanted) if wanted else []
     found = {row[0]: BlobRow(*row) for row in rows}
+    _require(session, wanted, found)
+    return found
+
+
+def with_content(
+    tx: Transaction, session: int, digests: list[str]
+) -> list[tuple[BlobRow, bytes | None]]:
+    """Each body, and the data of its content."""
+    found = [
+        (BlobRow(*row[:-1]), row[-1])
+        for row in tx.rows(_WITH_CONTENT, session=session, digests=digests)
+    ]
+    _require(session, digests, {row.digest for row, _ in found})
+    _require(session, [row.content for row, data in found if row.content and not data], ())
+    return found
+
+
+def _require(session: int, wanted: Iterable[str], found: Container[str]) -> None:
     if missing := [digest for digest in wanted if digest not in found]:
         raise MissingRowError(f"Row ({session}, {missing[0]!r}) of {blobs.name} is missing.")
-    return found
 
 
 def present(tx: Transaction, session: int, digests: list[str]) -> set[str]:
