@@ -111,11 +111,11 @@ def test_taking_and_releasing_cost_one_round_trip_each(postgres_url, monkeypatch
 
 
 async def test_the_lease_holds_while_the_event_loop_is_blocked(open_memory, monkeypatch):
-    monkeypatch.setattr(leases, "LEASE_SECONDS", 3)
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 4)
     memory = open_memory()
-    agent = agent_of(memory)
+    agent = agent_of(memory, middleware=[])
     async with memory.session("t").arun() as run:
-        time.sleep(3.5)
+        time.sleep(4.5)
         assert not is_free(open_memory().session("t"))
         await agent.ainvoke(HI, run.config)
 

@@ -118,14 +118,15 @@ async def test_a_stop_reaches_another_process_before_its_next_token(url, memory)
 
 def hold_briefly(url, pipe):
     """Waits on a pipe: a process that is killed or paused could keep an event's lock."""
-    leases.LEASE_SECONDS, memory = 3, SessionMemory(url)
+    leases.LEASE_SECONDS, memory = 4, SessionMemory(url)
 
     def call_when_told(_):
         pipe.send("holding")
         pipe.recv()
         return calling("pay")
 
-    agent = agent_of(memory, Streaming(otherwise=call_when_told), [tool_that(lambda: os._exit(1))])
+    tools = [tool_that(lambda: os._exit(1))]
+    agent = agent_of(memory, Streaming(otherwise=call_when_told), tools, middleware=[])
     with pytest.raises(SessionBusyError):
         invoke(memory.session("t"), agent, HI, durability="sync")
 

@@ -175,6 +175,25 @@ def test_a_subagents_tokens_are_not_the_answer(lite):
     assert_goes_on(session, agent, model)
 
 
+@pytest.mark.parametrize("durability", ["async", "exit"])
+def test_the_files_that_finished_tools_wrote_are_kept(lite, durability):
+    session, gate = lite.session("t"), Gate()
+    calls = [calling("write_file", file_path=path, content="Text") for path in ("/a", "/b")]
+    calls.append(calling("task", description="Look", subagent_type="general-purpose"))
+    asking = AIMessage("", tool_calls=[call.tool_calls[0] for call in calls])
+    model = Streaming(replies=[asking, ["Inner", gate, " words"]], streaming=True)
+    agent, written = deep_agent_of(lite, model), []
+    with session.run() as run:
+        for update in agent.stream(HI, run.config, stream_mode="updates", durability=durability):
+            written += (update.get("tools") or {}).get("files", ())
+            if len(written) == 2 and session.stop():
+                gate.opened.set()
+
+    assert set(agent.get_state(thread()).values["files"]) == {"/a", "/b"}
+    assert_goes_on(session, agent, model)
+    assert set(agent.get_state(thread()).values["files"]) == {"/a", "/b"}
+
+
 def test_the_summarisers_tokens_are_not_the_answer(tmp_path, caplog):
     stop = lambda: session.stop()  # noqa: E731
     summariser = Streaming(replies=[["Summary", stop, " of it"]], streaming=True)

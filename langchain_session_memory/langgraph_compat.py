@@ -15,7 +15,7 @@ from langgraph._internal._constants import CONFIG_KEY_DURABILITY as DURABILITY
 from langgraph._internal._constants import CONFIG_KEY_READ as READ
 from langgraph._internal._constants import CONFIG_KEY_RUNTIME as RUNTIME
 from langgraph._internal._constants import CONFIG_KEY_SEND as SEND
-from langgraph._internal._constants import NS_END, NS_SEP, PULL
+from langgraph._internal._constants import NS_END, NS_SEP, NULL_TASK_ID, PULL
 from langgraph.channels import AnyValue, LastValue, UntrackedValue
 from langgraph.channels.binop import _get_overwrite as get_overwrite
 from langgraph.checkpoint.serde.types import TASKS
@@ -26,7 +26,7 @@ from langgraph.constants import START
 from langgraph.runtime import DEFAULT_RUNTIME, Runtime
 
 __all__ = ["CHECKPOINTER", "CHECKPOINT_MAP", "DURABILITY", "NS_END", "NS_SEP", "READ", "SEND"]
-__all__ += ["DeltaSnapshot", "TranscriptRef", "TranscriptWrite", "get_overwrite"]
+__all__ += ["NULL_TASK_ID", "DeltaSnapshot", "TranscriptRef", "TranscriptWrite", "get_overwrite"]
 
 CHECKPOINT_FORMAT = 4
 """The layout of the checkpoints that we write ourselves. LangGraph migrates older layouts."""

@@ -1,19 +1,22 @@
 """Saves what a run had said when it was cut short, and leaves nothing pending."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langgraph.checkpoint.serde.types import ERROR
 
 from langchain_session_memory.checkpoints import delta
 from langchain_session_memory.checkpoints.format import data_of
 from langchain_session_memory.checkpoints.update import save_update
+from langchain_session_memory.langgraph_compat import COUNTERS, NULL_TASK_ID, TRIGGERS
 from langchain_session_memory.messages import calls_of
+from langchain_session_memory.storage.packing import WriteRow
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.tree.recorder import Recorder
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import LoadedWindow
 
 _NO_RESULT = "The run was stopped before this call had a result. It may or may not have run."
 
@@ -31,20 +34,49 @@ class Unfinished(NamedTuple):
 
 
 def save_unfinished(tree: Tree, messages_key: str, seen: Unfinished) -> None:
-    loaded = _reached(tree, messages_key, seen)
+    loaded, name, writes = tree.head(), tree.session.checkpoint, []
+    row = checkpoints.get(tree.tx, tree.key, "", name) if name else None
+    metadata = data_of(tree, row).metadata if row else {}
+    if seen.state and metadata.get("step", -2) < seen.step - 1:
+        # The checkpoint that the last step started from was never saved.
+        loaded = Recorder(tree).record(loaded, seen.state)
+    elif row:
+        writes = checkpoints.writes_at(tree.tx, tree.key, "", [row.id])
+        if followed := delta.follow(tree, "", row.id, messages_key, loaded):
+            loaded = Recorder(tree).record(loaded, *followed)
     saved = [item.body.message() for item in loaded.items if item.body.is_message]
     bodies = [tree.bodies.encode(message) for message in ending(saved, seen.finished, seen.drafts)]
     save_update(tree, messages_key, Recorder(tree).extend(loaded, bodies), keep_tasks=False)
 
+    # LangGraph applies the null task's writes as a checkpoint's own, with the graph's reducers.
+    place: dict[str, Any] = {
+        "checkpoint": tree.session.checkpoint,
+        "task_id": NULL_TASK_ID,
+        "task_path": "",
+    }
+    kept = _other_state(writes, messages_key, metadata.get(COUNTERS, {}))
+    if moved := [write._replace(idx=index, **place) for index, write in enumerate(kept)]:
+        checkpoints.add_writes(tree.tx, tree.key, moved)
 
-def _reached(tree: Tree, messages_key: str, seen: Unfinished) -> LoadedWindow:
-    """The head with its pending writes, or the run's own state if its checkpoint was not saved."""
-    head, name = tree.head(), tree.session.checkpoint
-    row = checkpoints.get(tree.tx, tree.key, "", name) if name else None
-    if seen.state and (not row or data_of(tree, row).metadata.get("step", -1) < seen.step - 1):
-        return Recorder(tree).record(head, seen.state)
-    followed = row and delta.follow(tree, "", row.id, messages_key, head)
-    return Recorder(tree).record(head, *followed) if followed else head
+
+def _other_state(
+    writes: list[WriteRow], messages_key: str, deltas: Container[str]
+) -> list[WriteRow]:
+    """What finished tasks wrote besides messages, such as a deep agent's files.
+
+    A channel with no reducer fails on two writes at once, and only a `DeltaChannel` is known to
+    have one.
+    """
+    failed = {write.task_id for write in writes if write.channel == ERROR}
+    counts = Counter(write.channel for write in writes)
+    return [
+        write
+        for write in writes
+        if write.task_id not in failed
+        and write.channel != messages_key
+        and not write.channel.startswith(("__", *TRIGGERS))
+        and (counts[write.channel] == 1 or write.channel in deltas)
+    ]
 
 
 def ending(
