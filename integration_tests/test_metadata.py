@@ -30,18 +30,18 @@ def having(memory, values, **options):
     return [info.id for info in memory.sessions(metadata=values, **options)]
 
 
+ODD = {"it's\x00\ud83d": ["\ud83d", 2**80, {"inner": None}]}
 NOTED = [{"project": "zebra"}, {}, {"why": "yak"}, {}]
 
 
 async def test_values_are_merged_and_none_removes_a_key(open_memory):
     session = noted(open_memory())
     before = session.info()
-    odd = {"it's\x00": ["\ud83d", 2**80, {"inner": None}]}
     for at, old in ((None, "project"), ("a1", "why")):
-        await session.aset_metadata({"n": 1, **odd}, at)
+        await session.aset_metadata({"n": 1, **ODD}, at)
         session.set_metadata({old: None, "n": False}, at=at)
 
-    merged = {"n": False, **odd}
+    merged = {"n": False, **ODD}
     assert all_of(open_memory().session("t")) == [merged, {}, merged, {}]
     assert (await session.ainfo()).updated_at == before.updated_at
     assert len({before, session.info()}) == 2
@@ -73,7 +73,7 @@ def test_the_limit_applies_to_the_merged_whole(memory, at):
     assert all_of(session) == kept
 
 
-@pytest.mark.parametrize("few", [0, 500])
+@pytest.mark.parametrize("few", [0, 5000])
 @pytest.mark.parametrize("encrypted", [False, True])
 def test_sessions_are_found_by_their_values(open_memory, url, monkeypatch, encrypted, few):
     monkeypatch.setattr(metadata, "_FEW", few)
@@ -115,6 +115,7 @@ def test_no_model_is_sent_it(memory):
 def test_copies_and_exports_carry_it(memory, url, tmp_path):
     noted(memory).fork("fork")
     memory.checkpointer.copy_thread("t", "copy")
+    memory.session("odd").set_metadata(ODD)
     (path := tmp_path / "all.jsonl").write_text(run("export", "--db", url).ok)
     assert run("import", path, "--db", tmp_path / "other.db").ok
 
@@ -122,6 +123,7 @@ def test_copies_and_exports_carry_it(memory, url, tmp_path):
         for each in (memory, other):
             assert sorted(having(each, {"project": "zebra"})) == ["copy", "fork", "t"]
             assert [all_of(each.session(name)) for name in ("t", "fork", "copy")] == [NOTED] * 3
+        assert other.session("odd").info().metadata == ODD
     assert json.loads(path.read_text().splitlines()[0])["format"] == 2
 
 
@@ -129,6 +131,8 @@ def test_it_goes_with_what_it_describes(memory, url):
     session = noted(memory)
     session.set_metadata({"why": "gnu"}, at="q2")
 
+    session.erase("a1")
+    assert all_of(session) == [{"project": "zebra"}, {}, {}, {"why": "gnu"}]
     session.clear()
     assert having(memory, {"project": "zebra"}) == ["t"] and b"gnu" not in stored_bytes(url)
     session.delete()

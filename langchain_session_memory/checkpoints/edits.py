@@ -1,8 +1,5 @@
 """Appending, revising and rewinding from outside the graph."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-
 from langchain_core.messages import BaseMessage
 
 from langchain_session_memory.checkpoints import subgraphs
@@ -11,12 +8,11 @@ from langchain_session_memory.checkpoints.update import (
     refuse_if_paused,
     save_update,
 )
-from langchain_session_memory.messages import SUMMARY
 from langchain_session_memory.storage.tables import checkpoints, nodes
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.tree.body import Body
-from langchain_session_memory.tree.recorder import Recorder, holds
-from langchain_session_memory.tree.rules import ANSWERS, repeats
+from langchain_session_memory.tree.recorder import Recorder
+from langchain_session_memory.tree.rules import appended
 from langchain_session_memory.tree.summaries import window_at, with_summary
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import LoadedWindow
@@ -35,66 +31,20 @@ def append(
         refuse_if_dispatched(tree, messages)
     loaded, left = window_at(tree, parent), tree.session.leaf
     bodies = [tree.bodies.encode(message) for message in messages]
-    new: list[Body] = []
-    places: list[NodeRow | int] = []
-    revised = False
-    for body, place, edits in _placed(tree, loaded, bodies, may_edit=parent is None):
-        places.append(place)
-        if place == len(new):
-            new.append(body)
-        elif edits and isinstance(place, NodeRow):
-            loaded, revised = _revised(tree, loaded, place, body), True
+    new, edits, places = appended(tree, loaded, bodies, may_edit=parent is None)
+    for node, body in edits:
+        loaded = _revised(tree, loaded, node, body)
     last = tree.session.last_node
     extended = Recorder(tree).extend(loaded, new)
     if created_at is not None:
         nodes.backdate_nodes(tree.tx, tree.key, last, created_at)
-    if revised or tree.changed_nodes or (new and parent is None):
+    if edits or tree.changed_nodes or (new and parent is None):
         save_update(tree, messages_key, extended, keep_tasks=parent is None)
         if parent and parent.seq != left:
             subgraphs.rewind(tree, messages_key, parent.seq)
     added = extended.items[len(loaded.items) :]
     seqs = ((added[place] if isinstance(place, int) else place).seq for place in places)
     return list(filter(None, seqs))
-
-
-def _placed(
-    tree: Tree, loaded: LoadedWindow, bodies: list[Body], *, may_edit: bool
-) -> Iterator[tuple[Body, NodeRow | int, bool]]:
-    """Each body with its node on the branch and whether it edits it, or its index among the new.
-
-    A body that the window shows without a node, such as a summary, is left out.
-    """
-    inserted = {item.body.id: item.body for item in loaded.items if not item.seq}
-    known = tree.on_branch((body.id for body in bodies), loaded.leaf.seq)
-    revisions = defaultdict(list)
-    seqs = (row.seq for rows in known.values() for row in rows)
-    for seq, _, digest in nodes.revisions_of(tree.tx, tree.key, seqs):
-        revisions[seq].append(digest)
-
-    # A cached reply has the id of an earlier one, so whatever answers an open question is new.
-    resends = any(body.role == "human" and body.id in known for body in bodies)
-    is_open = not resends and any(item.body.role == "human" for item in loaded.items[-1:])
-    new: dict[str, int] = {}
-    count = previous = 0
-    for body in bodies:
-        shown = inserted.get(body.id)
-        if shown and (shown.role == SUMMARY or repeats(body, shown)):
-            is_open = False
-            continue
-        rows = known.get(body.id, [])
-        same = [row for row in rows if holds(tree, row, body, revisions[row.seq])]
-        node = next((row for row in same if row.seq > previous), same[-1] if same else None)
-        node = node or (rows[-1] if rows and may_edit else None)
-        answers = is_open and body.role in ANSWERS and bool(same or count or previous)
-        if node and not answers:
-            yield body, node, not same
-            previous, is_open = node.seq, body.role == "human" and node.seq == loaded.leaf.seq
-        elif body.digest in new and not (answers and new[body.digest] < count - 1):
-            yield body, new[body.digest], False
-        else:
-            yield body, count, False
-            new[body.digest], count = count, count + 1
-            is_open = is_open or body.role == "human"
 
 
 def checkout(tree: Tree, messages_key: str, leaf: NodeRow) -> None:

@@ -6,13 +6,13 @@ Such a subgraph goes on from its own newest checkpoint, so a change of branch mu
 from collections.abc import Iterator
 from itertools import takewhile
 
-from langchain_session_memory.checkpoints.save import Address
+from langchain_session_memory.checkpoints.save import Address, window_of
 from langchain_session_memory.checkpoints.update import save_update
 from langchain_session_memory.langgraph_compat import NS_END
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import Link
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import EMPTY, LoadedWindow, Window
+from langchain_session_memory.tree.window import EMPTY, LoadedWindow
 
 
 def lasting(tree: Tree) -> Iterator[list[Link]]:
@@ -25,8 +25,7 @@ def lasting(tree: Tree) -> Iterator[list[Link]]:
 
 
 def window(tree: Tree, link: Link) -> LoadedWindow:
-    row = checkpoints.get(tree.tx, tree.key, link.ns, link.id)
-    return tree.open(Window(row.leaf, row.overlays), row.ns) if row else EMPTY
+    return window_of(tree, Address(link.ns, link.id)) or EMPTY
 
 
 def before(links: list[Link], moment: Link) -> Link | None:

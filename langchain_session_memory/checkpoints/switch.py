@@ -1,6 +1,6 @@
 """Making an earlier checkpoint current again, with all of the graph's state."""
 
-from langgraph.checkpoint.serde.types import INTERRUPT
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
 from langchain_session_memory.checkpoints import edits, subgraphs
 from langchain_session_memory.checkpoints.load import checkpoint_at
@@ -62,7 +62,7 @@ def _last_state(links: list[Link]) -> Link | None:
 
 def _resume(tree: Tree, messages_key: str, link: Link, loaded: LoadedWindow) -> None:
     """A copy has other task ids, so it would lose a pause and run its finished tasks again."""
-    if not checkpoints.writes_at(tree.tx, tree.key, link.ns, [link.id], [INTERRUPT]):
+    if not checkpoints.writes_at(tree.tx, tree.key, link.ns, [link.id], [INTERRUPT, ERROR]):
         _copy(tree, messages_key, link, loaded)
         return
     session = tree.session

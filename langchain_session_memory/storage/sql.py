@@ -29,9 +29,10 @@ class _Among(Function[bool]):
     inherit_cache = False
 
 
-def among(column: ColumnElement[Any], name: str) -> ColumnElement[bool]:
-    """The column is in the list parameter `name`. The SQL is the same for any length."""
-    return _Among("among", column, bindparam(name))
+def among(column: ColumnElement[Any], values: str | list[int]) -> ColumnElement[bool]:
+    """The column is in a list, or the list parameter so named. Any length gives the same SQL."""
+    listed: Any = bindparam(values) if isinstance(values, str) else bindparam(None, values)
+    return _Among("among", column, listed)
 
 
 @compiles(_Among)

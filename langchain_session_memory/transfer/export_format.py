@@ -24,7 +24,7 @@ _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 Name = Annotated[str, AfterValidator(lambda value: check_id(value, "name"))]
 Text = Annotated[str, AfterValidator(lambda value: check_text(value, "text"))]
-Metadata = Annotated[dict[str, Any], AfterValidator(checked)]
+Metadata = Annotated[Any, AfterValidator(checked)]
 Number = Annotated[int, Field(ge=0, lt=2**31 - 1)]
 Node = Annotated[Number, Field(ge=1)]
 """A node's number in its session. Summaries and block revisions refer to nodes by it."""

@@ -13,11 +13,10 @@ from langchain_session_memory.errors import InvalidInputError, SessionBusyError
 from langchain_session_memory.messages import OTHER, SUMMARY, role_of
 from langchain_session_memory.session.inputs import to_message
 from langchain_session_memory.storage.database import Database
-from langchain_session_memory.storage.tables import nodes
 from langchain_session_memory.store import LockedTree, Progress, Store
 from langchain_session_memory.transfer.foreign_tables import HistoryTable
 from langchain_session_memory.transfer.report import DivergedError, Report
-from langchain_session_memory.validation import check_id, storable
+from langchain_session_memory.validation import check_id
 
 
 def import_histories(
@@ -55,8 +54,8 @@ def _messages(table: str, rows: list[tuple[Any, Any]]) -> Iterator[BaseMessage]:
 
 
 def _add(tree: LockedTree, key: str, messages: list[BaseMessage]) -> int | None:
-    ids = [storable(str(message.id)) for message in messages]
-    stored = {row.message_id: row.seq for row in nodes.by_message_id(tree.tx, tree.key, ids)}
+    ids = [message.id for message in messages]
+    stored = {name: rows[-1].seq for name, rows in tree.with_ids(ids).items()}
     start = max((index + 1 for index, name in enumerate(ids) if name in stored), default=0)
     if start == len(ids):
         return None

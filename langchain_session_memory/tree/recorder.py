@@ -12,7 +12,7 @@ from langchain_session_memory.storage.tables.nodes import NodeRow, RevisionRow
 from langchain_session_memory.storage.times import now
 from langchain_session_memory.tree.align import Match, align, bodies_of, shared_prefix
 from langchain_session_memory.tree.body import Body
-from langchain_session_memory.tree.rules import Author, repeats, takes_back
+from langchain_session_memory.tree.rules import Author, holds, is_edit, takes_back
 from langchain_session_memory.tree.summaries import stored_mark
 from langchain_session_memory.tree.tree import Tree, pages
 from langchain_session_memory.tree.window import LoadedWindow, Window, WindowItem
@@ -57,7 +57,7 @@ class Recorder:
 
         fork = self._fork_point(base, matches)
         self._leaf = fork or base.leaf
-        edit = next((index for index, match in enumerate(matches) if self._is_edit(match)), None)
+        edit = next((i for i, match in enumerate(matches) if is_edit(self._tree, match)), None)
         if edit is not None and (fork or self._leaves_children_behind(matches[end:])):
             end = edit
             self._leaf = self._tree.node(self._tree.node(matches[edit].seq).parent)
@@ -111,22 +111,13 @@ class Recorder:
             if holds(tree, row, body)
         }
 
-    def _is_edit(self, match: Match) -> bool:
-        """A message that comes back with fewer fields edits nothing, so the fuller one stays."""
-        body, item = match
-        if not item or not match.is_edit or repeats(body, item.body):
-            return False
-        latest = self._tree.node(item.seq).latest
-        return latest == item.body.digest or not _repeats_stored(self._tree, body, [latest])
-
     def _fork_point(self, base: LoadedWindow, matches: list[Match]) -> NodeRow | None:
         """The node to branch from, if the list takes back the newest nodes."""
         top = max((match.seq for match in matches), default=0)
         dropped = sorted((item for item in base.items if item.seq > top), key=lambda item: item.seq)
-        kept = [match.body.role for match in matches if match.seq]
         if not dropped:
             return None
-        fork = dropped[0].parent
+        kept, fork = [match.body.role for match in matches if match.seq], dropped[0].parent
         if not takes_back(self._author, kept, [item.body.role for item in dropped], not fork):
             return None
         for body, item in matches:
@@ -150,7 +141,7 @@ class Recorder:
         if body.digest == item.body.digest:
             return item
         # The transcript keeps the id that we gave a raw form, as LangGraph's changes on replay.
-        latest = self._is_edit(match) or item.body.id is None
+        latest = is_edit(self._tree, match) or item.body.id is None
         return self.revise(self._tree.node(item.seq), body, latest=latest)
 
     def _insertion(self, body: Body) -> WindowItem:
@@ -212,18 +203,6 @@ class Recorder:
 
     def _is_ancestor(self, seq: int, leaf: int) -> bool:
         return seq == 0 or (seq <= leaf and self._tree.path(leaf, seq).holds(seq))
-
-
-def holds(tree: Tree, node: NodeRow, body: Body, revisions: Sequence[str] = ()) -> bool:
-    """Whether the body repeats the node's first or latest message, or one of `revisions`."""
-    digests = [node.latest, node.body, *revisions]
-    if body.digest in digests:
-        return True
-    return node.message_id == storable(body.id or "") and _repeats_stored(tree, body, digests)
-
-
-def _repeats_stored(tree: Tree, body: Body, digests: list[str]) -> bool:
-    return any(repeats(body, old) for old in tree.bodies.load(digests).values())
 
 
 def _inserted(tail: list[Match]) -> frozenset[int]:

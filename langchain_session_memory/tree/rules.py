@@ -1,16 +1,23 @@
 """What a resent or removed message means for the conversation. docs/concepts.md lists the rules."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.messages import content_text, to_json
+from langchain_session_memory.messages import SUMMARY, content_text, to_json
+from langchain_session_memory.storage.tables import nodes
+from langchain_session_memory.storage.tables.nodes import NodeRow
+from langchain_session_memory.tree.align import Match
 from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.private_copy import is_plain
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.window import LoadedWindow
+from langchain_session_memory.validation import storable
 
-ANSWERS = ("ai", "tool")
+_ANSWERS = ("ai", "tool")
 """The roles of the messages that answer a question."""
 
 
@@ -31,13 +38,84 @@ def takes_back(author: Author, kept: Sequence[str], dropped: Sequence[str], firs
     `kept` and `dropped` are roles. `first` says that the dropped messages began the branch.
     """
     questions = dropped.count("human")
-    answered = any(role in ANSWERS for role in dropped)
+    answered = any(role in _ANSWERS for role in dropped)
     if "human" in kept:
         # A node that drops several turns is a summariser. A caller who does so is rewinding.
-        turns = questions + (dropped[0] in ANSWERS)
+        turns = questions + (dropped[0] in _ANSWERS)
         return not (author is Author.NODE and answered and turns > 1)
     # A list with no question left was usually trimmed or replaced, unless a guardrail refused one.
     return author is not Author.UNKNOWN and questions == 1 and not answered and (first or any(kept))
+
+
+class Appended(NamedTuple):
+    """What the messages of an `append` are to the branch."""
+
+    new: list[Body]
+    edits: list[tuple[NodeRow, Body]]
+    places: list[NodeRow | int]
+    """Each message's node, or its index in `new`. One that the window inserts has neither."""
+
+
+def appended(tree: Tree, loaded: LoadedWindow, bodies: list[Body], *, may_edit: bool) -> Appended:
+    """Only the branch of `loaded` counts: a message that is known from another one is new."""
+    inserted = {item.body.id: item.body for item in loaded.items if not item.seq}
+    known = tree.on_branch((body.id for body in bodies), loaded.leaf.seq)
+    revisions = defaultdict(list)
+    seqs = (row.seq for rows in known.values() for row in rows)
+    for seq, _, digest in nodes.revisions_of(tree.tx, tree.key, seqs):
+        revisions[seq].append(digest)
+
+    # A cached reply has the id of an earlier one, so whatever answers an open question is new.
+    resends = any(body.role == "human" and body.id in known for body in bodies)
+    is_open = not resends and any(item.body.role == "human" for item in loaded.items[-1:])
+    new, edits, places = result = Appended([], [], [])
+    index_of: dict[str, int] = {}
+    previous = 0
+    for body in bodies:
+        shown = inserted.get(body.id)
+        if shown and (shown.role == SUMMARY or repeats(body, shown)):
+            is_open = False
+            continue
+        rows = known.get(body.id, [])
+        same = [row for row in rows if holds(tree, row, body, revisions[row.seq])]
+        # After a cached reply two nodes hold one message, and a resent history meets both in turn.
+        options = (
+            [row for row in same if row.seq > previous][:1] or same or (rows if may_edit else [])
+        )
+        # On its own, a changed answer is an edit even while a question is open.
+        answers = is_open and body.role in _ANSWERS and bool(same or places)
+        if options and not answers:
+            places.append(node := options[-1])
+            edits += [] if same else [(node, body)]
+            previous, is_open = node.seq, body.role == "human" and node.seq == loaded.leaf.seq
+            continue
+        if body.digest not in index_of or (answers and new[-1].digest != body.digest):
+            index_of[body.digest] = len(new)
+            new.append(body)
+            is_open = is_open or body.role == "human"
+        places.append(index_of[body.digest])
+    return result
+
+
+def is_edit(tree: Tree, match: Match) -> bool:
+    """A message that comes back with fewer fields edits nothing, so the fuller one stays."""
+    body, item = match
+    if not item or not match.is_edit or repeats(body, item.body):
+        return False
+    latest = tree.node(item.seq).latest
+    return latest == item.body.digest or not _repeats_stored(tree, body, [latest])
+
+
+def holds(tree: Tree, node: NodeRow, body: Body, revisions: Sequence[str] = ()) -> bool:
+    """Whether the body repeats the node's first or latest message, or one of `revisions`."""
+    digests = [node.latest, node.body, *revisions]
+    if body.digest in digests:
+        return True
+    return node.message_id == storable(body.id or "") and _repeats_stored(tree, body, digests)
+
+
+def _repeats_stored(tree: Tree, body: Body, digests: list[str]) -> bool:
+    return any(repeats(body, old) for old in tree.bodies.load(digests).values())
 
 
 def repeats(new: Body, old: Body) -> bool:

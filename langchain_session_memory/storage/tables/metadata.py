@@ -8,7 +8,7 @@ from langchain_session_memory.storage.schema import node_metadata, sessions, tag
 from langchain_session_memory.storage.sql import among, each, insert_new, matching, upsert
 from langchain_session_memory.storage.transaction import Transaction
 
-_FEW = 500
+_FEW = 5000
 """Up to this many sessions with a tag are fetched by key. With more, a scan soon fills a page."""
 
 _mine = matching(node_metadata, "session")
@@ -48,11 +48,14 @@ def set_tags(tx: Transaction, session: int, new: Iterable[int]) -> None:
 def tagged(tx: Transaction, wanted: dict[int, bool]) -> list[ColumnElement[bool]]:
     """The conditions on a session's row that it has each tag, or for False lacks it."""
     conditions: list[ColumnElement[bool]] = []
+    found = []
     for tag, present in wanted.items():
+        if present and len(keys := tx.column(_TAGGED, tag=tag)) < _FEW:
+            found.append(set(keys))
+            continue
         value = bindparam(None, tag, type_=tags.c.tag.type)
         has = exists().where(tags.c.session == sessions.c.key, tags.c.tag == value)
-        if present and len(keys := tx.column(_TAGGED, tag=tag)) < _FEW:
-            conditions.append(sessions.c.key.in_([bindparam(None, k) for k in keys or [0]]))
-        else:
-            conditions.append(has if present else ~has)
+        conditions.append(has if present else ~has)
+    if found:
+        conditions.append(among(sessions.c.key, list(set.intersection(*found))))
     return conditions
