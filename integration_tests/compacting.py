@@ -6,6 +6,7 @@ from langgraph.graph import START, StateGraph
 
 from integration_tests.scripted import Scripted, calling, thread
 from langchain_session_memory import Compaction, is_summary
+from langchain_session_memory.view.model_rules.roles import assistants_turn
 
 
 def words(text):
@@ -63,10 +64,11 @@ def step(name, *results):
 
 
 def labels(messages):
-    """The first word of each message, or a summary's text."""
+    """The first word of each message, or a summary's text, without the view's own turns."""
     return [
         message.text.rpartition("\n")[2] if is_summary(message) else message.text.split(" ")[0]
         for message in messages
+        if message != assistants_turn()
     ]
 
 

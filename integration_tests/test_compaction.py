@@ -187,7 +187,7 @@ def test_a_summary_from_another_session_is_an_ordinary_message(open_memory):
     other.append(exchanges(4))
     other.compact()
 
-    assert view_of(memory, other.history()) == other.history()
+    assert labels(view_of(memory, other.history())) == labels(other.history())
     agent_of(memory, answering()).invoke({"messages": [*other.history(), "q4"]}, thread())
     talk(agent_of(memory, answering()), [5, 6])
     memory.session("t").compact()

@@ -125,8 +125,8 @@ async def test_an_overflow_is_compacted_and_retried(open_memory, invoke, error):
 
 @pytest.mark.parametrize(
     ("error", "turns", "calls"),
-    [(ContextOverflowError("no"), 10, 2), (ContextOverflowError("no"), 0, 1), (OSError(), 10, 1)],
-    ids=["twice", "nothing to compact", "another error"],
+    [(ContextOverflowError("no"), 10, 4), (ContextOverflowError("no"), 0, 1), (OSError(), 10, 1)],
+    ids=["every rung", "nothing to compact", "another error"],
 )
 async def test_the_models_error_is_raised_when_a_retry_cannot_help(
     open_memory, invoke, error, turns, calls

@@ -13,6 +13,7 @@ from langgraph.types import Command
 from integration_tests.command import run
 from integration_tests.released.v1 import application as app
 from integration_tests.scripted import Scripted, assert_whole_pairs, texts, thread
+from langchain_session_memory.view.model_rules.roles import assistants_turn
 
 
 class Copy(NamedTuple):
@@ -105,7 +106,7 @@ def assert_takes_a_turn(copy, memory, session_id):
     )
 
     (request,) = model.requests
-    seen = app.plain([message for message in request if message.type != "system"])
+    seen = app.plain([m for m in request if m.type != "system" and m != assistants_turn()])
     assert said(seen[:-1]) == said(copy.recorded["histories"][session_id]), session_id
     assert request[-1].text == "What next?"
     transcript = memory.session(session_id).transcript()

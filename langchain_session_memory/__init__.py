@@ -32,6 +32,7 @@ from langchain_session_memory.errors import (
 from langchain_session_memory.memory import SessionMemory
 from langchain_session_memory.messages import is_summary
 from langchain_session_memory.search.hits import Hit
+from langchain_session_memory.session.calls import ModelCall
 from langchain_session_memory.session.leased_run import Run
 from langchain_session_memory.session.pages import Node
 from langchain_session_memory.session.results import SessionInfo
@@ -50,6 +51,7 @@ __all__ = [
     "Hit",
     "InvalidInputError",
     "MissingExtraError",
+    "ModelCall",
     "NoCheckpointError",
     "Node",
     "NotFoundError",

@@ -179,16 +179,32 @@ def readable_call(call: Any) -> str:
     return f"{call.get('name')}({_unescaped(to_json(call.get('args')))})"
 
 
+def attachment_kind(block: Any) -> str | None:
+    """Return the kind of image, sound or file that a content block holds, if it holds one."""
+    if isinstance(block, dict) and _ATTACHMENT.fullmatch(kind := _block_kind(block)):
+        return kind if "type" in block or isinstance(block[kind], dict) else None
+    return None
+
+
+def attachment_note(block: Any) -> str | None:
+    """Return the line that names a content block's attachment, if it has one."""
+    return (kind := attachment_kind(block)) and _attachment(kind, block).partition("\n")[0]
+
+
+def _block_kind(block: dict[str, Any]) -> str:
+    # Bedrock's content blocks have no type, and one key that names their kind.
+    return str(block.get("type") or (next(iter(block)) if len(block) == 1 else ""))
+
+
 def _words(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "\n".join(filter(None, map(_words, value)))
     if not isinstance(value, dict):
         return "" if isinstance(value, bytes | None) else _unescaped(str(value))
-    # Bedrock's content blocks have no type, and one key that names their kind.
-    kind = str(value.get("type") or (next(iter(value)) if len(value) == 1 else ""))
+    kind = _block_kind(value)
     if kind in _UNSAID:
         return ""
-    if _ATTACHMENT.fullmatch(kind) and ("type" in value or isinstance(value[kind], dict)):
+    if attachment_kind(value):
         return _attachment(kind, value)
     if "json" in value:  # This is the user's data, whose fields may have any name.
         return _unescaped(to_json(value["json"]))

@@ -1,22 +1,65 @@
-"""One model request: the frozen prompt and the view, after a compaction if one is due."""
+"""One model request: the frozen prompt and the view, made smaller if need be, and its record."""
 
+import logging
+import time
 from collections.abc import Sequence
-from typing import Any, get_args
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, get_args
 
 from langchain_core.messages import BaseMessage, SystemMessage
 
 from langchain_session_memory.blocks.frozen_prompt import Refresh
+from langchain_session_memory.calls.format import Call, line_of
+from langchain_session_memory.calls.pending import Handout, pending_of
 from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.messages import SUMMARY
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.view.system import extended
-from langchain_session_memory.view.view import finished
+from langchain_session_memory.view.digests import digest_of, number_of
+from langchain_session_memory.view.fit import fitted
+from langchain_session_memory.view.forms import Style
+from langchain_session_memory.view.model_rules.target import Target
+from langchain_session_memory.view.seals import (
+    Preamble,
+    correction,
+    place_name,
+    request_digest,
+    seal,
+    seal_name,
+    sealed,
+    traits_of,
+)
+from langchain_session_memory.view.system import with_prompt
+from langchain_session_memory.view.truncation import Truncation, style_of
+from langchain_session_memory.view.view import MeasuredView, in_forms, repaired
+
+logger = logging.getLogger(__name__)
+
+_CUTS = (0.9, 0.7, *[0.5] * 10)
+"""After each refusal in a row, a request is cut to this much of its size."""
+_OF_THE_LIMIT = 0.9
+"""How much of a model's stated limit a request may take, by our count, which is an estimate."""
+_REMEMBER_SECONDS = 900
+"""For this long, a session's requests keep to the size that its model took after a refusal."""
 
 
 def check_refresh(refresh: Refresh) -> Refresh:
     if refresh not in get_args(Refresh):
         raise InvalidInputError(f"refresh is 'compaction', 'turn' or 'manual', not {refresh!r}.")
     return refresh
+
+
+class Surroundings(NamedTuple):
+    """What an adapter knows of a request, beside its messages."""
+
+    target: Target
+    system: SystemMessage | None = None
+    tools: Sequence[Any] = ()
+    likely_tools: Sequence[Any] = ()
+    """Tools that are only counted, when the model's own are not visible."""
+    blind: bool = False
+    """Whether the answer will reach neither the adapter nor one of our commits."""
 
 
 class Request:
@@ -26,38 +69,159 @@ class Request:
         run: RunContext,
         messages: Sequence[BaseMessage],
         refresh: Refresh,
-        system: SystemMessage | None = None,
-        tools: Sequence[Any] = (),
+        around: Surroundings,
     ) -> None:
-        self._parts, self._run, self._messages = parts, run, messages
-        self._refresh, self._system, self._tools = refresh, system, tools
+        self._parts, self.run, self._messages = parts, run, messages
+        self._refresh, self._around = refresh, around
+        self._pending = pending_of(run.caller)
+        self._cuts, self._may_summarise = iter(_CUTS), True
+        self._budget_key = (run.session_id, around.target.name)
+        budget, until = parts.budgets.get(self._budget_key) or (None, 0)
+        self._budget: int | None = budget if time.monotonic() < until else None
+        self._cut_anew = False
+
         self._build()
-        if parts.compactor and parts.compactor.if_due(run, messages, self._view, self._overhead()):
+        compactor, overhead = parts.compactor, self._overhead + self._correction
+        limit = min(filter(None, (around.target.limit, self._budget)), default=None)
+        if compactor and compactor.if_due(run, messages, self._whole, overhead, limit):
             self._build()
+        self._fit()
 
     def shrink(self) -> bool:
-        """Compact after the model refused the request as too long. False if nothing changed."""
-        compactor, before = self._parts.compactor, self._view.placed.summary
-        if compactor:
-            compactor.after_overflow(self._run, self._messages, self._view, self._overhead())
+        """Make the request smaller, as the model has refused it. False if it cannot be."""
+        compactor, size = self._parts.compactor, self._size
+        if compactor and self._may_summarise:
+            self._may_summarise, before = False, self._whole.placed.summary
+            limit = self._around.target.limit
+            compactor.after_overflow(self.run, self._messages, self._whole, self._overhead, limit)
             self._build()
-        return self._view.placed.summary != before
+            self._fit()
+            if self._whole.placed.summary != before:
+                return True
+        for share in self._cuts:
+            self._budget, self._cut_anew = int(size * share), True
+            self._fit()
+            if self._size < size:
+                logger.warning(
+                    "The model refused a request of session %r as too long. It is cut from about "
+                    "%d tokens to %d. Storage keeps every message.",
+                    *(self.run.session_id, size, self._size),
+                )
+                return True
+        return False
 
     def assembled(self) -> tuple[SystemMessage | None, list[BaseMessage]]:
         """The system message, and the messages that follow it."""
-        system, view = self._system, finished(self._view, self.frozen.position)
-        if self.frozen.text:
-            if system is None and view and isinstance(view[0], SystemMessage):
-                system, view = view[0], view[1:]
-            system = extended(system, self.frozen.text)
-        return system, view
+        return with_prompt(self._around.system, self.frozen.text, self._sealed.messages)
+
+    def record(self, answer: BaseMessage | None, others: Sequence[BaseMessage] = ()) -> None:
+        """Note one attempt. `others` are answers to it that a later middleware did not return."""
+        call, ns = self._call(), self.run.address.ns
+        for other in others:
+            self._pending.add(replace(call, answer=other.model_copy(update={"id": None})), ns)
+        self._pending.add(replace(call, answer=answer and answer.model_copy()), ns)
+        if answer is None:
+            return
+        if (own := traits_of(answer)).name:
+            digest = seal(self._sealed.digests[-1], own, self._preamble)
+            self._pending.seal(self._seals, seal_name(own, self._preamble), digest)
+        if self._cut_anew:
+            until = time.monotonic() + _REMEMBER_SECONDS
+            self._parts.budgets.put(self._budget_key, (self._budget, until), 1)
+
+    def hand_out(self) -> None:
+        """Note the call, whose answer will be found among the messages that are saved next."""
+        placed = self._whole.placed
+        last, digest = placed.items[-1].body if placed.items else None, self._sealed.digests[-1]
+        address, preamble, call = self.run.address, self._preamble, self._call()
+        self._pending.hand_out(
+            Handout(address, last, placed.last_node, digest, preamble, self._seals, call)
+        )
+        if self._around.blind:
+            self._pending.seal(
+                self._seals, place_name(placed.items), request_digest(digest, preamble)
+            )
+            self.flush()
+
+    def flush(self) -> None:
+        """For a run that saves nothing here, so that no commit would take the record along."""
+        self._pending.flush(self._parts.store, self.run)
+
+    @property
+    def _size(self) -> int:
+        return self._overhead + self._view.tokens
 
     def _build(self) -> None:
-        placed = self._run.read(self._parts.store, self._messages)
-        self.frozen = self._parts.prompts.current(self._run, placed, self._refresh)
-        self._view = self._parts.measured_view(placed)
+        parts, run, (target, system, tools, likely, blind) = self._parts, self.run, self._around
+        placed, tokens = run.read(parts.store, self._messages), parts.tokens
+        self._pending.link(run.address.ns, placed.items)
+        self.frozen = frozen = parts.prompts.current(run, placed, self._refresh)
+        self._notes: dict[int, str] = {}
 
-    def _overhead(self) -> int:
-        tokens = self._parts.tokens
-        own = tokens.message(self._system) if self._system else 0
-        return own + tokens.text(self.frozen.text) + tokens.tools(self._tools)
+        self._system_tokens = (tokens.message(system) if system else 0) + tokens.text(frozen.text)
+        tool_tokens, self._tools = tokens.tools(tools)
+        self._tool_tokens = tool_tokens or tokens.tools(likely)[0]
+        notes = sum(map(tokens.text, self._notes.values()))
+        self._overhead = self._system_tokens + self._tool_tokens + notes
+        preamble = [self._tools, system and digest_of(system), frozen.text]
+        self._preamble = Preamble(number_of([target.client, *preamble]), not any(preamble))
+        if blind:
+            parts.seals.adopt(run, placed, self._preamble, self._pending)
+        self._seals = parts.seals.of(run, placed, self._preamble)
+
+        self._whole = parts.measured_view(placed)
+        self._finish(self._whole, self._plain_style())
+        self._correction = correction(self._whole, self._sealed.reported, self._overhead)
+
+    def _plain_style(self) -> Style:
+        target = self._around.target
+        style = style_of(self._parts.truncation or Truncation(), self._parts.readable)
+        return style._replace(
+            takes_late_system=target.takes_late_system, is_claude=target.is_claude
+        )
+
+    def _fit(self) -> None:
+        size, budgets = self._overhead + self._whole.tokens, []
+        if self._budget is not None and size > self._budget:
+            budgets.append(self._budget)
+        stated = int((self._around.target.limit or 0) * _OF_THE_LIMIT)
+        if 0 < stated < size + min(self._correction, 0):
+            budgets.append(stated)
+        if budgets:
+            parts, room = self._parts, min(budgets) - self._overhead
+            measure = partial(parts.measured_view, self._whole.placed)
+            settings = parts.truncation or Truncation()
+            self._finish(*fitted(measure, settings, self._plain_style(), parts.tokens, room))
+
+    def _finish(self, view: MeasuredView, style: Style) -> None:
+        placed, forms = view.placed, view.shown.forms
+        shaped = in_forms(placed.messages, view.loads, forms, style)
+        shown = repaired(shaped, view.roles, view.pairs, forms, style, self._notes)
+        self._view, self._style = view, style
+        self._sealed = sealed(
+            placed.items, shaped, shown, forms, style, self._preamble, self._seals
+        )
+
+    def _call(self) -> Call:
+        view, placed, ns = self._view, self._view.placed, self.run.address.ns
+        bodies, counts = [item[0] for item in placed.items], view.shown.tokens
+        leading = next((i for i, role in enumerate(view.roles) if role != "system"), len(bodies))
+        system = self._system_tokens + sum(counts[:leading])
+        summary = sum(n for n, role in zip(counts, view.roles, strict=True) if role == SUMMARY)
+        rest = self._size - system - self._tool_tokens - summary
+        return Call(
+            "answer",
+            line_of(ns, placed.items),
+            placed.epoch,
+            placed.last_node,
+            bodies,
+            [system, self._tool_tokens, summary, rest],
+            self.frozen.text,
+            self._around.target.name,
+            self._sealed.forms,
+            self._sealed.digests,
+            self._tools,
+            self._around.system,
+            self._notes,
+            self._style,
+        )

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
@@ -25,13 +24,6 @@ _MANY_UNSAVED = 16
 """A list that ends in this many messages with no node is cached, as encoding them is slow."""
 
 
-class Position(NamedTuple):
-    """How far a conversation had got: its newest node, and its last message's id."""
-
-    node: int
-    message_id: str | None
-
-
 @dataclass(frozen=True)
 class PlacedMessages:
     """A run's messages, with the stored summary applied. `items` has each one's node, if any."""
@@ -45,18 +37,11 @@ class PlacedMessages:
     """Whether applying the summary changed the list, and a graph can take it as its state."""
     epoch: int
     owner: str | None
+    last_node: int
 
     @cached_property
     def ids(self) -> set[str | None]:
         return {message.id for message in self.messages}
-
-    def count_through(self, position: Position) -> int:
-        """How many of the messages the conversation already had at `position`."""
-        for index in reversed(range(len(self.items))):
-            body, seq, _, _ = self.items[index]
-            if 0 < seq <= position.node or (position.message_id and body.id == position.message_id):
-                return index + 1
-        return 0
 
 
 @dataclass(frozen=True)
@@ -89,6 +74,11 @@ class RunContext:
         return cls(session_id, caller, Address(ns, info.checkpoint_id if ours else None), not ours)
 
     @property
+    def saves(self) -> bool:
+        """Whether our checkpointer is going to save the run."""
+        return bool(self.caller.stamp and self.caller.stamp.checkpointed)
+
+    @property
     def user_id(self) -> str | None:
         return self.caller.user_id
 
@@ -99,9 +89,11 @@ class RunContext:
         """Place the messages in the tree, or with None read the head. Nothing is written."""
         return store.read(self.session_id, lambda tree: self.locate(tree, messages), self.caller)
 
-    def locate(self, tree: Tree, messages: Sequence[BaseMessage] | None) -> PlacedMessages:
+    def locate(
+        self, tree: Tree, messages: Sequence[BaseMessage] | None, *, summarised: bool = True
+    ) -> PlacedMessages:
         loaded = tree.head() if messages is None else self._placed(tree, messages)
-        items = with_summary(tree, loaded)
+        items = with_summary(tree, loaded) if summarised else loaded.items
         folds = items is not loaded.items
         stale = self.caller.missed_erasures(tree.session)
         if messages is None or folds or stale:
@@ -117,7 +109,14 @@ class RunContext:
         summary = _summary_among(tree, items)
         owner = self.user_id or session.user_id
         return PlacedMessages(
-            messages, items, loaded.leaf.seq, summary, folds, session.epoch, owner
+            messages,
+            items,
+            loaded.leaf.seq,
+            summary,
+            folds,
+            session.epoch,
+            owner,
+            session.last_node,
         )
 
     def record(self, store: Store, messages: Sequence[BaseMessage]) -> None:

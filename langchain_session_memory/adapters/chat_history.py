@@ -8,6 +8,7 @@ from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import ensure_config
 
+from langchain_session_memory.calls.known_seals import Listing
 from langchain_session_memory.concurrency import in_worker, twin
 from langchain_session_memory.errors import InvalidInputError, NotFoundError
 from langchain_session_memory.identity import caller_of
@@ -21,6 +22,7 @@ class SessionChatHistory(BaseChatMessageHistory):
 
     def __init__(self, parts: Parts, session: Session) -> None:
         self._parts = parts
+        self._listing: list[Listing] = []
         # `memory.prompt()` finds the chain's session, user and stamp in these three.
         self.session, self.user_id, self.stamp = session, session.user_id, Stamp()
 
@@ -54,7 +56,7 @@ class SessionChatHistory(BaseChatMessageHistory):
         if in_chain and not caller.stamp:
             caller = replace(caller, stamp=self.stamp)
         try:
-            yield Session(self._parts, name, caller)
+            yield Session(self._parts, name, caller, self._listing)
         except NotFoundError:
             self.stamp = Stamp()
             raise

@@ -20,7 +20,9 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol, maybe_add_typed_methods
+from langgraph.checkpoint.serde.types import ERROR
 
+from langchain_session_memory.calls.pending import carried
 from langchain_session_memory.checkpoints import delta
 from langchain_session_memory.checkpoints.load import config_of, load_checkpoint
 from langchain_session_memory.checkpoints.save import Address, save_checkpoint, save_writes
@@ -159,7 +161,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
             save_checkpoint(tree, self.store.messages_key, parent, checkpoint, merged)
             erase_again(tree, caller)
 
-        self.store.save(session_id, work, caller)
+        carried(caller, work, partial(self.store.save, session_id, caller=caller), parent)
         saved = config_of(config["configurable"]["thread_id"], parent.ns, checkpoint["id"])
         _name_user(saved, caller)
         return saved
@@ -178,7 +180,11 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
             save_writes(tree, self.store.messages_key, at, writes, task_id, task_path)
             erase_again(tree, caller)
 
-        self.store.save(session_id, work, caller)
+        save = partial(self.store.save, session_id, caller=caller)
+        if any(channel == ERROR for channel, _ in writes):
+            carried(caller, work, save, at)  # No checkpoint follows a step that failed.
+        else:
+            save(work)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]

@@ -1,24 +1,39 @@
 """The `create_agent` middleware."""
 
+import logging
 from collections.abc import Awaitable, Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool
 from langgraph.config import get_config
+from langgraph.errors import GraphBubbleUp
 
 from langchain_session_memory.adapters.runnables import fold
 from langchain_session_memory.blocks.block import Can
 from langchain_session_memory.blocks.frozen_prompt import Refresh
+from langchain_session_memory.calls.watcher import Watcher, watching
 from langchain_session_memory.concurrency import in_worker
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.identity import field_of
-from langchain_session_memory.request import Request, check_refresh
+from langchain_session_memory.request import Request, Surroundings, check_refresh
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.tools.base import is_ours, refuse_clashes
 from langchain_session_memory.view.model_rules.overflow import is_overflow
+from langchain_session_memory.view.model_rules.target import target_of
+
+logger = logging.getLogger(__name__)
+
+Outcome = ModelResponse[Any] | Exception
+
+
+def _returned(outcome: Outcome) -> ModelResponse[Any]:
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 class SessionMiddleware(AgentMiddleware[Any, Any]):
@@ -33,6 +48,7 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
         self._refresh = check_refresh(refresh)
         self._declared = parts.catalog.declared()
         self.tools = parts.tools(self._declared)
+        self._warned: set[str] = set()
         self._tools_for = lru_cache(64)(self._narrowed)
 
     @property
@@ -42,34 +58,76 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
-        ours, prepared = self._prepare(request)
-        try:
-            return handler(prepared)
-        except Exception as error:
-            if not (is_overflow(error) and ours.shrink()):
-                raise
-        return handler(self._applied(request, ours))
+        ours = self._request(request)
+        while True:
+            with watching() as seen:
+                try:
+                    outcome: Outcome = handler(self._applied(request, ours))
+                except Exception as error:
+                    outcome = error
+            if not self._tries_again(ours, outcome, seen):
+                return _returned(outcome)
 
     async def awrap_model_call(
         self,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
-        ours, prepared = await in_worker(lambda: self._prepare(request))
-        try:
-            return await handler(prepared)
-        except Exception as error:
-            if not (is_overflow(error) and await in_worker(ours.shrink)):
-                raise
-        return await handler(self._applied(request, ours))
+        ours = await in_worker(partial(self._request, request))
+        while True:
+            with watching() as seen:
+                try:
+                    outcome: Outcome = await handler(self._applied(request, ours))
+                except Exception as error:
+                    outcome = error
+            if not await in_worker(partial(self._tries_again, ours, outcome, seen)):
+                return _returned(outcome)
 
-    def _prepare(self, request: ModelRequest[Any]) -> tuple[Request, ModelRequest[Any]]:
+    def _request(self, request: ModelRequest[Any]) -> Request:
         refuse_clashes(request.tools, self.tools)
         run = RunContext.of(get_config(), self._parts.store)
-        ours = Request(
-            self._parts, run, request.messages, self._refresh, request.system_message, request.tools
-        )
-        return ours, self._applied(request, ours)
+        # The schema of a structured response reaches the model as one more tool.
+        schema = getattr(request.response_format, "schema", None)
+        tools = [*request.tools, schema] if schema else request.tools
+        around = Surroundings(target_of(request.model), request.system_message, tools)
+        return Request(self._parts, run, request.messages, self._refresh, around)
+
+    def _tries_again(self, ours: Request, outcome: Outcome, seen: Watcher) -> bool:
+        """Record an attempt. If the model refused it as too long, prepare a smaller one."""
+        if isinstance(outcome, GraphBubbleUp) and not seen.requests:
+            return False  # The run was interrupted or stopped before the model was asked.
+        answer: BaseMessage | None = None
+        if isinstance(outcome, Exception):
+            refused = is_overflow(outcome)
+        else:
+            answer = next((message for message in outcome.result if message.type == "ai"), None)
+            # A later middleware may have caught the refusal, and put a text or a fallback there.
+            if (refused := any(map(is_overflow, seen.errors))) and seen.answers:
+                refused = False
+                self._warn(
+                    "A request was too long for the model, and a fallback middleware that is "
+                    "listed after memory.middleware() hid that. List the fallback first."
+                )
+            prompt = ours.frozen.text
+            if (
+                prompt
+                and seen.requests
+                and not any(prompt in m[0].text for m in seen.requests if m)
+            ):
+                self._warn(
+                    "A middleware that is listed after memory.middleware() replaced the system "
+                    "prompt, so the model does not see the blocks. List it first."
+                )
+        unused = [other for other in seen.answers if not answer or other.id != answer.id]
+        ours.record(None if refused else answer, unused)
+        if not ours.run.saves:
+            ours.flush()
+        return refused and ours.shrink()
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            logger.warning(text)
 
     def _applied(self, request: ModelRequest[Any], ours: Request) -> ModelRequest[Any]:
         system, view = ours.assembled()

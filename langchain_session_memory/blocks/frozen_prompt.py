@@ -14,7 +14,7 @@ from langchain_session_memory.blocks.catalog import Catalog
 from langchain_session_memory.blocks.sections import section
 from langchain_session_memory.blocks.skill_search import shown
 from langchain_session_memory.errors import ProviderError, RefusedError
-from langchain_session_memory.run import PlacedMessages, Position, RunContext
+from langchain_session_memory.run import PlacedMessages, RunContext
 from langchain_session_memory.storage.codec import digest_of
 from langchain_session_memory.storage.tables import prompts
 from langchain_session_memory.tree.tree import Tree
@@ -38,11 +38,7 @@ class Frozen(NamedTuple):
     occasions: list[str]
     """The summaries and turns that already caused a refresh. Subagents add turns of their own."""
     changed_at: list[Any]
-    """The `Position` of the conversation when the text last changed."""
-
-    @property
-    def position(self) -> Position:
-        return Position(*self.changed_at)
+    """No longer used. It keeps its place, since the fields are stored by position."""
 
     @property
     def cans(self) -> dict[str, Can]:
@@ -127,10 +123,6 @@ class Prompts:
             stored, frozen = _stored(tree), new
             if stored and stored != seen and not force and stored[1:5] == new[1:5]:
                 return stored  # Another run has just rendered it, and may have sent it.
-            if stored:
-                last = placed.messages[-1].id if placed.messages else None
-                same, now = stored.text == new.text, [tree.session.last_node, last]
-                frozen = new._replace(changed_at=stored.changed_at if same else now)
             prompts.put(tree.tx, tree.key, tree.codec.dump(list(frozen)))
             return frozen
 

@@ -8,6 +8,7 @@ from functools import partial
 from langchain_core.messages import BaseMessage
 from langgraph.errors import GraphBubbleUp
 
+from langchain_session_memory.calls.summaries import SummaryCalls
 from langchain_session_memory.compaction import summary as stored
 from langchain_session_memory.compaction.events import Backoff, report, report_failure
 from langchain_session_memory.compaction.flights import Flights
@@ -15,7 +16,7 @@ from langchain_session_memory.compaction.ranges import Range, choose, saves_enou
 from langchain_session_memory.compaction.settings import Compaction, fitted
 from langchain_session_memory.compaction.summarizer import Dated, summarise
 from langchain_session_memory.compaction.summary import Summary
-from langchain_session_memory.errors import CompactionError
+from langchain_session_memory.errors import CompactionError, SessionMemoryError
 from langchain_session_memory.messages import SummaryMark
 from langchain_session_memory.run import PlacedMessages, RunContext
 from langchain_session_memory.storage.tables import nodes
@@ -175,14 +176,20 @@ class Compactor:
                 message = message.model_copy(update={"content": "Loaded."})
             said.append((message, times.get(item.seq)))
         previous = stored.text_of(said.pop(0)[0]) if view.placed.summary else ""
-        text = summarise(settings, self._tokens, said, previous, instructions)
+        calls = SummaryCalls(run, view.placed, items, self._tokens)
+        try:
+            text = summarise(settings, self._tokens, said, previous, instructions, calls)
+        except Exception:
+            with suppress(SessionMemoryError):  # The calls of a failed summary cost tokens too.
+                calls.save_with(self._store, lambda _: None)
+            raise
 
         def save(tree: Tree) -> Summary | None:
             if tree.session.epoch != view.placed.epoch:
                 return None
             return stored.save(tree, text, replace(mark, newest=tree.session.last_node))
 
-        summary = self._store.write_existing(run.session_id, save, run.caller)
+        summary = calls.save_with(self._store, save)
         if summary is None:
             raise CompactionError("Messages were erased or cleared while they were summarised.")
         return summary

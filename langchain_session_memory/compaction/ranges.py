@@ -20,7 +20,7 @@ class Range(NamedTuple):
 
 
 def choose(view: MeasuredView, settings: Compaction) -> Range | None:
-    roles, cuts = view.roles, _cuts(view)
+    roles, cuts = view.roles, view.cuts()
     if summary := view.placed.summary:
         start = summary[0]
     else:
@@ -58,16 +58,3 @@ def saves_enough(chosen: Range, view: MeasuredView, overhead: int, settings: Com
     if total - chosen.fresh_tokens >= settings.after_tokens:
         return chosen.fresh_tokens >= max(view.tokens // 3, total // 8)
     return chosen.fresh_tokens >= settings.after_tokens // 10
-
-
-def _cuts(view: MeasuredView) -> list[int]:
-    """The places before which the list can be cut without parting a call from its result."""
-    count = len(view.roles)
-    inside: set[int] = set()
-    turns = (i for i in reversed(range(count)) if view.roles[i] != "tool")
-    latest = next(turns, 0)
-    for _, asked, answered in view.pairs:
-        # The last AI message's calls may still be running, so nothing after it can be cut off.
-        running = count if asked == latest else asked
-        inside.update(range(asked + 1, (running if answered is None else answered) + 1))
-    return [cut for cut in range(count + 1) if cut not in inside]

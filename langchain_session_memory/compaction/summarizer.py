@@ -11,6 +11,7 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langgraph.constants import TAG_NOSTREAM
 
+from langchain_session_memory.calls.summaries import SummaryCalls
 from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.concurrency import caller_is_async, resolved, within
 from langchain_session_memory.errors import CompactionError
@@ -67,6 +68,7 @@ def summarise(
     messages: Sequence[Dated],
     previous: str,
     instructions: str | None,
+    calls: SummaryCalls,
 ) -> str:
     pieces = deque(piece for dated in messages for piece in _rendered(*dated))
     replaced = tokens.text(previous) + sum(map(tokens.text, pieces))
@@ -82,7 +84,9 @@ def summarise(
         chunk = _take(pieces, max(room, limit // 4), tokens)
         prompt = _prompt("\n\n".join(chunk), summary, budget, instructions)
         try:
-            if (asked := within(_ANSWER_SECONDS, partial(_ask, settings, prompt))) is None:
+            with calls.asking(prompt, summary, target_of(settings.summarizer).name):
+                asked = within(_ANSWER_SECONDS, partial(_ask, settings, prompt))
+            if asked is None:
                 raise CompactionError(
                     f"The summarizer gave no answer in {_ANSWER_SECONDS} seconds."
                 )

@@ -5,6 +5,7 @@ from functools import partial
 
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
+from langchain_session_memory.calls.log import CallLog
 from langchain_session_memory.checkpoints.channel_values import unpack
 from langchain_session_memory.checkpoints.format import channel_values, data_of, packed_write
 from langchain_session_memory.errors import StorageError
@@ -100,6 +101,7 @@ def _session(store: Store, session_id: str, tx: Transaction) -> Iterator[str]:
     if not problems:
         yield from _failures(partial(_head, tree))
         yield from _failures(partial(_summaries, tree, digests))
+        yield from _failures(partial(_calls, tree, digests))
         for link in checkpoints.links(tx, tree.key):
             found = _failures(partial(_checkpoint, tree, link))
             yield from (f"Checkpoint {link.id}: {problem}" for problem in found)
@@ -162,6 +164,15 @@ def _head(tree: Tree) -> Iterator[str]:
         newest and Window(newest.leaf, newest.overlays) != tree.head_window
     ):
         yield "Its head is not the window of its newest checkpoint."
+
+
+def _calls(tree: Tree, digests: set[str]) -> Iterator[str]:
+    log = CallLog(tree)
+    for call in log.newest_first():
+        for digest in log.setup(call).texts():
+            log.part(digest)
+        if not digests.issuperset(item for item in call.data.bodies if isinstance(item, str)):
+            yield f"Row {call.number} of sm_calls names a message that is missing."
 
 
 def _summaries(tree: Tree, digests: set[str]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.storage.tables import (
     blobs,
     blocks,
+    calls,
     metadata,
     nodes,
     sessions,
@@ -56,6 +57,7 @@ def copy_branch(
         copy_bodies([row.body])
         summaries.add(tx, target.key, row)
     copy_bodies(item.body.digest for item in loaded.items if not item.seq)
+    calls.put_seals(tx, target.key, calls.seals_of(tx, source.key))
     if loaded.leaf.seq:
         save_update(target, store.messages_key, loaded, keep_tasks=False)
     if source.session.title_node:

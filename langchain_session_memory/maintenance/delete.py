@@ -13,6 +13,7 @@ def clear(tree: LockedTree) -> None:
     """Empty a session. Node numbers are not reset, so an old node id never names a new node."""
     session = tree.session
     sessions.empty(tree.tx, tree.key)
+    session.last_call = 0
     MESSAGES.erase(tree.tx, tree.key)
     for block in blocks.owned_by(tree.tx, "session", session.id):
         blocks.remove_following(tree.tx, block.key)

@@ -8,6 +8,7 @@ from functools import partial
 
 from langchain_core.messages import BaseMessage
 
+from langchain_session_memory.calls.erase import erase_summary_prompts
 from langchain_session_memory.errors import NotFoundError
 from langchain_session_memory.index.tables import MESSAGES
 from langchain_session_memory.index.text import RECALL_TOOLS
@@ -100,6 +101,7 @@ def _destroy(scan: Scan, trail: Trail, messages: dict[str, BaseMessage]) -> None
     tree = scan.tree
     tx, key, session = tree.tx, tree.key, tree.session
     Scrubber(scan, trail, messages).run()
+    erase_summary_prompts(tree, messages)
     for row in summaries.ending_between(tx, key, 0, session.last_node):
         if row.body in trail.whole:
             summaries.remove(tx, key, row)

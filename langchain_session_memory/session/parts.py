@@ -8,6 +8,7 @@ from langchain_core.tools import StructuredTool
 from langchain_session_memory.blocks.block import Block, Can
 from langchain_session_memory.blocks.catalog import Catalog
 from langchain_session_memory.blocks.frozen_prompt import Prompts
+from langchain_session_memory.calls.known_seals import KnownSeals
 from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.compaction.flights import Flights
 from langchain_session_memory.compaction.settings import Compaction
@@ -17,6 +18,7 @@ from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.store import Store
 from langchain_session_memory.tools.blocks import BlockTools
 from langchain_session_memory.tools.recall import Recall, RecallTools
+from langchain_session_memory.tree.cache import Cache
 from langchain_session_memory.view.tokens import Tokens
 from langchain_session_memory.view.truncation import Truncation
 from langchain_session_memory.view.view import measured_view
@@ -49,8 +51,12 @@ class Parts:
             blocks, store, searcher, self.tokens.text, session_of, provider_timeout
         )
         self.prompts = Prompts(self.catalog)
+        self.seals = KnownSeals(store)
+        self.budgets = Cache(4096)
+        """For a session and a model, the size of request that it took after refusing one."""
+        self.truncation, self.readable = truncation, recall is not None
         self.measured_view = partial(
-            measured_view, truncation=truncation, tokens=self.tokens, readable=recall is not None
+            measured_view, truncation=truncation, tokens=self.tokens, readable=self.readable
         )
         whole = partial(measured_view, truncation=None, tokens=self.tokens, readable=False)
         self.flights = Flights()

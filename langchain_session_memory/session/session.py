@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any, TypeVar
 
-from langchain_core.messages import BaseMessage, MessageLikeRepresentation
+from langchain_core.messages import BaseMessage, MessageLikeRepresentation, UsageMetadata
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import StructuredTool
 
@@ -13,6 +13,8 @@ from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.blocks.changes import Action, Change
 from langchain_session_memory.blocks.revisions import BlockRevision
 from langchain_session_memory.blocks.sources import Source
+from langchain_session_memory.calls.known_seals import Listing
+from langchain_session_memory.calls.pending import pending_of
 from langchain_session_memory.checkpoints import edits, leases, load, switch
 from langchain_session_memory.compaction.summary import Summary, described
 from langchain_session_memory.concurrency import in_worker, twin
@@ -22,6 +24,7 @@ from langchain_session_memory.messages import is_summary
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.search.hits import Hit
 from langchain_session_memory.session import metadata
+from langchain_session_memory.session.calls import ModelCall, calls_of, summed, usage_of, view_of
 from langchain_session_memory.session.inputs import Messages, to_message, to_messages
 from langchain_session_memory.session.leased_run import (
     IfBusy,
@@ -41,6 +44,7 @@ from langchain_session_memory.store import LockedTree
 from langchain_session_memory.tree.summaries import window_at
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import Id, check_id
+from langchain_session_memory.view.model_rules.thinking import may_be_bound
 
 T = TypeVar("T")
 
@@ -57,12 +61,16 @@ class Session:
     an async twin with an `a` prefix.
     """
 
-    def __init__(self, parts: Parts, session_id: Id, caller: Caller) -> None:
+    def __init__(
+        self, parts: Parts, session_id: Id, caller: Caller, listing: list[Listing] | None = None
+    ) -> None:
         self.id = check_id(session_id, "session id")
         self.user_id = caller.user_id
         self._parts = parts
         self._store = parts.store
         self._run = RunContext(self.id, caller)
+        self._last_listing = [] if listing is None else listing
+        """Holds the last `history()`, which the answers that are appended next were made from."""
 
     def __repr__(self) -> str:
         return f"Session({self.id!r}, user_id={self.user_id!r})"
@@ -112,19 +120,28 @@ class Session:
             seqs = edits.append(tree, self._store.messages_key, given, _at(tree, parent), time)
             return nodes_of(tree, seqs), tree.session.checkpoint
 
-        added, saved = self._edit(work)
-        if compactor := self._parts.state_compactor:
+        pending, compactor = pending_of(self._run.caller), self._parts.state_compactor
+        if any(may_be_bound(m) or (compactor and getattr(m, "usage_metadata", 0)) for m in given):
+            listing = self._last_listing[0] if self._last_listing else self._listing(parent)
+            pending.hand_out(self._parts.seals.handout(self._run, listing))
+        added, saved = pending.carried(work, self._edit)
+        if compactor:
             view = compactor.measured_view(self._run.read(self._store, None))
             arrived = compactor.settings.background and view.placed.folds
-            if compactor.if_due(self._run, None, view) or arrived:
+            if (
+                compactor.if_due(
+                    self._run, None, view, self._parts.seals.correction(self._run, view)
+                )
+                or arrived
+            ):
                 key = self._store.messages_key
                 self._store.write_existing(self.id, lambda tree: edits.fold(tree, key, saved))
         return added
 
     def history(self, leaf: str | None = None) -> list[BaseMessage]:
         """The branch as a model should read it: a compacted range is replaced by its summary."""
-        loaded = self._read(lambda tree: window_at(tree, _at(tree, leaf)))
-        return [item.body.message() for item in loaded.items if item.body.is_message]
+        self._last_listing[:] = [listing := self._listing(leaf)]
+        return self._parts.seals.history(self._run, listing)
 
     def transcript(
         self, leaf: str | None = None, limit: int | None = None, before: Node | str | None = None
@@ -286,6 +303,23 @@ class Session:
 
         return self._read(work)
 
+    def calls(
+        self, limit: int | None = None, before: ModelCall | str | None = None
+    ) -> list[ModelCall]:
+        """The model calls of all branches, oldest first. `limit` keeps the newest."""
+        return self._read(lambda tree: calls_of(tree, limit, before))
+
+    def view(self, call: ModelCall | str | None = None) -> list[BaseMessage]:
+        """The messages that a call was sent, system message first.
+
+        It takes a call, its id, or its answer's id. The default is the latest answer's call.
+        """
+        return self._read(lambda tree: view_of(tree, call))
+
+    def usage(self) -> dict[str, UsageMetadata]:
+        """The tokens that each model reported, over all branches, subagents and summaries."""
+        return self._read(lambda tree: summed(usage_of(tree)))
+
     def erase(self, ids: str | Iterable[str]) -> None:
         """Destroy the text of messages, and every copy that can be traced. Stand-ins remain."""
         listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
@@ -306,6 +340,9 @@ class Session:
 
     def _write(self, work: Callable[[LockedTree], T]) -> T:
         return self._store.write(self.id, work, self._run.caller)
+
+    def _listing(self, leaf: str | None) -> Listing:
+        return self._read(lambda tree: Listing.of(tree, window_at(tree, _at(tree, leaf))))
 
     def _edit(self, work: Callable[[LockedTree], T]) -> T:
         """Change the conversation, which only the run that has the lease may do meanwhile."""
@@ -346,6 +383,9 @@ class Session:
     arefresh_system_prompt = twin(refresh_system_prompt)
     acompact = twin(compact)
     asummaries = twin(summaries)
+    acalls = twin(calls)
+    aview = twin(view)
+    ausage = twin(usage)
     aerase = twin(erase)
     aclear = twin(clear)
     adelete = twin(delete)

@@ -1,7 +1,8 @@
 """Who is reading or writing a session, and the one check of that against the session's row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from langchain_session_memory.errors import NotFoundError, OwnershipError, SessionBusyError
 from langchain_session_memory.storage.tables.sessions import SessionRow
@@ -22,6 +23,9 @@ class Stamp:
     def note(self, seen: tuple[int, int], erasures: int) -> None:
         if self.seen is None:
             self.erasures, self.seen = erasures, seen
+
+    held: dict[type, Any] = field(default_factory=dict)
+    """What other parts keep for as long as the run lasts, each under its class."""
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ sessions = Table(
     Column("metadata", LargeBinary),
     _zero("version"),
     Column("erasures", Integer, nullable=False, server_default="0"),
+    _zero("last_call"),
     Index("sm_sessions_recent", "updated_at", "key"),
     Index("sm_sessions_owned", "user_id", "updated_at", "key"),
     sqlite_autoincrement=True,
@@ -218,6 +219,33 @@ erasures = Table(
     _required("data", LargeBinary),
 )
 
+calls = Table(
+    "sm_calls",
+    metadata,
+    _key("session", BigInteger),
+    _key("number", Integer),
+    _required("created_at", BigInteger),
+    _required("data", LargeBinary),
+    sqlite_with_rowid=False,
+)
+
+call_parts = Table(
+    "sm_call_parts",
+    metadata,
+    _key("session", BigInteger),
+    _key("digest", BigInteger),
+    _required("data", LargeBinary),
+)
+
+seals = Table(
+    "sm_seals",
+    metadata,
+    _key("session", BigInteger),
+    _key("answer", BigInteger),
+    _required("digest", BigInteger),
+    sqlite_with_rowid=False,
+)
+
 blocks = Table(
     "sm_blocks",
     metadata,
@@ -301,4 +329,7 @@ SESSION_TABLES = (
     summaries,
     prompts,
     erasures,
+    calls,
+    call_parts,
+    seals,
 )

@@ -17,6 +17,7 @@ from langchain_session_memory.storage.times import to_datetime
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.store import Store
 from langchain_session_memory.transfer import export_format
+from langchain_session_memory.transfer.export_calls import call_lines
 from langchain_session_memory.transfer.export_format import Line, Message, MessageLine
 from langchain_session_memory.tree.tree import Tree
 
@@ -78,6 +79,7 @@ def _session(tree: Tree) -> Iterator[Line]:
         )
     for block in blocks.owned_by(tree.tx, "session", session.id):
         yield _block(tree.tx, tree.codec, block)
+    yield from call_lines(tree, rows)
     window = None
     if session.overlays:
         shown = (item for item in tree.head().items if item.body.is_message)

@@ -14,6 +14,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, TypeAdapter
 
 from langchain_session_memory.blocks.changes import Action
+from langchain_session_memory.calls.format import PrefixChange, Purpose
 from langchain_session_memory.session.metadata import checked
 from langchain_session_memory.validation import check_id, check_text
 
@@ -26,6 +27,7 @@ Name = Annotated[str, AfterValidator(lambda value: check_id(value, "name"))]
 Text = Annotated[str, AfterValidator(lambda value: check_text(value, "text"))]
 Metadata = Annotated[Any, AfterValidator(checked)]
 Number = Annotated[int, Field(ge=0, lt=2**31 - 1)]
+Digest = Annotated[int, Field(ge=0, lt=2**63)]
 Node = Annotated[Number, Field(ge=1)]
 """A node's number in its session. Summaries and block revisions refer to nodes by it."""
 
@@ -129,6 +131,47 @@ class BlockLine(_Strict):
     entries: list[Entry]
 
 
+class PartLine(_Strict):
+    """A system message, a prompt or a note that calls refer to."""
+
+    type: Literal["part"] = "part"
+    digest: Digest
+    value: Message | str | list[str | list[Number]]
+
+
+class CallLine(_Strict):
+    """The fields are those of `calls.format.Setup` and `CallData`."""
+
+    type: Literal["call"] = "call"
+    created_at: AwareDatetime
+    purpose: Purpose
+    asked: str | None
+    model: str | None
+    message_id: str | None
+    usage_shape: dict[str, Any] | None
+    usage: list[Any]
+    tokens: Annotated[list[int], Field(min_length=4, max_length=4)]
+    prefix_change: PrefixChange | None
+    tools: Digest
+    system: Digest
+    prompt: Digest
+    notes: list[tuple[Number, Digest]]
+    style: tuple[int, int, int, bool, int, bool, bool] | None
+    line: Digest
+    base: Number
+    messages: list[Node | Message | tuple[Number, Number]]
+    same_forms: Number
+    forms: Annotated[str, Field(pattern="^[0-O]*$")]
+    length: Number
+    digest: Digest
+    last_node: Number
+
+
+class SealsLine(_Strict):
+    type: Literal["seals"] = "seals"
+    seals: list[tuple[Digest, Digest]]
+
+
 class HeadLine(_Strict):
     """Ends a session, so that a file that was cut short is noticed."""
 
@@ -138,5 +181,7 @@ class HeadLine(_Strict):
     """The head's items, as node numbers or inserted messages. None if it shows the whole path."""
 
 
-Line = SessionLine | MessageLine | SummaryLine | BlockLine | HeadLine
+Line = (
+    SessionLine | MessageLine | SummaryLine | BlockLine | PartLine | CallLine | SealsLine | HeadLine
+)
 LINE: TypeAdapter[Line] = TypeAdapter(Annotated[Line, Field(discriminator="type")])

@@ -16,6 +16,7 @@ from langchain_session_memory.storage.tables.summaries import SummaryRow
 from langchain_session_memory.storage.times import to_micros
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.store import LockedTree, Store
+from langchain_session_memory.transfer.export_calls import store_calls
 from langchain_session_memory.transfer.export_format import BlockLine
 from langchain_session_memory.transfer.export_reader import Exported
 from langchain_session_memory.transfer.report import DivergedError, Report
@@ -56,6 +57,7 @@ def _session(tx: Transaction, store: Store, item: Exported) -> int | None:
         summaries.add(tx, tree.key, SummaryRow(summary.last, summary.first, width, digest, time))
     for block in item.blocks:
         _block(tx, store.codec, block)
+    store_calls(tree, item.calls, {seq: pair[1] for seq, pair in item.messages.items()})
     if item.messages:
         save_update(tree, store.messages_key, _head(tree, item), keep_tasks=False)
     session.user_id, session.title_node = line.user_id, line.title_node

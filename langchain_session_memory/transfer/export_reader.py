@@ -13,8 +13,12 @@ from langchain_session_memory.messages import OTHER, SUMMARY, mark_of, role_of
 from langchain_session_memory.transfer import export_format
 from langchain_session_memory.transfer.export_format import (
     BlockLine,
+    CallLine,
     Line,
+    Message,
     MessageLine,
+    PartLine,
+    SealsLine,
     SummaryLine,
 )
 
@@ -27,7 +31,10 @@ class Exported:
     messages: dict[int, tuple[MessageLine, BaseMessage]] = field(default_factory=dict)
     summaries: list[tuple[SummaryLine, BaseMessage]] = field(default_factory=list)
     blocks: list[BlockLine] = field(default_factory=list)
+    calls: list[CallLine | PartLine | SealsLine] = field(default_factory=list)
     head: int = 0
+    _parts: set[int] = field(default_factory=lambda: {0})
+    _last_call: int = 0
     window: list[int | BaseMessage] | None = None
 
     def add(self, line: Line) -> None:
@@ -50,6 +57,8 @@ class Exported:
             self.summaries.append((line, message))
         elif isinstance(line, BlockLine) and line.owner == self.session.id:
             self.blocks.append(line)
+        elif isinstance(line, CallLine | PartLine | SealsLine):
+            self._add_to_calls(line)
         elif isinstance(line, export_format.HeadLine):
             self._require(line.node, *(n for n in line.window or () if isinstance(n, int)))
             self.head = line.node
@@ -57,6 +66,22 @@ class Exported:
                 self.window = [n if isinstance(n, int) else n.read() for n in line.window]
         else:
             raise ValueError(f"session {self.session.id!r} has had no 'head' line")
+
+    def _add_to_calls(self, line: CallLine | PartLine | SealsLine) -> None:
+        held: list[object] = []
+        if isinstance(line, PartLine):
+            self._parts.add(line.digest)
+            held = [line.value]
+        elif isinstance(line, CallLine):
+            self._require(*(item for item in line.messages if isinstance(item, int)))
+            parts = {line.system, line.prompt, *(digest for _, digest in line.notes)}
+            if line.base > self._last_call or not parts <= self._parts:
+                raise ValueError("it refers to a call or a part that is on no earlier line")
+            self._last_call, held = self._last_call + 1, [*line.messages]
+        for message in held:
+            if isinstance(message, Message):
+                message.read()
+        self.calls.append(line)
 
     def _require(self, *seqs: int) -> None:
         for seq in seqs:

@@ -4,6 +4,7 @@ Its content is a blob of its own, so that the raw form that a run was given and 
 it became share their text.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -22,7 +23,7 @@ _OBJECT_BYTES = 2500
 
 
 class Body(PrivateCopy):
-    __slots__ = ("content", "digest", "id", "role", "size")
+    __slots__ = ("content", "digest", "id", "memo", "role", "size")
 
     def __init__(
         self, row: BlobRow, value: Any, content: Any, size: int, *, spare: bool = False
@@ -38,6 +39,8 @@ class Body(PrivateCopy):
         self.id = _known_id(value, row.digest)
         self.size = _OBJECT_BYTES + size
         """Roughly the bytes of memory that the body takes."""
+        self.memo: dict[Hashable, Any] = {}
+        """What the view has worked out about the body, such as its tokens, to do that once."""
 
     @property
     def can_be_node(self) -> bool:

@@ -59,6 +59,7 @@ class Tree:
         self.bodies = Bodies(tx, session, codec, caches, self.streak)
         self.changed_nodes: list[tuple[int, Body]] = []
         """Nodes that joined the conversation or were revised, for the title and the index."""
+        self.caches = caches
         self._windows = caches.windows
         self._opened: dict[str, LoadedWindow] = {}
         self._nodes = {0: ROOT}

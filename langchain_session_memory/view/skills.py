@@ -40,6 +40,11 @@ def loads(messages: Sequence[BaseMessage], pairs: list[ToolPair]) -> list[Load]:
     return found
 
 
-def collapsed(message: BaseMessage, load: Load) -> BaseMessage:
-    note = f"[{load.key!r} was unloaded. Call {LOAD_TOOL} to load it again.]"
-    return message.model_copy(update={"content": note})
+def unloaded(messages: Sequence[BaseMessage], skills: list[Load]) -> list[BaseMessage]:
+    """A new list, in which each skill that was unloaded is a note."""
+    result = list(messages)
+    for load in skills:
+        if load.unloaded is not None:
+            note = f"[{load.key!r} was unloaded. Call {LOAD_TOOL} to load it again.]"
+            result[load.result] = result[load.result].model_copy(update={"content": note})
+    return result

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -13,19 +14,23 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from langchain_session_memory.concurrency import in_background
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.messages import CALL_BLOCKS, block_text, calls_of, to_json
+from langchain_session_memory.messages import CALL_BLOCKS, attachment_kind, calls_of, to_json
 from langchain_session_memory.tree.cache import Cache
+from langchain_session_memory.view.digests import number_of
+from langchain_session_memory.view.model_rules.media import MEDIA_TOKENS, media_tokens
+from langchain_session_memory.view.model_rules.pairs import BLANK_IMAGE, is_screenshot
 
 logger = logging.getLogger(__name__)
 
-MEDIA_TOKENS = 1500
 _MESSAGE_TOKENS = 4
 _CALL_TOKENS = 8
 _LOAD_SECONDS = 5
 _SLICE_CHARS = 10_000
 """Text is counted in slices: tiktoken is quadratic on a long stretch of similar characters."""
 _MAX_COUNTS = 50_000
-_MEDIA = ("image", "audio", "video", "file", "document", "media")
+_UNCOUNTED = re.compile(r"type|index|(.*_)?id|.*signature.*|cache_control|cachePoint|annotations")
+"""The fields of a content block that a model does not read."""
+_ENCODED = re.compile(r"encrypted_.*|redacted_.*")
 
 _loading = threading.Lock()
 
@@ -63,8 +68,6 @@ class Tokens:
         self._warned = False
         self._counts = Cache(_MAX_COUNTS)
         self._tools = Cache(1024)
-        self.costs = Cache(_MAX_COUNTS)
-        """What each stored message costs, so that a view measures it only once."""
 
     def text(self, text: str) -> int:
         # The key is a hash, so that the cache keeps no text.
@@ -74,46 +77,55 @@ class Tokens:
         return count
 
     def content(self, content: Any) -> int:
-        if isinstance(content, list):
-            return sum(map(self._block, content))
-        return self.text(str(content))
+        """A content block that we do not know counts by all the text that it holds."""
+        if isinstance(content, list | tuple):
+            return sum(map(self.content, content))
+        if not isinstance(content, dict):
+            return 0 if content is None else self.text(str(content))
+        kind = content.get("type")
+        if kind in CALL_BLOCKS:
+            return 0  # The same call is counted among the message's tool calls.
+        if media := attachment_kind(content):
+            source = content["source"] if isinstance(content.get("source"), dict) else content
+            text = source.get("data") if source.get("type") == "text" else source.get("text")
+            return self.content(text or source.get("content")) or media_tokens(media, content)
+        if kind == "image_generation_call":
+            return MEDIA_TOKENS
+        if kind is None or "json" in content:
+            return self.text(to_json(content.get("json", content)))
+        return sum(
+            # A tokenizer would make several times too much of encrypted text.
+            len(str(value)) // 5
+            if _ENCODED.fullmatch(name) or (name == "data" and _ENCODED.fullmatch(str(kind)))
+            else self.content(value)
+            for name, value in zip(map(str, content), content.values(), strict=True)
+            if not _UNCOUNTED.fullmatch(name)
+        )
 
     def message(self, message: BaseMessage) -> int:
+        if is_screenshot(message):
+            return _MESSAGE_TOKENS + (0 if message.content == BLANK_IMAGE else MEDIA_TOKENS)
         count = _MESSAGE_TOKENS + self.content(message.content)
         for call in calls_of(message):
             count += _CALL_TOKENS + self.text(f"{call.get('name')}{call.get('args')}")
         return count
 
-    def tools(self, tools: Iterable[Any]) -> int:
-        return sum(map(self._tool, tools))
+    def tools(self, tools: Iterable[Any]) -> tuple[int, int]:
+        """The tokens of the tools' schemas, and a digest of them, which is 0 for no tools."""
+        measured = list(map(self._tool, tools))
+        digests = [digest for _, digest in measured]
+        return sum(count for count, _ in measured), number_of(digests) if digests else 0
 
-    def _block(self, block: Any) -> int:
-        if not isinstance(block, dict):
-            return self.text(str(block))
-        kind = str(block.get("type"))
-        if kind in CALL_BLOCKS:
-            return 0  # The same call is counted among the message's tool calls.
-        source = block.get("source")
-        if isinstance(source, dict) and source.get("type") == "text":
-            return self.text(str(source.get("data")))
-        media = kind.removeprefix("input_").removesuffix("_url") in _MEDIA or "base64" in block
-        if media and "text" not in block:
-            return MEDIA_TOKENS
-        if isinstance(block.get("content"), list):
-            return self.content(block["content"])
-        thought = block.get("thinking") or block.get("reasoning") or block.get("summary")
-        return self.text(block_text(block) or str(thought or block.get("input") or ""))
-
-    def _tool(self, tool: Any) -> int:
+    def _tool(self, tool: Any) -> tuple[int, int]:
         if isinstance(tool, dict):
-            return self.text(to_json(tool))
+            return self.text(schema := to_json(tool)), number_of(schema)
         # A schema takes a millisecond to make. The cache holds the tool, so its id is not reused.
         if (known := self._tools.get(id(tool))) is None:
             schema = str(tool)
             with suppress(Exception):
                 schema = to_json(convert_to_openai_tool(tool))
-            self._tools.put(id(tool), known := (tool, self.text(schema)), 1)
-        return int(known[1])
+            self._tools.put(id(tool), known := (self.text(schema), number_of(schema), tool), 1)
+        return known[0], known[1]
 
     def _count(self, text: str) -> int:
         if self._counter is None:

@@ -7,10 +7,14 @@ from typing import Any, NamedTuple
 from langchain_core.messages import BaseMessage, ToolMessage
 
 from langchain_session_memory.messages import CALL_BLOCKS, calls_of, kind_of
+from langchain_session_memory.view.model_rules import pairs as rules
+from langchain_session_memory.view.model_rules.thinking import with_blocks
 
 UNKNOWN_OUTCOME = (
     "No result was recorded for this call: outcome unknown. It may or may not have run."
 )
+_NATIVE = "native"
+"""The type that marks a call which is only a content block."""
 
 
 class ToolPair(NamedTuple):
@@ -31,7 +35,12 @@ def pair_up(messages: Sequence[BaseMessage]) -> list[ToolPair]:
                 same_id.pop(0)[2] = index
         elif kind == "ai":
             fields = messages[index].__dict__
-            for call in fields["tool_calls"] + fields["invalid_tool_calls"]:
+            calls = fields["tool_calls"] + fields["invalid_tool_calls"]
+            if type(fields["content"]) is list:
+                for call_id, name in rules.native_calls(fields["content"]):
+                    if all(call.get("id") != call_id for call in calls):
+                        calls.append({"id": call_id, "name": name, "type": _NATIVE})
+            for call in calls:
                 pair, call_id = [call, index, None], call.get("id") or ""
                 pairs.append(pair)
                 if (same_id := waiting.get(call_id)) and same_id[0][1] == index:
@@ -41,11 +50,43 @@ def pair_up(messages: Sequence[BaseMessage]) -> list[ToolPair]:
     return list(map(ToolPair._make, pairs))
 
 
+def server_pairs(messages: Sequence[BaseMessage]) -> dict[str, list[int | None]]:
+    """For each call of a server tool, the indexes of the messages with its start and its result."""
+    found: dict[str, list[int | None]] = defaultdict(lambda: [None, None])
+    for index in [i for i, message in enumerate(messages) if type(message.content) is list]:
+        for block in rules.unusual_blocks(messages[index].content):
+            if part := rules.server_tool(block, messages[index]):
+                found[part[0]][part[1]] = index
+    return found
+
+
+def cuts(messages: Sequence[BaseMessage], roles: list[str], pairs: list[ToolPair]) -> list[int]:
+    """The places before which the list can be cut without parting a call from its result."""
+    count = len(roles)
+    latest = next((i for i in reversed(range(count)) if roles[i] != "tool"), 0)
+    inside: set[int] = set()
+    for asked, answered in [*(pair[1:] for pair in pairs), *server_pairs(messages).values()]:
+        if asked is not None:
+            running = count if asked == latest else asked  # The last calls may be running now.
+            inside.update(range(asked + 1, (running if answered is None else answered) + 1))
+    return [cut for cut in range(count + 1) if cut not in inside]
+
+
+def drop_lone_server_blocks(messages: list[BaseMessage], roles: list[str]) -> None:
+    """Remove a server tool's result that has no call, and a call that the user has cut short."""
+    for call_id, (asked, answered) in server_pairs(messages).items():
+        if asked is None or (answered is None and {"ai", "tool"} < {"ai", "tool", *roles[asked:]}):
+            message = messages[index := asked or answered or 0]
+            parts = ((b, rules.server_tool(rules.unwrapped(b), message)) for b in message.content)
+            kept = [block for block, part in parts if not part or part[0] != call_id]
+            messages[index] = with_blocks(message, kept)
+
+
 def are_whole(roles: list[str], pairs: list[ToolPair]) -> bool:
     """Whether the pairs need no repair, which is quicker to tell than to repair them."""
     ids = set()
     for call, asked, answered in pairs:
-        if answered is None or not call.get("name"):
+        if answered is None or not _is_valid(call):
             return False
         if answered > asked + 1 and set(roles[asked + 1 : answered]) != {"tool"}:
             return False
@@ -53,43 +94,61 @@ def are_whole(roles: list[str], pairs: list[ToolPair]) -> bool:
     return len(ids) == len(pairs) == roles.count("tool") and "" not in ids
 
 
-def made_whole(messages: Sequence[BaseMessage], pairs: list[ToolPair]) -> list[BaseMessage]:
-    """Give each call its own id and a result right after it. Drop results that have no call."""
+def made_whole(
+    messages: Sequence[BaseMessage], pairs: list[ToolPair]
+) -> list[tuple[int | None, BaseMessage]]:
+    """Give each call its own id and a result right after it. Drop results that have no call.
+
+    Each message comes with the index that it had, or None if it is new.
+    """
     asked: dict[int, list[ToolPair]] = defaultdict(list)
     for pair in pairs:
         asked[pair.asked].append(pair)
-    whole: list[BaseMessage] = []
+    whole: list[tuple[int | None, BaseMessage]] = []
     uses: dict[str, int] = {}
     for index, message in enumerate(messages):
-        if index not in asked:
-            if kind_of(message) != "tool":
-                whole.append(message)
+        if kind_of(message) == "tool":
             continue
-        own = asked[index]
-        ids = [_unused(pair.call.get("id"), uses) for pair in own]
-        results = []
-        for (call, _, answered), call_id in zip(own, ids, strict=True):
-            if answered is None:
-                result: BaseMessage = ToolMessage(
-                    UNKNOWN_OUTCOME, tool_call_id=call_id, name=call.get("name"), status="error"
-                )
-            elif call_id == call.get("id"):
-                result = messages[answered]
-            else:
-                result = messages[answered].model_copy(update={"tool_call_id": call_id})
-            results.append((len(messages) if answered is None else answered, result))
-        sound = ids == [pair.call.get("name") and pair.call.get("id") for pair in own]
-        whole.append(message if sound else _with_ids(message, ids))
-        whole += [result for _, result in sorted(results, key=lambda placed: placed[0])]
+        calls, own = calls_of(message), asked.get(index, [])
+        ids = [_unused(call.get("id"), uses) for call in calls]
+        sound = ids == [_is_valid(call) and call.get("id") for call in calls]
+        whole.append((index, message if sound else _with_ids(message, ids)))
+        ids += [pair.call["id"] for pair in own[len(calls) :]]
+        results = [
+            (pair.answered, result)
+            for pair, call_id in zip(own, ids, strict=True)
+            if (result := _result(messages, pair, call_id))
+        ]
+        whole += sorted(results, key=lambda result: result[0] or len(messages))
     return whole
+
+
+def _is_valid(call: Any) -> bool:
+    return call.get("type") == "tool_call" and bool(call.get("name"))
+
+
+def _result(messages: Sequence[BaseMessage], pair: ToolPair, call_id: str) -> BaseMessage | None:
+    call, _, answered = pair
+    native = call.get("type") == _NATIVE
+    computer = native and call["name"] == rules.COMPUTER_CALL
+    if answered is not None:
+        result = messages[answered]
+    elif native and not computer:
+        return None  # What answers a call that we do not know may be no tool message.
+    else:
+        name = call.get("name")
+        result = ToolMessage(UNKNOWN_OUTCOME, tool_call_id=call_id, name=name, status="error")
+    if computer and not rules.is_screenshot(result):
+        return rules.blank_screenshot(result)
+    same = call_id == call.get("id")
+    return result if same else result.model_copy(update={"tool_call_id": call_id})
 
 
 def _unused(call_id: str | None, uses: dict[str, int]) -> str:
     name = stem = call_id or "call"
     while name in uses:
         uses[stem] += 1
-        # Model providers cap the length of an id, OpenAI at 40 characters.
-        name = f"{stem[:32]}_{uses[stem]}"
+        name = rules.another_id(stem, uses[stem])
     uses[name] = 1
     return name
 
@@ -107,18 +166,23 @@ def _with_ids(message: BaseMessage, ids: list[str]) -> BaseMessage:
             return {**block, field: new[block.get(field)].popleft()}
         return block
 
-    # langchain-anthropic drops a call with no name, which would leave its result alone.
-    calls = [
-        {**call, "id": call_id, "name": call.get("name") or "unknown"}
+    # Some clients drop an invalid call, or one with no name, which would leave its result alone.
+    valid = [
+        {
+            "name": call.get("name") or "unknown",
+            "args": call["args"] if isinstance(call.get("args"), dict) else {},
+            "id": call_id,
+            "type": "tool_call",
+        }
         for call, call_id in zip(calls, ids, strict=True)
     ]
-    valid, content = len(message.__dict__["tool_calls"]), message.content
+    content = message.content
     extras = {k: v for k, v in message.additional_kwargs.items() if k != "tool_calls"}
     return message.model_copy(
         update={
             "content": list(map(renamed, content)) if isinstance(content, list) else content,
-            "tool_calls": calls[:valid],
-            "invalid_tool_calls": calls[valid:],
+            "tool_calls": valid,
+            "invalid_tool_calls": [],
             "additional_kwargs": extras,
         }
     )

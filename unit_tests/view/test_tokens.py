@@ -8,7 +8,8 @@ import tiktoken
 from langchain_core.messages import AIMessage, HumanMessage
 
 from langchain_session_memory.view import tokens
-from langchain_session_memory.view.tokens import MEDIA_TOKENS, Tokens
+from langchain_session_memory.view.model_rules.media import MEDIA_TOKENS
+from langchain_session_memory.view.tokens import Tokens
 
 DATA = "QUJD" * 100_000
 CHINESE = "明天上午我们在会议室讨论部署方案。" * 100

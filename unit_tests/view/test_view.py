@@ -9,12 +9,13 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from integration_tests.compacting import padded, step, words
 from integration_tests.scripted import assert_whole_pairs, texts
 from langchain_session_memory import Truncation
-from langchain_session_memory.run import PlacedMessages, Position
+from langchain_session_memory.run import PlacedMessages
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.tree.body import encode
 from langchain_session_memory.tree.window import WindowItem
 from langchain_session_memory.view.tokens import Tokens
-from langchain_session_memory.view.view import finished, measured_view
+from langchain_session_memory.view.truncation import style_of
+from langchain_session_memory.view.view import in_forms, measured_view, repaired
 
 CODEC = Codec(JsonPlusSerializer(), 2**24)
 EAGER = Truncation(keep_recent=2, max_tool_chars=20, max_text_chars=100, batch_tokens=0)
@@ -23,9 +24,11 @@ EAGER = Truncation(keep_recent=2, max_tool_chars=20, max_text_chars=100, batch_t
 def shown(messages, truncation, readable=True):
     messages = convert_to_messages(messages)
     items = [WindowItem(encode(CODEC, message)[0]) for message in messages]
-    placed = PlacedMessages(messages, items, 0, None, False, 0, None)
+    placed = PlacedMessages(messages, items, 0, None, False, 0, None, 0)
     view = measured_view(placed, truncation, Tokens(words), readable=readable)
-    return finished(view, Position(0, None))
+    forms, style = view.shown.forms, style_of(truncation or Truncation(), readable)
+    shaped = in_forms(messages, view.loads, forms, style)
+    return [message for _, message in repaired(shaped, view.roles, view.pairs, forms, style, {})]
 
 
 def steps(count, length=200):

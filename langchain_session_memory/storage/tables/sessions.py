@@ -9,7 +9,13 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Select, bindparam, delete, func, select, tuple_, update
 
-from langchain_session_memory.storage.schema import SESSION_TABLES, prompts, sessions
+from langchain_session_memory.storage.schema import (
+    SESSION_TABLES,
+    call_parts,
+    calls,
+    prompts,
+    sessions,
+)
 from langchain_session_memory.storage.sql import insert_new, matching
 from langchain_session_memory.storage.times import now
 from langchain_session_memory.storage.transaction import Transaction
@@ -43,6 +49,7 @@ class SessionRow:
     metadata: bytes | None = None
     version: int = 0
     erasures: int = 0
+    last_call: int = 0
 
     def invalidate_caches(self) -> None:
         # The epoch is random, so that a database restored from a backup cannot repeat an epoch.
@@ -133,7 +140,7 @@ def remove(tx: Transaction, row: SessionRow) -> None:
 
 def copy_rows(tx: Transaction, source: int, target: int) -> None:
     for table in SESSION_TABLES:
-        if table is not prompts:
+        if table not in (prompts, calls, call_parts):  # A copy has made no calls of its own.
             rest = [column for column in table.c if column.name != "session"]
             rows = select(bindparam("target", type_=sessions.c.key.type), *rest)
             rows = rows.where(*matching(table, "session"))

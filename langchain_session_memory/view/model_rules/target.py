@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from langchain_core.runnables import RunnableBinding
+from langchain_core.runnables import RunnableSequence
+from langchain_core.runnables.base import RunnableBindingBase
 
 
 class Target(NamedTuple):
@@ -21,9 +22,19 @@ class Target(NamedTuple):
         return "anthropic" in self.client or "claude" in (self.name or "").lower()
 
 
+def unwrapped_model(runnable: Any) -> tuple[Any, list[Any]]:
+    """The model at the start of a runnable, and the tools that are bound to it."""
+    tools: list[Any] = []
+    while isinstance(runnable, RunnableBindingBase | RunnableSequence):
+        if isinstance(runnable, RunnableSequence):
+            runnable = runnable.first
+        else:
+            runnable, tools = runnable.bound, tools or list(runnable.kwargs.get("tools") or ())
+    return runnable, tools
+
+
 def target_of(model: Any) -> Target:
-    while isinstance(model, RunnableBinding):
-        model = model.bound
+    model = unwrapped_model(model)[0]
     profile = getattr(model, "profile", None)
     profile = profile if isinstance(profile, dict) else {}
     # Ollama's server cuts a prompt to num_ctx and reports nothing:

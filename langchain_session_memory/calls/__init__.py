@@ -1,0 +1,1 @@
+"""Records each model call, and keeps the seals of its answers."""

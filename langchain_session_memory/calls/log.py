@@ -1,0 +1,184 @@
+"""Writing and reading one session's records of calls, within one transaction."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from langchain_core.messages import BaseMessage
+
+from langchain_session_memory.calls import format as stored
+from langchain_session_memory.calls.format import Call, CallData, Setup
+from langchain_session_memory.calls.prefix_change import Sent, prefix_change
+from langchain_session_memory.errors import MissingRowError
+from langchain_session_memory.messages import ERASED
+from langchain_session_memory.storage.tables import calls
+from langchain_session_memory.storage.tables.calls import CallRow
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.view.digests import number_of
+
+_PAGE = 256
+_MAX_LINES = 16
+_NOTHING = Sent(0, 0, 0, [], "", None, None)
+
+
+class StoredCall(NamedTuple):
+    number: int
+    created_at: int
+    data: CallData
+
+
+class CallLog:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._rows: dict[int, CallRow] = {}
+        self._parts: dict[int, Any] = {}
+        self._key = (tree.key, tree.session.epoch, CallLog)
+        streak, through, lines = tree.caches.recent.get(self._key) or (None, 0, {})
+        self._lines: dict[int, Sent] = lines
+        """The latest call of each line that this process has recorded."""
+        self._current = streak is tree.streak and through == tree.session.last_call
+        """Whether no other process can have recorded a call since."""
+
+    def get(self, number: int) -> StoredCall:
+        tree = self._tree
+        if number not in self._rows:
+            page = calls.between(tree.tx, tree.key, number - _PAGE + 1, number)
+            self._rows = {row.number: row for row in page}
+        where = f"row ({tree.key}, {number}) of sm_calls"
+        if number not in self._rows:
+            raise MissingRowError(f"The {where} is missing.")
+        _, created_at, data = self._rows[number]
+        return StoredCall(number, created_at, CallData(*tree.codec.load(data, where)))
+
+    def newest_first(self, before: int | None = None) -> Iterator[StoredCall]:
+        """Calls are numbered from 1, with no gaps."""
+        last = self._tree.session.last_call
+        return map(self.get, range(last if before is None else min(before - 1, last), 0, -1))
+
+    def part(self, digest: int) -> Any:
+        tree, where = self._tree, f"row ({self._tree.key}, {digest}) of sm_call_parts"
+        if digest and digest not in self._parts:
+            if not (found := calls.parts(tree.tx, tree.key, [digest])):
+                raise MissingRowError(f"The {where} is missing.")
+            self._parts[digest] = tree.codec.load(found[digest], where)
+        return self._parts.get(digest)
+
+    def setup(self, call: StoredCall) -> Setup:
+        return Setup(*self.part(call.data.setup))
+
+    def sent(self, call: StoredCall) -> Sent:
+        """The call's whole list, from the calls that it builds on."""
+        # After a failover a number may be given out again, so the time is compared too.
+        known = {sent[:2]: sent for sent in self._lines.values()}
+        chain: list[CallData] = []
+        step: StoredCall | None = call
+        while step and step[:2] not in known:
+            chain.append(step.data)
+            step = self.get(step.data.base) if step.data.base else None
+        _, _, depth, bodies, forms, _, _ = known[step[:2]] if step else _NOTHING
+        for data in reversed(chain):
+            bodies = stored.applied(bodies, data.bodies)
+            forms = (forms[: data.same_forms] + data.forms).ljust(len(bodies), "0")
+        return Sent(*call[:2], depth + len(chain), bodies, forms, call.data, self.setup(call))
+
+    def add(self, call: Call, ns: str) -> None:
+        """`ns` is the namespace whose latest window is known to be stored."""
+        tree, before = self._tree, self._latest(call)
+        if call.epoch not in (0, tree.session.epoch):
+            # Since the call began, an erasure may have destroyed what its prompt or notes show.
+            gone = dict.fromkeys(call.notes, ERASED)
+            call = replace(call, prompt=call.prompt and ERASED, notes=gone)
+            call = call if call.purpose == "answer" else replace(call, bodies=())
+        usage: list[Any] = []
+        parts, setup = self._parts_of(call, usage)
+        parts[digest := number_of(setup)] = list(setup)
+
+        bodies = [body.digest for body in call.bodies]
+        forms = bytes([48 + form for form in call.forms]).decode().ljust(len(bodies), "0")
+        # A fresh start now and then keeps the calls that one builds on as few as its messages.
+        base = before if before.depth <= max(len(bodies), 32) else _NOTHING
+        same = stored.shared(base.forms, forms)
+        answers = call.purpose == "answer"
+        data = CallData(
+            digest,
+            call.line,
+            base.number,
+            self._with_bodies_stored(stored.delta_of(base.bodies, bodies), call, ns),
+            same,
+            forms[same:].rstrip("0"),
+            len(call.digests) - 1,
+            call.digests[-1],
+            call.last_node,
+            call.answer.id if call.answer and answers else None,
+            usage,
+            call.tokens,
+            prefix_change(tree, before, call, setup) if answers else None,
+        )
+        if before.data and before.setup:
+            for known in (before.data.setup, *before.setup.texts()):
+                parts.pop(known, None)
+        new = {digest: tree.codec.dump(part) for digest, part in parts.items()}
+        row = CallRow(tree.session.last_call + 1, call.created_at, tree.codec.dump(list(data)))
+
+        calls.put_parts(tree.tx, tree.key, new)
+        calls.add(tree.tx, tree.key, row)
+        lines = dict(self._lines) if self._current else {}
+        if answers:
+            lines.pop(call.line, None)
+            lines[call.line] = Sent(*row[:2], base.depth + 1, bodies, forms, data, setup)
+        if len(lines) > _MAX_LINES:
+            del lines[next(line for line in lines if line)]
+        self._current, tree.session.last_call = True, row.number
+        self._lines, size = lines, sum(1000 + 10 * len(sent.bodies) for sent in lines.values())
+        remember = partial(
+            tree.caches.recent.put, self._key, (tree.streak, row.number, lines), size
+        )
+        tree.tx.on_success.append(remember)
+
+    def _latest(self, call: Call) -> Sent:
+        """The call before this one in its line."""
+        if self._current and call.line in self._lines:
+            return self._lines[call.line]
+        if call.line and not any(body.role == "ai" for body in call.bodies):
+            return _NOTHING
+        for earlier in self.newest_first():
+            if earlier.data.line == call.line and self.setup(earlier).purpose == "answer":
+                return self.sent(earlier)
+            if call.line and earlier.number <= self._tree.session.last_call - _PAGE:
+                break
+        return _NOTHING
+
+    def _parts_of(self, call: Call, usage: list[Any]) -> tuple[dict[int, Any], Setup]:
+        parts: dict[int, Any] = {}
+
+        def part(value: Any) -> int:
+            if not value:
+                return 0
+            plain = value.model_dump(exclude={"id"}) if isinstance(value, BaseMessage) else value
+            parts[digest := number_of(plain)] = value
+            return digest
+
+        return parts, Setup(
+            call.purpose,
+            call.asked,
+            call.answer.response_metadata.get("model_name") if call.answer else None,
+            stored.without_numbers(getattr(call.answer, "usage_metadata", None), usage),
+            call.tools,
+            part(call.system),
+            part(call.prompt),
+            [[index, part(note)] for index, note in call.notes.items()],
+            call.style and list(call.style),
+        )
+
+    def _with_bodies_stored(self, delta: stored.Delta, call: Call, ns: str) -> stored.Delta:
+        """Under another checkpointer, or from another middleware, a message may be in no window."""
+        tree = self._tree
+        missing = {item for item in delta if isinstance(item, str)}
+        missing.difference_update([item[0].digest for item in tree.cached(ns).items])
+        kept = {
+            body.digest: tree.bodies.keep(tree.bodies.encode(body.message())).digest
+            for body in (call.bodies if missing else ())
+            if body.digest in missing
+        }
+        return [kept.get(item, item) if isinstance(item, str) else item for item in delta]

@@ -1,0 +1,164 @@
+"""The records and seals that a run has made, until one of its commits takes them along."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from langchain_session_memory.calls.format import Call
+from langchain_session_memory.calls.log import CallLog
+from langchain_session_memory.checkpoints.save import Address
+from langchain_session_memory.errors import SessionMemoryError, UnavailableError
+from langchain_session_memory.run import RunContext
+from langchain_session_memory.storage.caller import Caller
+from langchain_session_memory.storage.tables import calls
+from langchain_session_memory.store import LockedTree, Store
+from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.window import WindowItem
+from langchain_session_memory.view import seals
+from langchain_session_memory.view.digests import followed_by
+from langchain_session_memory.view.seals import Preamble, traits
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Work = Callable[[LockedTree], T]
+
+_LOOK_BACK = 256
+
+
+@dataclass(eq=False)
+class Handout:
+    """A list that was given out for a model call whose answer we see only once it is saved."""
+
+    address: Address
+    last: Body | None
+    last_node: int
+    """The session's newest node at the time."""
+    digest: int
+    preamble: Preamble
+    known: dict[int, int | None]
+    """The process's seals of the session, which learn of a new one at once."""
+    call: Call | None = None
+    ambiguous: bool = False
+    """Whether the same step sent the same messages in another request, as parallel nodes do."""
+
+    def followers(self, items: Sequence[WindowItem]) -> Sequence[WindowItem]:
+        """The items after the list's last message, if all are newer than the list."""
+        last = self.last
+        for index in range(len(items) - 1, max(len(items) - _LOOK_BACK, -1), -1):
+            if last and _is_same(items[index].body, last):
+                return items[index + 1 :]
+            if 0 < items[index].seq <= self.last_node:
+                return ()
+        return () if last else items
+
+
+def _is_same(body: Body, other: Body) -> bool:
+    """A chain's input has one id in the prompt, and another when the chat history saves it."""
+    return body.id == other.id or traits(body).digest == traits(other).digest
+
+
+class Pending:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._handouts: list[Handout] = []
+        self._calls: list[tuple[Call, str]] = []
+        self._seals: dict[int, int] = {}
+
+    def add(self, call: Call, ns: str) -> None:
+        with self._lock:
+            self._calls.append((call, ns))
+
+    def seal(self, known: dict[int, int | None], name: int, digest: int) -> None:
+        with self._lock:
+            self._seals[name] = known[name] = digest
+
+    def hand_out(self, new: Handout) -> None:
+        """The list before it in the same namespace can get no answer any more."""
+        with self._lock:
+            for old in list(self._handouts):
+                if old.address.ns == new.address.ns and bool(old.call) == bool(new.call):
+                    rivals = old.address == new.address and old.address.id and old.call
+                    differs = (old.digest, old.preamble) != (new.digest, new.preamble)
+                    new.ambiguous = bool(rivals and (differs or old.ambiguous))
+                    self._close(old)
+            self._handouts.append(new)
+
+    def link(self, ns: str, items: Sequence[WindowItem]) -> None:
+        """Find the answers to what was handed out, among a later list of the same namespace."""
+        with self._lock:
+            for handout in [h for h in self._handouts if h.address.ns == ns]:
+                following, digest = handout.followers(items), handout.digest
+                if handout.call:
+                    if not following or following[0].body.role != "ai":
+                        continue
+                    handout.call.answer, following = following[0].body.message(), following[:1]
+                    self._close(handout)
+                for own in (traits(item.body) for item in following if not handout.ambiguous):
+                    name = seals.seal_name(own, handout.preamble)
+                    if own.name and (handout.call or handout.known.get(name) is None):
+                        self.seal(handout.known, name, seals.seal(digest, own, handout.preamble))
+                    digest = followed_by(digest, own.digest)
+
+    def carried(
+        self, work: Work[T], write: Callable[[Work[T]], T], after: Address | None = None
+    ) -> T:
+        """Run `write(work)`, with what is pending in the same commit.
+
+        `after` is the checkpoint whose step the write ends. Failing to record fails nothing else.
+        """
+        ns = after.ns if after else ""
+        taken: list[tuple[Call, str]] = []
+        new_seals: dict[int, int] = {}
+
+        def both(tree: LockedTree) -> T:
+            result = work(tree)
+            with self._lock:  # The transaction may be run again, so what it takes adds up.
+                self.link(ns, tree.cached(ns).items)
+                for handout in [h for h in self._handouts if h.call and after in (None, h.address)]:
+                    self._close(handout)
+                taken.extend(self._calls)
+                new_seals.update(self._seals)
+                self._calls, self._seals = [], {}
+            calls.put_seals(tree.tx, tree.key, new_seals)
+            log = CallLog(tree)
+            for call, its_ns in taken:
+                log.add(call, its_ns)
+            return result
+
+        try:
+            return write(both)
+        except Exception as error:
+            if not (taken or new_seals) or isinstance(error, UnavailableError):
+                raise
+            result = write(work)
+            logger.warning("A model call was not recorded: %s", error)
+            return result
+
+    def flush(self, store: Store, run: RunContext) -> None:
+        """Write what is pending now, since no commit of ours is going to happen."""
+        write = partial(store.write, run.session_id, caller=run.caller)
+        try:
+            self.carried(lambda _: None, write)
+        except SessionMemoryError as error:
+            logger.warning("A model call was not recorded: %s", error)
+
+    def _close(self, handout: Handout) -> None:
+        self._handouts.remove(handout)
+        if handout.call:
+            self._calls.append((handout.call, handout.address.ns))
+
+
+def pending_of(caller: Caller) -> Pending:
+    """What is pending in the caller's run. A caller with no run gets a new one."""
+    held = caller.stamp.held if caller.stamp else {}
+    pending: Pending = held.get(Pending) or held.setdefault(Pending, Pending())
+    return pending
+
+
+def carried(caller: Caller, work: Work[T], write: Callable[[Work[T]], T], after: Address) -> T:
+    pending: Pending | None = caller.stamp.held.get(Pending) if caller.stamp else None
+    return pending.carried(work, write, after) if pending else write(work)

@@ -1,0 +1,157 @@
+"""The forms in which a view can show one message. Each is a copy, and none needs a tokenizer."""
+
+from typing import Any, NamedTuple
+
+from langchain_core.messages import BaseMessage
+
+from langchain_session_memory.messages import (
+    attachment_note,
+    block_text,
+    calls_of,
+    is_summary,
+    kind_of,
+)
+from langchain_session_memory.tree.body import with_content
+from langchain_session_memory.view.model_rules.pairs import blank_screenshot, is_screenshot
+
+# The records of calls store these numbers.
+WHOLE, PREVIEW, OLD, CUT, DROPPED, UNLOADED = range(6)
+FORM = 7
+"""Masks a form, to leave out these two flags."""
+UNBOUND, WAS_ERASED = 8, 16
+
+READ_TOOL = "read_message"
+
+
+class Style(NamedTuple):
+    """All that the look of a view depends on, beside its messages and their forms."""
+
+    tool_chars: int
+    text_chars: int
+    preview_chars: int
+    readable: bool
+    """Whether the model has a tool to read the originals."""
+    cut_chars: int = 0
+    takes_late_system: bool = False
+    is_claude: bool = False
+
+
+def shaped(message: BaseMessage, form: int, style: Style) -> BaseMessage:
+    if form not in (PREVIEW, OLD, CUT):
+        return message
+    kind = kind_of(message)
+    if kind == "tool" and is_screenshot(message):
+        return message if form == PREVIEW else blank_screenshot(message)
+    if form == OLD:
+        message = aged(message, style)
+    else:
+        chars = style.preview_chars if form == PREVIEW else style.cut_chars
+        message = _shortened(message, chars, chars // 4, style.readable)
+    if form == CUT and calls_of(message):
+        return _with_short_arguments(message, style.cut_chars)
+    if form == PREVIEW or kind not in ("human", "tool") or isinstance(message.content, str):
+        return message
+    return _with_content(message, [_without_attachment(b, kind, form) for b in message.content])
+
+
+def aged(message: BaseMessage, style: Style) -> BaseMessage:
+    """The message with the text that an old one keeps."""
+    kind = kind_of(message)
+    if kind == "system" or (kind == "human" and is_summary(message)):
+        return message
+    limit = style.tool_chars if kind == "tool" else style.text_chars
+    return _shortened(message, limit, 0, style.readable)
+
+
+def with_note(message: BaseMessage, note: str) -> BaseMessage:
+    """A note joins a message, since one of its own could break the order of roles."""
+    if is_screenshot(message):
+        return message
+    if isinstance(message.content, str):
+        return _with_content(message, f"{message.content}\n\n{note}")
+    return _with_content(message, [*message.content, {"type": "text", "text": note}])
+
+
+def _with_content(message: BaseMessage, content: Any) -> BaseMessage:
+    copy: BaseMessage = with_content(message, content)  # This is quicker than `model_copy`.
+    return copy
+
+
+def _without_attachment(block: Any, kind: str, form: int) -> Any:
+    # Later answers cite documents by their position, so one that can be cited stays if it can.
+    if not (name := attachment_note(block)) or (form == OLD and block.get("citations")):
+        return block
+    again = "Run the tool again" if kind == "tool" else "Ask for it again"
+    return {"type": "text", "text": f"{name} is no longer shown. {again} if it is needed."}
+
+
+def _with_short_arguments(answer: BaseMessage, limit: int) -> BaseMessage:
+    def short(value: Any) -> Any:
+        return value if len(text := str(value)) <= limit else f"{text[:limit]} [Truncated]"
+
+    calls = [
+        {**call, "args": {name: short(value) for name, value in call["args"].items()}}
+        for call in answer.__dict__["tool_calls"]
+    ]
+    return answer.model_copy(update={"tool_calls": calls})
+
+
+def _shortened(message: BaseMessage, limit: int, tail: int, readable: bool) -> BaseMessage:
+    """The message with `limit` characters of its text, `tail` of them from the end."""
+    content = message.content
+    texts = [content] if isinstance(content, str) else _texts_of(content, limit)
+    total = sum(map(len, texts))
+    if total <= limit:
+        return message
+    note = f"\n[Truncated: {limit:,} of {total:,} characters shown."
+    if readable and message.id:
+        note += f' {READ_TOOL}(id="{message.id}") has all of it.'
+    elif kind_of(message) == "tool":
+        note += " Run the tool again for all of it."
+    note += "]\n" if tail else "]"
+    start, end = limit - tail, total - tail
+    if isinstance(content, str):
+        return _with_content(message, content[:start] + note + content[end:])
+
+    blocks, offset = [], 0
+    for block, text in zip(content, texts, strict=True):
+        if text and offset < end and offset + len(text) > start:
+            block = _with_text(block, text[: max(start - offset, 0)] + note + text[end - offset :])
+            note = "…"  # Model providers reject an empty text block.
+        blocks.append(block)
+        offset += len(text)
+    return _with_content(message, blocks)
+
+
+def _texts_of(blocks: list[Any], limit: int) -> list[str]:
+    """What may be cut from each content block. Cutting spoils JSON, so short JSON stays whole."""
+    texts = list(map(_text_of, blocks))
+    data = {index for index, block in enumerate(blocks) if _text_field(block) == "json"}
+    if sum(len(texts[index]) for index in data) > limit:
+        return texts
+    return ["" if index in data else text for index, text in enumerate(texts)]
+
+
+def _text_field(block: Any) -> str | None:
+    """Citations point into a text, and a signature vouches for it, so such a text is not cut."""
+    if not isinstance(block, dict) or any(map(block.get, ("citations", "annotations", "extras"))):
+        return None
+    kind = str(block.get("type", "text"))
+    if "text" in kind and isinstance(block.get("text"), str):
+        return "text"
+    return "json" if "json" in block else None
+
+
+def _text_of(block: Any) -> str:
+    untyped = isinstance(block, dict) and "type" not in block and not attachment_note(block)
+    data = isinstance(block, str) or (untyped and "cachePoint" not in block)
+    return block_text(block) if data or _text_field(block) else ""
+
+
+def _with_text(block: Any, text: str) -> Any:
+    field = _text_field(block)
+    if field == "json":
+        return {**block, "json": {"truncated": text}}
+    if field:
+        return {**block, field: text}
+    return text if isinstance(block, str) else {"type": "text", "text": text}
