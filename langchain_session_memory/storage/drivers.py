@@ -66,7 +66,7 @@ class PostgresTransaction(_Direct):
     """
 
     def script(self, sql: str) -> None:
-        self._held.append((sql, (), (), ()))
+        self._held.append((sql, [], (), []))
 
     def require(self, statement: ClauseElement, **params: Any) -> None:
         # Only an error stops the rest of a pipeline, so finding no row divides by zero.
@@ -77,6 +77,11 @@ class PostgresTransaction(_Direct):
     def flush(self) -> None:
         if self._held:
             self._round_trip()
+
+    def close(self, *, failed: bool) -> None:
+        if failed and self._driver.pgconn.pipeline_status:
+            self._driver.close()  # An interrupted pipeline must not reach the next borrower.
+        super().close(failed=failed)
 
     def _open(self, engine: Engine) -> None:
         super()._open(engine)
