@@ -13,13 +13,14 @@ from integration_tests.compacting import (
     exchanges,
     labels,
     on_demand,
+    padded,
     said,
     size,
     talk,
 )
 from integration_tests.lists import get
 from integration_tests.scripted import Scripted, agent_of, thread
-from langchain_session_memory import CompactionError, is_summary
+from langchain_session_memory import Compaction, CompactionError, is_summary
 from langchain_session_memory.compaction import summarizer
 
 
@@ -70,7 +71,7 @@ def test_a_history_is_folded_by_the_next_append(open_memory):
     assert labels(get(memory.checkpointer, thread()))[2] == "summary"
 
 
-@pytest.mark.parametrize("profile", [{"max_input_tokens": 600}, None], ids=["stated", "refused"])
+@pytest.mark.parametrize("profile", [{"max_input_tokens": 740}, None], ids=["stated", "refused"])
 def test_a_request_that_does_not_fit_waits_for_the_summary_in_flight(open_memory, profile):
     def answer(messages):
         return ContextOverflowError("long") if size(messages) > 600 else "fits"
@@ -120,6 +121,15 @@ def test_an_async_summariser_outlives_the_event_loop_of_its_turn(open_memory):
     asyncio.run(turn())
     settle(memory)
     assert [summary.text for summary in memory.session("t").summaries()] == ["summary"]
+
+
+def test_the_default_threshold_follows_the_model(open_memory):
+    settings = {**compacting(), "compaction": Compaction(lambda prompt: "summary")}
+    model = Scripted(otherwise=lambda _: padded("a"), profile={"max_input_tokens": 1000})
+    talk(agent_of(open_memory(**settings), model), range(12))
+
+    assert 600 < max(map(size, model.requests)) <= 800
+    assert any(map(is_summary, model.requests[-1]))
 
 
 @pytest.mark.parametrize("ended_by", ["cancelling", "the limit"])

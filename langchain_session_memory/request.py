@@ -19,7 +19,7 @@ from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.view.digests import digest_of, number_of
 from langchain_session_memory.view.fit import fitted
 from langchain_session_memory.view.forms import Style
-from langchain_session_memory.view.model_rules.target import Target
+from langchain_session_memory.view.model_rules.target import OF_THE_LIMIT, Target
 from langchain_session_memory.view.seals import (
     Preamble,
     correction,
@@ -38,8 +38,6 @@ logger = logging.getLogger(__name__)
 
 _CUTS = (0.9, 0.7, *[0.5] * 10)
 """After each refusal in a row, a request is cut to this much of its size."""
-_OF_THE_LIMIT = 0.9
-"""How much of a model's stated limit a request may take, by our count, which is an estimate."""
 _REMEMBER_SECONDS = 900
 """For this long, a session's requests keep to the size that its model took after a refusal."""
 
@@ -184,7 +182,7 @@ class Request:
         size, budgets = self._overhead + self._whole.tokens, []
         if self._budget is not None and size > self._budget:
             budgets.append(self._budget)
-        stated = int((self._around.target.limit or 0) * _OF_THE_LIMIT)
+        stated = int((self._around.target.limit or 0) * OF_THE_LIMIT)
         if 0 < stated < size + min(self._correction, 0):
             budgets.append(stated)
         if budgets:

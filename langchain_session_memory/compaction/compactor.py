@@ -23,6 +23,7 @@ from langchain_session_memory.storage.tables import nodes
 from langchain_session_memory.storage.times import to_datetime
 from langchain_session_memory.store import Store
 from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.view.model_rules.target import OF_THE_LIMIT
 from langchain_session_memory.view.tokens import Tokens
 from langchain_session_memory.view.view import MeasuredView
 
@@ -69,7 +70,9 @@ class Compactor:
         if not is_due(view) or self._backoff.skips(run.session_id):
             return False
         plan = partial(self._plan, run, messages, settings, overhead, is_due)
-        if settings.background and (limit is None or view.tokens + overhead <= limit):
+        if settings.background and (
+            limit is None or view.tokens + overhead <= limit * OF_THE_LIMIT
+        ):
             self._flights.start(run.session_id, partial(plan, outlives_run=True))
             return False
         with suppress(CompactionError):

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 from langchain_core.runnables import RunnableSequence
 from langchain_core.runnables.base import RunnableBindingBase
 
+OF_THE_LIMIT = 0.9
+"""How much of a model's stated limit a request may take, by our count, which is an estimate."""
+
 
 class Target(NamedTuple):
     """The model that a request is for. The defaults stand for one that is not visible."""
