@@ -6,7 +6,17 @@ import importlib
 from benchmarks.harness import options
 from benchmarks.turns import CELLS
 
-NAMES = ("turns", "flat", "middleware", "concurrency", "footprint", "recall", "search", "prefix")
+NAMES = (
+    "turns",
+    "flat",
+    "middleware",
+    "concurrency",
+    "footprint",
+    "recall",
+    "search",
+    "prefix",
+    "upgrade",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
@@ -17,7 +27,9 @@ if __name__ == "__main__":
         "--saver", nargs="+", choices=["floor", "stock", "delta", "ours"], help="turns: only these"
     )
     parser.add_argument("--turns", type=int, help="the number of turns that are timed")
-    parser.add_argument("--stored", nargs="+", type=int, help="flat: the numbers of messages")
+    parser.add_argument(
+        "--stored", nargs="+", type=int, help="flat, upgrade: the numbers of messages"
+    )
     parser.parse_args(namespace=options)
     if unknown := set(options.names).difference(NAMES):
         parser.error(f"Unknown: {', '.join(unknown)}. The benchmarks are {', '.join(NAMES)}.")

@@ -5,8 +5,9 @@ from langchain_core.messages import AIMessage
 
 from integration_tests.command import SETTINGS, run, sql, trip
 from integration_tests.scripted import Scripted, agent_of, calling, thread
+from langchain_session_memory.storage.tables.nodes import hash_of
 
-BOAT = "(SELECT body FROM sm_nodes WHERE message_id = 'boat')"
+BOAT = f"(SELECT body FROM sm_nodes WHERE id_hash = {hash_of('boat')})"
 CONTENT = f"(SELECT content FROM sm_blobs WHERE digest = {BOAT})"
 OTHER_CONTENT = (
     f"(SELECT data FROM sm_blobs WHERE kind = 'content' AND digest <> {CONTENT} LIMIT 1)"

@@ -61,4 +61,4 @@ def test_the_api_page_has_every_public_name_method_and_setting():
 def test_the_schema_page_has_exactly_the_columns_of_each_table(table):
     section = prose(ROOT / "docs/schema.md").split(f"## {table.name}\n")[1].split("\n#")[0]
     first_cells = re.findall(r"^\|([^|]*)", section, re.MULTILINE)
-    assert quoted_words(" ".join(first_cells)) == set(table.columns.keys())
+    assert quoted_words(" ".join(first_cells)) == {column.name for column in table.c}

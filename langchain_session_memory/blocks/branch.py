@@ -18,7 +18,9 @@ class Branch(NamedTuple):
         """Whether a revision, written by this message at this anchor, holds on the branch."""
         if anchor is None:
             return True
-        rows = nodes.by_message_id(tree.tx, tree.key, [message_id]) if message_id else []
+        rows = (
+            nodes.by_id_hash(tree.tx, tree.key, [nodes.hash_of(message_id)]) if message_id else []
+        )
         seqs = [row.seq for row in rows]
         if len(seqs) > 1:
             # Edits share their message's id. The writer is the first such node from the anchor on.

@@ -56,13 +56,14 @@ def load_checkpoint(
 def checkpoint_at(tree: Tree, node: NodeRow) -> Link:
     """The checkpoint from which a graph answers the node again, or goes on after it."""
     links = checkpoints.links_at(tree.tx, tree.key, node.seq)
-    is_question = tree.bodies.load([node.latest])[node.latest].role == "human"
+    body = tree.bodies.load([node.latest])[node.latest]
+    is_question = body.role == "human"
     usable = [link for link in links if link.source != "input"]
     # A checkpoint made outside the graph has no task, so nothing would answer the question.
     chosen = min(usable, key=lambda link: is_question and link.outside, default=None)
     if chosen is None:
         raise NoCheckpointError(
-            f"No checkpoint ends at message {node.message_id!r}: it was pruned, forked, or saved "
+            f"No checkpoint ends at message {body.id!r}: it was pruned, forked, or saved "
             "in one step with later messages, as durability='exit' does. Use session.checkout() "
             "to rewind the messages alone."
         )

@@ -96,6 +96,6 @@ def migrate(
         script = ";\n\n".join(["BEGIN", *statements, "COMMIT;"])
         typer.echo(script if statements else "-- The schema is up to date.")
     else:
-        with opened(db, schema, create=True) as store:
-            store.database.migrate(lambda pages: progress(pages, "Converting"))
-            say(f"The schema is at version {inventory.version(store.database)}.")
+        with closing(Database(db, schema)) as database:
+            database.migrate(lambda pages: progress(pages, "Converting"))
+            say(f"The schema is at version {inventory.version(database)}.")

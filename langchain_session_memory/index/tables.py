@@ -115,7 +115,7 @@ class Index:
         If the index cannot be written, the shelf is marked `unindexed`, for `reset` to start over.
         """
         shelves = quoted_prefix(tx.schema) + self._shelves.name
-        mark = f"UPDATE {shelves} SET unindexed = TRUE WHERE key = {shelf:d}"
+        mark = f"UPDATE {shelves} SET {self._shelves.c.unindexed.name} = TRUE WHERE key = {shelf:d}"
         for statement in self._removals(tx, shelf, items):
             _attempt(tx, statement, otherwise=mark)
 

@@ -40,7 +40,7 @@ class Copies:
         ids = {message_id for message_id, _ in forms} - {None}
         texts = {said for _, said in forms} - {None}
         # An edit shares its id with the message that it replaced, and either may stay.
-        ids -= {scan.rows[seq].message_id for seq in self._visible - seqs}
+        ids -= {scan.labels[scan.rows[seq].latest].message_id for seq in self._visible - seqs}
         for digest, (message_id, said) in self._loose.items():
             if message_id and (message_id in ids or (message_id, said) in forms):
                 yield digest

@@ -36,7 +36,7 @@ _BRIEF_SECONDS = 1
 _REMEDIES = {
     "not a database": "Name a SQLite file, or a path where a new one can be made.",
     "permission denied": "A role with more rights can apply `session-memory migrate --sql`.",
-    "must be owner": "Run this as the role that owns the tables.",
+    "must be owner": "Run this as the owner, or have it apply `session-memory migrate --sql`.",
     "is locked": "Another connection has been writing for too long. Try again.",
     "lock timeout": "Another transaction has held the lock for too long. Try again.",
     "connection": "Check the URL, and that the server is running.",

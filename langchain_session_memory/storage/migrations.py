@@ -14,7 +14,7 @@ from sqlalchemy.schema import CreateColumn, CreateIndex, CreateTable
 
 from langchain_session_memory.errors import StorageError
 from langchain_session_memory.storage import schema as tables
-from langchain_session_memory.storage.conversion import OLD_TABLES, PAGE, START
+from langchain_session_memory.storage.conversion import OLD_TABLES
 from langchain_session_memory.storage.sql import Compiled
 from langchain_session_memory.storage.transaction import Transaction
 
@@ -43,15 +43,23 @@ def _second(dialect: Dialect, schema: str | None) -> list[str]:
     statements = [f"DROP TABLE IF EXISTS {prefix}{table.name}" for table in indexes]
 
     statements += [
-        f"ALTER TABLE {prefix}sm_checkpoints RENAME TO sm_v1_checkpoints",
-        f"ALTER TABLE {prefix}sm_writes RENAME TO sm_v1_writes",
-        f"DROP INDEX {prefix}sm_checkpoints_run",
+        *(
+            f"ALTER TABLE {prefix}sm_{name} RENAME TO sm_v1_{name}"
+            for name in ("nodes", "checkpoints", "writes")
+        ),
+        *(
+            f"DROP INDEX {prefix}sm_{name}"
+            for name in ("nodes_branch", "nodes_message", "checkpoints_run")
+        ),
+        f"ALTER TABLE {prefix}sm_blocks RENAME COLUMN unindexed TO index_failed",
     ]
     if dialect.name == "postgresql":
-        statements.append(
-            f"ALTER INDEX {prefix}sm_checkpoints_pkey RENAME TO sm_v1_checkpoints_pkey"
-        )
-    initial = re.sub("(TABLE|INDEX) sm_checkpoints", "", initial)
+        statements += [
+            f"ALTER INDEX {prefix}sm_{name}_pkey RENAME TO sm_v1_{name}_pkey"
+            for name in ("nodes", "checkpoints")
+        ]
+    initial = re.sub("(TABLE|INDEX) sm_(checkpoints|nodes)", "", initial)
+    initial = re.sub("(leased_until BIGINT NOT NULL, )unindexed", r"\1index_failed", initial)
 
     def sql(element: "CreateTable | CreateIndex") -> str:
         return Compiled(element, dialect, schema).sql.strip().replace("%%", "%")
@@ -61,7 +69,11 @@ def _second(dialect: Dialect, schema: str | None) -> list[str]:
         if found and table not in indexes:
             old = re.findall(r'(?:\(|, )"?([a-z_]+)"? [A-Z]', found[1])
             alter = f"ALTER TABLE {prefix}{table.name}"
-            statements += [f"{alter} DROP COLUMN {name}" for name in old if name not in table.c]
+            statements += [
+                f"{alter} DROP COLUMN {name}"
+                for name in old
+                if name not in [c.name for c in table.c]
+            ]
             added = (CreateColumn(c).compile(dialect=dialect) for c in table.c if c.name not in old)
             statements += [f"{alter} ADD COLUMN {column}" for column in added]
         else:
@@ -144,10 +156,8 @@ def migrate(
     if version < LATEST:
         write(partial(_locked, _change_schema))
     for old in OLD_TABLES:
-        after: Sequence[Any] = START
-        # The last step finds no row. Other processes that help only make it come sooner.
-        rows = write(partial(_locked, old.count)) if read(old.exists) else None
-        for _ in progress(range(rows // PAGE + 2)) if rows is not None else ():
+        after: Sequence[Any] = ()
+        for _ in progress(write(partial(_locked, old.steps))) if read(old.exists) else ():
             if not (after := write(partial(_locked, partial(old.move_page, after)))):
                 write(partial(_locked, _drop_old_tables))
                 break

@@ -94,8 +94,8 @@ nodes = Table(
     _required("run", Integer),
     _required("depth", Integer),
     _required("body", _Name),
-    _required("latest", _Name),
-    Column("message_id", _Name),
+    Column("latest", _Name),
+    Column("id_hash", BigInteger),
     _required("hidden", Boolean),
     _required("created_at", BigInteger),
     # A child is the next node unless it starts a stretch, so only the starts need an index.
@@ -111,9 +111,9 @@ nodes = Table(
     Index(
         "sm_nodes_message",
         "session",
-        "message_id",
-        sqlite_where=text("message_id IS NOT NULL"),
-        postgresql_where=text("message_id IS NOT NULL"),
+        "id_hash",
+        sqlite_where=text("id_hash IS NOT NULL"),
+        postgresql_where=text("id_hash IS NOT NULL"),
     ),
     sqlite_with_rowid=False,
 )
@@ -254,7 +254,8 @@ blocks = Table(
     _required("owner", _Name),
     _required("label", _Name),
     _required("leased_until", BigInteger),
-    _required("unindexed", Boolean),
+    # Version 1 knows this column by its key, so the new name stops it from touching any block.
+    Column("index_failed", Boolean, nullable=False, key="unindexed"),
     Index("sm_blocks_name", "scope", "owner", "label", unique=True),
     sqlite_autoincrement=True,
 )

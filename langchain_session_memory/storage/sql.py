@@ -85,7 +85,7 @@ def _compile_merge(element: _Merge, compiler: Any, **options: Any) -> str:
 def insert_new(table: Table, *, omit: str = "") -> _Merge:
     """Insert a row unless its key is taken."""
     values: dict[str, Any] = {
-        column.name: bindparam(column.name) for column in table.c if column.name != omit
+        column.key: bindparam(column.key) for column in table.c if column.key != omit
     }
     return _Merge(table).values(values).inline()
 

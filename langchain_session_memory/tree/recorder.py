@@ -16,7 +16,6 @@ from langchain_session_memory.tree.rules import Author, holds, is_edit, takes_ba
 from langchain_session_memory.tree.summaries import stored_mark
 from langchain_session_memory.tree.tree import Tree, pages
 from langchain_session_memory.tree.window import LoadedWindow, Window, WindowItem
-from langchain_session_memory.validation import storable
 
 
 class Mode(Enum):
@@ -91,9 +90,8 @@ class Recorder:
             row = RevisionRow(node.seq, numbers[body.digest], tree.bodies.keep(body).digest)
             nodes.add_revisions(tree.tx, tree.key, [row])
         if latest and self._mode is Mode.VISIBLE and (node.hidden or node.latest != body.digest):
-            message_id = body.id and storable(body.id)
             tree.save_nodes(
-                [node._replace(latest=body.digest, message_id=message_id, hidden=False)]
+                [node._replace(latest=body.digest, id_hash=nodes.hash_of(body.id), hidden=False)]
             )
             tree.changed_nodes.append((node.seq, body))
         return WindowItem(body, node.seq, node.parent, numbers[body.digest])

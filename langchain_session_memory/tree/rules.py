@@ -15,7 +15,6 @@ from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.private_copy import is_plain
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import LoadedWindow
-from langchain_session_memory.validation import storable
 
 _ANSWERS = ("ai", "tool")
 """The roles of the messages that answer a question."""
@@ -111,7 +110,7 @@ def holds(tree: Tree, node: NodeRow, body: Body, revisions: Sequence[str] = ()) 
     digests = [node.latest, node.body, *revisions]
     if body.digest in digests:
         return True
-    return node.message_id == storable(body.id or "") and _repeats_stored(tree, body, digests)
+    return node.id_hash == nodes.hash_of(body.id) and _repeats_stored(tree, body, digests)
 
 
 def _repeats_stored(tree: Tree, body: Body, digests: list[str]) -> bool:

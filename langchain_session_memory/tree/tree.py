@@ -25,7 +25,7 @@ from langchain_session_memory.tree.window import (
     WindowItem,
     unpack,
 )
-from langchain_session_memory.validation import KEY_CHARS, storable
+from langchain_session_memory.validation import KEY_CHARS
 
 T = TypeVar("T")
 
@@ -119,14 +119,15 @@ class Tree:
 
     def with_ids(self, ids: Iterable[str | None]) -> dict[str | None, list[NodeRow]]:
         """The nodes of each message id that has any, oldest first."""
-        keys = {name: storable(name) for name in ids if name}
-        rows = nodes.by_message_id(self.tx, self.key, set(keys.values())) if keys else []
-        names = {key: name for name, key in keys.items()}
-        cut = (row for row in rows if len(row.message_id or "") == KEY_CHARS)
+        wanted = set(filter(None, ids))
+        names = {nodes.hash_of(name): name for name in wanted}
+        rows = nodes.by_id_hash(self.tx, self.key, names) if names else []
+        # Long ids are cut before they are hashed, so only their bodies tell them apart.
+        cut = (row for row in rows if len(names[row.id_hash]) >= KEY_CHARS)
         whole = {row.seq: body.id for row, body in self.with_bodies(cut)}
         found: dict[str | None, list[NodeRow]] = {}
         for row in rows:
-            if (name := whole.get(row.seq) or names[row.message_id or ""]) in keys:
+            if (name := whole.get(row.seq) or names[row.id_hash]) in wanted:
                 found.setdefault(name, []).append(row)
         return found
 

@@ -1,9 +1,10 @@
 """SQL for the nodes of the tree and their revisions."""
 
+import hashlib
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Integer, bindparam, cast, select, update
+from sqlalchemy import ColumnElement, Integer, bindparam, cast, func, select, update
 
 from langchain_session_memory.storage.schema import nodes, revisions
 from langchain_session_memory.storage.sql import among, each, insert_new, matching
@@ -17,6 +18,14 @@ _BACKDATE = (
 )
 
 
+def hash_of(message_id: str | None) -> int | None:
+    """What a node is looked up by. The id itself is in its body's row, and takes six times more."""
+    if not message_id:
+        return None
+    digest = hashlib.blake2b(storable(message_id).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
+
+
 class NodeRow(NamedTuple):
     seq: int
     parent: int
@@ -25,14 +34,14 @@ class NodeRow(NamedTuple):
     depth: int
     body: str
     latest: str
-    message_id: str | None
+    id_hash: int | None
     hidden: bool
     """Not part of the conversation: so far only a subgraph or a summariser has seen it."""
     created_at: int
 
     def child(self, seq: int, body: str, message_id: str | None, created_at: int) -> "NodeRow":
         run = self.run if 0 < self.seq == seq - 1 else seq
-        name = message_id and storable(message_id)
+        name = hash_of(message_id)
         return NodeRow(seq, self.seq, run, self.depth + 1, body, body, name, False, created_at)
 
 
@@ -45,22 +54,29 @@ class RevisionRow(NamedTuple):
 ROOT = NodeRow(0, 0, 0, 0, "", "", None, False, 0)
 """The parent of a session's first messages. It has no row."""
 
-_all = select(*nodes.c[NodeRow._fields]).where(*matching(nodes, "session"))
+
+def _fields(table: Any) -> dict[str, Any]:
+    """`latest` is stored only once it differs from `body`."""
+    latest = func.coalesce(table.c.latest, table.c.body).label("latest")
+    return {name: table.c[name] for name in NodeRow._fields} | {"latest": latest}
+
+
+_all = select(*_fields(nodes).values()).where(*matching(nodes, "session"))
 _INSERT = insert_new(nodes)
 _GET = each(_all, nodes.c.seq, "seqs")
 _BETWEEN = _all.where(nodes.c.seq.between(bindparam("low"), bindparam("high"))).order_by("seq")
-_IN_RANGE = select(nodes.c.session, *nodes.c[NodeRow._fields]).where(
+_IN_RANGE = select(nodes.c.session, *_fields(nodes).values()).where(
     among(nodes.c.session, "sessions"), nodes.c.seq.between(bindparam("low"), bindparam("high"))
 )
 # The next two queries ask only for what their index holds,
 # or SQLite would rather read the whole session.
 _seqs = select(nodes.c.seq).where(*matching(nodes, "session"))
-_BY_MESSAGE = each(_seqs, nodes.c.message_id, "ids")
+_BY_MESSAGE = each(_seqs, nodes.c.id_hash, "ids")
 _BRANCHES = _seqs.where(*matching(nodes, "parent"), nodes.c.run == nodes.c.seq)
 _UPDATE = (
     update(nodes)
     .where(nodes.c.session == bindparam("of"), nodes.c.seq == bindparam("at"))
-    .values({name: bindparam(name) for name in ("latest", "message_id", "hidden")})
+    .values({name: bindparam(name) for name in ("latest", "id_hash", "hidden")})
 )
 _ADD_REVISION = insert_new(revisions)
 _REVISIONS = each(
@@ -73,7 +89,9 @@ _REVISIONS = each(
 def column_of(name: str, seq: ColumnElement[int]) -> ColumnElement[int]:
     """A node's column, as a subquery and not a join, which a planner could turn into a scan."""
     node = nodes.alias()
-    query = select(node.c[name]).where(node.c.session == bindparam("session"), node.c.seq == seq)
+    query = select(_fields(node)[name]).where(
+        node.c.session == bindparam("session"), node.c.seq == seq
+    )
     return query.correlate_except(node).scalar_subquery()
 
 
@@ -88,13 +106,23 @@ _STRETCHES = select(column_of("run", _ends.c.seq), _ends.c.seq).where(
 )
 
 
+def pack_row(session: int, row: NodeRow) -> dict[str, Any]:
+    return {
+        **row._asdict(),
+        "session": session,
+        "latest": None if row.latest == row.body else row.latest,
+    }
+
+
 def add(tx: Transaction, session: int, rows: Iterable[NodeRow]) -> None:
-    tx.execute_many(_INSERT, ({"session": session, **row._asdict()} for row in rows))
+    tx.execute_many(_INSERT, (pack_row(session, row) for row in rows))
 
 
 def save(tx: Transaction, session: int, rows: Iterable[NodeRow]) -> None:
     """Write what can change: the latest revision, and whether the node is hidden."""
-    tx.execute_many(_UPDATE, ({"of": session, "at": row.seq, **row._asdict()} for row in rows))
+    tx.execute_many(
+        _UPDATE, ({"of": session, "at": row.seq, **pack_row(session, row)} for row in rows)
+    )
 
 
 def get(tx: Transaction, session: int, seqs: Iterable[int]) -> list[NodeRow]:
@@ -115,8 +143,8 @@ def nodes_in_range(
     ]
 
 
-def by_message_id(tx: Transaction, session: int, ids: Iterable[str]) -> list[NodeRow]:
-    """The visible nodes that have one of the message ids, oldest first."""
+def by_id_hash(tx: Transaction, session: int, ids: Iterable[int | None]) -> list[NodeRow]:
+    """The visible nodes that have one of these hashes of an id, oldest first."""
     rows = get(tx, session, tx.column(_BY_MESSAGE, session=session, ids=list(ids)))
     return sorted(row for row in rows if not row.hidden)
 

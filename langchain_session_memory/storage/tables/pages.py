@@ -24,9 +24,8 @@ from sqlalchemy.sql.functions import FunctionElement
 
 from langchain_session_memory.storage.schema import node_metadata, nodes
 from langchain_session_memory.storage.sql import each, matching
-from langchain_session_memory.storage.tables.nodes import column_of
+from langchain_session_memory.storage.tables.nodes import column_of, hash_of
 from langchain_session_memory.storage.transaction import Transaction
-from langchain_session_memory.validation import storable
 
 Name = int | str | None
 """A node's number, a message id, or neither."""
@@ -79,7 +78,7 @@ def _number(name: str) -> ColumnElement[int]:
 def _found(name: str, leaf: ColumnElement[int]) -> ColumnElement[int]:
     """`Tree.find` in SQL: the last node with the name on the path to `leaf`, else the last."""
     seqs = select(nodes.c.seq).where(*matching(nodes, "session"))
-    by_id = seqs.where(nodes.c.message_id == bindparam(f"{name}_id"))
+    by_id = seqs.where(nodes.c.id_hash == bindparam(f"{name}_id"))
     either = union_all(by_id, seqs.where(nodes.c.seq == _number(f"{name}_seq"))).subquery()
     named = select(either.c.seq).where(not_(column_of("hidden", either.c.seq))).cte(f"{name}_named")
     floor = select(case((func.count() > 1, func.min(named.c.seq)))).scalar_subquery()
@@ -131,7 +130,7 @@ def page(
     """The last nodes of a branch, oldest first. None if a name or a parent leads to no node."""
     params: dict[str, Any] = {"default": head if leaf is None else None}
     for key, name in (("leaf", leaf), ("before", before)):
-        params[f"{key}_id"] = storable(name) if isinstance(name, str) else None
+        params[f"{key}_id"] = hash_of(name) if isinstance(name, str) else None
         params[f"{key}_seq"] = name if isinstance(name, int) else None
     rows = tx.rows(_PAGES[before is not None], session=session, head=head, limit=limit, **params)
     if any(seq is None or (seq and parent is None) for seq, parent, *_ in rows):
