@@ -22,12 +22,12 @@ from langchain_session_memory.view.forms import Style
 from langchain_session_memory.view.model_rules.target import OF_THE_LIMIT, Target
 from langchain_session_memory.view.seals import (
     Preamble,
+    Sealer,
     correction,
     place_name,
     request_digest,
     seal,
     seal_name,
-    sealed,
     traits_of,
 )
 from langchain_session_memory.view.system import with_prompt
@@ -165,7 +165,7 @@ class Request:
         self._preamble = Preamble(number_of([target.client, *preamble]), not any(preamble))
         if blind:
             parts.seals.adopt(run, placed, self._preamble, self._pending)
-        self._seals = parts.seals.of(run, placed, self._preamble)
+        self._seals = parts.seals.named(run, placed.epoch, [])
 
         self._whole = parts.measured_view(placed)
         self._finish(self._whole, self._plain_style())
@@ -194,11 +194,13 @@ class Request:
     def _finish(self, view: MeasuredView, style: Style) -> None:
         placed, forms = view.placed, view.shown.forms
         shaped = in_forms(placed.messages, view.loads, forms, style)
-        shown = repaired(shaped, view.roles, view.pairs, forms, style, self._notes)
+        shown = repaired(shaped, view.roles, view.pairs, forms, style, self._notes, view.odd)
         self._view, self._style = view, style
-        self._sealed = sealed(
-            placed.items, shaped, shown, forms, style, self._preamble, self._seals
-        )
+        key, earlier = (placed.epoch, self._preamble, style), self._parts.earlier
+        sealer: Sealer = earlier.get(key, view.digests) or Sealer(self._preamble, style)
+        look_up = partial(self._parts.seals.named, self.run, placed.epoch)
+        sealer, self._sealed = sealer.after(placed.items, shaped, shown, forms, look_up)
+        earlier.put(key, view.digests, sealer)
 
     def _call(self) -> Call:
         view, placed, ns = self._view, self._view.placed, self.run.address.ns

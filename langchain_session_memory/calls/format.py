@@ -103,6 +103,8 @@ def shared(one: str, other: str) -> int:
 
 
 def delta_of(old: Sequence[str], new: Sequence[str]) -> Delta:
+    if old and new[: len(old)] == old:
+        return [[0, len(old)], *new[len(old) :]]
     places = dict(zip(reversed(old), reversed(range(len(old))), strict=True))
     delta: Delta = []
     end = len(old)

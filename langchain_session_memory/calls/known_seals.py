@@ -1,6 +1,7 @@
 """Looking seals up, and applying them to a history or a state that is sent as it is."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
@@ -19,11 +20,10 @@ from langchain_session_memory.view.seals import (
     AS_IS,
     Preamble,
     SealedView,
+    Sealer,
     correction,
     place_name,
     seal_name,
-    seal_names,
-    sealed,
     traits,
 )
 from langchain_session_memory.view.tool_pairs import drop_lone_server_blocks
@@ -50,12 +50,6 @@ class KnownSeals:
         self._store = store
         self._sessions = Cache(_MAX_SEALS)
 
-    def of(
-        self, run: RunContext, listed: Listing | PlacedMessages, preamble: Preamble
-    ) -> dict[int, int | None]:
-        """The session's seals, at least those of these items. None marks an answer with none."""
-        return self._named(run, listed.epoch, seal_names(listed.items, preamble))
-
     def adopt(
         self, run: RunContext, placed: PlacedMessages, preamble: Preamble, pending: Pending
     ) -> None:
@@ -64,12 +58,13 @@ class KnownSeals:
         index = next((i for i in reversed(range(len(items))) if items[i].body.role == "ai"), None)
         if index is not None and (answer := traits(items[index].body)).name:
             name, place = seal_name(answer, preamble), place_name(items[:index])
-            known = self._named(run, placed.epoch, [name, place])
+            known = self.named(run, placed.epoch, [name, place])
             if known[name] is None and (request := known[place]):
                 pending.seal(known, name, followed_by(request, answer.digest))
                 pending.seal(known, place, 0)
 
-    def _named(self, run: RunContext, epoch: int, names: list[int]) -> dict[int, int | None]:
+    def named(self, run: RunContext, epoch: int, names: list[int]) -> dict[int, int | None]:
+        """The session's known seals, with those of these names. None marks a name with none."""
         key = (run.session_id, epoch)
         if (known := self._sessions.get(key)) is None:
             known = {}
@@ -88,9 +83,8 @@ class KnownSeals:
         paired = list(messages)
         drop_lone_server_blocks(paired, [item[0].role for item in listed.items])
         shown, forms = list(enumerate(paired)), [WHOLE] * len(messages)
-        return sealed(
-            listed.items, messages, shown, forms, None, AS_IS, self.of(run, listed, AS_IS)
-        )
+        look_up = partial(self.named, run, listed.epoch)
+        return Sealer(AS_IS, None).after(listed.items, messages, shown, forms, look_up)[1]
 
     def history(self, run: RunContext, listing: Listing) -> list[BaseMessage]:
         messages = [item.body.message() for item in listing.items]
@@ -107,5 +101,5 @@ class KnownSeals:
         """What lets the answers that follow these items be sealed."""
         view = view or self.as_is(run, listed, [item.body.message() for item in listed.items])
         last = listed.items[-1].body if listed.items else None
-        known = self.of(run, listed, AS_IS)
+        known = self.named(run, listed.epoch, [])
         return Handout(run.address, last, listed.last_node, view.digests[-1], AS_IS, known)

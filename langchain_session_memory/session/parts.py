@@ -19,6 +19,7 @@ from langchain_session_memory.store import Store
 from langchain_session_memory.tools.blocks import BlockTools
 from langchain_session_memory.tools.recall import Recall, RecallTools
 from langchain_session_memory.tree.cache import Cache
+from langchain_session_memory.view.earlier import Earlier
 from langchain_session_memory.view.tokens import Tokens
 from langchain_session_memory.view.truncation import Truncation
 from langchain_session_memory.view.view import measured_view
@@ -55,10 +56,10 @@ class Parts:
         self.budgets = Cache(4096)
         """For a session and a model, the size of request that it took after refusing one."""
         self.truncation, self.readable = truncation, recall is not None
-        self.measured_view = partial(
-            measured_view, truncation=truncation, tokens=self.tokens, readable=self.readable
-        )
-        whole = partial(measured_view, truncation=None, tokens=self.tokens, readable=False)
+        self.earlier = Earlier()
+        measure = partial(measured_view, tokens=self.tokens, earlier=self.earlier)
+        self.measured_view = partial(measure, truncation=truncation, readable=self.readable)
+        whole = partial(measure, truncation=None, readable=False)
         self.flights = Flights()
         self.compactor, self.state_compactor = (
             Compactor(store, compaction, self.tokens, self.flights, measured)

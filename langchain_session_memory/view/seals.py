@@ -4,7 +4,8 @@ An answer's signed thinking, its response id and its reported token count hold f
 *seal* is the digest of that request with the answer. The three are used while the seal matches.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from functools import reduce
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from langchain_session_memory.messages import ERASED, SUMMARY
 from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.window import WindowItem
 from langchain_session_memory.view.digests import digest_of, followed_by, number_of
-from langchain_session_memory.view.forms import UNBOUND, WAS_ERASED, WHOLE, Style
+from langchain_session_memory.view.forms import UNBOUND, WAS_ERASED, Style
 from langchain_session_memory.view.model_rules.pairs import unusual_blocks
 from langchain_session_memory.view.model_rules.thinking import unbound
 from langchain_session_memory.view.view import MeasuredView, Shown
@@ -104,56 +105,93 @@ def place_name(items: Sequence[WindowItem]) -> int:
     return reduce(followed_by, (traits(item[0]).digest for item in items), 1)
 
 
-def seal_names(items: Sequence[WindowItem], preamble: Preamble) -> list[int]:
-    """The seals that `sealed` asks for: all that bind, and that of the latest count."""
-    answers = [traits(item[0]) for item in items if item[0].role == "ai"]
-    counted = [answer for answer in answers if answer.input_tokens][-1:]
-    return [seal_name(answer, preamble) for answer in (*counted, *(a for a in answers if a.bound))]
-
-
-def sealed(
-    items: Sequence[WindowItem],
-    in_forms: Sequence[BaseMessage],
-    shown: Sequence[Shown],
-    forms: Sequence[int],
-    style: Style | None,
-    preamble: Preamble,
-    seals: Mapping[int, int | None],
-) -> SealedView:
-    """The view, in which each answer whose seal does not match is unbound.
+class Sealer:
+    """Walks a view, and unbinds each answer whose seal does not match.
 
     An answer with no seal is trusted only where nothing before it can have changed.
     """
-    messages, flagged, digests, reported = [], list(forms), [0], None
-    untouched, parent = preamble.empty, 0
-    for place, (index, message) in enumerate(shown):
-        if index is None:
-            untouched, digest = False, digest_of(message)
-        else:
-            item, form = items[index], forms[index]
-            own, plain = traits(item[0]), message is in_forms[index]
-            if not plain:
-                digest = digest_of(message)
+
+    def __init__(self, preamble: Preamble, style: Style | None) -> None:
+        self._preamble, self._style = preamble, style
+        self._forms: list[int] = []
+        self._flagged: list[int] = []
+        self._marks: list[tuple[int | None, int | None]] = []
+        self._digests, self._untouched, self._parent = [0], preamble.empty, 0
+        self._reported: tuple[int, int] | None = None
+
+    def after(
+        self,
+        items: Sequence[WindowItem],
+        in_forms: Sequence[BaseMessage],
+        shown: Sequence[Shown],
+        forms: list[int],
+        look_up: Callable[[list[int]], Mapping[int, int | None]],
+    ) -> tuple["Sealer", SealedView]:
+        """The view, and a sealer that has walked it. What this one has walked is not walked again.
+
+        `items` start with those that it has walked. `look_up` gives the seals with these names.
+        """
+        # A message that a repair has made or changed is marked by its digest, any other by None.
+        marks = [
+            (
+                index,
+                None if index is not None and message is in_forms[index] else digest_of(message),
+            )
+            for index, message in shown
+        ]
+        goes_on = (
+            marks[: len(self._marks)] == self._marks and forms[: len(self._forms)] == self._forms
+        )
+        new = copy(self) if goes_on else Sealer(self._preamble, self._style)
+        walked, start = len(new._marks), len(new._forms)
+        new._flagged, new._digests = new._flagged + forms[start:], list(new._digests)
+        new._marks, new._forms = marks, list(forms)
+
+        answers = [traits(item[0]) for item in items[start:] if item[0].role == "ai"]
+        wanted = [a for a in answers if a.input_tokens][-1:] + [a for a in answers if a.bound]
+        seals = look_up([seal_name(answer, self._preamble) for answer in wanted])
+        for place in range(walked, len(shown)):
+            index, digest = marks[place]
+            if index is None:
+                new._untouched = False
             else:
-                digest = _digest(item[0], message, (form, style)) if form else own.digest
-            if own.erased:
-                flagged[index] |= WAS_ERASED
-            if untouched:
-                in_place = index == place and not item.revision and item.parent in (0, parent)
-                is_own = plain and form == WHOLE and not own.erased and item[0].role != SUMMARY
-                untouched, parent = in_place and is_own, item.seq
-            if own.name:
-                stored = seals.get(seal_name(own, preamble))
-                expected = followed_by(request_digest(digests[-1], preamble), digest)
-                if untouched if stored is None else stored == expected:
-                    reported = (index, own.input_tokens) if own.input_tokens else reported
-                elif own.bound:
-                    flagged[index] |= UNBOUND
-                    message, key = unbound(message), (form | UNBOUND, style)
-                    digest = _digest(item[0], message, key) if plain else digest_of(message)
-        messages.append(message)
-        digests.append(followed_by(digests[-1], digest))
-    return SealedView(messages, flagged, digests, reported)
+                digest = new._step(place, index, items[index], shown[place][1], digest, seals)
+            new._digests.append(followed_by(new._digests[-1], digest or 0))
+        flagged = new._flagged
+        messages = [unbound(m) if i is not None and flagged[i] & UNBOUND else m for i, m in shown]
+        return new, SealedView(messages, flagged, new._digests, new._reported)
+
+    def _step(
+        self,
+        place: int,
+        index: int,
+        item: WindowItem,
+        message: BaseMessage,
+        repaired: int | None,
+        seals: Mapping[int, int | None],
+    ) -> int:
+        """Returns the digest of the message as it is sent."""
+        own, form = traits(item.body), self._forms[index]
+        digest = repaired or (
+            _digest(item.body, message, (form, self._style)) if form else own.digest
+        )
+        if own.erased:
+            self._flagged[index] |= WAS_ERASED
+        if self._untouched:
+            in_place = index == place and not item.revision and item.parent in (0, self._parent)
+            is_own = digest == own.digest and not own.erased and item.body.role != SUMMARY
+            self._untouched, self._parent = in_place and is_own, item.seq
+        if not own.name:
+            return digest
+        stored = seals.get(seal_name(own, self._preamble))
+        expected = followed_by(request_digest(self._digests[-1], self._preamble), digest)
+        if self._untouched if stored is None else stored == expected:
+            self._reported = (index, own.input_tokens) if own.input_tokens else self._reported
+        elif own.bound:
+            self._flagged[index] |= UNBOUND
+            key, message = (form | UNBOUND, self._style), unbound(message)
+            return digest_of(message) if repaired else _digest(item.body, message, key)
+        return digest
 
 
 def _digest(body: Body, message: BaseMessage, key: tuple[int, Style | None]) -> int:

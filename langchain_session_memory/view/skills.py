@@ -1,7 +1,7 @@
 """Which skills a list of messages has loaded, as its tool calls show."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
@@ -19,15 +19,22 @@ class Load(NamedTuple):
     """The index of the tool result that confirmed its unloading, if any."""
 
 
+def skill_arguments(call: Any) -> dict[str, str] | None:
+    """The arguments of a call that loads or unloads a skill. None for any other call."""
+    if call.get("name") in (LOAD_TOOL, UNLOAD_TOOL) and isinstance(args := call.get("args"), dict):
+        return {name: str(args.get(name)) for name in ("block", "key")}
+    return None
+
+
 def loads(messages: Sequence[BaseMessage], pairs: list[ToolPair]) -> list[Load]:
     found: list[Load] = []
     for call, _, answered in pairs:
         if (name := call.get("name")) not in (LOAD_TOOL, UNLOAD_TOOL) or answered is None:
             continue
-        args = call.get("args")
-        if not isinstance(args, dict) or getattr(messages[answered], "status", None) == "error":
+        args = skill_arguments(call)
+        if not args or getattr(messages[answered], "status", None) == "error":
             continue
-        skill = (str(args.get("block")), str(args.get("key")))
+        skill = (args["block"], args["key"])
         if name == LOAD_TOOL:
             found.append(Load(*skill, answered, None))
         else:

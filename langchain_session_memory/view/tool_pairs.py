@@ -25,11 +25,11 @@ class ToolPair(NamedTuple):
     answered: int | None
 
 
-def pair_up(messages: Sequence[BaseMessage]) -> list[ToolPair]:
+def pair_up(messages: Sequence[BaseMessage], start: int = 0) -> list[ToolPair]:
     """Every call in order. A result belongs to the latest message that has a call with its id."""
     pairs: list[list[Any]] = []
     waiting: dict[str, list[list[Any]]] = {}
-    for index, kind in enumerate(map(kind_of, messages)):
+    for index, kind in enumerate(map(kind_of, messages[start:]), start):
         if kind == "tool":
             if same_id := waiting.get(messages[index].__dict__["tool_call_id"]):
                 same_id.pop(0)[2] = index
@@ -50,10 +50,12 @@ def pair_up(messages: Sequence[BaseMessage]) -> list[ToolPair]:
     return list(map(ToolPair._make, pairs))
 
 
-def server_pairs(messages: Sequence[BaseMessage]) -> dict[str, list[int | None]]:
+def server_pairs(
+    messages: Sequence[BaseMessage], among: Sequence[int] | None = None
+) -> dict[str, list[int | None]]:
     """For each call of a server tool, the indexes of the messages with its start and its result."""
     found: dict[str, list[int | None]] = defaultdict(lambda: [None, None])
-    for index in [i for i, message in enumerate(messages) if type(message.content) is list]:
+    for index in range(len(messages)) if among is None else among:
         for block in rules.unusual_blocks(messages[index].content):
             if part := rules.server_tool(block, messages[index]):
                 found[part[0]][part[1]] = index
@@ -72,10 +74,12 @@ def cuts(messages: Sequence[BaseMessage], roles: list[str], pairs: list[ToolPair
     return [cut for cut in range(count + 1) if cut not in inside]
 
 
-def drop_lone_server_blocks(messages: list[BaseMessage], roles: list[str]) -> None:
+def drop_lone_server_blocks(
+    messages: list[BaseMessage], roles: list[str], among: Sequence[int] | None = None
+) -> None:
     """Remove a server tool's result that has no call, and a call that the user has cut short."""
-    for call_id, (asked, answered) in server_pairs(messages).items():
-        if asked is None or (answered is None and {"ai", "tool"} < {"ai", "tool", *roles[asked:]}):
+    for call_id, (asked, answered) in server_pairs(messages, among).items():
+        if asked is None or (answered is None and set(roles[asked:]) - {"ai", "tool", "system"}):
             message = messages[index := asked or answered or 0]
             parts = ((b, rules.server_tool(rules.unwrapped(b), message)) for b in message.content)
             kept = [block for block, part in parts if not part or part[0] != call_id]

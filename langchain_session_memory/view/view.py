@@ -1,21 +1,22 @@
 """The view: what one model call is sent. It is computed from the messages, and never stored."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage, HumanMessage
 
-from langchain_session_memory.messages import SUMMARY
+from langchain_session_memory.messages import SUMMARY, role_of
 from langchain_session_memory.run import PlacedMessages
 from langchain_session_memory.view import tool_pairs
+from langchain_session_memory.view.earlier import Earlier
 from langchain_session_memory.view.forms import DROPPED, FORM, UNLOADED, Style, shaped, with_note
 from langchain_session_memory.view.model_rules import roles as role_rules
+from langchain_session_memory.view.model_rules.pairs import unusual_blocks
 from langchain_session_memory.view.model_rules.thinking import for_claude
-from langchain_session_memory.view.skills import Load, loads, unloaded
+from langchain_session_memory.view.skills import Load, loads, skill_arguments, unloaded
 from langchain_session_memory.view.tokens import Tokens
 from langchain_session_memory.view.tool_pairs import ToolPair, pair_up
 from langchain_session_memory.view.truncation import (
-    Costs,
     Truncated,
     Truncation,
     costs_of,
@@ -37,6 +38,10 @@ class MeasuredView(NamedTuple):
     pairs: list[ToolPair]
     loads: list[Load]
     shown: Truncated
+    digests: list[str]
+    """Of the bodies."""
+    odd: list[int]
+    """The indexes of the messages that may need a repair."""
 
     @property
     def tokens(self) -> int:
@@ -47,23 +52,52 @@ class MeasuredView(NamedTuple):
 
 
 def measured_view(
-    placed: PlacedMessages, truncation: Truncation | None, tokens: Tokens, *, readable: bool
+    placed: PlacedMessages,
+    truncation: Truncation | None,
+    tokens: Tokens,
+    earlier: Earlier,
+    *,
+    readable: bool,
 ) -> MeasuredView:
-    bodies = [item[0] for item in placed.items]
-    roles, pairs = [body.role for body in bodies], pair_up(placed.messages)
+    digests = [item[0].digest for item in placed.items]
     sizes = truncation and (style_of(truncation, readable), truncation.max_result_tokens)
-    key = (tokens, str(sizes))  # A string keeps its hash, which makes the look-ups quick.
-    costs: list[Costs] = [
-        body.memo.get(key)
-        or body.memo.setdefault(key, costs_of(body.message(), truncation, tokens, readable))
-        for body in bodies
-    ]
+    known: Sequence[list[Any]] = earlier.get((placed.epoch, sizes), digests) or ([], [], [], [])
+    roles, costs, pairs, odd = map(list, known)
+    start = len(roles)
+    for index, (body, *_) in enumerate(placed.items[start:], start):
+        if (tokens, sizes) not in body.memo:
+            message = body.message()
+            body.memo[tokens, sizes] = (
+                costs_of(message, truncation, tokens, readable),
+                _is_odd(message),
+            )
+        cost, is_odd = body.memo[tokens, sizes]
+        roles.append(body.role)
+        costs.append(cost)
+        odd += [index] * is_odd
+    # A call that had no result may have got one.
+    if any(pair[2] is None for pair in pairs):
+        start, pairs = 0, []
+    for call, asked, answered in pair_up(placed.messages, start):
+        pairs.append(ToolPair(call | {"args": skill_arguments(call)}, asked, answered))
+    earlier.put((placed.epoch, sizes), digests, (roles, list(costs), pairs, odd))
+
     if skills := loads(placed.messages, pairs):
         messages = unloaded(placed.messages, skills)
         for load in skills:
             whole = costs_of(messages[load.result], None, tokens, readable)
             costs[load.result] = whole if load.unloaded is None else whole._replace(form=UNLOADED)
-    return MeasuredView(placed, roles, pairs, skills, truncated(roles, costs, truncation))
+    return MeasuredView(
+        placed, roles, pairs, skills, truncated(roles, costs, truncation), digests, odd
+    )
+
+
+def _is_odd(message: BaseMessage) -> bool:
+    """False for a message that needs no repair, wherever it stands and whichever the model."""
+    changed = role_rules.not_empty(message) if role_of(message) == "human" else for_claude(message)
+    return (
+        changed is not message or message.type == "system" or bool(unusual_blocks(message.content))
+    )
 
 
 def in_forms(
@@ -82,8 +116,12 @@ def repaired(
     forms: Sequence[int],
     style: Style,
     notes: Mapping[int, str],
+    odd: Sequence[int] | None = None,
 ) -> list[Shown]:
-    """The messages, which are already in their forms, as a list that model providers accept."""
+    """The messages, which are already in their forms, as a list that model providers accept.
+
+    `odd` has the only indexes that need looking at, if those are known.
+    """
     result, roles = list(messages), list(roles)
     origins: list[int | None] = list(range(len(result)))
     for index, note in notes.items():
@@ -93,31 +131,30 @@ def repaired(
         origins[first], roles[first], result[first] = None, SUMMARY, HumanMessage(_LEFT_OUT)
         for index in reversed(dropped[1:]):
             del origins[index], roles[index], result[index]
-        pairs = pair_up(result)
+        pairs, odd = pair_up(result), None
 
-    tool_pairs.drop_lone_server_blocks(result, roles)
+    tool_pairs.drop_lone_server_blocks(result, roles, odd)
     if not tool_pairs.are_whole(roles, pairs):
         whole = tool_pairs.made_whole(result, pairs)
         result = [message for _, message in whole]
         origins = [None if index is None else origins[index] for index, _ in whole]
-        roles = ["tool" if index is None else roles[index] for index, _ in whole]
-    _repair_each(result, roles, style)
+        roles, odd = ["tool" if index is None else roles[index] for index, _ in whole], None
+    for index in range(len(result)) if odd is None else odd:
+        result[index] = _repaired(result[index], index, roles, style)
     shown = list(zip(origins, result, strict=True))
     for place in reversed(role_rules.missing_turns(result, roles)):
         shown.insert(place, (None, role_rules.assistants_turn()))
     return shown
 
 
-def _repair_each(messages: list[BaseMessage], roles: list[str], style: Style) -> None:
-    before = None
-    for index, role in enumerate(roles):
-        if role == "human":
-            messages[index] = role_rules.not_empty(messages[index])
-        elif role == "ai" and style.is_claude:
-            messages[index] = for_claude(messages[index])
-        if role != "system":
-            before = role
-        elif before:
-            after = next((other for other in roles[index:] if other != "system"), None)
-            takes = style.takes_late_system
-            messages[index] = role_rules.late_system(messages[index], before, after, takes)
+def _repaired(message: BaseMessage, index: int, roles: list[str], style: Style) -> BaseMessage:
+    if roles[index] == "human":
+        return role_rules.not_empty(message)
+    if roles[index] != "system":
+        return for_claude(message) if style.is_claude else message
+    before, after = (
+        next((role for role in side if role != "system"), None)
+        for side in (reversed(roles[:index]), roles[index:])
+    )
+    takes = style.takes_late_system
+    return role_rules.late_system(message, before, after, takes) if before else message

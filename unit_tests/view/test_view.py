@@ -13,6 +13,7 @@ from langchain_session_memory.run import PlacedMessages
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.tree.body import encode
 from langchain_session_memory.tree.window import WindowItem
+from langchain_session_memory.view.earlier import Earlier
 from langchain_session_memory.view.tokens import Tokens
 from langchain_session_memory.view.truncation import style_of
 from langchain_session_memory.view.view import in_forms, measured_view, repaired
@@ -25,7 +26,7 @@ def shown(messages, truncation, readable=True):
     messages = convert_to_messages(messages)
     items = [WindowItem(encode(CODEC, message)[0]) for message in messages]
     placed = PlacedMessages(messages, items, 0, None, False, 0, None, 0)
-    view = measured_view(placed, truncation, Tokens(words), readable=readable)
+    view = measured_view(placed, truncation, Tokens(words), Earlier(), readable=readable)
     forms, style = view.shown.forms, style_of(truncation or Truncation(), readable)
     shaped = in_forms(messages, view.loads, forms, style)
     return [message for _, message in repaired(shaped, view.roles, view.pairs, forms, style, {})]

@@ -5,6 +5,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from langchain_session_memory.messages import calls_of
+from langchain_session_memory.tree.body import with_content
 from langchain_session_memory.view.model_rules.pairs import unwrapped
 
 _SIGNED = ("thinking", "redacted_thinking", "reasoning_content")
@@ -49,7 +50,8 @@ def for_claude(answer: BaseMessage) -> BaseMessage:
 def with_blocks(message: BaseMessage, blocks: list[Any]) -> BaseMessage:
     if len(blocks) == len(message.content):
         return message
-    return message.model_copy(update={"content": blocks or ("" if calls_of(message) else EMPTY)})
+    copy: BaseMessage = with_content(message, blocks or ("" if calls_of(message) else EMPTY))
+    return copy
 
 
 def _without(answer: BaseMessage, kinds: tuple[str, ...]) -> BaseMessage:
