@@ -1,38 +1,54 @@
-"""The time of a search in one session, alone and among a thousand."""
+"""The time of a warm search, by words and by meaning, and how it depends on other users' data."""
 
 import itertools
+import zlib
 
-from benchmarks.harness import databases, median_ms, table
+import numpy as np
+from langchain_core.embeddings import Embeddings
+
+from benchmarks.harness import databases, median_ms, options, table
 from benchmarks.workload import past_turns, text
 from langchain_session_memory import SessionMemory
 
-SESSIONS, TURNS_EACH, QUERIES = 1000, 50, 101
+TURNS_EACH, OWN_SESSIONS, QUERIES = 50, 100, 21
 
 
-def search_ms(search):
+class Instant(Embeddings):
+    """Random vectors of all-MiniLM-L6-v2's size, so that the model's own time is left out."""
+
+    def embed_documents(self, texts):
+        return list(map(self.embed_query, texts))
+
+    def embed_query(self, text):
+        return np.random.default_rng(zlib.crc32(text.encode())).standard_normal(384)
+
+
+def search_ms(search, **scope):
     queries = itertools.cycle(" ".join(text("human", n).split()[:10]) for n in range(QUERIES))
-    median_ms(lambda: search(next(queries)), QUERIES)
-    return median_ms(lambda: search(next(queries)), QUERIES)
+    search("warm", **scope)
+    return median_ms(lambda: search(next(queries), **scope), QUERIES)
 
 
 def times(location):
-    with SessionMemory(location) as memory:
-        session = memory.session("searched", "user 0")
-        session.append(past_turns(TURNS_EACH))
-        alone = search_ms(session.search)
-        for number in range(1, SESSIONS):
-            other = memory.session(number, f"user {number % 100}")
-            other.append(past_turns(TURNS_EACH, number * TURNS_EACH))
-        return (
-            alone,
-            search_ms(session.search),
-            search_ms(lambda query: memory.search(query, user_id="user 0")),
-            search_ms(memory.search),
-        )
+    filled = 0
+    for stored in options.stored or (20_000, 200_000):
+        with SessionMemory(location, embeddings=Instant(), provider_timeout=3600) as by_meaning:
+            with SessionMemory(location) as by_words:
+                for number in range(filled, filled := stored // (4 * TURNS_EACH)):
+                    user = "ann" if number < OWN_SESSIONS else f"user {number}"
+                    by_words.session(number, user).append(
+                        past_turns(TURNS_EACH, number * TURNS_EACH)
+                    )
+            by_meaning.reindex()
+            for name, memory in (("words", by_words), ("meaning", by_meaning)):
+                session = memory.session(0).search
+                own = search_ms(memory.search, user_id="ann")
+                yield [f"{stored:,}", name, search_ms(session), own, search_ms(memory.search)]
+        by_words.close()
 
 
 def main():
     with databases() as kinds:
-        rows = [[kind, *times(new())] for kind, new in kinds.items()]
-    header = ["", "one session, alone", "among 1,000", "one user's 10 sessions", "all 1,000"]
-    table("A search in ms, with 200 messages a session", header, rows)
+        rows = [[kind, *row] for kind, new in kinds.items() for row in times(new())]
+    header = ["", "messages stored", "by", "a session of 200", "a user's 20,000", "everyone's"]
+    table("A warm search, in ms", header, rows)

@@ -89,6 +89,12 @@ def test_a_skill_in_a_bucket_is_listed_and_loaded(run, minio, bucket):
     assert "Lead with what breaks." in talk
 
 
+def test_the_assistant_recalls_its_own_users_other_chat_by_meaning(run, minilm):
+    output = run("assistant.py", HF_HUB_OFFLINE="1")
+    assert re.search(r"\(UTC\)\.\n.* human, in another conversation: The Volvo", output)
+    assert "Fiat" not in output
+
+
 def test_the_deep_agents_transcript_leaves_out_its_subagents_steps(run):
     output = run("deep_agent.py")
     assert "ai: task\ntool: PostgreSQL suits many writers.\n" in output

@@ -4,6 +4,7 @@ import codecs
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 
 from langchain_session_memory.blocks.providers.directory import DirectorySkills
 from langchain_session_memory.blocks.providers.front_matter import describe
@@ -145,6 +146,53 @@ def test_saving_a_skill_replaces_its_main_file_and_keeps_its_description(skills_
         skills.load("deploy/skill.md") == "---\nname: deploy\ndescription: Ship it\n---\nNew steps"
     )
     assert skills.load("deploy/notes.md") == "Notes"
+
+
+@pytest.mark.parametrize(
+    ("content", "given", "description"),
+    [
+        ("Steps", "Ship it", "Ship it"),
+        (DEPLOY, None, "Ship it"),
+        (
+            "\ufeff---\r\ndescription: Use when: shipping\r\nlicense: MIT\r\n---\r\n",
+            None,
+            "Use when: shipping",
+        ),
+        ("# Shipping a release\nSteps", None, "Shipping a release"),
+    ],
+)
+def test_a_saved_folder_follows_the_specification(skills_of, content, given, description):
+    skills = skills_of({})
+    skills.set("team/2024/skill.md", content, given)
+    before, header, _ = skills.load("team/2024").split("---\n")
+    assert before == "" and yaml.safe_load(header).items() >= {
+        ("name", "2024"),
+        ("description", description),
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "description"),
+    [
+        *((name, "Steps", "Ship it") for name in ("Deploy", "a_b", "-a", "a--b", "a" * 65)),
+        ("deploy", "Steps", "x" * 1025),
+        ("deploy", "---\nhint: a: b\n---\n", "Ship it"),
+    ],
+)
+def test_a_new_folder_that_other_agents_would_reject_is_refused(
+    skills_of, name, content, description
+):
+    skills = skills_of({})
+    with pytest.raises(RefusedError):
+        skills.set(f"{name}/SKILL.md", content, description)
+    assert skills.get() is None
+
+
+def test_a_folder_with_an_unusual_name_can_still_be_edited_and_its_links_load(skills_of):
+    skills = skills_of({"My_Skill/SKILL.md": DEPLOY, "My_Skill/docs/a.md": "Notes"})
+    skills.set("My_Skill", "New steps")
+    assert skills.load("./My_Skill").endswith("New steps")
+    assert skills.load("My_Skill/./docs/a.md") == "Notes"
 
 
 def test_a_text_with_its_own_description_is_saved_as_it_is(skills_of):

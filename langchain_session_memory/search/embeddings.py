@@ -127,12 +127,9 @@ def pieces(text: str) -> list[str]:
     return found
 
 
-def cosines(data: bytes, query: Floats) -> Floats:
-    """Return the cosine of the query with each of some stored vectors."""
-    vectors = np.frombuffer(data, np.int8).reshape(-1, len(query)).astype(np.float32)
-    lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
-    found: Floats = np.einsum("ij,j->i", vectors, query) / np.maximum(lengths, 1)
-    return found
+def as_rows(data: bytes, dimensions: int) -> NDArray[np.int8]:
+    """Return stored vectors as a matrix."""
+    return np.frombuffer(data, np.int8).reshape(-1, dimensions)
 
 
 def _sendable(text: str) -> str:

@@ -15,8 +15,8 @@ logger = logging.getLogger(__name__)
 
 CANDIDATES = 30
 _CHARS = 2000
-_WEIGHT = 1.0
-"""The reranker reads no neighbours, so its scores are added to ours and do not replace them."""
+_WEIGHT = 1.25
+"""The reranker reads no neighbours, so its scores are added to our order, at this weight."""
 
 
 class Reranker:
@@ -43,7 +43,7 @@ class Reranker:
         except Exception as error:
             logger.warning("The hits are not reranked, as the reranker failed: %r", error)
             return ranked
-        ours = _standardised([place.score for place in best])
+        ours = _standardised([-position for position in range(len(best))])
         sums = [a + _WEIGHT * b for a, b in zip(ours, _standardised(theirs), strict=True)]
         floor = max((place.score for place in rest), default=0) + 1 - min(sums)
         return [p._replace(score=floor + s) for p, s in zip(best, sums, strict=True)] + rest

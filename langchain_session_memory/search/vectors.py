@@ -20,7 +20,7 @@ from langchain_session_memory.search.embeddings import (
     Embedder,
     Floats,
     Patience,
-    cosines,
+    as_rows,
 )
 from langchain_session_memory.search.meaning import by_meaning, positions, starts_of
 from langchain_session_memory.search.query import Query
@@ -34,16 +34,16 @@ logger = logging.getLogger(__name__)
 _BEHIND = "Some texts are searched by words alone, until they can be embedded: %r"
 _QUERY_SECONDS = 5
 _ROWS_TOGETHER = 512
-"""So many vectors fit in the processor's cache as floats."""
 
 
 class _Matrix(NamedTuple):
     """The vectors of one segment."""
 
-    offsets: bytes = b""
+    offsets: bytes
     """For each vector, its item's offset. A long item has several vectors."""
-    data: bytes = b""
-    complete: bool = False
+    data: bytes
+    lengths: bytes
+    complete: bool
 
 
 class Vectors:
@@ -202,25 +202,27 @@ def _missing(segment: Segment, stored: dict[int, bytes]) -> list[int]:
 def _matrix(segment: Segment, stored: dict[int, bytes], dimensions: int) -> _Matrix:
     numbers = [n for n in range(segment.first, segment.last + 1) if n in stored]
     offsets = b"".join(bytes([n - segment.first]) * (len(stored[n]) // dimensions) for n in numbers)
-    return _Matrix(offsets, b"".join(stored[n] for n in numbers), not _missing(segment, stored))
+    data = b"".join(stored[n] for n in numbers)
+    lengths = np.linalg.norm(as_rows(data, dimensions).astype(np.float32), axis=1).clip(1)
+    return _Matrix(offsets, data, lengths.tobytes(), not _missing(segment, stored))
 
 
 def _compared(query: Floats, segments: Sequence[Segment], matrices: Iterator[_Matrix]) -> Floats:
     """Return for each item the cosine of its closest piece. Few vectors are held at a time."""
-    offsets, found, held, rows = [], [], list[bytes](), 0
-    for matrix in matrices:
+    offsets, lengths, products, held, rows = [], [], [], list[bytes](), 0
+    for count, matrix in enumerate(matrices, 1):
         offsets.append(matrix.offsets)
+        lengths.append(matrix.lengths)
         held.append(matrix.data)
-        if (rows := rows + len(matrix.offsets)) >= _ROWS_TOGETHER:
-            found.append(cosines(b"".join(held), query))
+        if (rows := rows + len(matrix.offsets)) >= _ROWS_TOGETHER or count == len(segments):
+            products.append(np.einsum("ij,j->i", as_rows(b"".join(held), len(query)), query))
             held, rows = [], 0
-    found.append(cosines(b"".join(held), query))
+    cosines = np.concatenate(products) / np.frombuffer(b"".join(lengths), np.float32)
     starts = starts_of(segments)
     best = np.full(starts[-1], np.nan, np.float32)
-    where, values = positions(starts, offsets), np.concatenate(found)
-    if len(where):
+    if len(where := positions(starts, offsets)):
         firsts = np.flatnonzero(np.diff(where, prepend=-1))
-        best[where[firsts]] = np.maximum.reduceat(values, firsts)
+        best[where[firsts]] = np.maximum.reduceat(cosines, firsts)
     return best
 
 

@@ -1,3 +1,5 @@
+import pytest
+
 from langchain_session_memory.index.segment import Segment, Text
 from langchain_session_memory.search.query import Query
 from langchain_session_memory.search.ranking import by_words, scan
@@ -21,6 +23,15 @@ def test_a_short_message_comes_before_a_long_one_with_the_same_words():
 
 def test_a_matching_neighbour_lifts_a_message():
     assert ranked("kettle red", ["red", "kettle", "x", "x", "kettle"])[1:] == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("word", "is_code"),
+    [("A48151", True), ("4815", True), ("e42", True), ("2024", False), ("10am", False)],
+)
+def test_a_code_comes_before_any_number_of_other_words(word, is_code):
+    messages = [f"{word} is among many other things", "x", "x", "the order was late"]
+    assert ranked(f"was order {word} late?", messages)[0] == (0 if is_code else 3)
 
 
 def test_a_message_with_all_the_words_comes_before_those_that_neighbours_lift():
