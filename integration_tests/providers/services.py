@@ -233,9 +233,10 @@ class Responses(Service):
                 url = item["output"]["image_url"]
                 require(re.fullmatch(r"data:image/\w+;base64,[\w+/]+=*", url), "bad screenshot")
         # A reasoning item goes with the item after it: https://platform.openai.com/docs/guides/reasoning
-        for item, following in pairwise([*self.items, {}]):
-            if item.get("type") == "reasoning":
-                require(following.get("id", "").endswith(item["id"][2:]), "reasoning is alone")
+        for before, after in pairwise(["", *(item.get("id", "") for item in self.items), ""]):
+            if before.startswith("rs_") or after.startswith(("fc_", "msg_")):
+                together = before.startswith("rs_") and after.endswith(before[2:])
+                require(together, f"{before!r} and {after!r} were not provided together")
         return [self.items, body.get("tools")]
 
     def answer(self, body, number, calls):

@@ -25,6 +25,7 @@ def failure(text, status=400):
         failure("This model's maximum context length is 8192 tokens."),
         failure("This model's maximum prompt length is 131072 but the request contains 140000"),
         failure("The decoder prompt (length 9000) is longer than the maximum model length of 8192"),
+        failure("messages.0.content.1.image.source.base64: image exceeds 5 MB maximum"),
         failure("Please reduce the length of the messages or completion."),
         failure("The input token count (1200000) exceeds the maximum number of tokens allowed"),
         failure("Request payload size exceeds the limit: 20971520 bytes."),

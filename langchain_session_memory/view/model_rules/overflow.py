@@ -14,6 +14,9 @@ _OVERFLOW = re.compile(
             r"too many (input )?tokens|too much media|token limit",
             # Gemini, and its limit on bytes: https://ai.google.dev/gemini-api/docs/troubleshooting
             r"exceed.{0,40}\btokens|\btokens?\b.{0,30}exceed|payload size exceeds",
+            # Claude's limits on attachments, which a cut also removes:
+            # https://platform.claude.com/docs/en/build-with-claude/vision
+            r"image (dimensions )?exceeds?\b|too many (images|documents)|maximum of \d+ PDF pages",
             # Groq; Hugging Face's text-generation-inference.
             r"reduce the length of|`max_new_tokens` must be <=|must have less than \d+ tokens",
         ]
