@@ -18,6 +18,7 @@ FLAGS = (
     "--disable-dev-shm-usage",
     "--disable-background-networking",
     "--disable-component-update",
+    "--blink-settings=primaryHoverType=2,availableHoverTypes=2",  # It has a mouse.
     "--disable-quic",
     "--disable-sync",
     "--no-proxy-server",
@@ -25,7 +26,7 @@ FLAGS = (
     "--remote-debugging-pipe",
 )
 WAIT_SECONDS = 60
-_KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "k": 75}
+_KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "ArrowLeft": 37, "k": 75}
 
 
 class Browser:

@@ -10,6 +10,7 @@ from unittest.mock import patch
 from langchain_core.messages import AIMessage, HumanMessage
 from sqlalchemy import text
 
+from integration_tests.scripted import Scripted, agent_of, thread
 from langchain_session_memory import Block, Compaction, DatabaseSearch, DatabaseSkills
 from langchain_session_memory.cli.main import main
 from langchain_session_memory.storage.engine import open_engine
@@ -92,3 +93,21 @@ def trip(memory):
     session.write_block("kb", "Sleepers leave at ten", key="sleepers")
     session.write_block("skills", "Ask for dates", key="booking", description="Books trips")
     return session
+
+
+def talk(memory):
+    """Four turns of an agent, with a summary before the last. Needs SETTINGS."""
+
+    def reply(request):
+        size = 100 * len(request)
+        usage = {"input_tokens": size, "output_tokens": 7, "total_tokens": size + 7}
+        usage["input_token_details"] = {"cache_read": size - 200}
+        return AIMessage("Go on.", usage_metadata=usage, response_metadata={"model_name": "m-1"})
+
+    model, session = Scripted(otherwise=reply), memory.session("talk", "ann")
+    agent = agent_of(memory, model)
+    for number in range(4):
+        assert number < 3 or session.compact()
+        question = f"<b>\x1b[2J{number} " + "about trains " * 40
+        agent.invoke({"messages": question}, thread("talk", user_id="ann"))
+    return session, model.requests

@@ -4,9 +4,10 @@ import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 
 from integration_tests.browser import Browser
-from integration_tests.command import SETTINGS, run, trip
+from integration_tests.command import SETTINGS, run, talk, trip
 from integration_tests.conftest import running
-from langchain_session_memory import SessionMemory
+from integration_tests.scripted import Scripted, agent_of, thread
+from langchain_session_memory import Block, SessionMemory
 
 HOSTILE = '</script><!--<script><img src="x.png" onerror="window.hit = 1"> $data &amp; \x1b[2J \x00'
 
@@ -70,3 +71,42 @@ def test_a_chain_deeper_than_the_stack_is_paged_and_folded(tmp_path, browser, sh
     browser.click(".earlier")
     assert browser.texts("main .text") == [f"m{number}" for number in range(2000, 3000)]
     assert "┊ 2,998 messages" in run("tree", "t", "--db", tmp_path / "m.db").ok
+
+
+def test_the_chart_stacks_each_calls_tokens_and_opens_its_view(url, open_memory, browser, show):
+    session, requests = talk(open_memory(**SETTINGS))
+    calls = session.calls()
+    show(url, "talk")
+
+    bars = browser.evaluate(
+        "[...chart.children].map(bar => Object.fromEntries([...bar.children].map("
+        "part => [part.dataset.part, part.getBoundingClientRect().height / bar.clientHeight])))"
+    )
+    assert [bool(bar.pop("change", 0)) for bar in bars] == [False] * 4 + [True]
+    most = max(sum(call.tokens.values()) for call in calls)
+    for bar, call in zip(bars, calls, strict=True):
+        cached = call.usage["input_token_details"]["cache_read"] if call.usage else 0
+        shares = {part: n / most for part, n in (call.tokens | {"cached": cached}).items() if n}
+        assert bar == pytest.approx(shares, abs=0.005)
+
+    browser.click("#chart button")
+    assert browser.texts("#view .text") == [message.text for message in requests[-1]]
+    assert "the prefix changed: compaction" in browser.texts("#call")[0]
+    for call in calls[-2::-1]:
+        browser.press("ArrowLeft")
+        assert browser.texts("#view .text") == [message.text for message in session.view(call)]
+    assert browser.texts("#view .text b") == []
+
+
+def test_the_page_grows_with_the_calls_and_not_with_calls_times_messages(tmp_path):
+    turns, sizes = iter(range(1000)), []
+    clock = Block("turn", provider=lambda session: f"Turn {next(turns)}")
+    with SessionMemory(tmp_path / "m.db", blocks=[clock]) as memory:
+        agent = agent_of(memory, Scripted(), middleware=[memory.middleware(refresh="turn")])
+        for number in range(60):
+            agent.invoke({"messages": f"{number:50} the question, in full"}, thread())
+            if number % 20 == 19:
+                page = run("export", "t", "--db", tmp_path / "m.db", "--format", "html").ok
+                sizes.append(len(page))
+    assert page.count("the question, in full") <= 61  # Once each, and perhaps in the title.
+    assert sizes[2] - sizes[1] < 1.1 * (sizes[1] - sizes[0])

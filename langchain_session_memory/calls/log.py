@@ -56,6 +56,13 @@ class CallLog:
         last = self._tree.session.last_call
         return map(self.get, range(last if before is None else min(before - 1, last), 0, -1))
 
+    def oldest_first(self) -> Iterator[tuple[StoredCall, Sent]]:
+        """Every call with its whole list, each built on the one before it in its line."""
+        self._lines = {}
+        for call in [*self.newest_first()][::-1]:
+            self._lines[call.data.line] = sent = self.sent(call)
+            yield call, sent
+
     def part(self, digest: int) -> Any:
         tree, where = self._tree, f"row ({self._tree.key}, {digest}) of sm_call_parts"
         if digest and digest not in self._parts:

@@ -9,6 +9,7 @@ from langchain_session_memory.cli import inspection, maintenance, transfer
 _COMMANDS: dict[str, Callable[..., None]] = {
     "list": inspection.list_sessions,
     "show": inspection.show,
+    "calls": inspection.list_calls,
     "tree": inspection.draw_tree,
     "search": inspection.search,
     "blocks": inspection.show_blocks,

@@ -23,6 +23,7 @@ from langchain_session_memory.inspection.outline import conversation, outline
 from langchain_session_memory.messages import readable, speaker
 from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.search.shelves import Scope
+from langchain_session_memory.session.calls import ModelCall, calls_of, view_of
 from langchain_session_memory.session.results import newest_sessions
 from langchain_session_memory.storage import inventory, migrations
 from langchain_session_memory.tree.summaries import window_at
@@ -31,6 +32,10 @@ from langchain_session_memory.validation import check_user
 
 _MAX_LIMIT = 2**31 - 1
 Limit = Annotated[int, typer.Option("--limit", "-n", min=0, max=_MAX_LIMIT, help="At most.")]
+Newest = Annotated[
+    int | None, typer.Option("--limit", "-n", min=0, max=_MAX_LIMIT, help="Only the newest.")
+]
+_CALL_HEADINGS = ("Call", "Time", "For", "Model", "Counted", "Input", "Cached", "Output", "Changed")
 
 
 def list_sessions(
@@ -65,16 +70,22 @@ def show(
     schema: Schema = None,
     leaf: Annotated[str | None, typer.Option(help="The branch that ends at this id.")] = None,
     history: Annotated[
-        bool, typer.Option("--history", help="As the model reads it, with its summary.")
+        bool, typer.Option("--history", help="With a summary in place of what it covers.")
     ] = False,
-    limit: Annotated[
-        int | None, typer.Option("--limit", "-n", min=0, max=_MAX_LIMIT, help="Only the newest.")
+    call: Annotated[
+        str | None,
+        typer.Option(help="What was sent for this call, or for this answer."),
     ] = None,
+    limit: Newest = None,
     as_json: Json = False,
 ) -> None:
-    """Print the messages of a session's current branch."""
+    """Print the messages of a session's current branch, or of one model call."""
+    if call is not None and (history or leaf is not None):
+        raise typer.BadParameter("It cannot go with --leaf or --history.", param_hint="--call")
 
     def work(tree: Tree) -> list[tuple[str | None, BaseMessage]]:
+        if call is not None:
+            return [(None, message) for message in view_of(tree, call)[::-1][:limit][::-1]]
         end = None if leaf is None else tree.find(leaf)
         if history:
             entries = reversed(window_at(tree, end).items)
@@ -94,6 +105,35 @@ def show(
         say_indented(readable(message))
         say()
     return None
+
+
+def list_calls(
+    session: SessionId,
+    db: Db,
+    schema: Schema = None,
+    limit: Newest = None,
+    before: Annotated[str | None, typer.Option(help="Only the calls before this one.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List a session's model calls: their tokens, and what changed the prefix."""
+    with opened(db, schema) as store:
+        calls = read_session(store, session, lambda tree: calls_of(tree, limit, before))
+    if as_json:
+        say_json([asdict(call) for call in calls])
+    elif calls:
+        output.say_table(_CALL_HEADINGS, map(_call_row, calls))
+    else:
+        say("No call is on record. The middleware and prompt() record them.", err=True)
+
+
+def _call_row(call: ModelCall) -> list[str | None]:
+    counts: list[int | None] = [sum(call.tokens.values()), None, None, None]
+    if usage := call.usage:
+        cached = usage.get("input_token_details", {}).get("cache_read")
+        counts[1:] = usage["input_tokens"], cached, usage["output_tokens"]
+    figures = ("-" if count is None else f"{count:,}" for count in counts)
+    time = output.local_time(call.created_at)
+    return [call.id, time, call.purpose, call.model, *figures, call.prefix_change]
 
 
 def draw_tree(

@@ -5,7 +5,8 @@ const data = JSON.parse(byId("data").textContent);
 
 const root = { seq: 0, children: [] };
 const nodes = new Map([[0, root]]);
-for (const [seq, parent, role, speaker, text, time] of data.nodes) {
+for (const [seq, parent, role, speaker, number, time] of data.nodes) {
+  const text = data.texts[number];
   const node = { seq, parent: nodes.get(parent), role, speaker, text, time, children: [] };
   node.parent.children.push(node);
   nodes.set(seq, node);
@@ -58,9 +59,8 @@ function summary(item, focus) {
 }
 
 // One page of the items, around `focus` or else at the end, and buttons that bring more.
-function list(items, focus) {
-  const render = (from, to) =>
-    items.slice(from, to).map((item) => (item.originals ? summary(item, focus) : message(item)));
+function list(items, focus, show = (item) => (item.originals ? summary(item, focus) : message(item))) {
+  const render = (from, to) => items.slice(from, to).map(show);
   const place = items.findIndex((item) => item === focus || item.originals?.includes(focus));
   let end = Math.min(items.length, place < 0 ? Infinity : place + PAGE / 2);
   let start = Math.max(0, end - PAGE);

@@ -11,6 +11,7 @@ from langchain_core.messages.ai import add_usage
 from langchain_session_memory.calls.format import TOKEN_PARTS, PrefixChange, Purpose, with_numbers
 from langchain_session_memory.calls.frames import prompt_of
 from langchain_session_memory.calls.log import CallLog, StoredCall
+from langchain_session_memory.calls.prefix_change import Sent
 from langchain_session_memory.errors import InvalidInputError, NotFoundError
 from langchain_session_memory.storage.times import to_datetime
 from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
@@ -23,6 +24,8 @@ from langchain_session_memory.view.tool_pairs import pair_up
 from langchain_session_memory.view.view import in_forms, repaired
 
 CALL_PREFIX = "call:"
+_Read = dict[str, tuple[str, BaseMessage]]
+"""The role and the message of each body that has been read, by its digest."""
 
 
 @dataclass(frozen=True)
@@ -55,14 +58,26 @@ def view_of(tree: Tree, name: ModelCall | str | None) -> list[BaseMessage]:
     log = CallLog(tree)
     if (call := _latest(tree, log) if name is None else _find(tree, log, name)) is None:
         return []
-    sent, setup = log.sent(call), log.setup(call)
-    bodies = tree.bodies.load(sent.bodies, (item.body for item in tree.cached("").items))
-    messages = [bodies[digest].message() for digest in sent.bodies]
+    return _view(tree, log, call, log.sent(call), {})
+
+
+def every_view(tree: Tree) -> Iterator[tuple[ModelCall, list[BaseMessage]]]:
+    """Each call with its view, oldest first. The views share messages, so change none."""
+    log, read = CallLog(tree), _Read()
+    for call, sent in log.oldest_first():
+        yield _described(log, call), _view(tree, log, call, sent, read)
+
+
+def _view(tree: Tree, log: CallLog, call: StoredCall, sent: Sent, read: _Read) -> list[BaseMessage]:
+    setup, unread = log.setup(call), [digest for digest in sent.bodies if digest not in read]
+    bodies = tree.bodies.load(unread, (item.body for item in tree.cached("").items))
+    read |= {digest: (bodies[digest].role, bodies[digest].message()) for digest in unread}
+    messages = [read[digest][1] for digest in sent.bodies]
     if setup.style is None:
         return [HumanMessage(prompt_of(log.part(setup.prompt), messages))]
 
     style, forms, pairs = Style(*setup.style), [ord(f) - 48 for f in sent.forms], pair_up(messages)
-    roles = [bodies[digest].role for digest in sent.bodies]
+    roles = [read[digest][0] for digest in sent.bodies]
     notes = {index: log.part(digest) for index, digest in setup.notes}
     shaped = in_forms(messages, loads(messages, pairs), forms, style)
     view = [
