@@ -101,7 +101,8 @@ def test_a_summary_that_comes_back_as_json_is_still_the_summary(open_memory, thr
     agent.invoke({"messages": [*as_json(history * (through == "graph")), "more"]}, thread())
 
     assert texts(session.transcript()) == [*texts(before), "more", "re: more"]
-    assert texts(model.requests[-1]) == [*texts(history), "more"]
+    sent = [text for text in texts(model.requests[-1]) if text != "Understood."]
+    assert sent == [*texts(history), "more"]
     assert [m for m in session.history() if is_summary(m)] == [session.summaries()[0].message]
 
 
@@ -219,3 +220,39 @@ def test_an_append_under_another_messages_key_is_refused_until_the_graph_has_run
     builder.compile(memory.checkpointer).invoke({"chat": "q2"}, thread())
     memory.session("t").append("q3")
     assert texts(memory.session("t").transcript()) == ["q1", "q2", "q3"]
+
+
+@DURABILITY
+@pytest.mark.parametrize("question", [str, HumanMessage])
+def test_a_delta_channel_that_becomes_the_messages_key_brings_its_messages(
+    open_memory, question, durability
+):
+    class State(TypedDict):
+        chat: Annotated[list, DeltaChannel(deep_reducer)]
+
+    builder = StateGraph(State).add_node("say", lambda _: {"chat": [AIMessage("a")]})
+    builder.add_edge(START, "say")
+    old, memory = open_memory(), open_memory(messages_key="chat")
+    builder.compile(old.checkpointer).invoke({"chat": [question("q1")]}, thread())
+    graph, session = builder.compile(memory.checkpointer), memory.session("t")
+
+    with pytest.raises(InvalidInputError, match="messages_key"):
+        session.append("lost")
+    graph.invoke({"chat": [question("q2")]}, thread(), durability=durability)
+    session.append("q3")
+    assert texts(session.transcript()) == ["q1", "a", "q2", "a", "q3"]
+    assert texts(graph.get_state(thread()).values["chat"]) == texts(session.transcript())
+
+
+def test_the_messages_of_the_earlier_key_never_overwrite_a_delta_channel(open_memory):
+    class State(MessagesState):
+        chat: Annotated[list, DeltaChannel(deep_reducer)]
+
+    builder = StateGraph(State).add_node("idle", lambda _: None).add_edge(START, "idle")
+    given = {"messages": "note", "chat": [HumanMessage("q1")]}
+    builder.compile(open_memory().checkpointer).invoke(given, thread())
+    memory = open_memory(messages_key="chat")
+    builder.compile(memory.checkpointer).invoke({"chat": [HumanMessage("q2")]}, thread())
+
+    with pytest.raises(InvalidInputError, match="messages_key"):
+        memory.session("t").append("lost")

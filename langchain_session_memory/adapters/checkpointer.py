@@ -1,6 +1,7 @@
 """LangGraph's checkpointer interface."""
 
 import builtins
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -25,9 +26,14 @@ from langgraph.checkpoint.serde.types import ERROR
 from langchain_session_memory.calls.pending import carried
 from langchain_session_memory.checkpoints import delta
 from langchain_session_memory.checkpoints.load import config_of, load_checkpoint
-from langchain_session_memory.checkpoints.save import Address, save_checkpoint, save_writes
+from langchain_session_memory.checkpoints.save import (
+    Address,
+    WritesPendingError,
+    save_checkpoint,
+    save_writes,
+)
 from langchain_session_memory.checkpoints.update import next_version
-from langchain_session_memory.concurrency import in_worker, twin
+from langchain_session_memory.concurrency import in_worker, twin, waiting
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.identity import (
     AdmittedThread,
@@ -45,6 +51,9 @@ from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.store import LockedTree, Store
 from langchain_session_memory.validation import check_id, check_text
+
+_WRITES_SECONDS = 2.0
+"""How long a checkpoint may wait for its step's writes, which LangGraph saves on other threads."""
 
 _STRATEGIES: dict[str, prune.Choice] = {
     "keep_latest": lambda links: links[:-1],
@@ -156,12 +165,20 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
     ) -> RunnableConfig:
         session_id, parent = _locate(config)
         caller, merged = self._caller(config, session_id), get_checkpoint_metadata(config, metadata)
+        key, deadline = self.store.messages_key, time.monotonic() + _WRITES_SECONDS
 
         def work(tree: LockedTree) -> None:
-            save_checkpoint(tree, self.store.messages_key, parent, checkpoint, merged)
+            can_wait = time.monotonic() < deadline
+            save_checkpoint(tree, key, parent, checkpoint, merged, can_wait=can_wait)
             erase_again(tree, caller)
 
-        carried(caller, work, partial(self.store.save, session_id, caller=caller), parent)
+        while True:
+            try:
+                carried(caller, work, partial(self.store.save, session_id, caller=caller), parent)
+                break
+            except WritesPendingError:
+                with waiting():
+                    time.sleep(0.02)
         saved = config_of(config["configurable"]["thread_id"], parent.ns, checkpoint["id"])
         _name_user(saved, caller)
         return saved

@@ -11,7 +11,7 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langchain_session_memory.checkpoints.channel_values import unpack
 from langchain_session_memory.checkpoints.format import channel_values, data_of, packed_write
 from langchain_session_memory.langgraph_compat import get_overwrite
-from langchain_session_memory.messages import OTHER, id_of
+from langchain_session_memory.messages import OTHER, as_message, id_of
 from langchain_session_memory.storage.codec import digest_of
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link
@@ -23,18 +23,42 @@ from langchain_session_memory.tree.window import LoadedWindow, Window
 def follow(
     tree: Tree, ns: str, parent_id: str, channel: str, before: LoadedWindow
 ) -> tuple[list[Any], int] | None:
-    """The list after the parent's writes, if any, and how many leading items they left alone.
+    """The list after the parent's writes, if any, and how many leading items they left alone."""
+    writes = written(tree, ns, parent_id, channel)
+    if not writes:
+        return None
+    messages = [item[0].value for item in before.items]
+    return _reduced(messages, [item[0].id for item in before.items], writes)
+
+
+def written(tree: Tree, ns: str, checkpoint_id: str, channel: str) -> list[Any]:
+    """What the step that started at the checkpoint wrote to the messages channel."""
+    rows = checkpoints.writes_at(tree.tx, tree.key, ns, [checkpoint_id], [channel])
+    return unpack(tree, ns, [packed_write(tree, row) for row in rows], _coerced)
+
+
+def rebuilt(
+    tree: Tree, ns: str, checkpoint_id: str, channel: str, later: Sequence[Any] = ()
+) -> list[Any]:
+    """The checkpoint's list, and `later` writes applied to it, without trusting its window."""
+    found = history(tree, ns, checkpoint_id, [channel], channel)[channel]
+    seed = found.get("seed")
+    messages = list(getattr(seed, "value", seed) or ())
+    writes = [*(write[2] for write in found["writes"]), *later]
+    messages, _ = _reduced(messages, list(map(id_of, messages)), writes)
+    return [as_message(item) or item for item in messages]
+
+
+def _reduced(
+    messages: list[Any], ids: list[str | None], writes: list[Any]
+) -> tuple[list[Any], int]:
+    """The messages after the writes, and how many leading ones those left alone.
 
     The graph's reducer is unknown here, so the rules are those that LangGraph's and deep agents'
     reducers share. The list only keeps the tree current: the graph replays the writes themselves.
     """
-    rows = checkpoints.writes_at(tree.tx, tree.key, ns, [parent_id], [channel])
-    if not rows:
-        return None
-    messages = [item[0].value for item in before.items]
-    ids = [item[0].id for item in before.items]
     kept, seen = len(messages), set(ids)
-    for write in unpack(tree, ns, [packed_write(tree, row) for row in rows], _coerced):
+    for write in writes:
         overwrites, value = get_overwrite(write)
         if overwrites:
             messages, ids, seen, kept, write = [], [], set(), 0, value or []
@@ -121,8 +145,8 @@ def history(
     # Caching the target's window first spares decoding most bodies of the seed and the writes.
     loaded = tree.open(Window(target.leaf, target.overlays), ns, remember=True)
     counted: dict[str, set[str]] = {}
-    for link, written, seeded in replayed(target, channels, parent_of):
-        counted[link.id] = written
+    for link, unseeded, seeded in replayed(target, channels, parent_of):
+        counted[link.id] = unseeded
         if seeded and (row := checkpoints.get(tree.tx, tree.key, ns, link.id)):
             seeds = {name: v for name, v in data_of(tree, row).values.items() if name in seeded}
             for name, seed in channel_values(tree, row, seeds, remember=False).items():

@@ -1,8 +1,10 @@
 """Saving checkpoints and pending writes."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from langchain_core.messages import RemoveMessage
 from langgraph.checkpoint.base import WRITES_IDX_MAP
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.constants import START
@@ -10,7 +12,7 @@ from langgraph.constants import START
 from langchain_session_memory.checkpoints import delta, transcript_channel
 from langchain_session_memory.checkpoints.channel_values import Packed, Packer
 from langchain_session_memory.checkpoints.format import AS_LIST, AS_SNAPSHOT, CheckpointData
-from langchain_session_memory.langgraph_compat import DeltaSnapshot
+from langchain_session_memory.langgraph_compat import DeltaSnapshot, get_overwrite
 from langchain_session_memory.storage.packing import WriteRow
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow
@@ -29,6 +31,10 @@ class Address(NamedTuple):
     id: str | None
 
 
+class WritesPendingError(Exception):
+    """The checkpoint overtook its step's writes, and cannot be recorded without them."""
+
+
 def window_of(tree: Tree, address: Address) -> LoadedWindow | None:
     """The window of a checkpoint, if that is stored."""
     if address == ("", tree.session.checkpoint):
@@ -43,7 +49,10 @@ def save_checkpoint(
     parent: Address,
     checkpoint: Mapping[str, Any],
     metadata: Mapping[str, Any],
+    *,
+    can_wait: bool = False,
 ) -> None:
+    """With `can_wait`, raises `WritesPendingError` where it would otherwise have to guess."""
     ns = parent.ns
     stored = window_of(tree, parent)
     orphan = stored is None and bool(parent.id) and not ns
@@ -61,15 +70,19 @@ def save_checkpoint(
     if messages_key not in channels and messages_key in checkpoint["channel_versions"]:
         followed = parent.id and delta.follow(tree, ns, parent.id, messages_key, before)
         items, kept = followed or (None, 0)
+        if parent.id and not ns and not before.leaf.seq and metadata.get("step", 0) > 0:
+            # Earlier steps ran under another `messages_key`, so their messages join the tree now.
+            writes = delta.written(tree, ns, parent.id, messages_key)
+            items = delta.rebuilt(tree, ns, parent.id, messages_key, writes)
     elif items is None and before.items:
         loaded = LoadedWindow.of(before.leaf, ())
     if items is not None:
         # A subgraph starts from the root's messages, so that it can reuse their nodes.
         base = tree.head() if ns and items and not before.items else before
         author = _author(checkpoint, metadata) if base is stored else Author.UNKNOWN
-        loaded = Recorder(tree, Mode.HIDDEN if ns else Mode.VISIBLE, author).record(
-            base, items, kept
-        )
+        wrote_removal = partial(_wrote_removal, tree, parent, messages_key, can_wait)
+        recorder = Recorder(tree, Mode.HIDDEN if ns else Mode.VISIBLE, author, wrote_removal)
+        loaded = recorder.record(base, items, kept)
     tree.remember(ns, loaded, (items or ()) if form else ())
 
     packer = Packer(tree, ns, messages_key, checkpoint["id"])
@@ -91,6 +104,15 @@ def _author(checkpoint: Mapping[str, Any], metadata: Mapping[str, Any]) -> Autho
     versions = checkpoint["channel_versions"]
     is_input = START in versions and versions[START] == max(versions.values())
     return Author.NODE if metadata.get("source") == "loop" and not is_input else Author.CALLER
+
+
+def _wrote_removal(tree: Tree, parent: Address, messages_key: str, can_wait: bool) -> bool:
+    """Whether the step asked for messages to go. With no writes to tell, it probably did."""
+    writes = delta.written(tree, parent.ns, str(parent.id), messages_key)
+    if not writes and can_wait:
+        raise WritesPendingError
+    items = (item for write in writes for item in (write if isinstance(write, list) else [write]))
+    return not writes or any(isinstance(i, RemoveMessage) or get_overwrite(i)[0] for i in items)
 
 
 def save_data(

@@ -7,6 +7,7 @@ from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, TASKS
 
+from langchain_session_memory.checkpoints import delta
 from langchain_session_memory.checkpoints.channel_values import slots_of
 from langchain_session_memory.checkpoints.format import AS_LIST, CheckpointData, data_of
 from langchain_session_memory.checkpoints.save import Address, save_data
@@ -17,8 +18,9 @@ from langchain_session_memory.langgraph_compat import (
     DEEP_SUMMARY,
     TRIGGERS,
 )
-from langchain_session_memory.messages import calls_of
+from langchain_session_memory.messages import calls_of, id_of
 from langchain_session_memory.storage.tables import checkpoints
+from langchain_session_memory.storage.tables.checkpoints import CheckpointRow
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import LoadedWindow, Window
 
@@ -77,7 +79,11 @@ def save_update(
     row = checkpoints.get(tree.tx, tree.key, *parent) if parent.id else None
     blank = {"v": CHECKPOINT_FORMAT, "channel_versions": {}, "versions_seen": {}}
     fields, before, values = data = data_of(tree, row) if row else CheckpointData(blank, {}, {})
-    _refuse_other_key(tree, messages_key, data)
+    if row and _is_other_key(tree, messages_key, row, data):
+        raise InvalidInputError(
+            f"Session {tree.session.id!r} was not saved with messages_key={messages_key!r}, so "
+            "this change would overwrite its graph's messages. Run the graph once first."
+        )
 
     versions = fields["channel_versions"]
     versions[messages_key] = next_version(max(versions.values(), default=None))
@@ -98,17 +104,13 @@ def save_update(
     tree.remember(parent.ns, loaded)
 
 
-def _refuse_other_key(tree: Tree, messages_key: str, data: CheckpointData) -> None:
-    """Under another `messages_key` the window was not this channel's, and would overwrite it."""
+def _is_other_key(tree: Tree, messages_key: str, row: CheckpointRow, data: CheckpointData) -> bool:
+    """Whether the checkpoint's window is not its messages, because `messages_key` has changed."""
+    if any(isinstance(v, str) for name, v in data.values.items() if name != messages_key):
+        return True
     value = data.values.get(messages_key)
-    replayed = value is None and messages_key in data.fields["channel_versions"]
-    others = any(isinstance(v, str) for name, v in data.values.items() if name != messages_key)
-    if (
-        others
-        or (isinstance(value, list) and slots_of(value))
-        or (replayed and not tree.session.last_node)
-    ):
-        raise InvalidInputError(
-            f"Session {tree.session.id!r} was not saved with messages_key={messages_key!r}, so "
-            "this change would overwrite its graph's messages. Run the graph once first."
-        )
+    if value is not None or messages_key not in data.fields["channel_versions"]:
+        return isinstance(value, list) and bool(slots_of(value))
+    held = delta.rebuilt(tree, row.ns, row.id, messages_key)
+    shown = [item.body.id for item in tree.open(Window(row.leaf, row.overlays), row.ns).items]
+    return len(held) > len(shown) or not set(map(id_of, held)) <= {None, *shown}

@@ -1,6 +1,6 @@
 """Recording a message list in the tree, as a change from the window before it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -12,7 +12,7 @@ from langchain_session_memory.storage.tables.nodes import NodeRow, RevisionRow
 from langchain_session_memory.storage.times import now
 from langchain_session_memory.tree.align import Match, align, bodies_of, shared_prefix
 from langchain_session_memory.tree.body import Body
-from langchain_session_memory.tree.rules import Author, holds, is_edit, takes_back
+from langchain_session_memory.tree.rules import Author, Change, holds, is_edit, takes_back
 from langchain_session_memory.tree.summaries import stored_mark
 from langchain_session_memory.tree.tree import Tree, pages
 from langchain_session_memory.tree.window import LoadedWindow, Window, WindowItem
@@ -31,11 +31,16 @@ class Recorder:
     """Builds one window, and the nodes and revisions that it needs. Use a new one for each."""
 
     def __init__(
-        self, tree: Tree, mode: Mode = Mode.VISIBLE, author: Author = Author.UNKNOWN
+        self,
+        tree: Tree,
+        mode: Mode = Mode.VISIBLE,
+        author: Author = Author.UNKNOWN,
+        wrote_removal: Callable[[], bool] = lambda: True,
     ) -> None:
         self._tree = tree
         self._mode = mode
         self._author = author
+        self._wrote_removal = wrote_removal
         self._leaf = nodes.ROOT
         self._items: list[WindowItem] = []
         self._new: list[NodeRow] = []
@@ -115,8 +120,14 @@ class Recorder:
         dropped = sorted((item for item in base.items if item.seq > top), key=lambda item: item.seq)
         if not dropped:
             return None
-        kept, fork = [match.body.role for match in matches if match.seq], dropped[0].parent
-        if not takes_back(self._author, kept, [item.body.role for item in dropped], not fork):
+        fork = dropped[0].parent
+        change = Change(
+            kept=[match.body.role for match in matches if match.seq],
+            dropped=[item.body.role for item in dropped],
+            added=[match.body.role for match in matches if not match.item],
+            from_start=not fork,
+        )
+        if not takes_back(self._author, change, self._wrote_removal):
             return None
         for body, item in matches:
             if body.role == SUMMARY:

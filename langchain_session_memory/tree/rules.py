@@ -1,7 +1,7 @@
 """What a resent or removed message means for the conversation. docs/concepts.md lists the rules."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -31,11 +31,22 @@ class Author(Enum):
     """The list is not a change of the window before it, as when a subgraph starts."""
 
 
-def takes_back(author: Author, kept: Sequence[str], dropped: Sequence[str], first: bool) -> bool:
+class Change(NamedTuple):
+    """The roles of the messages that a list kept, dropped from its end, and added."""
+
+    kept: Sequence[str]
+    dropped: Sequence[str]
+    added: Sequence[str]
+    from_start: bool
+    """The dropped messages began the branch."""
+
+
+def takes_back(author: Author, change: Change, wrote_removal: Callable[[], bool]) -> bool:
     """Whether the newest messages, which a list dropped, leave the branch or are only hidden.
 
-    `kept` and `dropped` are roles. `first` says that the dropped messages began the branch.
+    `wrote_removal` reads the step's writes, so it is asked last.
     """
+    kept, dropped, added, from_start = change
     questions = dropped.count("human")
     answered = any(role in _ANSWERS for role in dropped)
     if "human" in kept:
@@ -43,7 +54,10 @@ def takes_back(author: Author, kept: Sequence[str], dropped: Sequence[str], firs
         turns = questions + (dropped[0] in _ANSWERS)
         return not (author is Author.NODE and answered and turns > 1)
     # A list with no question left was usually trimmed or replaced, unless a guardrail refused one.
-    return author is not Author.UNKNOWN and questions == 1 and not answered and (first or any(kept))
+    if author is Author.UNKNOWN or questions != 1 or answered or not (from_start or kept):
+        return False
+    # With no reducer, a node that returns only its answer gives the list that a refusal gives.
+    return author is Author.CALLER or "ai" not in added or wrote_removal()
 
 
 class Appended(NamedTuple):

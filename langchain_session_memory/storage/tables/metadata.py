@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from sqlalchemy import ColumnElement, bindparam, delete, exists, select
+from sqlalchemy import ColumnElement, bindparam, delete, select
 
 from langchain_session_memory.storage.schema import node_metadata, sessions, tags
 from langchain_session_memory.storage.sql import among, each, insert_new, matching, upsert
@@ -54,8 +54,10 @@ def tagged(tx: Transaction, wanted: dict[int, bool]) -> list[ColumnElement[bool]
             found.append(set(keys))
             continue
         value = bindparam(None, tag, type_=tags.c.tag.type)
-        has = exists().where(tags.c.session == sessions.c.key, tags.c.tag == value)
-        conditions.append(has if present else ~has)
+        # PostgreSQL may plan EXISTS as a join of whole tables, which cannot stop at a full page.
+        own = select(tags.c.tag).where(tags.c.session == sessions.c.key, tags.c.tag == value)
+        held = own.scalar_subquery()
+        conditions.append(held.is_not(None) if present else held.is_(None))
     if found:
         conditions.append(among(sessions.c.key, list(set.intersection(*found))))
     return conditions

@@ -1,0 +1,74 @@
+"""A first question that a step drops: refused by a guardrail, or replaced by its answer."""
+
+from threading import Event
+from typing import TypedDict
+
+import pytest
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Overwrite
+
+from integration_tests.scripted import texts, thread
+from langchain_session_memory.adapters import checkpointer
+
+
+class NoReducer(TypedDict):
+    messages: list
+
+
+ANSWER = AIMessage("a", id="a")
+STEPS = pytest.mark.parametrize(
+    ("state", "write", "transcript"),
+    [
+        (NoReducer, [ANSWER], ["q", "a"]),
+        (NoReducer, [], []),
+        (MessagesState, [RemoveMessage("q"), ANSWER], ["a"]),
+        (MessagesState, Overwrite([ANSWER]), ["a"]),
+    ],
+    ids=["answered", "emptied", "removed", "overwritten"],
+)
+
+
+def graph_of(memory, state, write):
+    builder = StateGraph(state).add_node("step", lambda _: {"messages": write})
+    return builder.add_edge(START, "step").compile(memory.checkpointer)
+
+
+@STEPS
+async def test_a_first_question_leaves_unless_it_was_answered(memory, state, write, transcript):
+    graph = graph_of(memory, state, write)
+    await graph.ainvoke({"messages": [HumanMessage("q", id="q")]}, thread())
+    assert texts(memory.session("t").transcript()) == transcript
+
+
+@STEPS
+def test_the_same_holds_if_the_checkpoint_overtakes_its_writes(
+    memory, monkeypatch, state, write, transcript
+):
+    tried = Event()
+    save_checkpoint, put_writes = checkpointer.save_checkpoint, memory.checkpointer.put_writes
+
+    def saving(tree, key, parent, checkpoint, metadata, **options):
+        try:
+            save_checkpoint(tree, key, parent, checkpoint, metadata, **options)
+        finally:
+            if metadata["step"] == 1:
+                tried.set()
+
+    def late(config, writes, task_id, task_path=""):
+        assert START in task_path or tried.wait(60)
+        put_writes(config, writes, task_id, task_path)
+
+    monkeypatch.setattr(checkpointer, "_WRITES_SECONDS", 60)
+    monkeypatch.setattr(checkpointer, "save_checkpoint", saving)
+    monkeypatch.setattr(memory.checkpointer, "put_writes", late)
+    graph_of(memory, state, write).invoke({"messages": [HumanMessage("q", id="q")]}, thread())
+    assert texts(memory.session("t").transcript()) == transcript
+
+
+def test_a_checkpoint_whose_writes_never_come_is_saved(memory, monkeypatch):
+    monkeypatch.setattr(checkpointer, "_WRITES_SECONDS", 0.05)
+    memory.session("t").append(HumanMessage("q", id="q"))
+    graph = graph_of(memory, MessagesState, [RemoveMessage("q"), ANSWER])
+    graph.invoke({"messages": []}, thread(), durability="exit")
+    assert texts(memory.session("t").transcript()) == ["a"]
