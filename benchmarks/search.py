@@ -31,7 +31,7 @@ def search_ms(search, **scope):
 
 def times(location):
     filled = 0
-    for stored in options.stored or (20_000, 200_000):
+    for stored in options.stored or (20_000, 100_000):
         with SessionMemory(location, embeddings=Instant(), provider_timeout=3600) as by_meaning:
             with SessionMemory(location) as by_words:
                 for number in range(filled, filled := stored // (4 * TURNS_EACH)):

@@ -12,6 +12,7 @@ from langchain_core.embeddings import Embeddings
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
+from integration_tests.command import run
 from integration_tests.lists import sql
 from integration_tests.scripted import texts
 from integration_tests.test_indexing import eventually
@@ -24,6 +25,7 @@ from langchain_session_memory import (
     ProviderError,
     SessionMemory,
 )
+from langchain_session_memory.cli import maintenance
 from langchain_session_memory.search import searcher
 from langchain_session_memory.search.embeddings import MAX_PIECES, PIECE_CHARS
 
@@ -111,6 +113,16 @@ def test_reindex_embeds_old_data_and_says_if_the_model_is_down(open_memory, url)
 
     assert open_memory(embeddings=Topics()).reindex() == 1
     assert (len(vectors(url)), vectors(url, "sm_entry_vectors")) == (len(CHAT), [1])
+
+
+@one_database
+def test_the_command_embeds_with_a_named_model(open_memory, url, monkeypatch):
+    open_memory().session("t").append(CHAT)
+    assert "Cannot load" in run("reindex", "--db", url, "--embeddings", "nobody:none").error
+
+    monkeypatch.setattr(maintenance, "init_embeddings", Topics)
+    assert run("reindex", "--db", url, "--embeddings", "any:model").ok == "Indexed 1 session.\n"
+    assert len(vectors(url)) == len(CHAT)
 
 
 FAULTS = {

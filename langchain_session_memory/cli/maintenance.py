@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Annotated
 
 import typer
+from langchain.embeddings import init_embeddings
 
 from langchain_session_memory.cli.options import Db, Json, Schema, opened
 from langchain_session_memory.cli.output import counted, one_line, progress, say, say_json
@@ -66,10 +67,21 @@ def _duration(text: str) -> timedelta:
     return timedelta(**{_UNITS[found[2]]: int(found[1])})
 
 
-def reindex(db: Db, schema: Schema = None) -> None:
+def reindex(
+    db: Db,
+    schema: Schema = None,
+    embeddings: Annotated[
+        str | None,
+        typer.Option(metavar="PROVIDER:MODEL", help="Also embed, with your program's model."),
+    ] = None,
+) -> None:
     """Build the search index anew. Agents can go on."""
+    try:
+        model = None if embeddings is None else init_embeddings(embeddings)
+    except Exception as error:  # Each model provider's package raises errors of its own.
+        raise InvalidInputError(f"Cannot load the embedding model: {error}") from error
     with opened(db, schema) as store:
-        say(f"Indexed {counted(Searcher(store).reindex(progress), 'sessions')}.")
+        say(f"Indexed {counted(Searcher(store, model).reindex(progress), 'sessions')}.")
 
 
 def check(db: Db, schema: Schema = None, as_json: Json = False) -> None:
