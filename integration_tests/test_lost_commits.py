@@ -5,7 +5,7 @@ from sqlalchemy import create_engine
 
 from integration_tests.lists import get, put
 from integration_tests.relay import Relay
-from integration_tests.scripted import texts, thread
+from integration_tests.scripted import Scripted, agent_of, texts, thread
 from langchain_session_memory import Block, SessionMemory
 from langchain_session_memory.storage.locations import parse_url
 
@@ -41,3 +41,16 @@ def test_every_kind_of_write_counts_once(postgres_url, lost, own_engine):
             assert cold.session(name).read_block("notes") == "Likes tea, hot."
         assert len(cold.session("t").branches(first.id)) == 2
         assert get(cold.checkpointer, thread("graph")) == ["a", "b"]
+
+
+def test_a_model_call_is_recorded_once(postgres_url):
+    def answer(messages):
+        relay.loses = "answer"
+        return "Hello"
+
+    with Relay(postgres_url) as relay, SessionMemory(relay.url) as memory:
+        agent = agent_of(memory, Scripted(otherwise=answer))
+        for _ in range(3):
+            agent.invoke({"messages": "Hi"}, thread(), durability="exit")
+            assert relay.loses is None
+        assert len(memory.session("t").calls()) == 3

@@ -113,6 +113,7 @@ class Pending:
         ns = after.ns if after else ""
         taken: list[tuple[Call, str]] = []
         new_seals: dict[int, int] = {}
+        last_calls: list[int] = []
 
         def both(tree: LockedTree) -> T:
             result = work(tree)
@@ -124,9 +125,14 @@ class Pending:
                 new_seals.update(self._seals)
                 self._calls, self._seals = [], {}
             calls.put_seals(tree.tx, tree.key, new_seals)
-            log = CallLog(tree)
+            # An earlier try may have been committed, with only the answer to its commit lost.
+            last_calls.append(last := tree.session.last_call)
+            first = min(last_calls) + 1
+            since = calls.between(tree.tx, tree.key, first, last) if first <= last else ()
+            log, stored = CallLog(tree), {row.created_at for row in since}
             for call, its_ns in taken:
-                log.add(call, its_ns)
+                if call.created_at not in stored:
+                    log.add(call, its_ns)
             return result
 
         try:
