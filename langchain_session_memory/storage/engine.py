@@ -70,7 +70,7 @@ def _sqlite(url: URL) -> Engine:
 
 
 def _postgres(url: URL) -> Engine:
-    defaults = {"connect_timeout": "10", "keepalives_idle": "60", "client_encoding": "utf8"}
+    defaults = {"connect_timeout": "10", "keepalives_idle": "60"}
     if "," in str(url.query.get("host") or url.query.get("hostaddr")):
         defaults["target_session_attrs"] = "read-write"  # After a failover, skip the standbys.
     if not str(url.query.get("tcp_user_timeout", 0)).isdecimal():
@@ -80,7 +80,7 @@ def _postgres(url: URL) -> Engine:
             url.set(query={**defaults, **url.query}),
             isolation_level="AUTOCOMMIT",
             # Prepared statements are connection state, which a transaction pooler does not keep.
-            connect_args={"prepare_threshold": None},
+            connect_args={"prepare_threshold": None, "client_encoding": "utf8"},
             pool_reset_on_return=None,
             pool_size=10,
             max_overflow=10,

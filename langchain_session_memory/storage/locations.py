@@ -19,7 +19,7 @@ _POSTGRES = re.compile(r"^\s*postgres(ql)?(\+\w+)?://", re.IGNORECASE)
 # A path such as "user=7/memory.db" also starts like a keyword.
 _KEYWORDS = re.compile(r"\s*((host(addr)?|dbname|service|password)\s*=|\w+\s*=(?!\S*\.\w+$))")
 # libpq reads these in another way than SQLAlchemy: a port in host=, and + for a space.
-_SQLALCHEMY_ONLY = re.compile(r"[?&](host=[\w.-]+:\d|options=[^&]*\+)")
+_SQLALCHEMY_ONLY = re.compile(r"\A[\w+]+://.*[?&](host=[\w.-]+:\d|options=[^&%]*\+)")
 
 
 def parse_url(database: object) -> URL:

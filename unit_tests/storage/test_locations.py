@@ -26,6 +26,8 @@ def handed_to_psycopg(text):
         "host=a,b port=1,2 dbname=db",
         " user = ann  password='it\\'s a://b' sslmode=require",
         "service=chat",
+        "host=a password=x?host=b:1",
+        "postgresql://a:1,b:2/db?options=-c%20TimeZone%3DEtc/GMT+1",
     ],
 )
 def test_what_libpq_reads_reaches_psycopg_unchanged(text):
