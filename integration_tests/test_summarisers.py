@@ -28,6 +28,14 @@ async def later(prompt):
     return "short"
 
 
+class AsyncOnly(Scripted):
+    def _generate(self, *args, **kwargs):
+        raise NotImplementedError
+
+    async def _agenerate(self, messages, **kwargs):
+        return super()._generate(messages)
+
+
 MODEL = FakeListChatModel(responses=["short"])
 THOUGHTFUL = AIMessage([{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "short"}])
 KINDS = {
@@ -37,6 +45,7 @@ KINDS = {
     "model that thinks": Scripted(otherwise=lambda messages: THOUGHTFUL),
     "bound model": MODEL.bind(stop=["x"]).with_retry(),
     "chain": ChatPromptTemplate.from_template("Be brief. {text}") | MODEL | StrOutputParser(),
+    "async model": AsyncOnly(otherwise=lambda messages: "short"),
     "async runnable": RunnableLambda(later),
     "async chain": RunnableLambda(later) | StrOutputParser(),
 }
@@ -127,9 +136,14 @@ def test_a_bad_setting_is_named(make, named):
         "I'm sorry, I can't assist with that.",
     ],
 )
-def test_a_refusal_or_bare_thinking_is_not_a_summary(answer):
-    with pytest.raises(CompactionError):
-        summary_by(Scripted(replies=[answer]), exchanges(2))
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda m: m, lambda m: m | StrOutputParser(), lambda m: lambda text: m.invoke(text).text],
+    ids=["model", "chain", "function"],
+)
+def test_a_refusal_or_bare_thinking_is_not_a_summary(answer, wrap):
+    with pytest.raises(CompactionError, match=r"refused|no text|declined"):
+        summary_by(wrap(Scripted(replies=[answer])), exchanges(2))
 
 
 def test_the_summariser_is_told_who_spoke_when_and_with_which_file():

@@ -8,7 +8,7 @@ from typing import TypeVar
 from langchain_session_memory.calls.format import Call, line_of
 from langchain_session_memory.calls.frames import frame_of
 from langchain_session_memory.calls.pending import Work, pending_of
-from langchain_session_memory.calls.watcher import watching
+from langchain_session_memory.calls.watcher import Watcher, watching
 from langchain_session_memory.checkpoints.save import Address
 from langchain_session_memory.run import PlacedMessages, RunContext
 from langchain_session_memory.storage.times import now
@@ -30,7 +30,7 @@ class SummaryCalls:
         self._call = Call("summary", line, placed.epoch, placed.last_node, bodies, [], "")
 
     @contextmanager
-    def asking(self, prompt: str, previous: str, model: str | None) -> Iterator[None]:
+    def asking(self, prompt: str, previous: str, model: str | None) -> Iterator[Watcher]:
         """Record what happens inside: a call for each answer of a model, or one with none."""
         summary = self._tokens.text(previous)
         call = replace(
@@ -42,7 +42,7 @@ class SummaryCalls:
         )
         with watching() as seen:
             try:
-                yield
+                yield seen
             finally:
                 for answer in seen.answers or (None,):
                     self._pending.add(replace(call, answer=answer), self._run.address.ns)

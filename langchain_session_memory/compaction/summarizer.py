@@ -84,7 +84,7 @@ def summarise(
         chunk = _take(pieces, max(room, limit // 4), tokens)
         prompt = _prompt("\n\n".join(chunk), summary, budget, instructions)
         try:
-            with calls.asking(prompt, summary, target_of(settings.summarizer).name):
+            with calls.asking(prompt, summary, target_of(settings.summarizer).name) as seen:
                 asked = within(_ANSWER_SECONDS, partial(_ask, settings, prompt))
             if asked is None:
                 raise CompactionError(
@@ -97,7 +97,7 @@ def summarise(
                 raise
             pieces.extendleft(reversed(chunk))
             continue
-        summary = _text_of(answer)
+        summary = _text_of(answer, seen.answers)
     if tokens.text(summary) > max(replaced, 2 * _MIN_BUDGET):
         raise CompactionError("The summary is longer than the messages that it would replace.")
     return summary
@@ -158,13 +158,18 @@ def _ask(settings: Compaction, prompt: str) -> Any:
     if runnable is not summarizer or settings.background or not caller_is_async():
         try:
             return runnable.invoke(prompt, config)
+        except NotImplementedError:
+            pass  # A model of the user's own may implement only `_agenerate`.
         except TypeError as error:
             if "`ainvoke`" not in str(error):  # LangChain's error for an async-only step.
                 raise
     return resolved(runnable.ainvoke(prompt, config))
 
 
-def _text_of(answer: Any) -> str:
+def _text_of(answer: Any, from_models: Sequence[BaseMessage]) -> str:
+    """`from_models` are the models' own answers, of which a parser or a function keeps the text."""
+    if isinstance(answer, str) and from_models and from_models[-1].text.strip() == answer.strip():
+        answer = from_models[-1]
     if isinstance(answer, BaseMessage):
         if flaw := flaw_of(answer):
             raise CompactionError(f"The summary {flaw}.")

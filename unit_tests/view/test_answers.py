@@ -17,6 +17,12 @@ REFUSAL = {"type": "refusal", "refusal": "No."}
         ({"stopReason": "guardrail_intervened"}, "filtered"),
         ({"finish_reason": "RECITATION"}, "filtered"),
         ({"stop_reason": "pause_turn"}, "not finished"),
+        ({"finish_reason": "model_length"}, "cut off"),
+        ({"finish_reason": "lengthlength"}, "cut off"),
+        ({"finish_reason": "LANGUAGE"}, "filtered"),
+        ({"finish_reason": "MALFORMED_RESPONSE"}, "not finished"),
+        ({"finish_reason": "new word", "normalized_finish_reason": "content_filter"}, "filtered"),
+        ({"finish_reason": "eos", "normalized_finish_reason": "other"}, None),
     ],
 )
 def test_each_model_providers_reason_is_read(metadata, flaw):

@@ -5,17 +5,26 @@ import re
 from langchain_core.messages import BaseMessage
 
 _REASON_FIELDS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
-_CUT_OFF = {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
-_REFUSED = {
-    "refusal",  # Anthropic's StopReason
-    "content_filter",  # OpenAI's finish_reason and incomplete_details
-    *("guardrail_intervened", "content_filtered"),  # The stopReason of Bedrock's Converse
-    *("safety", "recitation", "blocklist", "prohibited_content", "spii"),  # Gemini's FinishReason
+# The reasons come from the providers' own Python packages: `StopReason` in anthropic and in
+# botocore's bedrock-runtime, `FinishReason` in google-genai, and `Choice`, `ResponseStatus` and
+# `IncompleteDetails` in openai. `model_length` is in Mistral's OpenAPI specification.
+_FLAWS = {
+    "was cut off. Raise the model's max_tokens": (
+        *("length", "model_length", "max_tokens", "max_output_tokens"),
+        *("context_exceeded", "model_context_window_exceeded"),
+    ),
+    "was refused or filtered": (
+        *("refusal", "content_filter", "guardrail_intervened", "safety", "recitation", "language"),
+        *("blocklist", "prohibited_content", "spii", "escalation", "pup_limited_disabled"),
+    ),
+    "was not finished": (
+        *("error", "other", "malformed_", "unexpected_tool_call", "too_many_tool_calls"),
+        *("pause_turn", "incomplete", "failed", "cancelled", "queued", "in_progress"),
+    ),
 }
-_UNFINISHED = {"pause_turn", "incomplete", "failed", "error", "malformed_model_output", "other"}
 
-# Open models think in the text. A chat template may supply the opening tag, and a length cap may
-# cut off the closing one: https://huggingface.co/deepseek-ai/DeepSeek-R1
+# Open models think in the text. A length cap may cut off the closing tag, and a chat template may
+# supply the opening one: https://github.com/deepseek-ai/DeepSeek-R1/issues/526
 _THINKING = re.compile(
     r"\A\s*<(think|thinking|reasoning)>.*?(</\1>|\Z)|\A((?!<think>).)*?^</think>$", re.S | re.M
 )
@@ -31,21 +40,20 @@ _DECLINES = re.compile(
 def flaw_of(answer: BaseMessage) -> str | None:
     """What the model provider says is wrong with the answer, as the end of a sentence."""
     metadata = answer.response_metadata
-    given = [
-        *map(metadata.get, _REASON_FIELDS),
-        (metadata.get("incomplete_details") or {}).get("reason"),
-    ]
-    reasons = {str(reason).lower() for reason in given}
+    reasons = [*map(metadata.get, _REASON_FIELDS)]
+    reasons.append((metadata.get("incomplete_details") or {}).get("reason"))
+    # LangChain says "other" for any word that it does not know, even one for a normal end.
+    reasons.append(str(metadata.get("normalized_finish_reason")).replace("other", ""))
     blocks = (block.get("value", block) for block in answer.content if isinstance(block, dict))
-    if reasons & _CUT_OFF:
-        return "was cut off. Raise the model's max_tokens"
-    if (
-        reasons & _REFUSED
-        or answer.additional_kwargs.get("refusal")
-        or any(isinstance(block, dict) and block.get("type") == "refusal" for block in blocks)
-    ):
-        return "was refused or filtered"
-    return "was not finished" if reasons & _UNFINISHED else None
+    kinds = [block.get("type") for block in blocks if isinstance(block, dict)]
+    if "refusal" in kinds or answer.additional_kwargs.get("refusal"):
+        reasons.append("refusal")
+    # A reason that a stream sends twice is joined into one word, so only its start is compared:
+    # https://github.com/langchain-ai/langchain/pull/38552
+    for flaw, starts in _FLAWS.items():
+        if any(str(reason).lower().startswith(starts) for reason in reasons):
+            return flaw
+    return None
 
 
 def without_thinking(text: str) -> str:
