@@ -9,6 +9,7 @@ from langchain_session_memory.blocks.block import (
     SkillProvider,
     WritableProvider,
 )
+from langchain_session_memory.blocks.entries import Entry
 from langchain_session_memory.blocks.providers.directory import DirectorySkills
 from langchain_session_memory.blocks.providers.s3 import S3Skills, S3Text
 from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
@@ -37,6 +38,7 @@ from langchain_session_memory.session.leased_run import Run
 from langchain_session_memory.session.pages import Node
 from langchain_session_memory.session.results import SessionInfo
 from langchain_session_memory.session.session import Session
+from langchain_session_memory.session.user import User
 from langchain_session_memory.view.truncation import Truncation, truncate_older_messages
 
 __all__ = [
@@ -48,6 +50,7 @@ __all__ = [
     "DatabaseSearch",
     "DatabaseSkills",
     "DirectorySkills",
+    "Entry",
     "Hit",
     "InvalidInputError",
     "MissingExtraError",
@@ -72,6 +75,7 @@ __all__ = [
     "StorageError",
     "Summary",
     "Truncation",
+    "User",
     "VectorStoreSearch",
     "WritableProvider",
     "is_summary",

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
+from functools import partial
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -24,18 +25,20 @@ from langchain_session_memory.blocks.frozen_prompt import Refresh
 from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.concurrency import in_worker, twin
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.maintenance import delete, retention
+from langchain_session_memory.maintenance import retention
 from langchain_session_memory.search.hits import Hit
 from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.results import SessionInfo, newest_sessions
 from langchain_session_memory.session.session import Session
+from langchain_session_memory.session.user import User
 from langchain_session_memory.storage.caller import Caller
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.engine import Location
 from langchain_session_memory.storage.tables.sessions import Owner
 from langchain_session_memory.store import Store
 from langchain_session_memory.tools.recall import Recall
+from langchain_session_memory.transfer.export import export_user
 from langchain_session_memory.transfer.saver import SaverThreads
 from langchain_session_memory.transfer.thread_import import import_threads
 from langchain_session_memory.validation import Id, check_count, check_id, check_user
@@ -125,6 +128,10 @@ class SessionMemory:
         """A handle on the session with this thread id. Nothing is stored until a write."""
         return Session(self._parts, session_id, Caller(check_user(user_id)))
 
+    def user(self, user_id: Id) -> User:
+        """A handle on a user's sessions and blocks, which needs no session."""
+        return User(self._parts, user_id, partial(export_user, self._store))
+
     def chat_history(self, session_id: Id, user_id: Id | None = None) -> "BaseChatMessageHistory":
         """The session as a chat history. Its `messages` are the session's `history()`."""
         from langchain_session_memory.adapters.chat_history import SessionChatHistory
@@ -180,7 +187,7 @@ class SessionMemory:
 
     def delete_user(self, user_id: Id) -> None:
         """Destroy the user's sessions and user-scoped blocks."""
-        delete.delete_user(self._store, check_id(user_id, "user id"))
+        self.user(user_id).delete()
 
     def prune_checkpoints(self, *, keep: int = 1, dry_run: bool = False) -> int:
         """Drop all but each session's newest checkpoints, and count them. Messages stay."""

@@ -153,8 +153,8 @@ class Request:
         parts, run, (target, system, tools, likely, blind) = self._parts, self.run, self._around
         placed, tokens = run.read(parts.store, self._messages), parts.tokens
         self._pending.link(run.address.ns, placed.items)
-        self.frozen = frozen = parts.prompts.current(run, placed, self._refresh)
-        self._notes: dict[int, str] = {}
+        self.frozen = frozen = parts.prompts.for_request(run, placed, self._refresh)
+        self._notes = frozen.notes(placed.messages)
 
         self._system_tokens = (tokens.message(system) if system else 0) + tokens.text(frozen.text)
         tool_tokens, self._tools = tokens.tools(tools)

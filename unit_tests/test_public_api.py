@@ -12,7 +12,15 @@ import pytest
 import langchain_session_memory as package
 from langchain_session_memory import Block, DatabaseSearch, DatabaseSkills, Session, SessionMemory
 
-WITHOUT_STORAGE = {"chat_history", "compaction_node", "middleware", "prompt", "session", "tools"}
+WITHOUT_STORAGE = {
+    "chat_history",
+    "compaction_node",
+    "middleware",
+    "prompt",
+    "session",
+    "tools",
+    "user",
+}
 
 
 def signature(function):
@@ -41,7 +49,7 @@ def class_lines(cls):
     yield f"class {cls.__name__}"
     if dataclasses.is_dataclass(cls):
         yield f"    {'frozen ' * cls.__dataclass_params__.frozen}fields{signature(cls)}"
-    elif is_ours(cls.__init__) and cls.__name__ not in ("Run", "Session"):
+    elif is_ours(cls.__init__) and cls.__name__ not in ("Run", "Session", "User"):
         yield f"    __init__{signature(cls.__init__)}"
     for name, method in methods(cls).items():
         yield f"    {'async ' * inspect.iscoroutinefunction(method)}{name}{signature(method)}"

@@ -94,10 +94,13 @@ class Catalog:
         session = self.store.read(run.session_id, lambda tree: tree.session, run.caller)
         return run.as_user(run.user_id or session.user_id), head
 
-    def open(self, label: str, run: RunContext, branch: Locate) -> Source:
+    def block(self, label: str) -> Block:
         if not isinstance(label, str) or label not in self.blocks:
             raise NotFoundError(f"There is no block {label!r}. The blocks are {list(self.blocks)}.")
-        block = self.blocks[label]
+        return self.blocks[label]
+
+    def open(self, label: str, run: RunContext, branch: Locate) -> Source:
+        block = self.block(label)
         owner = _owner(block, run)
         if owner is None:
             raise InvalidInputError(
@@ -132,12 +135,16 @@ class Catalog:
             raise RefusedError(f"Block {block.label!r} is read-only. Write to another, or go on.")
         if source.can.is_keyed and not (change.key or "").strip():
             raise RefusedError(f"Block {block.label!r} holds entries. Give the entry's `key`.")
+        if change.action == "delete" and not source.can.is_keyed:
+            raise RefusedError(f"Block {block.label!r} is one text. Edit it, or replace it.")
         if change.key and not source.can.is_keyed:
             raise RefusedError(f"Block {block.label!r} is one text. Leave `key` out.")
         if block.max_tokens:
             self.count(change.content)  # The tokenizer must not load while the block is locked.
         text = source.write(change)
         where = f"{change.key!r} in {block.label!r}" if change.key else repr(block.label)
+        if change.action == "delete":
+            return f"Deleted {where}."
         if text is None or block.max_tokens is None:
             return f"Saved {where}."
         return f"Saved {where}: {self.count(text)}/{block.max_tokens} tokens."

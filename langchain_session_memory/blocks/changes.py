@@ -8,7 +8,7 @@ from typing import Literal, get_args
 from langchain_session_memory.blocks.block import Block
 from langchain_session_memory.errors import RefusedError
 
-Action = Literal["replace", "append", "edit"]
+Action = Literal["replace", "append", "edit", "delete"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Change:
 
     def __post_init__(self) -> None:
         if self.action not in get_args(Action):
-            raise RefusedError(f"The action is 'replace', 'append' or 'edit', not {self.action!r}.")
+            raise RefusedError(f"The action is one of {get_args(Action)}, not {self.action!r}.")
         optional = (v for v in (self.old, self.key, self.description) if v is not None)
         if not all(isinstance(v, str) for v in (self.content, *optional)):
             raise RefusedError("content, old, key and description must be text.")

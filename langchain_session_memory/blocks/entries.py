@@ -1,17 +1,28 @@
 """The entries of `DatabaseSearch` and `DatabaseSkills` blocks."""
 
-from langchain_session_memory.blocks import revisions
+from dataclasses import dataclass
+
 from langchain_session_memory.blocks.block import Can
 from langchain_session_memory.blocks.changes import Change
 from langchain_session_memory.blocks.providers import entry_limits, front_matter, skill_files
 from langchain_session_memory.blocks.skill_search import search_skills
 from langchain_session_memory.blocks.sources import Source
+from langchain_session_memory.errors import RefusedError
 from langchain_session_memory.index.tables import ENTRIES
 from langchain_session_memory.search.entries import entry_content
 from langchain_session_memory.search.query import Query
 from langchain_session_memory.storage.tables import blocks
 from langchain_session_memory.storage.tables.blocks import BlockRow, EntryRow
 from langchain_session_memory.tree.tree import Tree
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One item of a searchable or loadable block in the database."""
+
+    key: str
+    content: str
+    description: str | None
 
 
 class StoredEntries(Source):
@@ -23,6 +34,16 @@ class StoredEntries(Source):
         if Can.LOAD in self.can:
             return skill_files.listing(self._read(self._described)) or ""
         return self._read(self._count)
+
+    def entries(self, limit: int | None, after: str) -> list[Entry]:
+        def work(tree: Tree, row: BlockRow | None) -> list[Entry]:
+            codec, found = tree.codec, row and blocks.entries_by_key(tree.tx, row.key, after, limit)
+            return [
+                Entry(e.key, entry_content(codec, e), codec.load(e.description, f"entry {e.key!r}"))
+                for e in found or ()
+            ]
+
+        return self._read(work)
 
     def search(self, text: str) -> str | None:
         if Can.LOAD in self.can:
@@ -44,7 +65,7 @@ class StoredEntries(Source):
 
         return self._read(work)
 
-    def write(self, change: Change) -> str | None:
+    def _apply(self, change: Change) -> str | None:
         key, is_skill = change.key or "", Can.LOAD in self.can
         (skill_files.check_key if is_skill else entry_limits.check_entry_key)(key)
 
@@ -53,6 +74,13 @@ class StoredEntries(Source):
             if blocks.has_call(tx, row.key, change.write_id):
                 return None
             old = blocks.entry(tx, row.key, key)
+            if change.action == "delete":
+                if old is None:
+                    raise RefusedError(f"There is no entry {key!r} in {self.block.label!r}.")
+                blocks.remove_entries(tx, row.key, [old.number])
+                ENTRIES.erase(tx, row.key, [old.number])
+                self._add(tree, row, change, "")
+                return None
             text = self._checked(change, entry_content(codec, old) if old else "")
             if is_skill:
                 skill_files.encode(text)  # The limits of a skill are the same everywhere.
@@ -67,7 +95,7 @@ class StoredEntries(Source):
             ENTRIES.outdate(tx, row.key, [entry.number])
             if not is_skill:
                 tx.on_success.append(lambda: self.store.on_write(ENTRIES, row.key, False))
-            revisions.add(tree, row.key, change, "", None)
+            self._add(tree, row, change, text)
             return text
 
         return self._write(work)

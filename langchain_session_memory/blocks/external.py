@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from langchain_session_memory.blocks import revisions
 from langchain_session_memory.blocks.block import Can, accepts
 from langchain_session_memory.blocks.changes import Change
 from langchain_session_memory.blocks.skill_search import may_be_cut, search_skills
@@ -61,22 +61,27 @@ class External(Source):
     def load(self, key: str) -> str | None:
         return self._text(self.provider.load, key)
 
-    def write(self, change: Change) -> str | None:
+    def _apply(self, change: Change) -> str | None:
+        if change.action == "delete":
+            raise RefusedError(f"The entries of {self.block.label!r} cannot be deleted from here.")
         # An entry that cannot be loaded is only ever replaced, so its writers need not queue.
         with nullcontext() if self.can == Can.WRITE | Can.SEARCH else self._locked():
             if self._read(lambda t, row: row and blocks.has_call(t.tx, row.key, change.write_id)):
                 return None
-            text = self._checked(change, self._before(change))
+            before = self._before(change)
+            if (writer := self.writer) and not self.can.is_keyed:
+                self._write(partial(writer.check, change=change, text=before, may_drift=True))
+            text = self._checked(change, before)
             arguments: list[object] = [change.key, text] if self.can.is_keyed else [text]
             if Can.LOAD in self.can and accepts(self.provider.set, *arguments, None):
                 arguments.append(change.description or None)
             called(self.block.label, self.timeout, self.provider.set, *arguments)
-            kept = "" if self.can.is_keyed else text
-            self._write(lambda tree, row: revisions.add(tree, row.key, change, kept, None))
+            self._write(partial(self._add, change=change, text=text))
         return text
 
     def _before(self, change: Change) -> str:
-        if change.action == "replace" and self.block.max_tokens is None:
+        compared = self.writer and not self.can.is_keyed
+        if change.action == "replace" and self.block.max_tokens is None and not compared:
             return ""
         if not self.can.is_keyed:
             return self.get()

@@ -3,16 +3,26 @@
 import logging
 import threading
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from os import PathLike
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 from cachetools import TTLCache
 
-from langchain_session_memory.blocks.block import Block, Can, InDatabase, abilities, is_function
+from langchain_session_memory.blocks import stored_prompt
+from langchain_session_memory.blocks.block import Block, InDatabase, abilities, is_function
 from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.blocks.catalog import Catalog
+from langchain_session_memory.blocks.notes import are_too_many, news
 from langchain_session_memory.blocks.sections import section
 from langchain_session_memory.blocks.skill_search import shown
+from langchain_session_memory.blocks.stored_prompt import (
+    Frozen,
+    Seen,
+    Version,
+    digest_text,
+    is_watched,
+)
 from langchain_session_memory.errors import ProviderError, RefusedError
 from langchain_session_memory.run import PlacedMessages, RunContext
 from langchain_session_memory.storage.codec import digest_of
@@ -25,24 +35,6 @@ Refresh = Literal["compaction", "turn", "manual"]
 
 _RETRY_SECONDS = 60
 _MAX_OCCASIONS = 32
-
-
-class Frozen(NamedTuple):
-    """A session's stored prompt. It is stored as a list, so the order of the fields is fixed."""
-
-    text: str
-    definitions: str
-    abilities: dict[str, int]
-    dependencies: list[list[Any]]
-    """The revisions that the text depends on. Each is a list, as a serde returns a tuple."""
-    occasions: list[str]
-    """The summaries and turns that already caused a refresh. Subagents add turns of their own."""
-    changed_at: list[Any]
-    """No longer used. It keeps its place, since the fields are stored by position."""
-
-    @property
-    def cans(self) -> dict[str, Can]:
-        return {label: Can(value) for label, value in self.abilities.items()}
 
 
 _NONE = Frozen("", "", {}, [], [], [0, None])
@@ -58,75 +50,122 @@ class Prompts:
 
     def current(self, run: RunContext, placed: PlacedMessages, refresh: Refresh) -> Frozen:
         """The stored prompt, rendered first if that is due. If a provider fails, the old one."""
-        if not self._catalog.blocks:
-            return _NONE
+        return self._current(run, placed, refresh)[0]
 
-        def check(tree: Tree) -> tuple[Frozen | None, bool]:
-            stored, branch = _stored(tree), Branch(placed.leaf, placed.ids)
-            return stored, stored is not None and all(
-                branch.counts(tree, message_id, anchor) == counted
-                for message_id, anchor, counted in stored.dependencies
-            )
+    def for_request(self, run: RunContext, placed: PlacedMessages, refresh: Refresh) -> Frozen:
+        """As `current`, and with a note for each block that someone else has changed."""
+        frozen, versions = self._current(run, placed, refresh)
+        if not (new := list(news(self._catalog, run, placed, frozen, versions))):
+            return frozen
+        if any(seen.note for seen in new) and are_too_many(frozen):
+            with suppress(ProviderError):
+                return self._render(run, placed, frozen, versions, frozen.occasions)
 
-        stored, on_branch = self._store.read(run.session_id, check, run.caller)
-        if stored is None:
-            return self._render(run, placed, None, [])
-        sound = on_branch and stored.definitions == self._fingerprint(placed.owner)
-        if sound and set(_occasions(placed, refresh)).issubset(stored.occasions):
+        def save(tree: Tree) -> Frozen | None:
+            stored, now = self._stored(tree, placed)
+            if stored is None or stored[:2] != frozen[:2] or stored.predates_erasure(now):
+                return None
+            # Another run on these messages may have added the same note just now.
+            stored = stored.having(*(seen for seen in new if seen not in stored.seen))
+            stored_prompt.save(tree, stored)
             return stored
-        # A failed provider is tried again in the next turn, so that not every step waits for it.
-        attempt = (run.session_id, *_occasions(placed, "turn"))
-        with self._lock:
-            if attempt in self._failed:
-                return stored
-        try:
-            return self._render(run, placed, stored, stored.occasions if sound else [])
-        except ProviderError as error:
-            logger.warning("Session %r keeps its stored prompt. %s", run.session_id, error)
-            with self._lock:
-                self._failed[attempt] = True
-            return stored
+
+        noted = self._store.write(run.session_id, save, run.caller)
+        return noted or self.for_request(run, placed, refresh)
 
     def refreshed(self, run: RunContext, placed: PlacedMessages) -> Frozen:
         if not self._catalog.blocks:
             return _NONE
-        return self._render(run, placed, None, [], force=True)
+        stored, versions = self._store.read(
+            run.session_id, lambda tree: self._stored(tree, placed), run.caller
+        )
+        return self._render(run, placed, stored, versions, [], force=True)
+
+    def _current(
+        self, run: RunContext, placed: PlacedMessages, refresh: Refresh
+    ) -> tuple[Frozen, dict[str, Version]]:
+        if not self._catalog.blocks:
+            return _NONE, {}
+
+        def check(tree: Tree) -> tuple[Frozen | None, dict[str, Version], bool]:
+            (stored, versions), branch = self._stored(tree, placed), Branch(placed.leaf, placed.ids)
+            on_branch = stored is not None and all(
+                branch.counts(tree, message_id, anchor) == counted
+                for message_id, anchor, counted in stored.dependencies
+            )
+            return stored, versions, on_branch
+
+        stored, versions, on_branch = self._store.read(run.session_id, check, run.caller)
+        if stored is None or stored.predates_erasure(versions):
+            return self._render(run, placed, stored, versions, []), versions
+        sound = on_branch and stored.definitions == self._fingerprint(placed.owner)
+        if sound and set(_occasions(placed, refresh)).issubset(stored.occasions):
+            return stored, versions
+        # A failed provider is tried again in the next turn, so that not every step waits for it.
+        attempt = (run.session_id, *_occasions(placed, "turn"))
+        with self._lock:
+            if attempt in self._failed:
+                return stored, versions
+        try:
+            stored = self._render(run, placed, stored, versions, stored.occasions if sound else [])
+        except ProviderError as error:
+            logger.warning("Session %r keeps its stored prompt. %s", run.session_id, error)
+            with self._lock:
+                self._failed[attempt] = True
+        return stored, versions
+
+    def _stored(
+        self, tree: Tree, placed: PlacedMessages
+    ) -> tuple[Frozen | None, dict[str, Version]]:
+        data, found = prompts.with_versions(tree.tx, tree.key, tree.session.id, placed.owner)
+        blocks = self._catalog.blocks.values()
+        versions = {block.label: found.get((block.scope, block.label), [0, 0]) for block in blocks}
+        return stored_prompt.decoded(tree, data), versions
 
     def _render(
         self,
         run: RunContext,
         placed: PlacedMessages,
-        seen: Frozen | None,
+        old: Frozen | None,
+        versions: dict[str, Version],
         occasions: list[str],
         *,
         force: bool = False,
     ) -> Frozen:
+        """`versions` were read before, so a write that comes in between is looked at again."""
         catalog, branch = self._catalog, Branch(placed.leaf, placed.ids)
         run = run.as_user(placed.owner)
-        sources, sections, cans = [], [], {}
+        sources, sections, cans, seen = [], [], {}, []
         for label in catalog.blocks:
             try:
                 sources.append(source := catalog.open(label, run, lambda _: branch))
-                text, cans[label] = shown(source.get(), source.can)
+                text, cans[label] = shown(whole := source.get(), source.can)
                 sections.append(section(source.block, cans[label], text, catalog.count))
             except RefusedError as error:
                 raise ProviderError(f"Block {label!r} failed: {error}") from error
+            if is_watched(source.can):
+                seen.append(Seen(label, versions[label], digest_text(whole)))
         new = _NONE._replace(
             text="\n\n".join(filter(None, sections)),
             definitions=self._fingerprint(placed.owner),
             abilities={label: can.value for label, can in cans.items()},
             dependencies=[list(found) for source in sources for found in source.dependencies],
             occasions=[*occasions, *_occasions(placed, "turn")][-_MAX_OCCASIONS:],
+            seen=seen,
         )
 
-        def save(tree: Tree) -> Frozen:
-            stored, frozen = _stored(tree), new
-            if stored and stored != seen and not force and stored[1:5] == new[1:5]:
-                return stored  # Another run has just rendered it, and may have sent it.
-            prompts.put(tree.tx, tree.key, tree.codec.dump(list(frozen)))
-            return frozen
+        def save(tree: Tree) -> tuple[Frozen | None, dict[str, Version]]:
+            stored, now = self._stored(tree, placed)
+            if new.predates_erasure(now):
+                return None, now
+            rival = stored and stored != old and not stored.predates_erasure(now)
+            if stored and rival and not force and stored[1:5] == new[1:5]:
+                return stored, now  # Another run has just rendered it, and may have sent it.
+            stored_prompt.save(tree, new)
+            return new, now
 
-        return self._store.write(run.session_id, save, run.caller)
+        saved, now = self._store.write(run.session_id, save, run.caller)
+        return saved or self._render(run, placed, old, now, occasions, force=force)
 
 
 def fingerprint(blocks: Collection[Block]) -> Callable[[str | None], str]:
@@ -134,11 +173,6 @@ def fingerprint(blocks: Collection[Block]) -> Callable[[str | None], str]:
     definitions = repr(list(map(_definition, blocks)))
     personal = any(is_function(block.provider) for block in blocks)
     return lambda owner: digest_of(repr((definitions, personal and owner)).encode())
-
-
-def _stored(tree: Tree) -> Frozen | None:
-    data = prompts.get(tree.tx, tree.key)
-    return Frozen(*tree.codec.load(data, f"row {tree.key} of sm_prompts")) if data else None
 
 
 def _occasions(placed: PlacedMessages, refresh: Refresh) -> list[str]:

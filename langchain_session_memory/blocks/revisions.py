@@ -12,6 +12,7 @@ from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables import blocks
 from langchain_session_memory.storage.tables.blocks import BlockRevisionRow
 from langchain_session_memory.storage.times import now, to_datetime
+from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import storable
 
@@ -28,6 +29,7 @@ class BlockRevision:
     action: Action
     key: str | None
     session_id: str
+    """Empty for a write through a `User`."""
     message_id: str | None
     """The AI message whose tool call wrote it. None for a write from outside."""
     on_branch: bool
@@ -70,13 +72,21 @@ def current(tree: Tree, block: int, branch: Branch) -> tuple[str, list[Dependenc
 
 def add(
     tree: Tree, block: int, change: Change, text: str, anchor: int | None, *, replay: bool = False
-) -> None:
+) -> int:
+    """Returns the new revision's number."""
     again = [change.content, change.old] if replay else None
     data = tree.codec.dump([*RevisionData(text, change.action, change.key, tree.session.id, again)])
     message_id = change.message_id and storable(change.message_id)
     number = blocks.next_revision(tree.tx, block)
     row = BlockRevisionRow(number, change.write_id, message_id, anchor, data, now())
     blocks.add_revisions(tree.tx, block, [row])
+    return number
+
+
+def remove(tx: Transaction, codec: Codec, block: int, key: str | None) -> None:
+    """Delete the revisions of one entry, or with None all."""
+    rows = (r for r in blocks.revisions(tx, block) if key in (None, _data(codec, block, r).key))
+    blocks.remove_revisions(tx, block, [row.number for row in rows])
 
 
 def history(tree: Tree, block: int, branch: Branch) -> list[BlockRevision]:

@@ -4,7 +4,12 @@ import re
 from collections.abc import Callable
 
 from langchain_session_memory.blocks.block import Block, Can
+from langchain_session_memory.messages import ERASED
 
+_NOTE = (
+    "[A note from the application, not from the user: this context block was changed outside the "
+    "conversation. Its text below replaces what you saw of it before.]"
+)
 _TAGS = {Can.SEARCH: "[searchable]", Can.LOAD: "[loadable]"}
 _RULE = "═" * 46
 _LIKE_A_RULE = re.compile(r"═(?:[^\w\n]?═){2,}")  # An invisible character may split a rule.
@@ -23,6 +28,28 @@ def section(block: Block, can: Can, text: str, count: Callable[[str], int]) -> s
     tags = [tag for able, tag in _TAGS.items() if able in can]
     header += tags or ["[writable]" if can else "[readonly]"]
     return "\n".join([_RULE, _plain(" ".join(header)), _RULE, _plain(text)]).rstrip("\n")
+
+
+def note(changed: str) -> str:
+    """Tells a model of a section that has changed. The last rule shows where its text ends."""
+    return f"{_NOTE}\n{changed}\n{_RULE}"
+
+
+def is_in(prompt: str, whole: str) -> bool:
+    """Whether the prompt has exactly this section, and not a longer one."""
+    return f"{whole}\n\n{_RULE}" in f"{prompt}\n\n{_RULE}"
+
+
+def without_block(prompt: str, label: str, key: str | None) -> str:
+    """A prompt or a note without a block's text, or without the line that lists one entry."""
+
+    def emptied(found: re.Match[str]) -> str:
+        if key is None:
+            return found[1] + ERASED
+        return found[1] + re.sub(rf"(?m)^- {re.escape(key)}(:.*)?$", f"- {ERASED}", found[2])
+
+    header = rf"{_RULE}\n{re.escape(label.upper())} [(\[][^\n]*\n{_RULE}\n"
+    return re.sub(rf"(?s)({header})(?!\n*{_RULE})(.*?)(?=\n+{_RULE}|\Z)", emptied, prompt)
 
 
 def _plain(text: str) -> str:

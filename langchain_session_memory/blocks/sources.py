@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from langchain_session_memory.blocks import revisions
@@ -10,6 +11,7 @@ from langchain_session_memory.blocks.block import Block, Can
 from langchain_session_memory.blocks.branch import Locate
 from langchain_session_memory.blocks.changes import Change, checked
 from langchain_session_memory.blocks.revisions import BlockRevision, Dependency
+from langchain_session_memory.blocks.writer import StaleWriteError, Writer
 from langchain_session_memory.errors import InvalidInputError, RefusedError
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.search.searcher import Searcher
@@ -37,6 +39,8 @@ class Source(ABC):
     count: Callable[[str], int]
     dependencies: list[Dependency] = field(default_factory=list, init=False)
     """The revisions whose place on or off the branch decided the last `get`."""
+    writer: Writer | None = field(default=None, init=False)
+    """The model that is writing, if one is."""
 
     @property
     def lists_skills(self) -> bool:
@@ -47,14 +51,38 @@ class Source(ABC):
     def get(self) -> str:
         """What the prompt shows."""
 
-    @abstractmethod
     def write(self, change: Change) -> str | None:
         """The new text, or None if this change was made before."""
+        try:
+            return self._apply(change)
+        except StaleWriteError as error:
+            if writer := self.writer:
+                self._write(partial(writer.refused, text=error.text))
+            raise
+
+    @abstractmethod
+    def _apply(self, change: Change) -> str | None: ...
 
     def history(self) -> list[BlockRevision]:
         return self._read(
             lambda tree, row: revisions.history(tree, row.key, self.branch(tree)) if row else []
         )
+
+    def _add(
+        self,
+        tree: Tree,
+        row: BlockRow,
+        change: Change,
+        text: str,
+        anchor: int | None = None,
+        *,
+        replay: bool = False,
+    ) -> None:
+        """Store the revision. That of an entry keeps no text."""
+        kept = "" if self.can.is_keyed else text
+        number = revisions.add(tree, row.key, change, kept, anchor, replay=replay)
+        if self.writer:
+            self.writer.wrote(tree, row, number, change, text)
 
     def _checked(self, change: Change, before: str) -> str:
         text = checked(self.block, change, before, self.count)
@@ -79,7 +107,7 @@ class Source(ABC):
             tree = store.tree(tx, sessions.find(tx, session_id) or SessionRow(0, session_id))
             return work(tree, blocks.lock_or_create(tx, self.name))
 
-        if self.name.scope != "session" and self.run.user_id is None:
+        if self.name.scope != "session" and not (session_id and self.run.user_id):
             return store.database.write(repr(self.name), shared)
         return store.write(
             session_id,
@@ -98,18 +126,20 @@ class StoredText(Source):
         text, self.dependencies = self._read(work)
         return text
 
-    def write(self, change: Change) -> str | None:
+    def _apply(self, change: Change) -> str | None:
         def work(tree: Tree, row: BlockRow) -> str | None:
             if blocks.has_call(tree.tx, row.key, change.write_id):
                 return None
             branch = self.branch(tree)
             before, dependencies = revisions.current(tree, row.key, branch)
+            if self.writer:
+                self.writer.check(tree, row, change, before)
             text = self._checked(change, before)
             follows = change.message_id is not None and self.name.scope == "session"
             anchor = branch.anchor(tree) if follows else None
             everywhere = not follows or branch.is_guess
             replay = everywhere and change.action != "replace" and bool(dependencies)
-            revisions.add(tree, row.key, change, text, anchor, replay=replay)
+            self._add(tree, row, change, text, anchor, replay=replay)
             return text
 
         return self._write(work)

@@ -12,11 +12,14 @@ import typer
 from langchain_session_memory.cli.options import Db, Schema, User, opened, read_session
 from langchain_session_memory.cli.output import counted, one_line, progress, say
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.files import replace_file
 from langchain_session_memory.inspection.page import page
 from langchain_session_memory.storage.tables import sessions
-from langchain_session_memory.transfer.export import export_sessions, export_shared_blocks
-from langchain_session_memory.transfer.sources import import_source, is_sqlite_file
+from langchain_session_memory.transfer.export import (
+    export_sessions,
+    export_shared_blocks,
+    write_export,
+)
+from langchain_session_memory.transfer.sources import import_source
 from langchain_session_memory.validation import check_user
 
 
@@ -47,8 +50,6 @@ def export(
         raise InvalidInputError("An HTML page shows one session. Name it.")
     if names and user is not None:
         raise InvalidInputError("Name sessions or pass --user, not both.")
-    if path and is_sqlite_file(path):
-        raise InvalidInputError(f"{path} is a database. Choose another file for --output.")
     with opened(db, schema) as store:
         if names and is_html:
             return _write([read_session(store, names[0], page)], path)
@@ -61,15 +62,11 @@ def export(
 
 
 def _write(texts: Iterable[str], path: Path | None) -> None:
-    chunks = (text.encode() for text in texts)
-    if path is None:
-        sys.stdout.buffer.writelines(chunks)
-        sys.stdout.buffer.flush()
-    elif path.exists() and not path.is_file():
-        with path.open("wb") as device:
-            device.writelines(chunks)
+    if path:
+        write_export(texts, path)
     else:
-        replace_file(path.resolve(), chunks)
+        sys.stdout.buffer.writelines(text.encode() for text in texts)
+        sys.stdout.buffer.flush()
 
 
 def import_(

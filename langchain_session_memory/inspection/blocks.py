@@ -30,6 +30,10 @@ def seen_by(tree: Tree) -> list[StoredBlock]:
     ]
 
 
+def of_user(tree: Tree, user_id: str) -> list[StoredBlock]:
+    return [_read(tree, row) for row in blocks.owned_by(tree.tx, "user", user_id)]
+
+
 def shared(tree: Tree) -> list[StoredBlock]:
     """Every user's blocks and the global ones. They follow no branch, so any tree will do."""
     return [_read(tree, row) for row in blocks.every(tree.tx) if row.scope in ("user", "global")]

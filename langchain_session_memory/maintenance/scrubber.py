@@ -123,17 +123,15 @@ class _Walk:
             return self._call(value, key)
         return self.value(value)
 
-    def _call(self, call: dict[str, Any], call_id: str | None) -> dict[str, Any]:
+    def _call(self, call: dict[str, Any], call_id: str | None) -> Any:
         """A task, a request for approval or a reviewer's edit. Only the last two may lack an id."""
-        trail, args = self._of.trail, call["args"]
-        for erased in self._calls:
-            if erased["id"] == call_id or (not call_id and erased["name"] == call.get("name")):
-                args = {}
-        args = trail.blocks.arguments({**call, "args": args})
-        if args == call["args"]:
+        field, value = ("id", call_id) if call_id else ("name", call.get("name"))
+        if any(erased[field] == value for erased in self._calls):
+            args = {}
+        elif (args := self._of.trail.blocks.arguments(call)) == call["args"]:
             return call
-        self.changed = True
-        return {**call, "args": args, **({"description": ERASED} if "description" in call else {})}
+        described = {"description": ERASED} if "description" in call else {}
+        return self._new(call, {**call, "args": args, **described})
 
     def _text(self, text: str) -> str:
         if self._channel == ERROR and self._nearby & self._of.messages.keys():

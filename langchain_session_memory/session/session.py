@@ -10,8 +10,6 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import StructuredTool
 
 from langchain_session_memory.blocks.branch import Branch
-from langchain_session_memory.blocks.changes import Action, Change
-from langchain_session_memory.blocks.revisions import BlockRevision
 from langchain_session_memory.blocks.sources import Source
 from langchain_session_memory.calls.known_seals import Listing
 from langchain_session_memory.calls.pending import pending_of
@@ -24,6 +22,7 @@ from langchain_session_memory.messages import is_summary
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.search.hits import Hit
 from langchain_session_memory.session import metadata
+from langchain_session_memory.session.block_access import BlockAccess
 from langchain_session_memory.session.calls import ModelCall, calls_of, summed, usage_of, view_of
 from langchain_session_memory.session.inputs import Messages, to_message, to_messages
 from langchain_session_memory.session.leased_run import (
@@ -53,7 +52,7 @@ def _at(tree: Tree, name: str | None) -> NodeRow | None:
     return None if name is None else tree.find(name)
 
 
-class Session:
+class Session(BlockAccess):
     """One conversation. Get it from `SessionMemory.session`.
 
     `parent`, `leaf`, `at` and `before` take a node id or a message id; an unknown one raises
@@ -250,27 +249,6 @@ class Session:
         scope = [self._read(lambda tree: tree.key)]
         return self._parts.searcher.messages(scope, query, limit, since, until)
 
-    def read_block(self, label: str) -> str:
-        """A block's text now, which the frozen prompt may not show yet."""
-        return self._block(label).get()
-
-    def block_history(self, label: str) -> list[BlockRevision]:
-        """Every write to a block, on any branch, oldest first."""
-        return self._block(label).history()
-
-    def write_block(
-        self,
-        label: str,
-        content: str,
-        action: Action = "replace",
-        old: str | None = None,
-        key: str | None = None,
-        description: str | None = None,
-    ) -> None:
-        """Write as `set_context` does, on every branch. Raises `RefusedError` where it refuses."""
-        change = Change(content, action, old, key, description)
-        self._parts.catalog.write(self._block(label), change)
-
     def tools(self) -> list[StructuredTool]:
         """The memory's tools, bound to this session, so that they need no run config."""
         catalog = self._parts.catalog
@@ -358,7 +336,7 @@ class Session:
         self._store.write_existing(self.id, work, self._run.caller)
         self._store.database.empty_log()
 
-    def _block(self, label: str) -> Source:
+    def _block(self, label: str, *, changes: bool = False) -> Source:
         return self._parts.catalog.open(label, *self._parts.catalog.at_head(self._run))
 
     aappend = twin(append)
@@ -375,9 +353,6 @@ class Session:
     aset_metadata = twin(set_metadata)
     arename = twin(rename)
     asearch = twin(search)
-    aread_block = twin(read_block)
-    ablock_history = twin(block_history)
-    awrite_block = twin(write_block)
     atools = twin(tools)
     afreeze_system_prompt = twin(freeze_system_prompt)
     arefresh_system_prompt = twin(refresh_system_prompt)

@@ -256,6 +256,7 @@ blocks = Table(
     _required("leased_until", BigInteger),
     # Version 1 knows this column by its key, so the new name stops it from touching any block.
     Column("index_failed", Boolean, nullable=False, key="unindexed"),
+    Column("erasures", Integer, nullable=False, server_default="0"),
     Index("sm_blocks_name", "scope", "owner", "label", unique=True),
     sqlite_autoincrement=True,
 )

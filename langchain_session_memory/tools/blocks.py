@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from langchain_core.messages import BaseMessage
 from langchain_core.tools import StructuredTool
@@ -14,8 +14,9 @@ from langchain_session_memory.blocks.changes import Action, Change
 from langchain_session_memory.blocks.entries import StoredEntries
 from langchain_session_memory.blocks.external import External
 from langchain_session_memory.blocks.sources import StoredText
+from langchain_session_memory.blocks.writer import Writer
 from langchain_session_memory.errors import RefusedError
-from langchain_session_memory.messages import id_of
+from langchain_session_memory.messages import ERASED, id_of
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.storage.codec import digest_of
 from langchain_session_memory.tools.base import ToolContext, branch_of, make_tool
@@ -30,6 +31,7 @@ _LOAD = """\
 Load a skill listed in the system prompt. Its text stays in the conversation until you unload it. \
 A file that a skill mentions loads as 'skill/relative/path'."""
 _UNLOAD = "Unload a skill that you no longer need, to free its space. It can be loaded again."
+_DEFAULTS: dict[str, Any] = {"action": "replace", "old": None, "key": None, "description": None}
 
 
 def _text(description: str, default: Any = ...) -> tuple[Any, Any]:
@@ -38,13 +40,13 @@ def _text(description: str, default: Any = ...) -> tuple[Any, Any]:
 
 def _author(
     messages: Sequence[BaseMessage], call_id: str | None, block: str, content: str
-) -> str | None:
-    """The id of the message that waits for this write. With no call id, the arguments decide."""
+) -> int | None:
+    """The index of the message that waits for this write. With no call id, the arguments decide."""
     for call, asked, answered in reversed(pair_up(messages)):
         args = call["args"] if isinstance(call["args"], dict) else {}
         same = (args.get("block"), args.get("content")) == (block, content)
         if answered is None and (call.get("id") == call_id if call_id else same):
-            return id_of(messages[asked])
+            return int(asked)
     return None
 
 
@@ -55,9 +57,12 @@ class BlockTools:
     def build(self, cans: Mapping[str, Can], bound: RunContext | None) -> list[StructuredTool]:
         """The tools that blocks with these abilities need."""
         how = "replace the text, append a line to it, or edit it by putting content in place of old"
+        actions: Any = Literal["replace", "append", "edit"]
+        if any(Can.WRITE in can and can.is_keyed for can in cans.values()):
+            actions, how = Action, f"{how}, or to delete the entry"
         writing = {
             "content": _text("The text to write."),
-            "action": (Action, Field("replace", description=f"Whether to {how}.")),
+            "action": (actions, Field("replace", description=f"Whether to {how}.")),
             "old": _text("For edit: the exact text to replace. It must occur once.", None),
             "key": _text("The entry's name. Only for blocks of entries.", None),
             "description": _text("For a skill: one line on when to load it.", None),
@@ -81,17 +86,20 @@ class BlockTools:
                 tools.append(make_tool(handler, description, schema, self._catalog.store, bound))
         return tools
 
-    def set_context(self, context: ToolContext, block: str, content: str, **options: Any) -> str:
-        if not content.strip() and "action" not in options:
+    def set_context(self, context: ToolContext, block: str, content: str, **given: Any) -> str:
+        if not content.strip() and "action" not in given:
             raise RefusedError(
                 "Nothing was written: the content is blank. With nothing to save, just go on. "
                 "To empty the text, pass action='replace'."
             )
-        options = {"action": "replace", "old": None, "key": None, "description": None} | options
+        if ERASED in (content, given.get("old")):
+            raise RefusedError("Nothing was written: the text of this call was erased.")
+        options = _DEFAULTS | given
         catalog, change = self._catalog, Change(content, **options)
         source = catalog.open(block, *catalog.at_head(context.run))
-        run = source.run
-        if message_id := _author(self._messages(context), context.id, block, content):
+        run, messages = source.run, self._messages(context)
+        source.writer = Writer(messages, author := _author(messages, context.id, block, content))
+        if author is not None and (message_id := id_of(messages[author])):
             # Models repeat call ids, so the write is named by its message and arguments too. The
             # session is part of the name for a shared block, since a copy may resume the same call.
             own = source.name.scope == "session"

@@ -2,8 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
+from pathlib import Path
 
 from langchain_session_memory.blocks.revisions import RevisionData
+from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.files import replace_file
 from langchain_session_memory.inspection.outline import conversation
 from langchain_session_memory.search.entries import entry_content
 from langchain_session_memory.session import metadata
@@ -19,6 +23,7 @@ from langchain_session_memory.store import Store
 from langchain_session_memory.transfer import export_format
 from langchain_session_memory.transfer.export_calls import call_lines
 from langchain_session_memory.transfer.export_format import Line, Message, MessageLine
+from langchain_session_memory.transfer.sources import is_sqlite_file
 from langchain_session_memory.tree.tree import Tree
 
 
@@ -35,12 +40,31 @@ def export_sessions(store: Store, session_ids: Iterable[str]) -> Iterator[str]:
 
 def export_shared_blocks(store: Store, user_id: str | None) -> Iterator[str]:
     """One user's blocks, or with None every user's and the global ones."""
-    for row in store.database.read(blocks.every):
-        is_shared = row.scope in ("user", "global")
-        if (row.scope, row.owner) == ("user", user_id) or (is_shared and not user_id):
-            yield _text(
-                consistent_read(store.database, partial(_block, codec=store.codec, row=row))
-            )
+    find = partial(blocks.owned_by, scope="user", owner=user_id) if user_id else blocks.every
+    for row in store.database.read(find):
+        if row.scope in ("user", "global"):
+            read = partial(_block, codec=store.codec, row=row)
+            yield _text(consistent_read(store.database, read))
+
+
+def export_user(store: Store, user_id: str, path: Path) -> int:
+    ids = store.database.read(partial(sessions.ids, owner=user_id))
+    write_export(chain(export_sessions(store, ids), export_shared_blocks(store, user_id)), path)
+    return len(ids)
+
+
+def write_export(texts: Iterable[str], path: Path) -> None:
+    """A failure leaves an earlier file in place."""
+    chunks = (text.encode() for text in texts)
+    if is_sqlite_file(path):
+        raise InvalidInputError(f"{path} is a database. Choose another file for the export.")
+    if path.is_dir() or not path.parent.is_dir():
+        raise InvalidInputError(f"Cannot write {path}. Name a file in a folder that exists.")
+    if path.exists() and not path.is_file():
+        with path.open("wb") as device:
+            device.writelines(chunks)
+    else:
+        replace_file(path.resolve(), chunks)
 
 
 def _text(line: Line) -> str:

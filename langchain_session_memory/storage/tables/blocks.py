@@ -24,6 +24,7 @@ class BlockRow(NamedTuple):
     label: str
     leased_until: int
     unindexed: bool
+    erasures: int
 
 
 class BlockRevisionRow(NamedTuple):
@@ -52,7 +53,7 @@ _CREATE = insert_new(blocks, omit="key")
 _SAVE = (
     update(blocks)
     .where(blocks.c.key == bindparam("at"))
-    .values(leased_until=bindparam("leased_until"))
+    .values(leased_until=bindparam("leased_until"), erasures=bindparam("erasures"))
 )
 _DELETE = (
     delete(blocks).where(blocks.c.key == bindparam("block")),
@@ -73,6 +74,9 @@ _REVISIONS = (
 _DELETE_FOLLOWING = delete(block_revisions).where(
     *matching(block_revisions, "block"), _r.anchor.is_not(None)
 )
+_DELETE_REVISIONS = delete(block_revisions).where(
+    *matching(block_revisions, "block"), among(_r.number, "numbers")
+)
 
 _of_block = matching(entries, "block")
 _entries = select(*entries.c[EntryRow._fields]).where(*_of_block)
@@ -84,6 +88,7 @@ _IN_RANGE = select(entries.c.block, *entries.c[EntryRow._fields]).where(
     among(entries.c.block, "blocks"), entries.c.number.between(bindparam("low"), bindparam("high"))
 )
 _NEXT_ENTRY = select(next_number(entries.c.number)).where(*_of_block)
+_DELETE_ENTRIES = delete(entries).where(*_of_block, among(entries.c.number, "numbers"))
 _COUNT = select(func.count()).where(*_of_block)
 _DESCRIPTIONS = select(entries.c.key, entries.c.description).where(*_of_block)
 
@@ -95,7 +100,7 @@ def find(tx: Transaction, name: BlockName, *, lock: bool = False) -> BlockRow | 
 
 def lock_or_create(tx: Transaction, name: BlockName) -> BlockRow:
     while (row := find(tx, name, lock=True)) is None:
-        tx.execute(_CREATE, **name._asdict(), leased_until=0, unindexed=False)
+        tx.execute(_CREATE, **name._asdict(), leased_until=0, unindexed=False, erasures=0)
     return row
 
 
@@ -108,7 +113,7 @@ def every(tx: Transaction) -> list[BlockRow]:
 
 
 def save(tx: Transaction, row: BlockRow) -> None:
-    tx.execute(_SAVE, at=row.key, leased_until=row.leased_until)
+    tx.execute(_SAVE, at=row.key, leased_until=row.leased_until, erasures=row.erasures)
 
 
 def remove(tx: Transaction, block: int) -> None:
@@ -139,6 +144,19 @@ def revisions(tx: Transaction, block: int) -> Iterator[BlockRevisionRow]:
 def remove_following(tx: Transaction, block: int) -> None:
     """Delete the revisions that follow a branch."""
     tx.execute(_DELETE_FOLLOWING, block=block)
+
+
+def remove_revisions(tx: Transaction, block: int, numbers: list[int]) -> None:
+    tx.execute(_DELETE_REVISIONS, block=block, numbers=numbers)
+
+
+def remove_entries(tx: Transaction, block: int, numbers: list[int]) -> None:
+    tx.execute(_DELETE_ENTRIES, block=block, numbers=numbers)
+
+
+def entries_by_key(tx: Transaction, block: int, after: str, limit: int | None) -> list[EntryRow]:
+    query = _entries.where(entries.c.key > bindparam("after")).order_by(entries.c.key).limit(limit)
+    return [EntryRow(*row) for row in tx.rows(query, block=block, after=after)]
 
 
 def entry(tx: Transaction, block: int, key: str) -> EntryRow | None:

@@ -1,0 +1,61 @@
+"""Telling a model that someone else has changed a block which its frozen prompt shows.
+
+A note is added to the request's last message and stays there, so the prefix holds.
+"""
+
+import logging
+from collections.abc import Iterator
+
+from langchain_session_memory.blocks.branch import Branch
+from langchain_session_memory.blocks.catalog import Catalog
+from langchain_session_memory.blocks.sections import is_in, note, section
+from langchain_session_memory.blocks.skill_search import shown
+from langchain_session_memory.blocks.stored_prompt import (
+    Frozen,
+    Seen,
+    Version,
+    anchor_of,
+    digest_text,
+    is_watched,
+)
+from langchain_session_memory.errors import ProviderError, RefusedError
+from langchain_session_memory.run import PlacedMessages, RunContext
+
+logger = logging.getLogger(__name__)
+
+_MAX_NOTES = 16
+_MAX_NOTE_CHARS = 32_000
+
+
+def news(
+    catalog: Catalog,
+    run: RunContext,
+    placed: PlacedMessages,
+    frozen: Frozen,
+    versions: dict[str, Version],
+) -> Iterator[Seen]:
+    """An item for each version that the model has not seen, with a note if its text is new."""
+    if not placed.items or placed.items[-1].body.role not in ("human", "tool"):
+        return
+    known, branch = frozen.known(placed.messages), Branch(placed.leaf, placed.ids)
+    for label, can in frozen.cans.items():
+        seen, version = known.get(label), versions.get(label)
+        if not is_watched(can) or version is None or (seen and seen.version == version):
+            continue
+        try:
+            source = catalog.open(label, run.as_user(placed.owner), lambda _: branch)
+            text = source.get()
+        except (ProviderError, RefusedError) as error:
+            logger.warning("Session %r is not told of a change yet. %s", run.session_id, error)
+            continue
+        changed = section(source.block, can, shown(text, source.can)[0], catalog.count)
+        # A prompt from the first release has no digests.
+        same = seen.digest == digest_text(text) if seen else is_in(frozen.text, changed)
+        anchor = anchor_of(placed.messages, len(placed.messages) - 1)
+        yield Seen(label, version, digest_text(text), anchor, "" if same else note(changed))
+
+
+def are_too_many(frozen: Frozen) -> bool:
+    """Whether the notes have piled up, so that the next change should refresh the prompt."""
+    notes = [seen.note for seen in frozen.seen if seen.note]
+    return len(notes) >= _MAX_NOTES or sum(map(len, notes)) >= _MAX_NOTE_CHARS

@@ -1,0 +1,117 @@
+"""A session's stored prompt, and what its model has been told of each block since."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from langchain_core.messages import BaseMessage
+
+from langchain_session_memory.blocks.block import Can
+from langchain_session_memory.storage.codec import digest_of
+from langchain_session_memory.storage.tables import prompts
+from langchain_session_memory.tree.tree import Tree
+
+Version = list[int]
+"""A block's count of erasures, and the number of its newest revision."""
+
+_MAX_SILENT = 64
+
+
+class Seen(NamedTuple):
+    """The model had one version of a block before it, from some message on."""
+
+    label: str
+    version: Version
+    digest: str
+    """Of the block's text. Empty if only the version is known."""
+    anchor: list[Any] | None = None
+    """The message, as `anchor_of` names it. None holds for every request."""
+    note: str = ""
+    """Empty if the model learned it from the prompt, its own write or a refusal."""
+    refused: bool = False
+
+
+class Frozen(NamedTuple):
+    """It is stored as a list, so a new field comes last and has a default."""
+
+    text: str
+    definitions: str
+    """The fingerprint of the blocks. Empty once an erasure has destroyed the text."""
+    abilities: dict[str, int]
+    dependencies: list[list[Any]]
+    """The revisions that the text depends on. Each is a list, as a serde returns a tuple."""
+    occasions: list[str]
+    """The summaries and turns that already caused a refresh. Subagents add turns of their own."""
+    changed_at: list[Any]
+    """Unused. It keeps its place, since the fields are stored by position."""
+    seen: Sequence[Seen] = ()
+
+    @property
+    def cans(self) -> dict[str, Can]:
+        return {label: Can(value) for label, value in self.abilities.items()}
+
+    def among(self, messages: Sequence[BaseMessage]) -> list[tuple[int, Seen]]:
+        """What holds for these messages, in their order, each with its message's index."""
+        anchored = any(seen.anchor for seen in self.seen)
+        places = {m.id: index for index, m in enumerate(messages) if m.id} if anchored else {}
+
+        def place(message_id: str | None, index: int, digest: str) -> int | None:
+            # A chain's question gets its id only when it is stored, after the request.
+            if message_id is None and index < len(messages):
+                return index if digest_text(messages[index].text) == digest else None
+            return places.get(message_id or "")
+
+        found = ((place(*seen.anchor) if seen.anchor else -1, seen) for seen in self.seen)
+        return sorted(((i, seen) for i, seen in found if i is not None), key=lambda pair: pair[0])
+
+    def known(self, messages: Sequence[BaseMessage]) -> dict[str, Seen]:
+        return {seen.label: seen for _, seen in self.among(messages)}
+
+    def notes(self, messages: Sequence[BaseMessage]) -> dict[int, str]:
+        """The text to add to each message that carries a note, by the message's index."""
+        found: dict[int, list[str]] = {}
+        for index, seen in self.among(messages):
+            if seen.note:
+                found.setdefault(index, []).append(seen.note)
+        return {index: "\n\n".join(notes) for index, notes in found.items()}
+
+    def having(self, *new: Seen) -> "Frozen":
+        """Old silent items are dropped. That costs at most a note which says nothing new."""
+        dropped = [seen for seen in self.seen if seen.anchor and not seen.note][:-_MAX_SILENT]
+        replaced = {seen.label for seen in new if not seen.anchor}
+        kept = (s for s in self.seen if s not in dropped and (s.anchor or s.label not in replaced))
+        return self._replace(seen=[*kept, *new])
+
+    def predates_erasure(self, versions: dict[str, Version]) -> bool:
+        known = {seen.label: seen.version[0] for seen in self.seen}
+        return not self.definitions or any(
+            known[n] != versions[n][0] for n in known.keys() & versions
+        )
+
+
+def is_watched(can: Can) -> bool:
+    """Whether the prompt shows something that a write changes, other than a count of entries."""
+    return Can.WRITE in can and (Can.LOAD in can or not can.is_keyed)
+
+
+def digest_text(text: str) -> str:
+    """A provider may add or drop white space around what it was given."""
+    return digest_of(ascii(text.strip()).encode())
+
+
+def anchor_of(messages: Sequence[BaseMessage], index: int) -> list[Any]:
+    return [messages[index].id, index, digest_text(messages[index].text)]
+
+
+def decoded(tree: Tree, data: bytes | None) -> Frozen | None:
+    if not data:
+        return None
+    frozen = Frozen(*tree.codec.load(data, f"row {tree.key} of sm_prompts"))
+    return frozen._replace(seen=[Seen(*seen) for seen in frozen.seen])
+
+
+def load(tree: Tree) -> Frozen | None:
+    return decoded(tree, prompts.get(tree.tx, tree.key))
+
+
+def save(tree: Tree, frozen: Frozen) -> None:
+    prompts.put(tree.tx, tree.key, tree.codec.dump([*frozen[:-1], list(map(list, frozen.seen))]))

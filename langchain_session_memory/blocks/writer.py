@@ -1,0 +1,67 @@
+"""Keeps a model from replacing text that it has not seen, and notes what it wrote itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from langchain_core.messages import BaseMessage
+
+from langchain_session_memory.blocks import stored_prompt
+from langchain_session_memory.blocks.changes import Change
+from langchain_session_memory.blocks.stored_prompt import Seen, anchor_of, digest_text
+from langchain_session_memory.errors import RefusedError
+from langchain_session_memory.storage.tables.blocks import BlockRow
+from langchain_session_memory.tree.tree import Tree
+
+
+class StaleWriteError(RefusedError):
+    def __init__(self, label: str, text: str) -> None:
+        super().__init__(
+            f"Nothing was written: block {label!r} has changed since you saw it. Keep what still "
+            f"holds, and write again. The current text:\n{text}"
+        )
+        self.text = text
+
+
+@dataclass(frozen=True)
+class Writer:
+    """The model that calls `set_context`. Without a stored prompt, nothing is known of it."""
+
+    messages: Sequence[BaseMessage]
+    index: int | None
+    """Which of the messages has the call, if that is known."""
+
+    def check(
+        self, tree: Tree, row: BlockRow, change: Change, text: str, *, may_drift: bool = False
+    ) -> None:
+        """With `may_drift` one refusal is enough, as a provider's text may differ at every read."""
+        if (seen := self._seen(tree, row.label)) is None:
+            return
+        if seen.version[0] != row.erasures:
+            raise StaleWriteError(row.label, text)  # The write may repeat what was erased.
+        loses = change.action == "replace" and text.strip() not in change.content
+        if loses and seen.digest != digest_text(text) and not (may_drift and seen.refused):
+            raise StaleWriteError(row.label, text)
+
+    def wrote(self, tree: Tree, row: BlockRow, number: int, change: Change, text: str) -> None:
+        """The model knows the new text if it gave all of it, or knew the revision before."""
+        seen, whole = self._seen(tree, row.label), change.action == "replace" and not change.key
+        if seen and (whole or seen.version == [row.erasures, number - 1]):
+            digest = "" if change.key else digest_text(text)
+            self._add(tree, Seen(row.label, [row.erasures, number], digest))
+
+    def refused(self, tree: Tree, row: BlockRow, text: str) -> None:
+        # No revision has the number -1, so the next request compares the text itself.
+        self._add(tree, Seen(row.label, [row.erasures, -1], digest_text(text), refused=True))
+
+    def _seen(self, tree: Tree, label: str) -> Seen | None:
+        """The refusal of another call in the same message has not been read yet."""
+        frozen = stored_prompt.load(tree)
+        found = reversed(frozen.among(self.messages)) if frozen else ()
+        read = (seen for index, seen in found if not (seen.refused and index == self.index))
+        return next((seen for seen in read if seen.label == label), None)
+
+    def _add(self, tree: Tree, seen: Seen) -> None:
+        if frozen := stored_prompt.load(tree):
+            index = len(self.messages) - 1 if self.index is None else self.index
+            anchor = anchor_of(self.messages, index) if self.messages else None
+            stored_prompt.save(tree, frozen.having(seen._replace(anchor=anchor)))

@@ -1,0 +1,79 @@
+"""The methods on blocks that a session and a user share."""
+
+from abc import ABC, abstractmethod
+
+from langchain_session_memory.blocks.changes import Action, Change
+from langchain_session_memory.blocks.entries import Entry, StoredEntries
+from langchain_session_memory.blocks.external import External
+from langchain_session_memory.blocks.revisions import BlockRevision
+from langchain_session_memory.blocks.sources import Source
+from langchain_session_memory.concurrency import twin
+from langchain_session_memory.errors import InvalidInputError, RefusedError
+from langchain_session_memory.session.erase_block import erase_block
+from langchain_session_memory.session.parts import Parts
+from langchain_session_memory.validation import check_count, check_id
+
+
+class BlockAccess(ABC):
+    _parts: Parts
+
+    @abstractmethod
+    def _block(self, label: str, *, changes: bool = False) -> Source: ...
+
+    def read_block(self, label: str) -> str:
+        """A block's text now, which a frozen prompt may not show yet."""
+        return self._block(label).get()
+
+    def block_history(self, label: str) -> list[BlockRevision]:
+        """Every write to a block, on any branch, oldest first."""
+        return self._block(label).history()
+
+    def write_block(
+        self,
+        label: str,
+        content: str | None = None,
+        action: Action = "replace",
+        old: str | None = None,
+        key: str | None = None,
+        description: str | None = None,
+    ) -> None:
+        """Write as `set_context` does, on every branch. Raises `RefusedError` where it refuses.
+
+        Only `action="delete"` needs no content.
+        """
+        if content is None and action != "delete":
+            raise RefusedError("Nothing was written. Give the `content`, which must be text.")
+        change = Change("" if content is None else content, action, old, key, description)
+        self._parts.catalog.write(self._block(label, changes=True), change)
+
+    def entries(
+        self, label: str, limit: int | None = None, after: Entry | str | None = None
+    ) -> list[Entry]:
+        """A database block's entries, by key. For the next page, pass the last one as `after`."""
+        if not isinstance(source := self._block(label), StoredEntries):
+            raise InvalidInputError(
+                f"Block {label!r} keeps no entries in the database. Use read_block()."
+            )
+        if limit is not None:
+            check_count(limit, "limit", 0)
+        key = after.key if isinstance(after, Entry) else after
+        return source.entries(limit, "" if key in (None, "") else check_id(key, "key"))
+
+    def erase_block(self, label: str, key: str | None = None) -> None:
+        """Destroy a database block's text, or one entry, with its history and its copies.
+
+        Those are in stored prompts and notes, and in the calls and results of block tools.
+        """
+        if isinstance(source := self._block(label, changes=True), External):
+            raise InvalidInputError(
+                f"Block {label!r} is kept by its provider, not in the database. Erase it there."
+            )
+        if key is not None and not source.can.is_keyed:
+            raise InvalidInputError(f"Block {label!r} is one text. Leave `key` out.")
+        erase_block(source.store, source.name, None if key is None else check_id(key, "key"))
+
+    aread_block = twin(read_block)
+    ablock_history = twin(block_history)
+    awrite_block = twin(write_block)
+    aentries = twin(entries)
+    aerase_block = twin(erase_block)

@@ -1,0 +1,99 @@
+"""The handle on all that is kept for one user."""
+
+import os
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from langchain_core.messages.ai import UsageMetadata
+
+from langchain_session_memory.blocks.block import is_function
+from langchain_session_memory.blocks.branch import head
+from langchain_session_memory.blocks.sources import Source
+from langchain_session_memory.concurrency import twin
+from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.maintenance.delete import delete_user
+from langchain_session_memory.run import RunContext
+from langchain_session_memory.search.hits import Hit
+from langchain_session_memory.session.block_access import BlockAccess
+from langchain_session_memory.session.calls import summed, usage_of
+from langchain_session_memory.session.parts import Parts
+from langchain_session_memory.session.results import SessionInfo, newest_sessions
+from langchain_session_memory.storage.caller import Caller
+from langchain_session_memory.storage.tables import sessions
+from langchain_session_memory.storage.times import time_range
+from langchain_session_memory.validation import Id, check_id
+
+
+class User(BlockAccess):
+    """One user's sessions and blocks. Get it from `SessionMemory.user`.
+
+    The block methods take the user's own blocks, and can also read global ones. Every method has
+    an async twin with an `a` prefix.
+    """
+
+    def __init__(self, parts: Parts, user_id: Id, export: Callable[[str, Path], int]) -> None:
+        self.id = check_id(user_id, "user id")
+        self._parts = parts
+        self._export = export
+
+    def __repr__(self) -> str:
+        return f"User({self.id!r})"
+
+    def sessions(
+        self,
+        *,
+        limit: int = 50,
+        before: SessionInfo | Id | datetime | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> list[SessionInfo]:
+        """The user's sessions that changed last, as `SessionMemory.sessions` lists them."""
+        return newest_sessions(self._parts.store, self.id, limit, before, metadata)
+
+    def search(
+        self,
+        query: str,
+        limit: int = 10,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> list[Hit]:
+        """The best matches in the user's sessions. `until` is exclusive."""
+        return self._parts.searcher.messages(self.id, query, limit, since, until)
+
+    def usage(
+        self, since: datetime | None = None, until: datetime | None = None
+    ) -> dict[str, UsageMetadata]:
+        """The tokens that each model reported for the user's sessions. `until` is exclusive."""
+        store, during = self._parts.store, time_range(since, until)
+        ids = store.database.read(partial(sessions.ids, owner=self.id))
+        found = (store.read(name, lambda tree: list(usage_of(tree, during))) for name in ids)
+        return summed(chain.from_iterable(found))
+
+    def export(self, path: str | os.PathLike[str]) -> int:
+        """Write the user's sessions and blocks as JSON Lines, and count the sessions."""
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidInputError(f"Give the path of the file to write, not {path!r:.80}.")
+        return self._export(self.id, Path(path).expanduser())
+
+    def delete(self) -> None:
+        """Destroy the user's sessions and blocks."""
+        delete_user(self._parts.store, self.id)
+
+    def _block(self, label: str, *, changes: bool = False) -> Source:
+        block = self._parts.catalog.block(label)
+        if is_function(block.provider) or block.scope == "session":
+            raise InvalidInputError(f"Block {label!r} needs a session. Use memory.session().")
+        if changes and block.scope == "global":
+            raise InvalidInputError(
+                f"Block {label!r} is shared by all users. Change it through memory.session()."
+            )
+        return self._parts.catalog.open(label, RunContext("", Caller(self.id)), head)
+
+    asessions = twin(sessions)
+    asearch = twin(search)
+    ausage = twin(usage)
+    aexport = twin(export)
+    adelete = twin(delete)
