@@ -186,6 +186,8 @@ def test_the_owner_reads_all_state_that_langgraph_fetches_with_configs_of_its_ow
     assert texts(innermost.values["messages"]) == ["Hi"]
     with pytest.raises(OwnershipError):
         graph.get_state({"configurable": {**innermost.config["configurable"], "user_id": "bob"}})
+    with pytest.raises(OwnershipError):
+        graph.get_state(thread(innermost.config["configurable"]["thread_id"]))
     assert texts(graph.invoke(Command(resume="Yes"), config)["messages"]) == ["Hi", "Yes"]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 from deepagents import create_deep_agent
@@ -183,8 +184,10 @@ def test_the_files_that_finished_tools_wrote_are_kept(lite, durability):
     asking = AIMessage("", tool_calls=[call.tool_calls[0] for call in calls])
     model = Streaming(replies=[asking, ["Inner", gate, " words"]], streaming=True)
     agent, written = deep_agent_of(lite, model), []
+    # With "updates" alone, LangGraph may hold one back until the next task ends.
+    options = {"stream_mode": ["updates", "custom"], "durability": durability}
     with session.run() as run:
-        for update in agent.stream(HI, run.config, stream_mode="updates", durability=durability):
+        for _, update in agent.stream(HI, run.config, **options):
             written += (update.get("tools") or {}).get("files", ())
             if len(written) == 2 and session.stop():
                 gate.opened.set()
@@ -223,6 +226,54 @@ def test_an_abandoned_stream_keeps_its_text_and_writes_no_more(lite, build, dura
 
     assert texts(session.transcript()) == ["Hi", "Once"]
     assert_goes_on(session, agent, model)
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+@pytest.mark.parametrize("build", [agent_of, deep_agent_of, nested_agent_of])
+def test_breaking_out_of_a_sync_stream_ends_the_answer(lite, build, durability):
+    session, endless = lite.session("t"), ["", lambda: time.sleep(0.01)] * 6000
+    model = Streaming(replies=[["Once", *endless, " upon"]])
+    agent, options = build(lite, model), {"durability": durability, "subgraphs": True}
+    with session.run() as run:
+        for _ in agent.stream(HI, run.config, stream_mode="messages", **options):
+            break
+
+    assert texts(session.transcript()) == ["Hi", "Once"]
+    assert session.transcript()[-1].response_metadata == {"stopped": True}
+    assert_goes_on(session, agent, model)
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_leaving_before_the_first_node_keeps_the_question(lite, held):
+    session, model = lite.session("t"), Streaming()
+    agent = agent_of(lite, model)
+    with session.run() as run:
+        states = agent.stream(HI, run.config, stream_mode="values", durability="sync")
+        next(states)
+        if not held:
+            states.close()
+    states.close()
+
+    assert texts(session.transcript()) == ["Hi"]
+    assert_goes_on(session, agent, model)
+
+
+def test_a_stop_that_a_node_wraps_in_its_own_error_is_still_a_stop(lite):
+    session = lite.session("t")
+    model = Streaming(replies=[["Once", session.stop, " upon"]])
+
+    def answer(state):
+        try:
+            return {"messages": [model.invoke(state["messages"])]}
+        except Exception as error:
+            raise RuntimeError("The model failed") from error
+
+    graph = StateGraph(MessagesState).add_node(answer).add_edge(START, "answer")
+    graph = graph.compile(lite.checkpointer)
+
+    assert stream(session, graph, HI).stopped
+    assert texts(session.transcript()) == ["Hi", "Once"]
+    assert_goes_on(session, graph, model)
 
 
 async def test_a_client_that_disconnects_keeps_its_partial_answer(memory):

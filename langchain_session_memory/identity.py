@@ -24,6 +24,7 @@ class AdmittedThread(str):
     """A thread id that remembers the user for whom the checkpointer read it.
 
     To read a subgraph's state, LangGraph keeps nothing of the caller's config but this value.
+    It counts only beside a subgraph's namespace, so reusing it in a new config grants nothing.
     """
 
     user_id: str | None = None
@@ -46,7 +47,7 @@ def session_id_of(*candidates: object) -> str:
 
 def user_of(config: RunnableConfig) -> str | None:
     configurable = config.get("configurable") or {}
-    thread = configurable.get("thread_id")
+    thread = configurable.get("thread_id") if configurable.get("checkpoint_ns") else None
     return _first_user(
         _authenticated(configurable),
         configurable.get("user_id"),

@@ -4,8 +4,11 @@ The names are imported, not spelled out, so that one which LangGraph removes fai
 Attributes are read with no default for the same reason: a lost one must not read as "no user".
 """
 
+import dis
 import sys
+import traceback
 from collections.abc import Iterable, Mapping
+from types import FrameType
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -23,6 +26,7 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
 from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
 from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
 from langgraph.constants import START
+from langgraph.pregel import Pregel
 from langgraph.runtime import DEFAULT_RUNTIME, Runtime
 
 __all__ = ["CHECKPOINTER", "CHECKPOINT_MAP", "DURABILITY", "NS_END", "NS_SEP", "READ", "SEND"]
@@ -59,9 +63,28 @@ def server_user() -> str | None:
     return utils.get_user_id(request.user) if utils and request else None
 
 
+def is_graph_run(metadata: Mapping[str, Any]) -> bool:
+    """Whether the outermost of a callback's runs is that of a graph, and not of a chain."""
+    return "ls_integration" in metadata
+
+
 def is_node_run(tags: Iterable[str]) -> bool:
     """Whether a callback's run is that of a node itself, and not of something that it calls."""
     return any(tag.startswith("graph:step:") for tag in tags)
+
+
+def stream_frame() -> FrameType | None:
+    """The frame of the graph's sync `stream` or `invoke` that is calling, if one is."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((frame for frame in frames if frame.f_code is Pregel.stream.__code__), None)
+
+
+def is_unwinding(stream: FrameType) -> bool:
+    """Whether that stream was closed or has failed, and only waits for its running nodes to end.
+
+    LangGraph tells no callback before they have. Meanwhile its frame is leaving a `with`.
+    """
+    return dis.opname[stream.f_code.co_code[stream.f_lasti]] == "WITH_EXCEPT_START"
 
 
 def step_of_state(metadata: Mapping[str, Any]) -> int | None:

@@ -18,7 +18,7 @@ from langchain_session_memory.concurrency import in_background, in_worker, waiti
 from langchain_session_memory.errors import InvalidInputError, SessionBusyError
 from langchain_session_memory.identity import lease_key, require_user
 from langchain_session_memory.run import RunContext
-from langchain_session_memory.session.progress import HaltedError, LeaseCheck, RunProgress
+from langchain_session_memory.session.progress import HaltedError, LeaseCheck, RunProgress, is_halt
 from langchain_session_memory.store import LockedTree, Store
 
 IfBusy = Literal["reject", "wait", "interrupt"]
@@ -135,7 +135,7 @@ class Run:
                     self._write(lambda tree: save_unfinished(tree, self._store.messages_key, seen))
         finally:
             self._lease.release()
-        return self.stopped and isinstance(error, HaltedError)
+        return self.stopped and is_halt(error)
 
     def _write(self, work: Callable[[LockedTree], None]) -> None:
         caller = replace(self._handle.caller, lease=leases.presented(self._lease.token))

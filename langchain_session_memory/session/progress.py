@@ -8,6 +8,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -21,12 +22,25 @@ from langgraph.types import Command
 from langchain_session_memory.checkpoints.unfinished import Unfinished
 from langchain_session_memory.errors import SessionBusyError
 from langchain_session_memory.identity import field_of
-from langchain_session_memory.langgraph_compat import is_node_run, step_of_state
+from langchain_session_memory.langgraph_compat import (
+    is_graph_run,
+    is_node_run,
+    is_unwinding,
+    step_of_state,
+    stream_frame,
+)
 from langchain_session_memory.messages import id_of
 
 
 class HaltedError(GraphBubbleUp, SessionBusyError):
     """Ends a leased run. Retry and fallback middleware let a `GraphBubbleUp` through."""
+
+
+def is_halt(error: BaseException | None) -> bool:
+    """Whether the error is a halt, or one that a node raised after catching a halt."""
+    return isinstance(error, HaltedError) or (
+        isinstance(error, Exception) and is_halt(error.__context__)
+    )
 
 
 @dataclass(eq=False)
@@ -55,7 +69,7 @@ class RunProgress(GraphCallbackHandler):
 
     def __init__(self, messages_key: str, check: Callable[[], None]) -> None:
         """`check` raises `HaltedError` if the run must not go on."""
-        self._key, self._check = messages_key, check
+        self._key, self._check_run = messages_key, check
         self.idle = threading.Event()
         """Set while no graph is running with this handler."""
         self.idle.set()
@@ -67,13 +81,25 @@ class RunProgress(GraphCallbackHandler):
         """The task that each open chain, tool and model call belongs to."""
         self._tasks: dict[UUID, _Task] = {}
         self._outermost: UUID | None = None
+        self._stream: FrameType | None = None
         self._step = 0
         self._state: list[Any] | None = None
-        self._started = self._ended = False
+        self._is_graph = self._started = self._ended = False
+
+    def _check(self) -> None:
+        self._check_run()
+        # A `break` out of a sync stream cannot reach the end of the block until the nodes end.
+        if (stream := self._stream) and is_unwinding(stream):
+            raise HaltedError("The graph's stream was closed.")
+
+    def _note_idle(self) -> None:
+        self._stream = None
+        self.idle.set()
 
     def unfinished(self) -> Unfinished | None:
         """None if the graph never started, or ended, failed or paused by itself."""
-        if self._ended or not self._started:
+        is_open = self._is_graph and not self.idle.is_set()
+        if self._ended or not (self._started or is_open):
             return None
         tasks = [self._root, *self._tasks.values()]
         said = [message for task in tasks for message in task.said or ()]
@@ -96,7 +122,8 @@ class RunProgress(GraphCallbackHandler):
     ) -> None:
         if self.idle.is_set():
             self._reset()
-            self._outermost = run_id
+            self._outermost, self._stream = run_id, stream_frame()
+            self._is_graph = is_graph_run(given.get("metadata") or {})
             self.idle.clear()
         task = self._within[run_id] = self._within.get(parent_run_id, self._root)
         # Only a node's start is a step. Raising in its edges would discard what it has done.
@@ -127,18 +154,20 @@ class RunProgress(GraphCallbackHandler):
         self._tasks.pop(run_id, None)
         if run_id == self._outermost:
             self._ended = True
-            self.idle.set()
+            self._note_idle()
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         self._within.pop(run_id, None)
-        if isinstance(error, HaltedError):
+        if is_halt(error):
             self._ended &= run_id != self._outermost
         elif isinstance(error, Exception):
             # A failure leaves the graph as it would with no lease, so that it can be resumed.
             self._tasks.pop(run_id, None)
             self._ended |= run_id == self._outermost or isinstance(error, GraphInterrupt)
         if run_id == self._outermost:
-            self.idle.set()
+            # A graph streams its input before any node starts, and may be closed right then.
+            self._started |= self._is_graph and isinstance(error, GeneratorExit)
+            self._note_idle()
 
     def on_interrupt(self, event: Any) -> None:
         self._ended = True
