@@ -33,7 +33,7 @@ def _zstd(data: bytes, *, undo: bool) -> bytes:
         contexts = _idle.get_nowait()
     except Empty:
         contexts = (
-            ZstdCompressor(level=3, dict_data=_DICTIONARY, write_dict_id=False),
+            ZstdCompressor(level=5, dict_data=_DICTIONARY, write_dict_id=False),
             ZstdDecompressor(dict_data=_DICTIONARY),
         )
     result = contexts[1].decompress(data) if undo else contexts[0].compress(data)

@@ -1,6 +1,5 @@
 """Forward-only changes to the schema, and the ledger of those applied."""
 
-import re
 import time
 import warnings
 import zlib
@@ -10,12 +9,10 @@ from importlib.resources import files
 from typing import Any
 
 from sqlalchemy import Dialect, func, inspect, select, text
-from sqlalchemy.schema import CreateColumn, CreateIndex, CreateTable
 
 from langchain_session_memory.errors import StorageError
 from langchain_session_memory.storage import schema as tables
 from langchain_session_memory.storage.conversion import OLD_TABLES
-from langchain_session_memory.storage.sql import Compiled
 from langchain_session_memory.storage.transaction import Transaction
 
 Runner = Callable[[Callable[[Transaction], Any]], Any]
@@ -30,64 +27,8 @@ def quoted_prefix(schema: str | None) -> str:
     return '"{}".'.format(schema.replace('"', '""')) if schema else ""
 
 
-def _initial(dialect: Dialect, schema: str | None) -> list[str]:
-    sql = files(__package__).joinpath(f"ddl/1_{dialect.name}.sql").read_text()
-    return [part.format(schema=quoted_prefix(schema)) for part in sql.split(";\n")[:-1]]
-
-
-def _second(dialect: Dialect, schema: str | None) -> list[str]:
-    """Whatever `schema.py` has that version 1 has not."""
-    initial, prefix = " ".join(";".join(_initial(dialect, None)).split()), quoted_prefix(schema)
-    # The search indexes start again empty, and catch up by themselves.
-    indexes = (tables.message_index, tables.entry_index)
-    statements = [f"DROP TABLE IF EXISTS {prefix}{table.name}" for table in indexes]
-
-    statements += [
-        *(
-            f"ALTER TABLE {prefix}sm_{name} RENAME TO sm_v1_{name}"
-            for name in ("nodes", "checkpoints", "writes")
-        ),
-        *(
-            f"DROP INDEX {prefix}sm_{name}"
-            for name in ("nodes_branch", "nodes_message", "checkpoints_run")
-        ),
-        f"ALTER TABLE {prefix}sm_blocks RENAME COLUMN unindexed TO index_failed",
-    ]
-    if dialect.name == "postgresql":
-        statements += [
-            f"ALTER INDEX {prefix}sm_{name}_pkey RENAME TO sm_v1_{name}_pkey"
-            for name in ("nodes", "checkpoints")
-        ]
-    initial = re.sub("(TABLE|INDEX) sm_(checkpoints|nodes)", "", initial)
-    initial = re.sub("(leased_until BIGINT NOT NULL, )unindexed", r"\1index_failed", initial)
-
-    def sql(element: "CreateTable | CreateIndex") -> str:
-        return Compiled(element, dialect, schema).sql.strip().replace("%%", "%")
-
-    for table in tables.metadata.tables.values():
-        found = re.search(rf"CREATE TABLE {table.name} (\([^;]*)", initial)
-        if found and table not in indexes:
-            old = re.findall(r'(?:\(|, )"?([a-z_]+)"? [A-Z]', found[1])
-            alter = f"ALTER TABLE {prefix}{table.name}"
-            statements += [
-                f"{alter} DROP COLUMN {name}"
-                for name in old
-                if name not in [c.name for c in table.c]
-            ]
-            added = (CreateColumn(c).compile(dialect=dialect) for c in table.c if c.name not in old)
-            statements += [f"{alter} ADD COLUMN {column}" for column in added]
-        else:
-            statements.append(sql(CreateTable(table)))
-        new = (index for index in table.indexes if f"INDEX {index.name} " not in initial)
-        statements += sorted(sql(CreateIndex(index)) for index in new)
-    return [*statements, f"DROP INDEX {prefix}sm_sessions_user"]
-
-
-# Version n is the nth entry. The SQL of a released entry never changes; a test holds its digest.
-MIGRATIONS: dict[str, Callable[[Dialect, str | None], list[str]]] = {
-    "initial": _initial,
-    "second": _second,
-}
+# Version n is the nth name, and its SQL is in ddl/. Released SQL never changes.
+MIGRATIONS = ("initial", "compact rows")
 LATEST = len(MIGRATIONS)
 
 
@@ -95,8 +36,9 @@ def migration_sql(dialect: Dialect, schema: str | None, version: int = 0) -> lis
     """The statements that take a database from `version` to the latest."""
     ledger = quoted_prefix(schema) + tables.migrations.name
     statements = []
-    for number, (name, migration) in list(enumerate(MIGRATIONS.items(), 1))[version:]:
-        statements += migration(dialect, schema)
+    for number, name in list(enumerate(MIGRATIONS, 1))[version:]:
+        script = files(__package__).joinpath(f"ddl/{number}_{dialect.name}.sql").read_text("utf-8")
+        statements += [sql.format(schema=quoted_prefix(schema)) for sql in script.split(";\n")[:-1]]
         statements.append(f"INSERT INTO {ledger} (version, name) VALUES ({number}, '{name}')")
     return statements
 
