@@ -123,6 +123,21 @@ def test_an_async_summariser_outlives_the_event_loop_of_its_turn(open_memory):
     assert [summary.text for summary in memory.session("t").summaries()] == ["summary"]
 
 
+async def test_a_sync_call_does_not_wait_for_a_summary_that_needs_its_event_loop(open_memory):
+    started, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    async def summarise(prompt):
+        if asyncio.get_running_loop() is loop:
+            started.set()
+            await asyncio.Event().wait()
+        return "summary"
+
+    session = open_memory(**compacting(summarise, background=True)).session("t")
+    await session.aappend(exchanges(6))
+    await started.wait()
+    assert session.compact().text == "summary"
+
+
 def test_the_default_threshold_follows_the_model(open_memory):
     settings = {**compacting(), "compaction": Compaction(lambda prompt: "summary")}
     model = Scripted(otherwise=lambda _: padded("a"), profile={"max_input_tokens": 1000})

@@ -137,8 +137,9 @@ def told_of_forks(after: Callable[[T], None]) -> "WeakSet[T]":
     return members
 
 
-def caller_is_async() -> bool:
-    return _thread.loop is not None and not _thread.loop.is_closed()
+def callers_loop() -> asyncio.AbstractEventLoop | None:
+    """The event loop of the async caller that this thread works for, while it is open."""
+    return _thread.loop if _thread.loop and not _thread.loop.is_closed() else None
 
 
 def leave_loop() -> None:
@@ -182,7 +183,7 @@ def resolved(value: T | Awaitable[T]) -> T:
     """Await the value if need be: on the async caller's loop, to which its clients are bound."""
     if not inspect.isawaitable(value):
         return value
-    loop, given_up = _thread.loop if caller_is_async() else None, _thread.given_up
+    loop, given_up = callers_loop(), _thread.given_up
 
     async def await_value() -> T:
         task: Any = asyncio.current_task()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from inspect import iscoroutinefunction
 
 from langchain_core.messages import BaseMessage
 from langgraph.errors import GraphBubbleUp
@@ -73,7 +74,8 @@ class Compactor:
         if settings.background and (
             limit is None or view.tokens + overhead <= limit * OF_THE_LIMIT
         ):
-            self._flights.start(run.session_id, partial(plan, outlives_run=True))
+            is_async = iscoroutinefunction(settings.summarizer)
+            self._flights.start(run.session_id, partial(plan, outlives_run=True), is_async=is_async)
             return False
         with suppress(CompactionError):
             self._now(run, plan)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from langchain_core.runnables.config import var_child_runnable_config
 
 from langchain_session_memory.concurrency import (
+    callers_loop,
     finishes,
     in_background,
     leave_loop,
@@ -21,6 +22,12 @@ _CLOSE_SECONDS = 2
 class _Flight(NamedTuple):
     over: "Future[None]"
     given_up: "Future[None]"
+    loop: asyncio.AbstractEventLoop | None = None
+    """The event loop on which an async summariser runs."""
+
+    def give_up(self) -> None:
+        with suppress(InvalidStateError):  # It was given up before.
+            self.given_up.set_result(None)
 
 
 class Flights:
@@ -33,15 +40,20 @@ class Flights:
         """Wait for the session's summary in flight, and let no other start."""
         mine = _Flight(Future(), Future())
         while (other := self._flights.setdefault(session_id, mine)) is not mine:
+            with suppress(RuntimeError):  # This thread runs no event loop.
+                if other.loop is asyncio.get_running_loop():
+                    other.give_up()  # Waiting would block the loop that its summariser needs.
             finishes(other.over, None)
         try:
             yield
         finally:
             self._flights.pop(session_id).over.set_result(None)
 
-    def start(self, session_id: str, plan: Callable[[], Callable[[], object] | None]) -> None:
+    def start(
+        self, session_id: str, plan: Callable[[], Callable[[], object] | None], *, is_async: bool
+    ) -> None:
         """Unless one is in flight, call `plan` now, and the job that it gives on another thread."""
-        mine, job = _Flight(Future(), Future()), None
+        mine, job = _Flight(Future(), Future(), callers_loop() if is_async else None), None
         if self._flights.setdefault(session_id, mine) is not mine:
             return
 
@@ -60,8 +72,7 @@ class Flights:
         """Drop the summaries in flight. Only one that is being stored is waited for."""
         flights = list(self._flights.values())
         for flight in flights:
-            with suppress(InvalidStateError):  # The memory was closed twice.
-                flight.given_up.set_result(None)
+            flight.give_up()
         wait([flight.over for flight in flights], _CLOSE_SECONDS)
 
     def forget(self) -> None:

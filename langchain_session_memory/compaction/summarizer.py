@@ -13,7 +13,7 @@ from langgraph.constants import TAG_NOSTREAM
 
 from langchain_session_memory.calls.summaries import SummaryCalls
 from langchain_session_memory.compaction.settings import Compaction
-from langchain_session_memory.concurrency import caller_is_async, resolved, within
+from langchain_session_memory.concurrency import callers_loop, resolved, within
 from langchain_session_memory.errors import CompactionError
 from langchain_session_memory.messages import (
     calls_of,
@@ -155,7 +155,7 @@ def _ask(settings: Compaction, prompt: str) -> Any:
     )
     config: RunnableConfig = {"tags": [TAG_NOSTREAM], "run_name": "compaction"}
     # A summary in the background may outlive the caller's event loop, so it avoids that loop.
-    if runnable is not summarizer or settings.background or not caller_is_async():
+    if runnable is not summarizer or settings.background or not callers_loop():
         try:
             return runnable.invoke(prompt, config)
         except NotImplementedError:
