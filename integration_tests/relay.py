@@ -19,6 +19,7 @@ class Relay:
         self._clients, self._silent = [], set()
         self.loses = None
         """The part of the next commit, "request" or "answer", at which its connection is cut."""
+        self.before_cut = lambda: None
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -51,6 +52,7 @@ class Relay:
                     if loses == "answer":
                         server.sendall(data)
                         server.recv(1)
+                    self.before_cut()
                     return
                 if client not in self._silent:
                     (server if sender is client else client).sendall(data)

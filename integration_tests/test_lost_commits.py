@@ -6,7 +6,7 @@ from sqlalchemy import create_engine
 from integration_tests.lists import get, put
 from integration_tests.relay import Relay
 from integration_tests.scripted import Scripted, agent_of, texts, thread
-from langchain_session_memory import Block, SessionMemory
+from langchain_session_memory import Block, SessionMemory, StorageError
 from langchain_session_memory.storage.locations import parse_url
 
 
@@ -54,3 +54,13 @@ def test_a_model_call_is_recorded_once(postgres_url):
             agent.invoke({"messages": "Hi"}, thread(), durability="exit")
             assert relay.loses is None
         assert len(memory.session("t").calls()) == 3
+
+
+def test_a_write_is_not_repeated_after_a_restart_that_hides_its_outcome(postgres, postgres_url):
+    with Relay(postgres_url) as relay, SessionMemory(relay.url, blocks=[Block("notes")]) as memory:
+        session = memory.session("t")
+        session.write_block("notes", "Tea.", action="append")
+        relay.loses, relay.before_cut = "answer", postgres.restart
+        with pytest.raises(StorageError, match="cannot tell"):
+            session.write_block("notes", "Milk.", action="append")
+        assert session.read_block("notes").count("Milk.") == 1

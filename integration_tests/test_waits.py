@@ -79,6 +79,32 @@ async def test_runs_that_queue_for_a_locked_session_leave_workers_for_others(pos
         await queued
 
 
+async def test_more_locked_sessions_than_connections_leave_some_for_others(postgres_url):
+    async with SessionMemory(postgres_url) as memory:
+        sessions = [memory.session(number) for number in range(24)]
+        for session in sessions:
+            await session.aappend("one")
+        with holding(postgres_url):
+            queued = [asyncio.create_task(session.aappend("two")) for session in sessions]
+            for _ in range(3):
+                await memory.session("free").aappend("hi")
+            assert not any(task.done() for task in queued)
+        await asyncio.gather(*queued)
+        assert all(texts(session.transcript()) == ["one", "two"] for session in sessions)
+
+
+def test_a_write_gives_up_behind_one_that_is_stuck(open_memory, monkeypatch):
+    monkeypatch.setattr("langchain_session_memory.storage.database._STUCK_SECONDS", 0.2)
+    memory, stuck, freed = open_memory(), threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(memory._store.database.write, "t", lambda tx: stuck.set() or freed.wait(60))
+        assert stuck.wait(60)
+        with pytest.raises(StorageError, match="has not ended"):
+            memory.session("t").append("lost")
+        freed.set()
+    assert memory.session("t").transcript() == []
+
+
 def test_a_silent_connection_is_replaced(opened, postgres_url):
     with Relay(postgres_url) as relay, opened(relay.url + IMPATIENT) as memory:
         session = memory.session("t")

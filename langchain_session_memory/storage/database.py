@@ -33,6 +33,10 @@ Work = Callable[[Transaction], T]
 _Opener = Callable[[], Transaction]
 
 _BRIEF_SECONDS = 1
+_PATIENT_WRITES = 8
+"""So many writes may hold a connection while they wait for a lock. Any more ask again and again."""
+_STUCK_SECONDS = 120
+"""A write is queued no longer behind one that is stuck, as in a serde that never returns."""
 _REMEDIES = {
     "not a database": "Name a SQLite file, or a path where a new one can be made.",
     "permission denied": "A role with more rights can apply `session-memory migrate --sql`.",
@@ -138,16 +142,24 @@ class Database:
         # LangGraph saves a run's checkpoints one after another, even once one has failed. So a
         # write that follows a timeout waits only briefly, or the run would wait out each limit.
         brief = self._timed_out.pop(line, 0) + _BRIEF_SECONDS > time.monotonic()
+        patient = not brief and self._patient.acquire(blocking=False)
+        write = partial(self._write, self._fast, lambda tx: [work(tx) for work in works])
         try:
-            return self._write(self._fast, lambda tx: [work(tx) for work in works], brief=brief)
+            if patient or "lock_timeout" not in self._limits:
+                return write(brief=brief)
+            seconds = _BRIEF_SECONDS if brief else postgres.LOCK_SECONDS
+            return postgres.until_unlocked(partial(write, brief=True), seconds)
         except UnavailableError:
             self._timed_out[line] = time.monotonic()
             raise
+        finally:
+            if patient:
+                self._patient.release()
 
     def _write(self, opener: _Opener, work: Work[T], *, brief: bool = False) -> T:
         limits = self._limits
         if brief and "lock_timeout" in limits:
-            limits = {**limits, "lock_timeout": f"{_BRIEF_SECONDS}s"}
+            limits = {**limits, "lock_timeout": "100ms"}
         opening = None if self.is_sqlite else postgres.opening(*limits.items())
         unanswered: list[tuple[Transaction, T]] = []
 
@@ -197,7 +209,8 @@ class Database:
         return result
 
     def _new_locks(self) -> None:
-        self._batcher = Batcher(self._commit)
+        self._batcher = Batcher(self._commit, _STUCK_SECONDS)
+        self._patient = threading.Semaphore(_PATIENT_WRITES)
         self._first_use = Batcher(self._set_up)
         """A queue and not a lock, so that callers who arrive together share one time limit."""
         self._timed_out: dict[Hashable, float] = {}

@@ -33,8 +33,11 @@ class _Line(Generic[W]):
 class Batcher(Generic[W]):
     """Queues work by name, and commits each queue in batches on the thread of one caller."""
 
-    def __init__(self, commit: Callable[[Hashable, Sequence[W]], list[Any]]) -> None:
-        self._commit = commit
+    def __init__(
+        self, commit: Callable[[Hashable, Sequence[W]], list[Any]], seconds: float = -1
+    ) -> None:
+        """`seconds` is how long work may wait for its turn. The default is no limit."""
+        self._commit, self._seconds = commit, seconds
         self._lock = threading.Lock()
         self._lines: dict[Hashable, _Line[W]] = {}
 
@@ -45,11 +48,7 @@ class Batcher(Generic[W]):
             line.waiting.append(job)
             line.users.add(job)
         try:
-            if not line.turn.acquire(
-                timeout=max(line.began + _USUAL_SECONDS - time.monotonic(), 0)
-            ):
-                with waiting():
-                    line.turn.acquire()
+            self._take_turn(line)
             try:
                 self._lead(name, line, job)
             finally:
@@ -64,6 +63,16 @@ class Batcher(Generic[W]):
         if job.error:
             raise job.error
         return job.result
+
+    def _take_turn(self, line: _Line[W]) -> None:
+        if line.turn.acquire(timeout=max(line.began + _USUAL_SECONDS - time.monotonic(), 0)):
+            return
+        with waiting():
+            if not line.turn.acquire(timeout=self._seconds):
+                raise UnavailableError(
+                    f"Another write of this process has not ended in {self._seconds:g} seconds. "
+                    "This one may still be stored with it."
+                )
 
     def _lead(self, name: Hashable, line: _Line[W], job: _Job[W]) -> None:
         if job.done:

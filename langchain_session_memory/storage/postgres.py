@@ -1,9 +1,9 @@
 """PostgreSQL's time limits for a write, and what became of a commit that got no answer."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import TextClause, text
 
@@ -11,7 +11,10 @@ from langchain_session_memory.concurrency import waiting
 from langchain_session_memory.errors import UnavailableError
 from langchain_session_memory.storage.transaction import Transaction
 
+T = TypeVar("T")
+
 LOCK_SECONDS = 20
+_LOCK_NOT_AVAILABLE = "55P03"
 _LIMITS = {
     "lock_timeout": f"{LOCK_SECONDS}s",
     # A worker that freezes or loses its network in mid-write must not keep a session locked.
@@ -19,12 +22,12 @@ _LIMITS = {
 }
 _UNSET = text("SELECT name FROM pg_settings WHERE name = ANY(:names) AND source = 'default'")
 
-# After a crash or a failover the server gives out transaction ids again, so its answer would be
-# about another transaction. A crash keeps the start time, but resets the statistics.
+# After a crash or a failover the server may give out a transaction id again, so the second column
+# says whether neither has happened. A crash keeps the start time, but resets the statistics.
 _OUTCOME = text(
-    "SELECT CASE WHEN date_part('epoch', pg_postmaster_start_time()) = :started "
-    "AND coalesce(date_part('epoch', stats_reset), 0) < :began THEN txid_status(:id) END "
-    "FROM pg_stat_bgwriter"
+    "SELECT CASE WHEN :id < txid_current() THEN txid_status(:id) END, "
+    "date_part('epoch', pg_postmaster_start_time()) = :started "
+    "AND coalesce(date_part('epoch', stats_reset), 0) < :began FROM pg_stat_bgwriter"
 )
 
 
@@ -37,19 +40,39 @@ def is_unavailable(error: Any) -> bool:
     """Whether psycopg's error is a lock's timeout or a failure to connect."""
     from psycopg import OperationalError
 
-    return isinstance(error, OperationalError) and error.sqlstate in (None, "55P03")
+    return isinstance(error, OperationalError) and error.sqlstate in (None, _LOCK_NOT_AVAILABLE)
+
+
+def until_unlocked(write: Callable[[], T], seconds: float) -> T:
+    """Repeat a write that gives up on a lock at once. In between it holds no connection."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return write()
+        except UnavailableError as error:
+            locked = getattr(error.__cause__, "sqlstate", None) == _LOCK_NOT_AVAILABLE
+            if not locked or time.monotonic() > deadline:
+                raise
+        with waiting():
+            time.sleep(0.5)
 
 
 def was_committed(tx: Transaction, receipt: Sequence[Any]) -> bool:
-    """Ask on a new connection what became of a write. False if the server cannot tell."""
+    """Ask on a new connection what became of a write. Raises if the server cannot tell."""
     deadline = time.monotonic() + LOCK_SECONDS
     values = dict(zip(("id", "started", "began"), receipt, strict=False))
-    while (status := tx.value(_OUTCOME, **values)) == "in progress":
-        if time.monotonic() > deadline:
-            raise UnavailableError("A commit got no answer, and the server has not finished it.")
+    while time.monotonic() < deadline:
+        status, same_server = tx.rows(_OUTCOME, **values)[0]
+        if status == "committed" and not same_server:
+            break
+        if status != "in progress":
+            return bool(status == "committed")
         with waiting():
             time.sleep(0.05)
-    return bool(status == "committed")
+    raise UnavailableError(
+        "A commit got no answer, and the server cannot tell whether it was stored. "
+        "Look before you repeat it."
+    )
 
 
 @cache
