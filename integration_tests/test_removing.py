@@ -1,14 +1,14 @@
-"""A first question that a step drops: refused by a guardrail, or replaced by its answer."""
+"""The newest messages, dropped by a node: a guardrail, a summariser, or one with no reducer."""
 
 from threading import Event
 from typing import TypedDict
 
 import pytest
-from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Overwrite
 
-from integration_tests.scripted import texts, thread
+from integration_tests.scripted import calling, texts, thread
 from langchain_session_memory.adapters import checkpointer
 
 
@@ -64,6 +64,18 @@ def test_the_same_holds_if_the_checkpoint_overtakes_its_writes(
     monkeypatch.setattr(memory.checkpointer, "put_writes", late)
     graph_of(memory, state, write).invoke({"messages": [HumanMessage("q", id="q")]}, thread())
     assert texts(memory.session("t").transcript()) == transcript
+
+
+@pytest.mark.parametrize(("note", "stay"), [(HumanMessage("gist"), True), (AIMessage("no"), False)])
+def test_the_tool_steps_of_one_turn_stay_if_a_node_sums_them_up(memory, note, stay):
+    session, call = memory.session("t"), calling("look")
+    result = ToolMessage("seen", tool_call_id=call.tool_calls[0]["id"])
+    question, *steps = (node.message for node in session.append(["q", call, result, ANSWER]))
+
+    write = [*(RemoveMessage(message.id) for message in steps), note]
+    graph_of(memory, MessagesState, write).invoke({"messages": []}, thread())
+    assert texts(session.history()) == ["q", note.text]
+    assert texts(session.transcript()) == texts([question, *steps * stay, note])
 
 
 def test_a_checkpoint_whose_writes_never_come_is_saved(memory, monkeypatch):

@@ -111,6 +111,7 @@ def _is_other_key(tree: Tree, messages_key: str, row: CheckpointRow, data: Check
     value = data.values.get(messages_key)
     if value is not None or messages_key not in data.fields["channel_versions"]:
         return isinstance(value, list) and bool(slots_of(value))
+    # A DeltaChannel's window follows its writes, so one from another key differs at its start.
     held = delta.rebuilt(tree, row.ns, row.id, messages_key)
-    shown = [item.body.id for item in tree.open(Window(row.leaf, row.overlays), row.ns).items]
-    return len(held) > len(shown) or not set(map(id_of, held)) <= {None, *shown}
+    shown = tree.open(Window(row.leaf, row.overlays), row.ns).items
+    return bool(held) and not (shown and id_of(held[0]) == shown[0].body.id)

@@ -50,9 +50,11 @@ def takes_back(author: Author, change: Change, wrote_removal: Callable[[], bool]
     questions = dropped.count("human")
     answered = any(role in _ANSWERS for role in dropped)
     if "human" in kept:
-        # A node that drops several turns is a summariser. A caller who does so is rewinding.
+        # A node is a summariser if it drops several turns, or puts a note in the place of several
+        # tool steps. A caller who does so is rewinding.
         turns = questions + (dropped[0] in _ANSWERS)
-        return not (author is Author.NODE and answered and turns > 1)
+        sums_up_steps = dropped.count("ai") > 1 and bool(added) and "ai" not in added
+        return not (author is Author.NODE and answered and (turns > 1 or sums_up_steps))
     # A list with no question left was usually trimmed or replaced, unless a guardrail refused one.
     if author is Author.UNKNOWN or questions != 1 or answered or not (from_start or kept):
         return False
