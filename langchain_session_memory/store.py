@@ -102,6 +102,15 @@ class Store:
         """Creates the session if need be. One with no owner becomes the caller's."""
         return self.database.write(session_id, partial(self._write, session_id, work, caller))
 
+    def create(self, session_id: str, caller: Caller) -> None:
+        """Store a session that a read has just missed, without looking for it once more."""
+
+        def run(tx: Transaction) -> None:
+            sessions.insert(tx, session_id)
+            self._write(session_id, lambda _: None, caller, tx)
+
+        self.database.write(session_id, run)
+
     def save(self, session_id: str, work: Callable[[LockedTree], None], caller: Caller) -> None:
         """`write`, for work that does no harm if it is committed twice.
 

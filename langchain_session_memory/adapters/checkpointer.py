@@ -112,7 +112,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         saved = self._load(session_id, address, caller)
         if starts_run and stamp and stamp.seen is None:
             # A new session is stored now, so that a deletion before the first save can find it.
-            self.store.write(session_id, lambda _: None, caller)
+            self.store.create(session_id, caller)
         return saved
 
     def list(
