@@ -98,9 +98,12 @@ def test_an_import_gives_a_thread_to_its_authenticated_user(lite):
 def test_a_fork_makes_nobody_the_owner_of_its_source(lite):
     lite.session("t").append("Hi")
     lite.session("t", "ann").fork("copy")
-    with pytest.raises(LookupError, match="mistyped"):
-        lite.session("mistyped", "ann").fork("other")
     assert owners(lite) == {"t": None, "copy": "ann"}
+
+
+def test_a_fork_of_a_session_with_nothing_stored_is_empty(lite):
+    assert lite.session("new", "ann").fork("copy").transcript() == []
+    assert owners(lite)["copy"] == "ann"
 
 
 def entry_points(memory, user):

@@ -55,6 +55,11 @@ def save(tree: Tree, text: str, mark: SummaryMark) -> Summary:
     return described(tree, [row])[0]
 
 
+def all_summaries(tree: Tree) -> list[Summary]:
+    rows = summaries.ending_between(tree.tx, tree.key, 0, tree.session.last_node)
+    return described(tree, sorted(rows, key=lambda row: row.created_at))
+
+
 def described(tree: Tree, rows: Sequence[SummaryRow]) -> list[Summary]:
     bodies = tree.bodies.load(row.body for row in rows)
     return [

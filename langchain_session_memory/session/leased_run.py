@@ -1,4 +1,4 @@
-"""`Run`: one turn under the session's lease."""
+"""`Run`: one turn under the session's lease, and what others may do to the session meanwhile."""
 
 import asyncio
 import random
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 
 from langchain_core.runnables import RunnableConfig, ensure_config
 
@@ -21,6 +21,7 @@ from langchain_session_memory.run import RunContext
 from langchain_session_memory.session.progress import HaltedError, LeaseCheck, RunProgress, is_halt
 from langchain_session_memory.store import LockedTree, Store
 
+T = TypeVar("T")
 IfBusy = Literal["reject", "wait", "interrupt"]
 Steps = Iterator[float]
 """Work that waits: it yields the seconds to sleep, so that a waiter holds no worker thread."""
@@ -62,11 +63,11 @@ class Run:
         return self._lease.stopping
 
     def __enter__(self) -> Self:
-        complete(self._start())
+        _complete(self._start())
         return self._enter()
 
     async def __aenter__(self) -> Self:
-        await acomplete(self._start(), undo=self._lease.release)
+        await _acomplete(self._start(), undo=self._lease.release)
         return self._enter()
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
@@ -142,7 +143,30 @@ class Run:
         self._store.write(self._handle.session_id, work, caller)
 
 
-def token_inside(store: Store, handle: RunContext) -> int:
+def stop(store: Store, handle: RunContext) -> bool:
+    if token := leases.holder(store, handle.session_id, handle.caller):
+        _complete(leases.stop(store, handle.session_id, token))
+    return bool(token)
+
+
+async def astop(store: Store, handle: RunContext) -> bool:
+    if token := await in_worker(lambda: leases.holder(store, handle.session_id, handle.caller)):
+        await _acomplete(leases.stop(store, handle.session_id, token))
+    return bool(token)
+
+
+def edit(store: Store, handle: RunContext, work: Callable[[LockedTree], T]) -> T:
+    """Change the conversation, which only the run that has the lease may do meanwhile."""
+    token = _token_inside(store, handle)
+
+    def guarded(tree: LockedTree) -> T:
+        leases.refuse_if_running(tree, token)
+        return work(tree)
+
+    return store.write(handle.session_id, guarded, replace(handle.caller, lease=token))
+
+
+def _token_inside(store: Store, handle: RunContext) -> int:
     """The lease's token if the caller is inside a run of the session, else 0.
 
     Inside are the run's nodes and tools, and the `with` block when it uses the same `Session`.
@@ -152,12 +176,12 @@ def token_inside(store: Store, handle: RunContext) -> int:
     return leases.presented(ambient or next((run._lease.token for run in own), 0))
 
 
-def complete(steps: Steps) -> None:
+def _complete(steps: Steps) -> None:
     for seconds in steps:
         time.sleep(max(seconds, 0))
 
 
-async def acomplete(steps: Steps, undo: Callable[[], Any] = lambda: None) -> None:
+async def _acomplete(steps: Steps, undo: Callable[[], Any] = lambda: None) -> None:
     """A step that has begun cannot be cancelled, so on cancellation `undo` runs after it."""
     while True:
         step = asyncio.ensure_future(in_worker(lambda: next(steps, None)))

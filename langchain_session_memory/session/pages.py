@@ -11,6 +11,7 @@ from langchain_core.messages import BaseMessage
 from langchain_session_memory.errors import MissingRowError
 from langchain_session_memory.session import metadata
 from langchain_session_memory.storage.tables import pages
+from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.storage.tables.pages import DescribedRow, Name
 from langchain_session_memory.storage.times import to_datetime
 from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
@@ -34,6 +35,10 @@ class Node:
 def nodes_of(tree: Tree, seqs: Sequence[int]) -> list[Node]:
     rows = pages.listed(tree.tx, tree.key, seqs)
     return _nodes(tree, [rows[seq] for seq in seqs])
+
+
+def children_of(tree: Tree, parent: NodeRow) -> list[Node]:
+    return nodes_of(tree, [row.seq for row in tree.children(parent.seq) if not row.hidden])
 
 
 def page_of(

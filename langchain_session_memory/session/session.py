@@ -1,7 +1,6 @@
-"""The handle on one conversation."""
+"""The handle on one conversation. Each method hands its work to the module that owns it."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -9,41 +8,31 @@ from langchain_core.messages import BaseMessage, MessageLikeRepresentation, Usag
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import StructuredTool
 
-from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.blocks.sources import Source
 from langchain_session_memory.calls.known_seals import Listing
-from langchain_session_memory.calls.pending import pending_of
-from langchain_session_memory.checkpoints import edits, leases, load, switch
-from langchain_session_memory.compaction.summary import Summary, described
-from langchain_session_memory.concurrency import in_worker, twin
-from langchain_session_memory.errors import InvalidInputError, NotFoundError
-from langchain_session_memory.maintenance import copy, delete, erase
-from langchain_session_memory.messages import is_summary
+from langchain_session_memory.checkpoints import edits, load, switch
+from langchain_session_memory.compaction.summary import Summary, all_summaries
+from langchain_session_memory.concurrency import twin
+from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.maintenance import delete, erase
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.search.hits import Hit
-from langchain_session_memory.session import metadata
+from langchain_session_memory.session import leased_run, metadata
+from langchain_session_memory.session.appending import append, listing_at
 from langchain_session_memory.session.block_access import BlockAccess
 from langchain_session_memory.session.calls import ModelCall, calls_of, summed, usage_of, view_of
-from langchain_session_memory.session.inputs import Messages, to_message, to_messages
-from langchain_session_memory.session.leased_run import (
-    IfBusy,
-    Run,
-    acomplete,
-    complete,
-    token_inside,
-)
-from langchain_session_memory.session.pages import Node, nodes_of, page_of
+from langchain_session_memory.session.forking import fork
+from langchain_session_memory.session.inputs import Messages, to_message
+from langchain_session_memory.session.leased_run import IfBusy, Run
+from langchain_session_memory.session.pages import Node, children_of, page_of
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.results import SessionInfo, info_of
 from langchain_session_memory.storage.caller import Caller
-from langchain_session_memory.storage.tables import summaries
 from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
-from langchain_session_memory.storage.times import to_micros
 from langchain_session_memory.store import LockedTree
-from langchain_session_memory.tree.summaries import window_at
+from langchain_session_memory.tree import titles
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import Id, check_id
-from langchain_session_memory.view.model_rules.thinking import may_be_bound
 
 T = TypeVar("T")
 
@@ -90,14 +79,10 @@ class Session(BlockAccess):
 
     def stop(self) -> bool:
         """End the run that has the lease, at its next token or step. False if there is none."""
-        if token := leases.holder(self._store, self.id, self._run.caller):
-            complete(leases.stop(self._store, self.id, token))
-        return bool(token)
+        return leased_run.stop(self._store, self._run)
 
     async def astop(self) -> bool:
-        if token := await in_worker(lambda: leases.holder(self._store, self.id, self._run.caller)):
-            await acomplete(leases.stop(self._store, self.id, token))
-        return bool(token)
+        return await leased_run.astop(self._store, self._run)
 
     def append(
         self, messages: Messages, parent: str | None = None, created_at: datetime | None = None
@@ -108,38 +93,11 @@ class Session(BlockAccess):
         content is a revision. `created_at` backdates the new nodes. Compacts if due. Raises
         `SessionBusyError` during an interrupt.
         """
-        if not isinstance(created_at, datetime | None):
-            raise InvalidInputError(f"created_at is a datetime, not {created_at!r:.80}.")
-        given = [message for message in to_messages(messages) if not is_summary(message)]
-        if not given:
-            return []
-
-        def work(tree: Tree) -> tuple[list[Node], str | None]:
-            time = to_micros(created_at) if created_at else None
-            seqs = edits.append(tree, self._store.messages_key, given, _at(tree, parent), time)
-            return nodes_of(tree, seqs), tree.session.checkpoint
-
-        pending, compactor = pending_of(self._run.caller), self._parts.state_compactor
-        if any(may_be_bound(m) or (compactor and getattr(m, "usage_metadata", 0)) for m in given):
-            listing = self._last_listing[0] if self._last_listing else self._listing(parent)
-            pending.hand_out(self._parts.seals.handout(self._run, listing))
-        added, saved = pending.carried(work, self._edit)
-        if compactor:
-            view = compactor.measured_view(self._run.read(self._store, None))
-            arrived = compactor.settings.background and view.placed.folds
-            if (
-                compactor.if_due(
-                    self._run, None, view, self._parts.seals.correction(self._run, view)
-                )
-                or arrived
-            ):
-                key = self._store.messages_key
-                self._store.write_existing(self.id, lambda tree: edits.fold(tree, key, saved))
-        return added
+        return append(self._parts, self._run, messages, parent, created_at, self._last_listing)
 
     def history(self, leaf: str | None = None) -> list[BaseMessage]:
         """The branch as a model should read it: a compacted range is replaced by its summary."""
-        self._last_listing[:] = [listing := self._listing(leaf)]
+        self._last_listing[:] = [listing := listing_at(self._store, self._run, leaf)]
         return self._parts.seals.history(self._run, listing)
 
     def transcript(
@@ -159,12 +117,7 @@ class Session(BlockAccess):
 
     def branches(self, at: str | None) -> list[Node]:
         """The children of a message, oldest first. None gives the first messages."""
-
-        def work(tree: Tree) -> list[Node]:
-            children = tree.children((_at(tree, at) or ROOT).seq)
-            return nodes_of(tree, [row.seq for row in children if not row.hidden])
-
-        return self._read(work)
+        return self._read(lambda tree: children_of(tree, _at(tree, at) or ROOT))
 
     def checkout(self, at: str | None) -> None:
         """Make the branch that ends at a message current. None starts from before the first.
@@ -188,22 +141,7 @@ class Session(BlockAccess):
     def fork(self, new_id: Id, at: str | None = None) -> "Session":
         """Copy a branch, with its summaries and session blocks, to a session with a new id."""
         target = Session(self._parts, new_id, Caller(self.user_id))
-
-        def work(tree: LockedTree) -> Session:
-            leaf = _at(tree, at)
-            branch = Branch(leaf.seq if leaf else tree.session.leaf)
-            copy.copy_branch(
-                self._store,
-                tree,
-                target.id,
-                leaf,
-                lambda row: branch.counts(tree, row.message_id, row.anchor),
-                self.user_id,
-            )
-            return target
-
-        if not self._store.write_existing(self.id, work, self._run.caller):
-            raise NotFoundError(f"There is no session {self.id!r} to fork.")
+        fork(self._store, self._run, target.id, at)
         return target
 
     def update(self, message: MessageLikeRepresentation) -> None:
@@ -225,14 +163,7 @@ class Session(BlockAccess):
 
     def rename(self, title: str) -> None:
         """Set the title, which is otherwise the start of the first human message."""
-        if not isinstance(title, str):
-            raise InvalidInputError(f"A title is text, not {title!r}.")
-
-        def work(tree: Tree) -> None:
-            tree.codec.check_size(len(title))
-            tree.session.title, tree.session.title_node = tree.codec.dump(title), 0
-
-        self._write(work)
+        self._write(lambda tree: titles.rename(tree, title))
 
     def search(
         self,
@@ -274,12 +205,7 @@ class Session(BlockAccess):
 
     def summaries(self) -> list[Summary]:
         """The stored summaries of all branches, oldest first."""
-
-        def work(tree: Tree) -> list[Summary]:
-            rows = summaries.ending_between(tree.tx, tree.key, 0, tree.session.last_node)
-            return described(tree, sorted(rows, key=lambda row: row.created_at))
-
-        return self._read(work)
+        return self._read(all_summaries)
 
     def calls(
         self, limit: int | None = None, before: ModelCall | str | None = None
@@ -319,18 +245,8 @@ class Session(BlockAccess):
     def _write(self, work: Callable[[LockedTree], T]) -> T:
         return self._store.write(self.id, work, self._run.caller)
 
-    def _listing(self, leaf: str | None) -> Listing:
-        return self._read(lambda tree: Listing.of(tree, window_at(tree, _at(tree, leaf))))
-
     def _edit(self, work: Callable[[LockedTree], T]) -> T:
-        """Change the conversation, which only the run that has the lease may do meanwhile."""
-        token = token_inside(self._store, self._run)
-
-        def guarded(tree: LockedTree) -> T:
-            leases.refuse_if_running(tree, token)
-            return work(tree)
-
-        return self._store.write(self.id, guarded, replace(self._run.caller, lease=token))
+        return leased_run.edit(self._store, self._run, work)
 
     def _destroy(self, work: Callable[[LockedTree], None]) -> None:
         self._store.write_existing(self.id, work, self._run.caller)

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Iterator
 
+from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.messages import ERASED, content_text
 from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.tree import Tree
@@ -14,6 +15,13 @@ def title_of(text: str) -> str:
     """The start of the text on one line, cut at a word unless that word alone is too long."""
     line = " ".join(text.lstrip()[: 8 * _CHARS].split())
     return "".join(textwrap.wrap(line, _CHARS, break_on_hyphens=False)[:1])
+
+
+def rename(tree: Tree, title: str) -> None:
+    if not isinstance(title, str):
+        raise InvalidInputError(f"A title is text, not {title!r}.")
+    tree.codec.check_size(len(title))
+    tree.session.title, tree.session.title_node = tree.codec.dump(title), 0
 
 
 def keep_current(tree: Tree, left: int) -> None:
