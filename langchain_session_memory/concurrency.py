@@ -10,6 +10,7 @@ import functools
 import inspect
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -20,6 +21,8 @@ from weakref import WeakSet
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_STALLED_SECONDS = 1
+
 
 class _Workers:
     """Threads of which only so many work at once. One that is `waiting` does not count."""
@@ -27,27 +30,37 @@ class _Workers:
     def __init__(self, places: int) -> None:
         self._threads = ThreadPoolExecutor(2**16, thread_name_prefix="session-memory")
         self._lock = threading.Lock()
-        self._free = places
+        self._places, self._last_start = places, 0.0
+        self.working: set[Callable[[], None]] = set()
         self.queue: deque[Callable[[], None]] = deque()
 
-    def add_places(self, count: int) -> None:
-        """Change the number of free places, and fill them from the queue."""
+    def fill(self) -> bool:
+        """Give the free places to queued jobs. Returns whether any are still queued."""
         with self._lock:
-            self._free += count
-            while self._free > 0 and self.queue:
-                self._threads.submit(self._work, self.queue.popleft())
-                self._free -= 1
+            # Jobs that keep their places so long are blocked, in a serde or in connecting.
+            if time.monotonic() > self._last_start + _STALLED_SECONDS:
+                self.working.clear()
+            while self.queue and len(self.working) < self._places:
+                self.working.add(job := self.queue.popleft())
+                self._last_start = time.monotonic()
+                self._threads.submit(self._work, job)
+            return bool(self.queue)
+
+    def leave(self, job: Callable[[], None]) -> None:
+        self.working.discard(job)
+        self.fill()
 
     def _work(self, job: Callable[[], None]) -> None:
-        _thread.workers = self
+        _thread.place = self, job
         job()
-        self.add_places(1)
+        _thread.place = None
+        self.leave(job)
 
 
 class _Thread(threading.local):
     """What a thread knows of the caller that it works for."""
 
-    workers: _Workers | None = None
+    place: tuple[_Workers, Callable[[], None]] | None = None
     loop: asyncio.AbstractEventLoop | None = None
     given_up: "Future[None] | None" = None
     """Done once nobody waits for this thread's result."""
@@ -84,10 +97,15 @@ def _job(
 async def in_worker(call: Callable[[], T], *, slow: bool = True) -> T:
     """Cancelling this ends the call's wait for a summariser or a provider, but not a write."""
     given_up: Future[None] = Future()
-    job, future = _job(call, asyncio.get_running_loop(), given_up)
-    workers = _workers(os.getpid(), slow)
+    loop, workers = asyncio.get_running_loop(), _workers(os.getpid(), slow)
+    job, future = _job(call, loop, given_up)
+
+    def fill() -> None:
+        if workers.fill() and not future.done():
+            loop.call_later(_STALLED_SECONDS, fill)
+
     workers.queue.append(job)
-    workers.add_places(0)
+    fill()
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
@@ -113,15 +131,16 @@ def twin(
 @contextmanager
 def waiting() -> Iterator[None]:
     """Give this worker's place to other work while it is blocked."""
-    workers, _thread.workers = _thread.workers, None
-    if workers:
-        workers.add_places(1)
+    if _thread.place is None:
+        yield
+        return
+    (workers, job), _thread.place = _thread.place, None
+    workers.leave(job)
     try:
         yield
     finally:
-        _thread.workers = workers
-        if workers:
-            workers.add_places(-1)
+        _thread.place = workers, job
+        workers.working.add(job)
 
 
 def told_of_forks(after: Callable[[T], None]) -> "WeakSet[T]":
@@ -135,6 +154,17 @@ def told_of_forks(after: Callable[[T], None]) -> "WeakSet[T]":
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=tell)
     return members
+
+
+_locks: "WeakSet[threading.Lock]" = told_of_forks(
+    after=lambda lock: lock.release() if lock.locked() else None
+)
+
+
+def new_lock() -> threading.Lock:
+    """A lock that is free in the child of a fork, where the thread that held it does not exist."""
+    _locks.add(lock := threading.Lock())
+    return lock
 
 
 def callers_loop() -> asyncio.AbstractEventLoop | None:

@@ -1,7 +1,6 @@
 """The stored system prompt, and when it is rendered again."""
 
 import logging
-import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from os import PathLike
@@ -23,6 +22,7 @@ from langchain_session_memory.blocks.stored_prompt import (
     digest_text,
     is_watched,
 )
+from langchain_session_memory.concurrency import new_lock
 from langchain_session_memory.errors import ProviderError, RefusedError
 from langchain_session_memory.run import PlacedMessages, RunContext
 from langchain_session_memory.storage.codec import digest_of
@@ -46,7 +46,7 @@ class Prompts:
         self._store = catalog.store
         self._fingerprint = fingerprint(catalog.blocks.values())
         self._failed: TTLCache[tuple[str, ...], bool] = TTLCache(4096, _RETRY_SECONDS)
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def current(self, run: RunContext, placed: PlacedMessages, refresh: Refresh) -> Frozen:
         """The stored prompt, rendered first if that is due. If a provider fails, the old one."""

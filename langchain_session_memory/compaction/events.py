@@ -1,7 +1,6 @@
 """Telling the stream, the log and `on_error` about a compaction, and backing off after failures."""
 
 import logging
-import threading
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +8,7 @@ from cachetools import LRUCache
 from langgraph.config import get_stream_writer
 
 from langchain_session_memory.compaction.settings import Compaction
-from langchain_session_memory.concurrency import resolved
+from langchain_session_memory.concurrency import new_lock, resolved
 
 # The docs publish this name, so it does not follow the module's.
 logger = logging.getLogger("langchain_session_memory.compaction.reporting")
@@ -36,7 +35,7 @@ class Backoff:
     """After a failure a session skips its next 2 compactions, then 4, and so on up to 32."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._sessions: LRUCache[str, tuple[int, int]] = LRUCache(4096)
 
     def skips(self, session_id: str) -> bool:

@@ -3,7 +3,6 @@
 import functools
 import logging
 import re
-import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -12,7 +11,7 @@ import tiktoken
 from langchain_core.messages import BaseMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from langchain_session_memory.concurrency import in_background
+from langchain_session_memory.concurrency import in_background, new_lock
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.messages import CALL_BLOCKS, attachment_kind, calls_of, to_json
 from langchain_session_memory.tree.cache import Cache
@@ -32,7 +31,7 @@ _UNCOUNTED = re.compile(r"type|index|(.*_)?id|.*signature.*|cache_control|cacheP
 """The fields of a content block that a model does not read."""
 _ENCODED = re.compile(r"encrypted_.*|redacted_.*")
 
-_loading = threading.Lock()
+_loading = new_lock()
 
 
 def estimate(text: str) -> int:

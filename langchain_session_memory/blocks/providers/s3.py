@@ -2,7 +2,6 @@
 
 import email.policy
 import os
-import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -15,6 +14,7 @@ from langchain_session_memory.blocks.providers.skill_files import (
     find_skills,
     read_text,
 )
+from langchain_session_memory.concurrency import new_lock
 from langchain_session_memory.errors import (
     InvalidInputError,
     MissingExtraError,
@@ -135,7 +135,7 @@ class _Bucket:
         self.name = name
         self._given = client
         self._own: dict[int, Any] = {}  # One client per process id: a fork must not share sockets.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def pages(self, **query: str) -> list[dict[str, Any]]:
         with self._client("list", query["Prefix"]) as client:
