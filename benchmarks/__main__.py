@@ -15,6 +15,7 @@ NAMES = (
     "recall",
     "search",
     "prefix",
+    "calls",
     "upgrade",
 )
 

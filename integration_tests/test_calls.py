@@ -1,10 +1,13 @@
 """The records of model calls: their views, their usage, and what broke the prefix."""
 
 import sqlite3
+import traceback
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from deepagents import create_deep_agent
 from langchain.agents import create_agent
 from langchain.agents.middleware import dynamic_prompt
 from langchain.tools import tool
@@ -26,7 +29,7 @@ from integration_tests.compacting import (
     talk,
     work,
 )
-from integration_tests.scripted import Scripted, agent_of, calling, thread
+from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
 from langchain_session_memory import (
     Block,
     CompactionError,
@@ -37,6 +40,8 @@ from langchain_session_memory import (
     Truncation,
 )
 from langchain_session_memory.inspection.consistency import check
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.store import Store
 from langchain_session_memory.transfer.export import export_sessions
 from langchain_session_memory.transfer.export_import import restore
 from langchain_session_memory.transfer.export_reader import read_export
@@ -277,3 +282,42 @@ def test_a_record_is_small_however_long_the_thread_and_a_prompt_is_stored_once(t
     with closing(sqlite3.connect(tmp_path / "memory.db")) as database:
         assert database.execute("SELECT max(length(data)) FROM sm_calls").fetchone()[0] < 200
         assert database.execute("SELECT count(*) FROM sm_call_parts").fetchone()[0] == 2
+
+
+def test_recording_adds_no_read_and_no_commit(memory, monkeypatch):
+    agent, readers, rows = agent_of(memory, metered()), set(), Transaction.rows
+    talk(agent, [0])
+
+    def noting(*arguments, **parameters):
+        readers.update(Path(frame.filename).name for frame in traceback.extract_stack())
+        return rows(*arguments, **parameters)
+
+    monkeypatch.setattr(Transaction, "rows", noting)
+    monkeypatch.setattr(Store, "write", None)  # The checkpointer commits through `save`.
+    talk(agent, range(1, 4), durability="sync")
+
+    assert "run.py" in readers
+    assert not readers & {"log.py", "known_seals.py"}
+    assert len(memory.session("t").calls()) == 4
+
+
+async def test_two_workers_that_take_turns_with_a_deep_agent_keep_one_record(open_memory):
+    model, counter = metered(), UsageMetadataCallbackHandler()
+    workers = open_memory(), open_memory()
+    for number in range(4):
+        memory = workers[number % 2]
+        helper = {"name": "helper", "description": "Helps.", "system_prompt": "Help."}
+        agent = create_deep_agent(
+            model,
+            subagents=[{**helper, "middleware": [memory.middleware()]}],
+            middleware=[memory.middleware()],
+            checkpointer=memory.checkpointer,
+        )
+        model.replies = [calling("task", description="Help.", subagent_type="helper")]
+        await agent.ainvoke({"messages": f"q{number}"}, {**thread(), "callbacks": [counter]})
+
+    session = open_memory().session("t")
+
+    assert changes(session) == [None] * 12
+    assert await session.ausage() == counter.usage_metadata
+    assert sorted(map(texts, views(session))) == sorted(map(texts, model.requests))

@@ -134,6 +134,10 @@ def test_no_request_is_rejected(open_memory, models, stand_ins, way, providers):
         walk.turn(2 * number + 1)
 
     assert not any(service.rejections for service in stand_ins.values())
+    if providers == ["claude"]:
+        walk.session.append(walk.session.history())
+        answers = [m for m in walk.session.transcript() if m.type == "ai" and m.text != "[erased]"]
+        assert all(answer.content[0]["type"] == "thinking" for answer in answers)
 
     # While nothing changes, the thinking and the chain of the answer before are used.
     service = stand_ins[walk.provider]
