@@ -39,9 +39,9 @@ from langchain_session_memory import (
     SessionMemory,
     Truncation,
 )
+from langchain_session_memory.calls.pending import Pending
 from langchain_session_memory.inspection.consistency import check
 from langchain_session_memory.storage.transaction import Transaction
-from langchain_session_memory.store import Store
 from langchain_session_memory.transfer.export import export_sessions
 from langchain_session_memory.transfer.export_import import restore
 from langchain_session_memory.transfer.export_reader import read_export
@@ -293,7 +293,7 @@ def test_recording_adds_no_read_and_no_commit(memory, monkeypatch):
         return rows(*arguments, **parameters)
 
     monkeypatch.setattr(Transaction, "rows", noting)
-    monkeypatch.setattr(Store, "write", None)  # The checkpointer commits through `save`.
+    monkeypatch.setattr(Pending, "flush", None)  # That would be a commit of its own.
     talk(agent, range(1, 4), durability="sync")
 
     assert "run.py" in readers

@@ -66,7 +66,7 @@ def with_summary(tree: Tree, loaded: LoadedWindow) -> Sequence[WindowItem]:
         return with_summary(tree, loaded._replace(items=[*items[:index], *items[index + 1 :]]))
     if current:
         items = _without_repeats(items, index, current)
-    if current and rows == [current]:
+    if (current and rows == [current]) or not (rows or mark):
         return items
     if mark and not current:
         # The window's summary was erased or is another session's, so its range cannot be trusted.

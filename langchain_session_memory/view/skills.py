@@ -29,13 +29,12 @@ def skill_arguments(call: Any) -> dict[str, str] | None:
 def loads(messages: Sequence[BaseMessage], pairs: list[ToolPair]) -> list[Load]:
     found: list[Load] = []
     for call, _, answered in pairs:
-        if (name := call.get("name")) not in (LOAD_TOOL, UNLOAD_TOOL) or answered is None:
+        if not call.get("args") or answered is None or not (args := skill_arguments(call)):
             continue
-        args = skill_arguments(call)
-        if not args or getattr(messages[answered], "status", None) == "error":
+        if getattr(messages[answered], "status", None) == "error":
             continue
         skill = (args["block"], args["key"])
-        if name == LOAD_TOOL:
+        if call["name"] == LOAD_TOOL:
             found.append(Load(*skill, answered, None))
         else:
             found = [

@@ -86,16 +86,17 @@ def drop_lone_server_blocks(
             messages[index] = with_blocks(message, kept)
 
 
-def are_whole(roles: list[str], pairs: list[ToolPair]) -> bool:
-    """Whether the pairs need no repair, which is quicker to tell than to repair them."""
-    ids = set()
+def ids_if_whole(
+    roles: list[str], pairs: list[ToolPair], start: int, earlier: frozenset[str]
+) -> frozenset[str] | None:
+    """The ids of the calls from `start` on and the `earlier` ones. None if they need a repair."""
     for call, asked, answered in pairs:
-        if answered is None or not _is_valid(call):
-            return False
-        if answered > asked + 1 and set(roles[asked + 1 : answered]) != {"tool"}:
-            return False
-        ids.add(call.get("id"))
-    return len(ids) == len(pairs) == roles.count("tool") and "" not in ids
+        if answered is None or not (_is_valid(call) and call.get("id")):
+            return None
+        if set(roles[asked + 1 : answered]) - {"tool"}:
+            return None
+    ids = earlier.union(pair.call["id"] for pair in pairs)
+    return ids if len(ids) - len(earlier) == len(pairs) == roles[start:].count("tool") else None
 
 
 def made_whole(

@@ -1,7 +1,7 @@
 """The view: what one model call is sent. It is computed from the messages, and never stored."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage, HumanMessage
 
@@ -17,6 +17,7 @@ from langchain_session_memory.view.skills import Load, loads, skill_arguments, u
 from langchain_session_memory.view.tokens import Tokens
 from langchain_session_memory.view.tool_pairs import ToolPair, pair_up
 from langchain_session_memory.view.truncation import (
+    Costs,
     Truncated,
     Truncation,
     costs_of,
@@ -40,8 +41,8 @@ class MeasuredView(NamedTuple):
     shown: Truncated
     digests: list[str]
     """Of the bodies."""
-    odd: list[int]
-    """The indexes of the messages that may need a repair."""
+    odd: list[int] | None
+    """The indexes of the only messages that may need a repair. None if a pair needs one."""
 
     @property
     def tokens(self) -> int:
@@ -49,6 +50,17 @@ class MeasuredView(NamedTuple):
 
     def cuts(self) -> list[int]:
         return tool_pairs.cuts(self.placed.messages, self.roles, self.pairs)
+
+
+class _Survey(NamedTuple):
+    """What is known of a list, for the next one that extends it."""
+
+    roles: list[str]
+    costs: list[Costs]
+    odd: list[int]
+    pairs: list[ToolPair]
+    call_ids: frozenset[str] | None
+    """None if a pair needs a repair."""
 
 
 def measured_view(
@@ -61,35 +73,34 @@ def measured_view(
 ) -> MeasuredView:
     digests = [item[0].digest for item in placed.items]
     sizes = truncation and (style_of(truncation, readable), truncation.max_result_tokens)
-    known: Sequence[list[Any]] = earlier.get((placed.epoch, sizes), digests) or ([], [], [], [])
-    roles, costs, pairs, odd = map(list, known)
-    start = len(roles)
-    for index, (body, *_) in enumerate(placed.items[start:], start):
+    known = earlier.get((placed.epoch, sizes), digests) or _Survey([], [], [], [], frozenset())
+    roles, costs, odd = list(known.roles), list(known.costs), list(known.odd)
+    for index, (body, *_) in enumerate(placed.items[len(roles) :], len(roles)):
         if (tokens, sizes) not in body.memo:
             message = body.message()
-            body.memo[tokens, sizes] = (
-                costs_of(message, truncation, tokens, readable),
-                _is_odd(message),
-            )
+            cost = costs_of(message, truncation, tokens, readable)
+            body.memo[tokens, sizes] = cost, _is_odd(message)
         cost, is_odd = body.memo[tokens, sizes]
         roles.append(body.role)
         costs.append(cost)
         odd += [index] * is_odd
-    # A call that had no result may have got one.
-    if any(pair[2] is None for pair in pairs):
-        start, pairs = 0, []
-    for call, asked, answered in pair_up(placed.messages, start):
-        pairs.append(ToolPair(call | {"args": skill_arguments(call)}, asked, answered))
-    earlier.put((placed.epoch, sizes), digests, (roles, list(costs), pairs, odd))
+    # A pair that was broken may be whole now, so then all are paired again.
+    start, pairs = (0, []) if known.call_ids is None else (len(known.roles), known.pairs)
+    new = [
+        ToolPair(call | {"args": skill_arguments(call)}, asked, answered)
+        for call, asked, answered in pair_up(placed.messages, start)
+    ]
+    ids = tool_pairs.ids_if_whole(roles, new, start, known.call_ids or frozenset())
+    pairs = pairs + new
+    earlier.put((placed.epoch, sizes), digests, _Survey(roles, list(costs), odd, pairs, ids))
 
     if skills := loads(placed.messages, pairs):
         messages = unloaded(placed.messages, skills)
         for load in skills:
             whole = costs_of(messages[load.result], None, tokens, readable)
             costs[load.result] = whole if load.unloaded is None else whole._replace(form=UNLOADED)
-    return MeasuredView(
-        placed, roles, pairs, skills, truncated(roles, costs, truncation), digests, odd
-    )
+    shown = truncated(roles, costs, truncation)
+    return MeasuredView(placed, roles, pairs, skills, shown, digests, None if ids is None else odd)
 
 
 def _is_odd(message: BaseMessage) -> bool:
@@ -120,7 +131,7 @@ def repaired(
 ) -> list[Shown]:
     """The messages, which are already in their forms, as a list that model providers accept.
 
-    `odd` has the only indexes that need looking at, if those are known.
+    `odd` has the only indexes that need looking at, if the pairs are known to be whole.
     """
     result, roles = list(messages), list(roles)
     origins: list[int | None] = list(range(len(result)))
@@ -134,7 +145,7 @@ def repaired(
         pairs, odd = pair_up(result), None
 
     tool_pairs.drop_lone_server_blocks(result, roles, odd)
-    if not tool_pairs.are_whole(roles, pairs):
+    if odd is None:
         whole = tool_pairs.made_whole(result, pairs)
         result = [message for _, message in whole]
         origins = [None if index is None else origins[index] for index, _ in whole]

@@ -1,9 +1,10 @@
 """What a model is sent: whole pairs and shortened old messages."""
 
+import random
 from itertools import pairwise
 
 import pytest
-from langchain_core.messages import HumanMessage, ToolMessage, convert_to_messages
+from langchain_core.messages import HumanMessage, SystemMessage, ToolMessage, convert_to_messages
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from integration_tests.compacting import padded, step, words
@@ -22,14 +23,14 @@ CODEC = Codec(JsonPlusSerializer(), 2**24)
 EAGER = Truncation(keep_recent=2, max_tool_chars=20, max_text_chars=100, batch_tokens=0)
 
 
-def shown(messages, truncation, readable=True):
+def shown(messages, truncation, readable=True, earlier=None):
     messages = convert_to_messages(messages)
     items = [WindowItem(encode(CODEC, message)[0]) for message in messages]
     placed = PlacedMessages(messages, items, 0, None, False, 0, None, 0)
-    view = measured_view(placed, truncation, Tokens(words), Earlier(), readable=readable)
+    view = measured_view(placed, truncation, Tokens(words), earlier or Earlier(), readable=readable)
     forms, style = view.shown.forms, style_of(truncation or Truncation(), readable)
     shaped = in_forms(messages, view.loads, forms, style)
-    return [message for _, message in repaired(shaped, view.roles, view.pairs, forms, style, {})]
+    return [m for _, m in repaired(shaped, view.roles, view.pairs, forms, style, {}, view.odd)]
 
 
 def steps(count, length=200):
@@ -54,6 +55,17 @@ def test_a_repeated_call_id_is_renamed_from_its_second_use():
     assert view[:3] == messages[:3]
     assert shown(messages[:5], None) == view[:5]
     assert messages[-1].tool_call_id == "s-0"
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_list_that_grows_has_the_view_that_it_would_have_at_first_sight(seed):
+    choose, earlier, messages = random.Random(seed).choice, Earlier(), []
+    for number in range(25):
+        asking, result = step(f"s{choose([number] * 8 + [0])}", padded("r", 30))
+        odd = [[asking], [result], [HumanMessage("")], [SystemMessage("Now.")]]
+        messages += choose([[asking, result], [HumanMessage("on")]] * 12 + odd)
+
+        assert shown(messages, EAGER, earlier=earlier) == shown(messages, EAGER)
 
 
 def test_old_results_are_shortened_a_batch_at_a_time():
