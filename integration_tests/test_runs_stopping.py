@@ -176,8 +176,23 @@ def test_a_subagents_tokens_are_not_the_answer(lite):
     assert_goes_on(session, agent, model)
 
 
-@pytest.mark.parametrize("durability", ["async", "exit"])
-def test_the_files_that_finished_tools_wrote_are_kept(lite, durability):
+def append_twice(session):
+    for text in ("A note", "Another"):
+        session.append(AIMessage(text))
+
+
+def switch_away_and_back(session):
+    last = session.nodes()[-1]
+    session.checkout(None)
+    session.append("Another start")
+    session.switch(last.id)
+
+
+@pytest.mark.parametrize(
+    ("durability", "then"),
+    [("async", repr), ("exit", repr), ("async", append_twice), ("exit", switch_away_and_back)],
+)
+def test_the_files_that_finished_tools_wrote_are_kept(lite, durability, then):
     session, gate = lite.session("t"), Gate()
     calls = [calling("write_file", file_path=path, content="Text") for path in ("/a", "/b")]
     calls.append(calling("task", description="Look", subagent_type="general-purpose"))
@@ -191,10 +206,30 @@ def test_the_files_that_finished_tools_wrote_are_kept(lite, durability):
             written += (update.get("tools") or {}).get("files", ())
             if len(written) == 2 and session.stop():
                 gate.opened.set()
+    then(session)
 
     assert set(agent.get_state(thread()).values["files"]) == {"/a", "/b"}
     assert_goes_on(session, agent, model)
     assert set(agent.get_state(thread()).values["files"]) == {"/a", "/b"}
+
+
+def test_what_was_erased_meanwhile_is_not_saved_with_the_partial_answer(lite):
+    session, gate = lite.session("t"), Gate()
+    secret, *_ = session.append(["door 48151", ("ai", "Noted")])
+    model = Streaming(replies=[calling("search_history", query="door"), ["Once", gate]])
+    with session.run() as run:
+        tokens = agent_of(lite, model).stream(
+            HI, run.config, stream_mode="messages", durability="exit"
+        )
+        assert "48151" in next(token for token, _ in tokens if token.type == "tool").text
+        assert next(tokens)[0].text == "Once"
+        session.erase(secret.id)
+    gate.opened.set()
+    tokens.close()
+
+    assert texts(session.transcript())[-1] == "Once"
+    assert "48151" not in repr(session.transcript())
+    assert session.calls()[0].message_id == session.transcript()[3].id
 
 
 def test_the_summarisers_tokens_are_not_the_answer(tmp_path, caplog):

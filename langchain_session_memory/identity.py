@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from langchain_core.runnables import RunnableConfig
 
-from langchain_session_memory.checkpoints.leases import presented
+from langchain_session_memory.checkpoints.leases import note_stamp, presented
 from langchain_session_memory.errors import InvalidInputError, OwnershipError
 from langchain_session_memory.langgraph_compat import runtime_of, server_user
 from langchain_session_memory.storage.caller import Caller, Stamp
@@ -120,8 +120,10 @@ def stamp_of(
     runtime = runtime_of(config)
     if runtime.control is None:
         return None
-    key = id(runtime.control), lease_key(store, session_id)
+    lease = lease_key(store, session_id)
+    key = id(runtime.control), lease
     if fresh or (stamp := _stamps.get(key)) is None:
         stamp = _stamps[key] = Stamp()
         _kept_alive.setdefault(runtime.stream_writer, []).append((runtime.control, stamp))
+        note_stamp(config["configurable"].get(lease, 0), stamp)
     return stamp

@@ -11,7 +11,7 @@ from math import inf
 
 from langchain_session_memory.concurrency import told_of_forks
 from langchain_session_memory.errors import SessionBusyError, StaleRowError, StorageError
-from langchain_session_memory.storage.caller import Caller
+from langchain_session_memory.storage.caller import Caller, Stamp
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.tables import leases, sessions
 from langchain_session_memory.storage.transaction import Transaction
@@ -32,6 +32,8 @@ class Lease:
         self.database, self.session_id, self._user_id = store.database, session_id, user_id
         self.token = 1 + secrets.randbits(62)
         self.stopping = self.lost = False
+        self.stamp: Stamp | None = None
+        """The stamp of the graph's run that last started under this lease."""
         self.renewed = -inf
         """This process's monotonic time just before the last renewal that worked."""
 
@@ -136,6 +138,12 @@ def presented(token: int) -> int:
     """The token to write with. One that has expired matches no row, though none has replaced it."""
     lease = _keeper.held.get(token)
     return -1 if lease and not lease.is_held else token
+
+
+def note_stamp(token: int, stamp: Stamp) -> None:
+    """If the graph's run is cut short, the lease's holder saves the rest with its stamp."""
+    if lease := _keeper.held.get(token):
+        lease.stamp = stamp
 
 
 def holder(store: Store, session_id: str, caller: Caller) -> int:

@@ -11,7 +11,7 @@ from langgraph.checkpoint.serde.types import ERROR
 from langchain_session_memory.checkpoints import delta
 from langchain_session_memory.checkpoints.format import data_of
 from langchain_session_memory.checkpoints.update import save_update
-from langchain_session_memory.langgraph_compat import COUNTERS, NULL_TASK_ID, TRIGGERS
+from langchain_session_memory.langgraph_compat import COUNTERS, TRIGGERS
 from langchain_session_memory.messages import calls_of
 from langchain_session_memory.storage.packing import WriteRow
 from langchain_session_memory.storage.tables import checkpoints
@@ -46,17 +46,9 @@ def save_unfinished(tree: Tree, messages_key: str, seen: Unfinished) -> None:
             loaded = Recorder(tree).record(loaded, *followed)
     saved = [item.body.message() for item in loaded.items if item.body.is_message]
     bodies = [tree.bodies.encode(message) for message in ending(saved, seen.finished, seen.drafts)]
-    save_update(tree, messages_key, Recorder(tree).extend(loaded, bodies), keep_tasks=False)
-
-    # LangGraph applies the null task's writes as a checkpoint's own, with the graph's reducers.
-    place: dict[str, Any] = {
-        "checkpoint": tree.session.checkpoint,
-        "task_id": NULL_TASK_ID,
-        "task_path": "",
-    }
+    loaded = Recorder(tree).extend(loaded, bodies)
     kept = _other_state(writes, messages_key, metadata.get(COUNTERS, {}))
-    if moved := [write._replace(idx=index, **place) for index, write in enumerate(kept)]:
-        checkpoints.add_writes(tree.tx, tree.key, moved)
+    save_update(tree, messages_key, loaded, keep_tasks=False, unapplied=kept)
 
 
 def _other_state(

@@ -1,5 +1,6 @@
 """The `update` checkpoint through which the graph sees a change made outside it."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,13 +17,18 @@ from langchain_session_memory.langgraph_compat import (
     CHECKPOINT_FORMAT,
     COUNTERS,
     DEEP_SUMMARY,
+    NULL_TASK_ID,
     TRIGGERS,
 )
 from langchain_session_memory.messages import calls_of, id_of
+from langchain_session_memory.storage.packing import WriteRow
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import LoadedWindow, Window
+
+_UNAPPLIED = "unapplied_writes"
+"""The key, in an update's metadata, of how many writes it holds for the graph to apply."""
 
 
 def next_version(current: Any) -> Any:
@@ -73,8 +79,13 @@ def save_update(
     *,
     keep_tasks: bool,
     parent: Address | None = None,
+    unapplied: Sequence[WriteRow] = (),
 ) -> None:
-    """Make `loaded` current, with the rest of the state as it is at `parent` or the head."""
+    """Make `loaded` current, with the rest of the state as it is at `parent` or the head.
+
+    `unapplied` are writes that belong to that state. Only the graph has the reducers for them, so
+    they are stored as the null task's, which it applies on loading. Later updates pass them on.
+    """
     parent = parent or Address("", tree.session.checkpoint)
     row = checkpoints.get(tree.tx, tree.key, *parent) if parent.id else None
     blank = {"v": CHECKPOINT_FORMAT, "channel_versions": {}, "versions_seen": {}}
@@ -97,11 +108,22 @@ def save_update(
     metadata = {"source": "update", "step": before.get("step", -1) + 1, "parents": {}}
     if counters := {k: v for k, v in before.get(COUNTERS, {}).items() if k != messages_key}:
         metadata[COUNTERS] = counters
+    if row and not unapplied and _UNAPPLIED in before:
+        writes = checkpoints.writes_at(tree.tx, tree.key, row.ns, [row.id])
+        held = range(before[_UNAPPLIED])
+        unapplied = [w for w in writes if w.task_id == NULL_TASK_ID and w.idx in held]
+    if unapplied:
+        metadata[_UNAPPLIED] = len(unapplied)
 
     checkpoint_id = str(uuid6(clock_seq=metadata["step"]))
     data = CheckpointData(fields, metadata, values)
     save_data(tree, parent, checkpoint_id, data, loaded, outside=True)
     tree.remember(parent.ns, loaded)
+    moved = [
+        write._replace(checkpoint=checkpoint_id, task_id=NULL_TASK_ID, task_path="", idx=index)
+        for index, write in enumerate(unapplied)
+    ]
+    checkpoints.add_writes(tree.tx, tree.key, moved)
 
 
 def _is_other_key(tree: Tree, messages_key: str, row: CheckpointRow, data: CheckpointData) -> bool:

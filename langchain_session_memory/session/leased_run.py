@@ -11,14 +11,17 @@ from typing import Any, Literal, Self, TypeVar, get_args
 
 from langchain_core.runnables import RunnableConfig, ensure_config
 
+from langchain_session_memory.calls.pending import pending_of
 from langchain_session_memory.checkpoints import leases
 from langchain_session_memory.checkpoints.switch import rewind
-from langchain_session_memory.checkpoints.unfinished import save_unfinished
+from langchain_session_memory.checkpoints.unfinished import Unfinished, save_unfinished
 from langchain_session_memory.concurrency import in_background, in_worker, waiting
-from langchain_session_memory.errors import InvalidInputError, SessionBusyError
+from langchain_session_memory.errors import InvalidInputError, NotFoundError, SessionBusyError
 from langchain_session_memory.identity import lease_key, require_user
+from langchain_session_memory.maintenance.erase import erase_again
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.session.progress import HaltedError, LeaseCheck, RunProgress, is_halt
+from langchain_session_memory.storage.caller import Caller
 from langchain_session_memory.store import LockedTree, Store
 
 T = TypeVar("T")
@@ -132,15 +135,29 @@ class Run:
             with waiting():
                 self._progress.idle.wait(_SETTLE_SECONDS)
             if seen := self._progress.unfinished():
-                with suppress(SessionBusyError):  # The lease is lost, so nothing may be saved.
-                    self._write(lambda tree: save_unfinished(tree, self._store.messages_key, seen))
+                # A run that has lost its lease or its session may save nothing.
+                with suppress(SessionBusyError, NotFoundError):
+                    self._save(seen)
         finally:
             self._lease.release()
         return self.stopped and is_halt(error)
 
+    def _save(self, seen: Unfinished) -> None:
+        """Save what the graph left unsaved, with all that a save of its own would do."""
+        caller = self._caller()
+
+        def work(tree: LockedTree) -> None:
+            save_unfinished(tree, self._store.messages_key, seen)
+            erase_again(tree, caller)
+
+        pending_of(caller).carried(work, self._write)
+
     def _write(self, work: Callable[[LockedTree], None]) -> None:
-        caller = replace(self._handle.caller, lease=leases.presented(self._lease.token))
-        self._store.write(self._handle.session_id, work, caller)
+        self._store.write(self._handle.session_id, work, self._caller())
+
+    def _caller(self) -> Caller:
+        token = leases.presented(self._lease.token)
+        return replace(self._handle.caller, lease=token, stamp=self._lease.stamp)
 
 
 def stop(store: Store, handle: RunContext) -> bool:
