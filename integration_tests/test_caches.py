@@ -12,9 +12,11 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph, add_messages
 from sqlalchemy import MetaData, create_engine
 
+from benchmarks.proxy import Proxy
 from integration_tests.command import run
-from integration_tests.lists import sql
+from integration_tests.lists import put, sql
 from integration_tests.scripted import Scripted, agent_of, texts, thread
+from langchain_session_memory import SessionMemory
 from langchain_session_memory.storage.engine import parse_url
 
 
@@ -153,3 +155,19 @@ def test_a_large_tool_argument_is_stored_once_and_erased_with_its_message(open_m
     memory.session("t").erase("asks")
     assert text not in str(list(memory.checkpointer.list(thread())))
     assert run("check", "--db", url, "--json").json == []
+
+
+def test_a_warm_load_and_a_save_take_one_round_trip_each(postgres_url):
+    with Proxy(postgres_url, delay=0) as proxy, SessionMemory(proxy.url) as memory:
+        saver = memory.checkpointer
+        saver.store.on_write = lambda *_: None  # Indexing would add round trips at any moment.
+        agent_of(memory).invoke({"messages": "hi"}, thread())
+        before = proxy.round_trips
+
+        saved = saver.get_tuple(thread())
+        messages = [*saved.checkpoint["channel_values"]["messages"], HumanMessage("more", id="m")]
+        saver.put_writes(saved.config, [("messages", messages[-1:])], "task")
+        put(saver, saved.config, messages)
+
+        assert proxy.round_trips == before + 3
+        assert texts(memory.session("t").transcript()) == ["hi", "re: hi", "more"]

@@ -7,6 +7,7 @@ from sqlalchemy import create_engine, event
 
 from integration_tests.scripted import Scripted, agent_of, calling, thread
 from langchain_session_memory import Block, Compaction, SessionMemory
+from langchain_session_memory.storage.tables import sessions
 
 
 def steps_of_each_action(path, stored):
@@ -47,3 +48,23 @@ def test_ten_times_the_transcript_costs_no_more(tmp_path):
 
     assert short["a cold turn"] > 0
     assert {name: count for name, count in long.items() if count > 1.2 * short[name] + 10} == {}
+
+
+def test_a_page_of_sessions_costs_the_same_among_ten_times_as_many(tmp_path):
+    engine, steps = create_engine(f"sqlite:///{tmp_path / 'm.db'}"), []
+    event.listen(
+        engine, "connect", lambda c, _: c.set_progress_handler(lambda: steps.append(1), 50)
+    )
+    memory, counts = SessionMemory(engine), []
+    for numbers in (range(100), range(100, 1000)):
+        memory._store.database.write(
+            None, lambda tx, numbers=numbers: [sessions.insert(tx, str(n)) for n in numbers]
+        )
+        steps.clear()
+        for owner in ({}, {"user_id": None}):
+            page = memory.sessions(limit=5, **owner)
+            assert len(memory.sessions(limit=5, before=page[-1], **owner)) == 5
+        counts.append(len(steps))
+    engine.dispose()
+
+    assert counts[1] <= 1.2 * counts[0] + 10
