@@ -146,6 +146,16 @@ def test_queued_sqlite_writers_share_one_wait(tmp_path):
     engine.dispose()
 
 
+def test_a_search_does_not_wait_out_sqlites_write_lock(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("langchain_session_memory.search.watermark._STORE_SECONDS", 0.1)
+    with SessionMemory(tmp_path / "m.db") as memory:
+        memory.session("t").append("Deploy on Monday.")
+        with closing(sqlite3.connect(tmp_path / "m.db")) as other:
+            other.execute("BEGIN IMMEDIATE")
+            assert len(memory.search("deploy")) == 1
+    assert "locked" not in caplog.text
+
+
 def test_writes_that_share_a_commit_keep_their_own_contexts(open_memory):
     tenant, seen = contextvars.ContextVar("tenant"), set()
     holds, queued = threading.Event(), threading.Event()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from langchain_core.utils.iter import batch_iterate
 
+from langchain_session_memory.concurrency import within
 from langchain_session_memory.errors import StorageError
 from langchain_session_memory.index.segment import SIZE, Segment
 from langchain_session_memory.index.tables import damaged
@@ -22,6 +23,8 @@ from langchain_session_memory.store import Store
 logger = logging.getLogger(__name__)
 
 _READ_TOGETHER, _BUILT_TOGETHER = 256, 32
+_STORE_SECONDS = 3
+"""A search waits no longer for SQLite's write lock, since it can answer without storing."""
 
 
 class _Place(NamedTuple):
@@ -52,8 +55,10 @@ def segments(store: Store, shelves: Shelves, scope: Scope) -> Iterator[Segment]:
     storing = True
     for built in _built(store, shelves, behind):
         try:
-            if storing:
-                _store(store, shelves, built)
+            if storing and (done := within(_STORE_SECONDS, partial(_store, store, shelves, built))):
+                done.result()
+            else:
+                storing = False
         except StorageError as error:
             storing = False
             logger.warning("The search index cannot be written, so searches are slower. %s", error)
