@@ -9,10 +9,11 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.graph import START, MessagesState, StateGraph
 
 from integration_tests.lists import sql
-from integration_tests.scripted import texts
+from integration_tests.scripted import texts, thread
 from langchain_session_memory import Block, DatabaseSearch, SessionMemory
 from langchain_session_memory.index.analysis import terms
 from langchain_session_memory.index.segment import SIZE, Segment
@@ -78,9 +79,9 @@ def test_a_full_segment_is_indexed_at_once(memory, url):
 def test_a_memory_that_is_dropped_leaves_no_thread(tmp_path):
     before = set(threading.enumerate())
     SessionMemory(tmp_path / "m.db").session("t").append("kettle")
-    (thread,) = (t for t in set(threading.enumerate()) - before if "backlog" in t.name)
+    (worker,) = (t for t in set(threading.enumerate()) - before if "backlog" in t.name)
     gc.collect()
-    eventually(lambda: not thread.is_alive())
+    eventually(lambda: not worker.is_alive())
 
 
 def test_a_revision_below_the_watermark_is_seen_by_a_process_with_a_warm_cache(open_memory):
@@ -91,6 +92,23 @@ def test_a_revision_below_the_watermark_is_seen_by_a_process_with_a_warm_cache(o
     writer.update(HumanMessage("pears", id="m"))
     writer.append("more pears")
     assert (found(reader, "apples"), found(reader, "pears")) == ([], ["more pears", "pears"])
+
+
+def test_a_node_that_was_hidden_when_it_was_indexed_is_found_once_it_is_visible(memory, url):
+    session, meanwhile = memory.session("t"), []
+
+    def say(state):
+        return {"messages": [AIMessage("kettle")]}
+
+    def look(state):
+        eventually(lambda: len(sql(url, "SELECT 1 FROM sm_nodes")) == 2)
+        meanwhile.extend([found(session, "kettle"), segments(url)[0][2]])
+
+    inner = StateGraph(MessagesState).add_sequence([say, look]).add_edge(START, "say").compile()
+    outer = StateGraph(MessagesState).add_node("inner", inner).add_edge(START, "inner")
+    outer.compile(memory.checkpointer).invoke({"messages": "Hi"}, thread(), durability="sync")
+
+    assert meanwhile == [[], 2] and found(session, "kettle") == ["kettle"]
 
 
 def test_a_replaced_entry_is_found_by_its_new_text_only(open_memory):

@@ -63,7 +63,9 @@ def hits(
         if (row := sessions.by_key(tx, shelf)) is None:
             return None
         tree = store.tree(tx, row)
-        return tree, tree.path(asker.leaf if asker and asker.shelf == shelf else row.leaf)
+        leaf = asker.leaf if asker and asker.shelf == shelf else row.leaf
+        # A head as deep as its number has every earlier node on its path, which saves a query.
+        return tree, Path([(1, leaf)]) if leaf == row.leaf == row.message_count else tree.path(leaf)
 
     def placed() -> Iterator[tuple[Ranked, Tree, bool]]:
         for place in ranked:
