@@ -4,10 +4,13 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet
 
-.PHONY: demo unit test lint bench
+.PHONY: demo chat unit test lint bench
 
 demo: $(VENV)/.has-package
 	"$(BIN)/python" cookbook/quickstart.py $(ARGS)
+
+chat: $(VENV)/.has-group-chat
+	"$(BIN)/python" -m cookbook.chat $(ARGS)
 
 unit: $(VENV)/.has-group-test
 	"$(BIN)/python" -m pytest unit_tests $(ARGS)

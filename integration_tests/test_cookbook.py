@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from langchain_session_memory import SessionMemory
-
 COOKBOOK = Path(__file__).parents[1] / "cookbook"
 SERVER_VARIABLES = ("AWS_", "PG", "SKILLS_BUCKET", "SESSION_MEMORY_DB")
 
@@ -102,19 +100,5 @@ def test_the_deep_agents_transcript_leaves_out_its_subagents_steps(run):
     assert output.endswith("Files: ['/notes.md']\nDecisions: Use PostgreSQL.\n")
 
 
-def test_the_chat_service_pages_the_transcript_and_turns_strangers_away(run, postgres_url):
-    assert run("chat_service.py", SESSION_MEMORY_DB=postgres_url).splitlines() == [
-        "Another user gets: 404",
-        "Page: Two. Noted. Three. Noted.",
-        "Page: One. Noted.",
-    ]
-    with SessionMemory(postgres_url) as memory:
-        assert [(s.user_id, s.message_count) for s in memory.sessions()] == [("user-1", 6)]
-
-
-@pytest.mark.parametrize(
-    ("script", "variable"),
-    [("skills_from_s3.py", "AWS_ENDPOINT_URL"), ("chat_service.py", "SESSION_MEMORY_DB")],
-)
-def test_a_script_that_is_given_no_server_names_the_variable(run, script, variable):
-    assert re.search(f"^Set .*{variable}", run(script, status=1), re.MULTILINE)
+def test_a_script_that_is_given_no_server_names_the_variable(run):
+    assert re.search("^Set .*AWS_ENDPOINT_URL", run("skills_from_s3.py", status=1), re.MULTILINE)

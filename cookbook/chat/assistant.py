@@ -1,0 +1,37 @@
+"""The agent behind the app, and its memory."""
+
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.tools import tool
+
+from langchain_session_memory import Block, Compaction, DatabaseSearch, SessionMemory
+
+ROLE = "You are a concise personal assistant. Write plain text. Save lasting facts to memory."
+
+
+@tool
+def send_email(to: str, subject: str, body: str) -> str:
+    """Send an email. The user is asked to approve it first."""
+    return f"Approved for {to}. This demo has no mail server, so nothing left the machine."
+
+
+def build(database, model):
+    memory = SessionMemory(
+        database,
+        require_user=True,
+        recall="user",
+        blocks=[
+            Block("role", provider=ROLE),
+            Block("memory", description="Facts about the user", max_tokens=1000, scope="user"),
+            Block("notes", description="Longer notes", provider=DatabaseSearch(), scope="user"),
+        ],
+        compaction=Compaction(model),
+    )
+    approvals = HumanInTheLoopMiddleware({"send_email": True})
+    agent = create_agent(
+        model,
+        [send_email],
+        checkpointer=memory.checkpointer,
+        middleware=[approvals, memory.middleware()],
+    )
+    return memory, agent

@@ -1,0 +1,136 @@
+// The side panel: what the model saw, or what is remembered about the user.
+
+import { api } from "./api.js";
+import { byId, confirmed, element, fields, redraw, textBlock } from "./dom.js";
+
+const PARTS = { system: "System prompt", tools: "Tools", summary: "Summary", messages: "Messages" };
+const CHANGES = {
+  tools: "the tools changed",
+  prompt: "the system prompt changed",
+  compaction: "older messages were summarised",
+  truncation: "older messages were shortened",
+  unload: "a skill was unloaded",
+  edit: "a message was edited or erased",
+  branch: "it is on another branch",
+  model: "the model changed",
+};
+const [panel, body] = [byId("panel"), byId("panel-body")];
+const number = (count) => count.toLocaleString();
+let opener;
+
+function open(title, children) {
+  if (!panel.contains(document.activeElement)) opener = document.activeElement;
+  byId("panel-title").textContent = title;
+  panel.hidden = false;
+  redraw(body, children.flat());
+  if (!panel.contains(document.activeElement)) body.focus();
+}
+
+export function closePanel() {
+  const hadFocus = panel.contains(document.activeElement);
+  panel.hidden = true;
+  if (hadFocus) opener?.focus();
+}
+
+// An answer with tool steps took several model calls. `chosen` is the message that one of them wrote.
+export async function showView(chat, nodes, chosen) {
+  const written = nodes.map((node) => node.message).filter((message) => message.role === "ai");
+  chosen ??= written.at(-1);
+  const tabs = written.length > 1 && element("div.tabs", {}, written.map((message, place) =>
+    element("button.quiet", {
+      name: `call ${place}`,
+      ariaPressed: String(message === chosen),
+      onclick: () => showView(chat, nodes, message),
+    }, `Call ${place + 1}`)));
+  const view = await chat.view(chosen.id).catch((error) => {
+    if (error.status !== 404) throw error;
+  });
+  const missing = element("p.hint", {}, "No model call is on record for this message.");
+  open("What the model saw", [tabs, view ? viewParts(view) : missing]);
+}
+
+function viewParts({ call, messages, usage }) {
+  const total = Object.values(usage).reduce((sum, used) => sum + used.total_tokens, 0);
+  return [
+    ...(call ? callParts(call) : []),
+    element("h3", {}, `The request, ${messages.length} messages`),
+    ...messages.map((message) => element("div.sent", {},
+      element("span.tag", {}, [message.role, message.name].filter(Boolean).join(" · ")),
+      textBlock(message.text),
+      message.calls.map((made) => fields({ tool: made.name, ...made.args })))),
+    element("p.hint", {}, `This chat has used ${number(total)} tokens, over all its branches.`),
+  ];
+}
+
+function callParts({ model, usage, tokens, prefix_change: change }) {
+  const parts = Object.keys(PARTS).filter((part) => tokens[part]);
+  const figure = (label, count) =>
+    element("div", {}, element("b", {}, count == null ? "–" : number(count)), label);
+  const slice = (part) => {
+    const made = element(`span.${part}`, {});
+    made.style.flexGrow = tokens[part];
+    return made;
+  };
+  return [
+    element("h3", {}, `Tokens, as reported by ${model ?? "the model"}`),
+    element("div.figures", {},
+      figure("input", usage?.input_tokens),
+      figure("cached", usage?.input_token_details?.cache_read),
+      figure("output", usage?.output_tokens)),
+    element("h3", {}, "Tokens by part, as we count them"),
+    element("div.bar", {}, parts.map(slice)),
+    element("ul.legend", {}, parts.map((part) => element("li", {},
+      element(`span.${part}`, {}), PARTS[part], element("b", {}, number(tokens[part]))))),
+    element(change ? "p.prefix.changed" : "p.prefix", {}, change
+      ? `This request does not extend the one before it: ${CHANGES[change] ?? change}.`
+      : "Nothing that was sent before has changed, so a prompt cache can serve it."),
+  ];
+}
+
+async function showMemory(status) {
+  open("Memory", await memoryParts(status));
+}
+
+// Shows what an answer has written to memory, unless the user is at work in the panel.
+export async function refreshMemory() {
+  const isFree = () => !panel.hidden && body.querySelector(".memory")
+    && !body.querySelector(":focus, .primary:enabled");
+  const parts = isFree() && (await memoryParts());
+  if (parts && isFree()) redraw(body, parts.flat());
+}
+
+async function memoryParts(status) {
+  const { memory, notes } = await api("GET", "memory");
+  return [
+    element("p.hint", {}, "What the assistant knows about you in every chat. Erasing also destroys "
+      + "earlier versions, and the copies in prompts. What was said in a chat stays there."),
+    element("h3", {}, "About you"),
+    memoryEditor("memory", null, memory),
+    element("h3", {}, "Notes"),
+    notes.map((note) => memoryEditor("notes", note.key, note.content)),
+    !notes.length && element("p.hint", {}, "No notes yet."),
+    element("p.saved", { role: "status" }, status),
+  ];
+}
+
+function memoryEditor(label, key, old) {
+  const name = key ?? "About you";
+  const input = element("textarea", { value: old, ariaLabel: name, placeholder: "Nothing yet." });
+  const save = element("button.primary", { disabled: true }, "Save");
+  input.oninput = () => (save.disabled = input.value === old || !input.value.trim());
+  save.onclick = async () => {
+    await api("PUT", `memory/${label}`, { body: { text: input.value, old, key } });
+    await showMemory("Saved.");
+  };
+  const erase = async () => {
+    if (!(await confirmed(`Erase “${name}”?`, "This cannot be undone.", "Erase"))) return;
+    await api("DELETE", `memory/${label}`, { query: key ? { key } : {} });
+    await showMemory("Erased.");
+    dispatchEvent(new Event("memoryerased"));
+  };
+  return element(`div.editor.${label}`, {}, key && element("h4", {}, key), input,
+    element("div.choices", {}, element("button.erase", { onclick: erase }, "Erase"), save));
+}
+
+byId("close-panel").onclick = closePanel;
+byId("open-memory").onclick = () => showMemory();

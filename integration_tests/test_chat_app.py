@@ -1,0 +1,304 @@
+"""The cookbook's chat app, used through Chromium with the mouse and the keyboard."""
+
+import pytest
+from langchain_core.messages import AIMessage, HumanMessage
+
+from cookbook.chat.scripted_model import ANSWERS
+from integration_tests.browser import Browser
+from integration_tests.chat_app import serving
+from integration_tests.conftest import running
+from integration_tests.scripted import agent_of
+from langchain_session_memory import SessionMemory
+
+QUESTIONS, REPLIES, DRAFT = ".bubble .text", ".part > .text", ".draft .text"
+IDLE = "#messages[aria-busy=false]"
+HOSTILE = '<img src="x" onerror="window.hit = 1"></textarea><b>&amp; 😀'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    yield from running(Browser())
+
+
+@pytest.fixture
+def app(browser, tmp_path):
+    """The app with its page open. The page must throw nothing, and ask no other server."""
+    with serving(tmp_path / "chat.db") as app:
+        browser.resize(1280, 800)
+        browser.open(app.url)
+        yield app
+        assert not browser.seen("Runtime.exceptionThrown")
+        assert not [e for e in browser.seen("Log.entryAdded") if e["entry"]["source"] == "security"]
+        requests = browser.seen("Network.requestWillBeSent")
+        assert all(request["request"]["url"].startswith(app.url) for request in requests)
+        browser.open("about:blank")
+
+
+def send(browser, text):
+    browser.click("#text")
+    browser.type(text)
+    browser.press("Enter")
+    browser.until(lambda: text in browser.texts(QUESTIONS))
+
+
+def say(browser, text):
+    send(browser, text)
+    browser.shows(IDLE)
+
+
+def stored(app):
+    (info,) = app.memory.sessions()
+    return app.memory.session(info.id)
+
+
+def retype(browser, text):
+    browser.evaluate("document.activeElement.select()")
+    browser.type(text)
+
+
+def tab_to(browser, selector, shift=False):
+    for _ in range(40):
+        browser.press("Tab", shift=shift)
+        if browser.texts(f"{selector}:focus"):
+            return
+    raise AssertionError(f"The Tab key does not reach {selector}")
+
+
+def test_an_answer_streams_and_goes_on_after_a_reload(app, browser):
+    app.pace.hold_after(3)
+    send(browser, "Hello")
+    (start,) = browser.until(lambda: [t for t in browser.texts(DRAFT) if len(t.split()) == 3])
+
+    browser.reload()
+    browser.shows(DRAFT, [start])
+    app.pace.release()
+
+    browser.shows(IDLE)
+    (reply,) = browser.texts(REPLIES)
+    assert reply.startswith(start) and reply in ANSWERS
+    assert [message.text for message in stored(app).transcript()] == ["Hello", reply]
+    browser.shows("#chats a[aria-current], h1", ["Hello", "Hello"])
+
+
+def test_stop_keeps_the_words_so_far_and_the_next_turn_works(app, browser):
+    app.pace.hold_after(3)
+    send(browser, "Hello")
+    (start,) = browser.until(lambda: [t for t in browser.texts(DRAFT) if len(t.split()) == 3])
+    browser.click("#stop")
+    browser.shows("#stop[aria-disabled=true]")
+    app.pace.release(seconds_a_word=0.2)
+
+    browser.shows(".part .tag", ["Stopped"])
+    (reply,) = browser.texts(REPLIES)
+    assert reply.startswith(start) and reply not in ANSWERS
+    app.pace.release()
+    browser.shows(IDLE)
+    say(browser, "Go on")
+    assert browser.texts(REPLIES)[1] in ANSWERS
+
+
+def test_a_turn_that_another_server_runs_is_waited_for(app, browser):
+    say(browser, "Hello")
+    with SessionMemory(app.database) as other:
+        with other.session(stored(app).id, "ada").run() as run:
+            browser.type("Too soon")
+            browser.press("Enter")
+            browser.shows("#stop:not([hidden])")
+            agent_of(other, middleware=[]).invoke({"messages": "Elsewhere"}, run.config)
+        browser.shows(f"{IDLE} {QUESTIONS}", ["Hello", "Elsewhere"])
+    assert browser.evaluate("text.value") == "Too soon"
+
+
+def test_regenerate_edit_and_the_arrows_work_by_keyboard_alone(app, browser):
+    browser.evaluate("document.activeElement.blur()")
+    tab_to(browser, "#text")
+    browser.type("First")
+    browser.press("Enter")
+    browser.shows(f"{IDLE} .answer")
+    first = browser.texts(REPLIES)
+
+    tab_to(browser, "[title=Regenerate]", shift=True)
+    browser.press("Enter")
+    browser.shows(f"{IDLE} .answer .arrows", ["2/2"])
+    second = browser.texts(REPLIES)
+    assert second != first
+
+    tab_to(browser, "[title=Edit]", shift=True)
+    browser.press("Enter")
+    retype(browser, "Second")
+    browser.press("Enter")
+    browser.shows(f"{IDLE} .question .arrows", ["2/2"])
+    assert browser.texts(QUESTIONS) == ["Second"]
+
+    tab_to(browser, ".question [title='Previous version']", shift=True)
+    browser.press("Enter")
+    browser.shows(".arrows", ["1/2", "2/2"])
+    assert (browser.texts(QUESTIONS), browser.texts(REPLIES)) == (["First"], second)
+    assert browser.texts("[title='Previous version']:focus")
+
+    tab_to(browser, ".answer [title='Previous version']")
+    browser.press("Enter")
+    browser.shows(REPLIES, first)
+    tab_to(browser, "[title='Good answer']")
+    browser.press("Enter")
+    browser.shows("[title='Good answer'][aria-pressed=true]:focus")
+    assert stored(app).nodes()[-1].metadata == {"liked": True}
+
+
+def test_an_approval_waits_across_a_reload_and_a_visit_to_another_branch(app, browser):
+    say(browser, "Email sam@example.com that I am late")
+    browser.reload()
+    browser.shows(".approval dd", ["sam@example.com", "A quick note", "I am late"])
+
+    browser.click("[title=Edit]")
+    retype(browser, "Email kim@example.com that I am early")
+    browser.press("Enter")
+    browser.shows(".approval dd", ["kim@example.com", "A quick note", "I am early"])
+    browser.click("[name=reject]")
+    browser.shows(f"{IDLE} {REPLIES}")
+    assert stored(app).transcript()[2].status == "error"
+
+    browser.click("[title='Previous version']")
+    browser.shows(".approval dd", ["sam@example.com", "A quick note", "I am late"])
+    browser.click("[name=approve]")
+    (reply,) = browser.shows(f"{IDLE} {REPLIES}")
+    assert reply.startswith("Approved for sam@example.com")
+
+
+def test_a_failed_answer_is_reported_and_can_be_tried_again(app, browser):
+    app.pace.error = TimeoutError("a secret key")
+    say(browser, "Hello")
+    browser.shows("#problem", ["The answer failed with TimeoutError. See the server's log."])
+    app.pace.error = None
+    browser.click(".unfinished button")
+    assert browser.shows(f"{IDLE} {REPLIES}")[0] in ANSWERS
+
+
+def test_chats_are_renamed_archived_and_deleted_and_each_user_has_their_own(app, browser):
+    app.memory.session("b", "ben").append("Ben's chat")
+    say(browser, "Hello")
+    browser.shows("#chats a", ["Hello"])
+    address = browser.evaluate("location.hash")
+
+    def use(button):
+        browser.click("#chats a")
+        browser.click(f"[title={button}]")
+
+    use("Rename")
+    browser.type("Greetings")
+    browser.press("Enter")
+    browser.shows("#chats a, h1", ["Greetings", "Greetings"])
+    use("Archive")
+    browser.shows("#chats a", [])
+    browser.click("#show-archived")
+    browser.shows("#chats a", ["Greetings"])
+    use("Delete")
+    browser.click("#confirm-no")
+    use("Unarchive")
+    browser.shows("#chats a", [])
+
+    def choose(user):
+        browser.evaluate(f"user.value = '{user}'; user.dispatchEvent(new Event('change'))")
+
+    choose("ben")
+    browser.shows("#chats a", ["Ben's chat"])
+    browser.evaluate(f"location.hash = '{address}'")
+    browser.shows("#problem", ["There is no such chat."])
+    assert browser.texts(QUESTIONS) == []
+
+    choose("ada")
+    browser.shows("#chats a", ["Greetings"])
+    use("Delete")
+    browser.click("#confirm-yes")
+    browser.shows("#chats li, h1", ["No chats yet.", "New chat"])
+    assert [info.id for info in app.memory.sessions()] == ["b"]
+
+
+def test_older_messages_come_on_scroll_and_search_jumps_to_any_branch(app, browser):
+    session = app.memory.session("long", "ada")
+    said = [m for n in range(90) for m in (HumanMessage(f"q{n}"), AIMessage(f"a{n}", id=f"a{n}"))]
+    session.append(said)
+    session.append("Where is the Volvo?", parent="a2")
+    session.checkout("a89")
+    browser.evaluate("location.hash = 'long'")
+    browser.shows(QUESTIONS, [f"q{n}" for n in range(65, 90)])
+
+    top = "[...document.querySelectorAll('.bubble')].at(-25).getBoundingClientRect().top"
+    before = browser.evaluate(f"scroller.scrollTop = 0; {top}")
+    browser.shows(QUESTIONS, [f"q{n}" for n in range(40, 90)])
+    assert browser.evaluate(top) == pytest.approx(before, abs=2)
+
+    for query, text in [("q7", "q7"), ("volvo", "Where is the Volvo?")]:
+        browser.press("k", control=True)
+        browser.type(query)
+        browser.press("Enter")
+        browser.until(lambda text=text: text in "".join(browser.texts(".hit:focus")))
+        browser.press("Enter")
+        browser.shows(".found:focus", [text])
+        assert 0 < browser.evaluate("document.activeElement.getBoundingClientRect().top") < 800
+    assert browser.texts(QUESTIONS) == ["q0", "q1", "q2", "Where is the Volvo?"]
+
+
+def test_memory_is_read_corrected_and_erased_and_the_view_shows_what_was_sent(app, browser):
+    user = app.memory.user("ada")
+    say(browser, "Remember that I live in Oslo")
+    browser.click("#open-memory")
+    browser.shows(".memory")
+    say(browser, "Note car: a blue Volvo")
+    browser.shows(".notes h4", ["car"])
+    browser.click(".memory textarea")
+    assert browser.evaluate("document.activeElement.value") == "I live in Oslo"
+    retype(browser, "I live in Bergen")
+    user.write_block("memory", "I sail", action="append")
+    browser.click(".memory .primary")
+    browser.shows(".saved", ["Saved."])
+    assert user.read_block("memory") == "I live in Bergen\nI sail"
+
+    browser.click("#new-chat")
+    browser.shows(QUESTIONS, [])
+    say(browser, "Hello")
+    browser.click(".saw")
+    prompt, question = browser.shows(".sent > .text")
+    assert "I live in Bergen" in prompt and question == "Hello"
+    (call,) = app.memory.session(app.memory.sessions()[0].id).calls()
+    assert browser.texts(".figures b")[0] == f"{call.usage['input_tokens']:,}"
+
+    browser.click("#open-memory")
+    for label in ("notes", "memory"):
+        browser.click(f".{label} .erase")
+        browser.click("#confirm-yes")
+        browser.shows(".notes", [])
+    browser.until(lambda: browser.evaluate("document.querySelector('.memory textarea').value"), "")
+    assert (user.read_block("memory"), user.entries("notes")) == ("", [])
+    browser.click(".saw")
+    assert "Bergen" not in browser.shows(".sent > .text")[0]
+
+
+def test_on_a_phone_markup_stays_text_and_nothing_is_wider_than_the_screen(app, browser):
+    def assert_plain():
+        assert browser.texts("#messages :is(img, b), #chats :is(img, b), #panel img, h1 *") == []
+        wide = "[...document.querySelectorAll('body *')].filter(e => e.getBoundingClientRect()"
+        assert browser.evaluate(f"{wide}.right > innerWidth + 1).map(e => e.outerHTML)") == []
+
+    browser.resize(360, 720)
+    text = HOSTILE + "w" * 200
+    say(browser, f"Remember {text}")
+    say(browser, f"Email a@b.c that {text}")
+    browser.click("[name=approve]")
+    browser.click(f"{IDLE} .answer:last-child .saw")
+    assert f"Remember {text}" in browser.shows(".sent > .text")
+    assert_plain()
+    browser.press("Escape")
+    assert browser.texts(".saw:focus")
+
+    browser.click("#open-memory")
+    browser.click(".memory textarea")
+    assert browser.evaluate("document.activeElement.value") == text
+    assert_plain()
+    browser.click("#close-panel")
+    browser.click("#menu")
+    browser.click("#search")
+    browser.type("onerror")
+    assert "<img" in browser.shows(".hit span")[0]
+    assert_plain()
+    assert browser.evaluate("window.hit") is None
