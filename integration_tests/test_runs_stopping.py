@@ -278,6 +278,33 @@ def test_breaking_out_of_a_sync_stream_ends_the_answer(lite, build, durability):
     assert_goes_on(session, agent, model)
 
 
+def test_a_graph_that_the_block_starts_next_follows_the_partial_answer(lite):
+    session, endless = lite.session("t"), ["", lambda: time.sleep(0.01)] * 6000
+    agent = agent_of(lite, Streaming(replies=[["Once", *endless]]))
+    with session.run() as run:
+        next(agent.stream(HI, run.config, stream_mode="messages"))
+        agent.invoke({"messages": "Next"}, run.config)
+
+    assert texts(session.transcript()) == ["Hi", "Once", "Next", "re: Next"]
+
+
+def test_a_stop_does_not_hide_an_error_of_the_block(lite):
+    session = lite.session("t")
+    with pytest.raises(KeyError), session.run() as run:
+        try:
+            session.stop()
+            agent_of(lite).invoke(HI, run.config)
+        finally:
+            raise KeyError
+
+
+def test_a_stopped_answer_has_the_record_of_its_call(lite):
+    session = lite.session("t")
+    stream(session, agent_of(lite, Streaming(replies=[["Once", session.stop, " upon"]])), HI)
+
+    assert texts(session.view(session.transcript()[-1].id)) == ["Hi"]
+
+
 @pytest.mark.parametrize("held", [False, True])
 def test_leaving_before_the_first_node_keeps_the_question(lite, held):
     session, model = lite.session("t"), Streaming()
@@ -350,6 +377,7 @@ async def test_breaking_out_of_an_async_stream_keeps_its_text(lite, build, durab
             break
 
     assert texts(session.transcript()) == ["Hi", "Once"]
+    assert len(session.calls()) == 1
     assert_goes_on(session, agent, model)
 
 

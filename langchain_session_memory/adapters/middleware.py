@@ -1,6 +1,7 @@
 """The `create_agent` middleware."""
 
 import logging
+from asyncio import CancelledError
 from collections.abc import Awaitable, Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -78,6 +79,10 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
             with watching() as seen:
                 try:
                     outcome: Outcome = await handler(self._applied(request, ours))
+                except CancelledError:
+                    if seen.requests:
+                        ours.record(None)
+                    raise
                 except Exception as error:
                     outcome = error
             if not await in_worker(partial(self._tries_again, ours, outcome, seen)):

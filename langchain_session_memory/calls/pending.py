@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from langchain_core.messages import BaseMessage
+
 from langchain_session_memory.calls.format import Call
 from langchain_session_memory.calls.log import CallLog
 from langchain_session_memory.checkpoints.save import Address
@@ -71,6 +73,12 @@ class Pending:
     def add(self, call: Call, ns: str) -> None:
         with self._lock:
             self._calls.append((call, ns))
+
+    def note_cut_short(self, draft: BaseMessage) -> None:
+        """Give the latest call, which was stopped, the part of its answer that is kept."""
+        with self._lock:
+            for call, _ in self._calls[-1:]:
+                call.answer = call.answer or draft
 
     def seal(self, known: dict[int, int | None], name: int, digest: int) -> None:
         with self._lock:

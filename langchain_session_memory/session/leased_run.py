@@ -14,13 +14,13 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_session_memory.calls.pending import pending_of
 from langchain_session_memory.checkpoints import leases
 from langchain_session_memory.checkpoints.switch import rewind
-from langchain_session_memory.checkpoints.unfinished import Unfinished, save_unfinished
+from langchain_session_memory.checkpoints.unfinished import save_unfinished
 from langchain_session_memory.concurrency import in_background, in_worker, waiting
 from langchain_session_memory.errors import InvalidInputError, NotFoundError, SessionBusyError
 from langchain_session_memory.identity import lease_key, require_user
 from langchain_session_memory.maintenance.erase import erase_again
 from langchain_session_memory.run import RunContext
-from langchain_session_memory.session.progress import HaltedError, LeaseCheck, RunProgress, is_halt
+from langchain_session_memory.session.progress import HaltedError, LeaseCheck, RunProgress
 from langchain_session_memory.storage.caller import Caller
 from langchain_session_memory.store import LockedTree, Store
 
@@ -53,7 +53,7 @@ class Run:
         self._store, self._handle, self._used = store, handle, False
         self._if_busy, self._at, self._timeout = if_busy, at, timeout
         self._lease = leases.Lease(store, name, user_id)
-        self._progress = RunProgress(store.messages_key, self._check)
+        self._progress = RunProgress(store.messages_key, self._check, self._save)
         self._leaving = False
         configurable = {"thread_id": name, lease_key(store, name): self._lease.token}
         self.config: RunnableConfig = {
@@ -134,23 +134,28 @@ class Run:
         try:
             with waiting():
                 self._progress.idle.wait(_SETTLE_SECONDS)
-            if seen := self._progress.unfinished():
-                # A run that has lost its lease or its session may save nothing.
-                with suppress(SessionBusyError, NotFoundError):
-                    self._save(seen)
+            self._save()
         finally:
             self._lease.release()
-        return self.stopped and is_halt(error)
+        is_stop = isinstance(error, HaltedError) or error is self._progress.halt
+        return self.stopped and is_stop
 
-    def _save(self, seen: Unfinished) -> None:
+    def _save(self) -> None:
         """Save what the graph left unsaved, with all that a save of its own would do."""
+        if not (seen := self._progress.unfinished()):
+            return
         caller = self._caller()
 
         def work(tree: LockedTree) -> None:
             save_unfinished(tree, self._store.messages_key, seen)
             erase_again(tree, caller)
 
-        pending_of(caller).carried(work, self._write)
+        pending = pending_of(caller)
+        if len(seen.drafts) == 1:
+            pending.note_cut_short(seen.drafts[0])
+        # A run that has lost its lease or its session may save nothing.
+        with suppress(SessionBusyError, NotFoundError):
+            pending.carried(work, self._write)
 
     def _write(self, work: Callable[[LockedTree], None]) -> None:
         self._store.write(self._handle.session_id, work, self._caller())

@@ -36,10 +36,10 @@ class HaltedError(GraphBubbleUp, SessionBusyError):
     """Ends a leased run. Retry and fallback middleware let a `GraphBubbleUp` through."""
 
 
-def is_halt(error: BaseException | None) -> bool:
+def _is_halt(error: BaseException | None) -> bool:
     """Whether the error is a halt, or one that a node raised after catching a halt."""
     return isinstance(error, HaltedError) or (
-        isinstance(error, Exception) and is_halt(error.__context__)
+        isinstance(error, Exception) and _is_halt(error.__context__)
     )
 
 
@@ -67,9 +67,13 @@ class RunProgress(GraphCallbackHandler):
     raise_error = True
     run_inline = True
 
-    def __init__(self, messages_key: str, check: Callable[[], None]) -> None:
-        """`check` raises `HaltedError` if the run must not go on."""
-        self._key, self._check_run = messages_key, check
+    def __init__(
+        self, messages_key: str, check: Callable[[], None], save: Callable[[], None]
+    ) -> None:
+        """`check` raises `HaltedError` if the run must not go on. `save` stores `unfinished()`."""
+        self._key, self._check_run, self._save = messages_key, check, save
+        self.halt: BaseException | None = None
+        """The error with which a halt last left the graph."""
         self.idle = threading.Event()
         """Set while no graph is running with this handler."""
         self.idle.set()
@@ -121,6 +125,7 @@ class RunProgress(GraphCallbackHandler):
         **given: Any,
     ) -> None:
         if self.idle.is_set():
+            self._save()  # The block may start a graph again after it has left one.
             self._reset()
             self._outermost, self._stream = run_id, stream_frame()
             self._is_graph = is_graph_run(given.get("metadata") or {})
@@ -158,7 +163,8 @@ class RunProgress(GraphCallbackHandler):
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         self._within.pop(run_id, None)
-        if is_halt(error):
+        if _is_halt(error):
+            self.halt = error
             self._ended &= run_id != self._outermost
         elif isinstance(error, Exception):
             # A failure leaves the graph as it would with no lease, so that it can be resumed.
