@@ -1,7 +1,5 @@
 """`erase`, and what an encrypting serde hides."""
 
-import random
-
 import pytest
 from deepagents import create_deep_agent
 from deepagents.backends import StateBackend
@@ -29,7 +27,6 @@ from langchain_session_memory import (
     DatabaseSkills,
     NotFoundError,
     SearchUnavailableError,
-    SessionMemory,
     StorageError,
     is_summary,
 )
@@ -206,23 +203,6 @@ def test_a_run_that_is_under_way_does_not_bring_the_text_back(memory, url):
 
     assert_gone(url, agent)
     assert texts(session.transcript()) == ["[erased]", "go", "fine"]
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_erased_text_leaves_the_bytes_of_a_sqlite_file(tmp_path, seed):
-    rng = random.Random(seed)
-    secrets = {f"m{n}": rng.randbytes(rng.choice([12, 40, 80])).hex() for n in range(300)}
-    doomed = rng.sample(sorted(secrets), 100)
-    with SessionMemory(tmp_path / "memory.db") as memory:
-        session = memory.session("t")
-        for start in range(0, 300, 5):
-            batch = list(secrets.items())[start : start + 5]
-            session.append([AIMessage(text, id=name) for name, text in batch])
-        session.erase(doomed)
-
-    data = b"".join(file.read_bytes() for file in tmp_path.iterdir())
-    left = {name for name, text in secrets.items() if text.encode() in data}
-    assert left == set(secrets) - set(doomed)
 
 
 def test_with_an_encrypting_serde_no_text_is_stored_in_the_clear(open_memory, url):

@@ -37,7 +37,7 @@ def delete_user(store: Store, user_id: str) -> None:
     for session_id in store.database.read(lambda tx: sessions.ids(tx, user_id)):
         store.write_existing(session_id, delete_session, Caller(user_id))
     store.database.write(None, lambda tx: _delete_blocks(tx, "user", user_id))
-    store.database.empty_log()
+    store.database.wipe()
 
 
 def _delete_blocks(tx: Transaction, scope: str, owner: str) -> None:

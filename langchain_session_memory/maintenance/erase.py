@@ -38,7 +38,7 @@ def erase_messages(store: Store, session_id: str, names: list[str], caller: Call
         raise NotFoundError(f"Session {session_id!r} has no message or node {names[0]!r}.")
     if owner:
         erase_quotes(store, owner, quoted, session_id)
-    store.database.empty_log()
+    store.database.wipe()
 
 
 def erase_quotes(store: Store, owner: str, quoted: Quoted, done: str | None = None) -> None:

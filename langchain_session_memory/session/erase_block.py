@@ -42,7 +42,7 @@ def erase_block(store: Store, name: BlockName, key: str | None) -> None:
     for owner, found in quoted.items():
         if owner:
             erase_quotes(store, owner, found)
-    store.database.empty_log()
+    store.database.wipe()
 
 
 def _destroy(store: Store, name: BlockName, key: str | None, tx: Transaction) -> None:

@@ -5,6 +5,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from sqlalchemy import Engine, StaticPool, text
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
-from langchain_session_memory.concurrency import told_of_forks
+from langchain_session_memory.concurrency import finishes, in_background, told_of_forks
 from langchain_session_memory.errors import (
     InvalidInputError,
     MissingRowError,
@@ -110,12 +111,37 @@ class Database:
         migrations.migrate(version, self.inspect, partial(self._write, self._plain), progress)
         self._ready = True
 
-    def empty_log(self) -> None:
-        """Move SQLite's write-ahead log into the file, so that no old page stays in it."""
+    def wipe(self) -> None:
+        """Leave no byte of deleted rows in a SQLite file, by writing the file anew.
+
+        `secure_delete` is not enough: when SQLite moves rows between pages, it can leave a copy
+        in a page's unused middle, which no later delete overwrites.
+        """
         if self.is_sqlite:
-            self._run(self._plain, _empty_log)
+            self._run(self._plain, lambda tx: tx.script("VACUUM"))
+        self.empty_log()
+
+    def empty_log(self) -> None:
+        """Move SQLite's write-ahead log into the file, so that no old page stays in it.
+
+        A reader that is in a transaction needs the old pages, so a thread waits for it to end.
+        """
+        if self.is_sqlite and not self._run(self._plain, _empty_log):
+            self._stop_emptying()
+            stop = threading.Event()
+            self._emptying = stop, in_background(partial(self._empty_log_later, stop))
+
+    def _empty_log_later(self, stop: threading.Event) -> None:
+        while not (stop.wait(0.05) or self._run(self._plain, partial(_empty_log, seconds=0))):
+            pass
+
+    def _stop_emptying(self) -> None:
+        if emptying := self._emptying:
+            emptying[0].set()
+            finishes(emptying[1], _BRIEF_SECONDS)
 
     def close(self) -> None:
+        self._stop_emptying()
         if self._owned:
             self.engine.dispose()
             self._ready = False
@@ -213,6 +239,7 @@ class Database:
         self._patient = threading.Semaphore(_PATIENT_WRITES)
         self._first_use = Batcher(self._set_up)
         """A queue and not a lock, so that callers who arrive together share one time limit."""
+        self._emptying: tuple[threading.Event, Future[None]] | None = None
         self._timed_out: dict[Hashable, float] = {}
         self._exclusive: AbstractContextManager[Any] = (
             threading.Lock() if self._one_connection else nullcontext()
@@ -234,20 +261,19 @@ def _is_unavailable(error: Exception, cause: Any) -> bool:
 
 
 @contextmanager
-def _waiting_briefly(tx: Transaction) -> Iterator[None]:
+def _waiting_briefly(tx: Transaction, seconds: int = _BRIEF_SECONDS) -> Iterator[None]:
     usual = tx.value(text("PRAGMA busy_timeout"))
-    tx.script(f"PRAGMA busy_timeout={min(usual, 1000 * _BRIEF_SECONDS)}")
+    tx.script(f"PRAGMA busy_timeout={min(usual, 1000 * seconds)}")
     try:
         yield
     finally:
         tx.script(f"PRAGMA busy_timeout={usual}")
 
 
-def _empty_log(tx: Transaction) -> None:
-    # Writers are blocked while a WAL checkpoint waits for readers. If it gives up, SQLite empties
-    # the log when the last connection closes.
-    with _waiting_briefly(tx):
-        tx.script("PRAGMA wal_checkpoint(TRUNCATE)")
+def _empty_log(tx: Transaction, seconds: int = _BRIEF_SECONDS) -> bool:
+    # Writers are blocked while a WAL checkpoint waits for readers, so it gives up soon.
+    with _waiting_briefly(tx, seconds):
+        return not tx.value(text("PRAGMA wal_checkpoint(TRUNCATE)"))
 
 
 def _enable_wal(tx: Transaction) -> None:
