@@ -57,6 +57,7 @@ class User(BlockAccess):
         self,
         query: str,
         limit: int = 10,
+        *,
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> list[Hit]:
