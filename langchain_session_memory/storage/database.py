@@ -51,6 +51,9 @@ _REMEDIES = {
 class Database:
     """Runs work: a function of a transaction, which may be run again after a failure."""
 
+    _emptying: tuple[threading.Event, Future[None]] | None
+    """The thread that waits to empty the log, and the event that stops it."""
+
     def __init__(self, location: Location, schema: str | None = None) -> None:
         self.engine = open_engine(location)
         self.is_sqlite = self.engine.name == "sqlite"
@@ -239,7 +242,7 @@ class Database:
         self._patient = threading.Semaphore(_PATIENT_WRITES)
         self._first_use = Batcher(self._set_up)
         """A queue and not a lock, so that callers who arrive together share one time limit."""
-        self._emptying: tuple[threading.Event, Future[None]] | None = None
+        self._emptying = None
         self._timed_out: dict[Hashable, float] = {}
         self._exclusive: AbstractContextManager[Any] = (
             threading.Lock() if self._one_connection else nullcontext()
