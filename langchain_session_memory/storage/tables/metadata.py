@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from sqlalchemy import ColumnElement, bindparam, delete, select
+from sqlalchemy import ColumnElement, bindparam, delete, func, select
 
 from langchain_session_memory.storage.schema import node_metadata, sessions, tags
 from langchain_session_memory.storage.sql import among, each, insert_new, matching, upsert
@@ -54,10 +54,11 @@ def tagged(tx: Transaction, wanted: dict[int, bool]) -> list[ColumnElement[bool]
             found.append(set(keys))
             continue
         value = bindparam(None, tag, type_=tags.c.tag.type)
-        # PostgreSQL may plan EXISTS as a join of whole tables, which cannot stop at a full page.
-        own = select(tags.c.tag).where(tags.c.session == sessions.c.key, tags.c.tag == value)
-        held = own.scalar_subquery()
-        conditions.append(held.is_not(None) if present else held.is_(None))
+        # PostgreSQL expects most rows to pass a `!=`, so even with no statistics it walks from the
+        # newest and stops at a full page. For EXISTS or `=` it may read every session first.
+        own = select(tags.c.session).where(tags.c.session == sessions.c.key, tags.c.tag == value)
+        key_or_zero = func.coalesce(own.scalar_subquery(), 0)
+        conditions.append(key_or_zero != (0 if present else sessions.c.key))
     if found:
         conditions.append(among(sessions.c.key, list(set.intersection(*found))))
     return conditions
