@@ -14,7 +14,8 @@ from integration_tests.providers.conftest import SERVICES
 from integration_tests.scripted import agent_of, thread
 from langchain_session_memory import Block, Compaction, Truncation
 
-MOVES = ["edit", "erase", "switch", "refresh", "restart", "compact", "tools", "model", "fork"]
+CHANGES = ["edit", "erase", "switch", "compact", "fork"]
+MOVES = [*CHANGES, "note", "refresh", "restart", "tools", "model"]
 
 
 @tool
@@ -87,8 +88,11 @@ class Walk:
         ends = [m for m in self.session.transcript() if m.type == "ai" and not m.tool_calls]
         self.session.checkout(self.random.choice(ends[-4:]).id)
 
-    def refresh(self):
+    def note(self):
         self.session.write_block("notes", str(self.random.random()))
+
+    def refresh(self):
+        self.note()
         self.session.refresh_system_prompt()
 
     def restart(self):
