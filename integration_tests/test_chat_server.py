@@ -70,6 +70,11 @@ def test_a_second_send_and_a_second_approval_are_refused(app):
     assert roles == ["human", "ai", "human", "ai", "tool", "ai", "human", "ai"]
 
 
+def test_an_empty_message_is_refused_and_makes_no_chat(app):
+    assert app.ada.post("chats/c/answer", json={"text": ""}).status_code == 422
+    assert app.memory.sessions() == []
+
+
 def test_what_another_site_can_make_a_browser_send_is_refused(tmp_path):
     with serving(tmp_path / "chat.db") as app, client_of(app.url) as ada:
         turn = {"url": "chats/c/answer", "json": {"text": "Hello"}}

@@ -18,7 +18,7 @@ from .answer import Answer
 
 POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 STATUS = {lsm.SessionBusyError: 409, lsm.NoCheckpointError: 410, ValueError: 422, object: 503}
-Text = Annotated[str | None, Body(embed=True, max_length=100_000)]
+Text = Annotated[str | None, Body(embed=True, min_length=1, max_length=100_000)]
 Flag = Annotated[bool | None, Body(embed=True)]
 Limit = Annotated[int, Query(ge=1, le=500)]
 
@@ -197,7 +197,7 @@ def create_app(memory, agent):
     ):
         # An edit keeps what a chat has added since the page read `old`; a replace would lose it.
         action = "replace" if key else "edit" if old else "append"
-        await user.awrite_block(label, text, action, old=None if key else old or None, key=key)
+        await user.awrite_block(label, text, action, old=None if key else old, key=key)
 
     @app.delete("/api/memory/{label}")
     async def erase_memory(user: User, label: str, key: str | None = None):

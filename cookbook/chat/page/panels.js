@@ -119,7 +119,7 @@ function memoryEditor(label, key, old) {
   const save = element("button.primary", { disabled: true }, "Save");
   input.oninput = () => (save.disabled = input.value === old || !input.value.trim());
   save.onclick = async () => {
-    await api("PUT", `memory/${label}`, { body: { text: input.value, old, key } });
+    await api("PUT", `memory/${label}`, { body: { text: input.value, old: old || null, key } });
     await showMemory("Saved.");
   };
   const erase = async () => {
