@@ -111,7 +111,9 @@ class Store:
 
         self.database.write(session_id, run)
 
-    def save(self, session_id: str, work: Callable[[LockedTree], None], caller: Caller) -> None:
+    def save(
+        self, session_id: str, work: Callable[[LockedTree], None], caller: Caller, linger: float = 0
+    ) -> None:
         """`write`, for work that does no harm if it is committed twice.
 
         On PostgreSQL it starts from the cached row, which the commit checks. So work that reads
@@ -126,8 +128,10 @@ class Store:
 
         if not self.database.is_sqlite:
             with suppress(*_MAYBE_STALE):
-                return self.database.write(session_id, run)
-        return self.write(session_id, work, caller)
+                return self.database.write(session_id, run, linger)
+            linger = 0
+        self.database.write(session_id, partial(self._write, session_id, work, caller), linger)
+        return None
 
     def _write(
         self, session_id: str, work: Callable[[LockedTree], T], caller: Caller, tx: Transaction

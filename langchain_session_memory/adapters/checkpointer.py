@@ -11,6 +11,7 @@ from typing import Any, Self, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
     BaseCheckpointSaver,
     ChannelVersions,
     Checkpoint,
@@ -42,7 +43,7 @@ from langchain_session_memory.identity import (
     session_id_of,
     stamp_of,
 )
-from langchain_session_memory.langgraph_compat import runtime_of, server_user
+from langchain_session_memory.langgraph_compat import COUNTERS, runtime_of, server_user
 from langchain_session_memory.maintenance import delete, prune
 from langchain_session_memory.maintenance.copy import copy_session
 from langchain_session_memory.maintenance.erase import erase_again
@@ -52,6 +53,7 @@ from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.store import LockedTree, Store
 from langchain_session_memory.validation import check_id, check_text
 
+_LINGER_SECONDS = 0.01
 _WRITES_SECONDS = 2.0
 """How long a checkpoint may wait for its step's writes, which LangGraph saves on other threads."""
 
@@ -166,6 +168,8 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         session_id, parent = _locate(config)
         caller, merged = self._caller(config, session_id), get_checkpoint_metadata(config, metadata)
         key, deadline = self.store.messages_key, time.monotonic() + _WRITES_SECONDS
+        if caller.stamp:
+            caller.stamp.has_deltas = caller.stamp.has_deltas or COUNTERS in metadata
 
         def work(tree: LockedTree) -> None:
             can_wait = time.monotonic() < deadline
@@ -200,6 +204,12 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         save = partial(self.store.save, session_id, caller=caller)
         if any(channel == ERROR for channel, _ in writes):
             carried(caller, work, save, at)  # No checkpoint follows a step that failed.
+        elif caller.stamp and caller.stamp.has_deltas is False:
+            # The step's checkpoint is about to follow. With a DeltaChannel it would wait for us.
+            save(
+                work,
+                linger=0 if any(name in WRITES_IDX_MAP for name, _ in writes) else _LINGER_SECONDS,
+            )
         else:
             save(work)
 

@@ -19,6 +19,8 @@ class Stamp:
     """How many erasures the session had then."""
     checkpointed: bool = False
     """Whether the run loaded its state from our checkpointer, through any wrapper."""
+    has_deltas: bool | None = None
+    """Whether its graph has a DeltaChannel. Its first checkpoint tells."""
 
     def note(self, seen: tuple[int, int], erasures: int) -> None:
         if self.seen is None:

@@ -86,7 +86,7 @@ class Database:
             # Reads on PostgreSQL take no snapshot, so a deletion can fall between two of them.
             return self._run(self._fast, self._reading(work))
 
-    def write(self, session_id: str | None, work: Work[T]) -> T:
+    def write(self, session_id: str | None, work: Work[T], linger: float = 0) -> T:
         """Run in a write transaction, which other work on the same session may share.
 
         If the answer to the commit is lost, work that has made a query counts once. Work that
@@ -95,7 +95,7 @@ class Database:
         self._prepare()
         # Another caller's thread may run the work, and a serde may take its key from the context.
         context, line = contextvars.copy_context(), None if self.is_sqlite else session_id
-        result: T = self._batcher.run(line, lambda tx: context.run(work, tx))
+        result: T = self._batcher.run(line, lambda tx: context.run(work, tx), linger)
         return result
 
     def inspect(self, work: Work[T]) -> T:

@@ -18,6 +18,7 @@ class _Job(Generic[W]):
     def __init__(self, work: W) -> None:
         self.work = work
         self.done = False
+        self.committed: threading.Event | None = None
         self.result: Any = None
         self.error: Exception | None = None
 
@@ -41,13 +42,19 @@ class Batcher(Generic[W]):
         self._lock = threading.Lock()
         self._lines: dict[Hashable, _Line[W]] = {}
 
-    def run(self, name: Hashable, work: W) -> Any:
+    def run(self, name: Hashable, work: W, linger: float = 0) -> Any:
+        """Work first waits up to `linger` seconds to share the commit of work that follows it."""
         job = _Job(work)
+        job.committed = threading.Event() if linger else None
         with self._lock:
             line = self._lines.get(name) or self._lines.setdefault(name, _Line())
             line.waiting.append(job)
             line.users.add(job)
         try:
+            if job.committed:
+                with waiting():
+                    if job.committed.wait(linger):
+                        return job.result
             self._take_turn(line)
             try:
                 self._lead(name, line, job)
@@ -98,3 +105,5 @@ class Batcher(Generic[W]):
             else:
                 for each, result in zip(jobs, results, strict=True):
                     each.result, each.done = result, True
+                    if each.committed:
+                        each.committed.set()
