@@ -93,11 +93,14 @@ def test_a_replace_of_unseen_text_is_refused_with_it_and_then_allowed(memory):
 
 
 @one_database
-def test_a_replace_after_the_note_is_allowed(memory):
+@pytest.mark.parametrize(("text", "first"), [("no nuts", "success"), ("nothing", "error")])
+def test_a_replace_that_drops_what_only_a_note_showed_takes_a_second_try(memory, text, first):
     turn(memory, config=ANN)
     memory.user("ann").write_block("notes", "no nuts", "append")
 
-    assert results(turn(memory, replacing("nothing"), config=ANN))[0].status == "success"
+    model = turn(memory, replacing(text), replacing(text), config=ANN)
+
+    assert [result.status for result in results(model)] == [first, "success"]
 
 
 @one_database

@@ -49,10 +49,13 @@ def news(
             logger.warning("Session %r is not told of a change yet. %s", run.session_id, error)
             continue
         changed = section(source.block, can, shown(text, source.can)[0], catalog.count)
-        # A prompt from the first release has no digests.
-        same = seen.digest == digest_text(text) if seen else is_in(frozen.text, changed)
-        anchor = anchor_of(placed.messages, len(placed.messages) - 1)
-        yield Seen(label, version, digest_text(text), anchor, "" if same else note(changed))
+        digest, anchor = digest_text(text), anchor_of(placed.messages, len(placed.messages) - 1)
+        if seen:
+            yield Seen(
+                label, version, digest, anchor, "" if seen.digest == digest else note(changed)
+            )
+        else:  # A prompt of the first release does not say who wrote since, so watching starts now.
+            yield Seen(label, version, digest if is_in(frozen.text, changed) else "")
 
 
 def are_too_many(frozen: Frozen) -> bool:

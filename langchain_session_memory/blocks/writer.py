@@ -41,6 +41,11 @@ class Writer:
         loses = change.action == "replace" and text.strip() not in change.content
         if loses and seen.digest != digest_text(text) and not (may_drift and seen.refused):
             raise StaleWriteError(row.label, text)
+        if loses and seen.note and (frozen := stored_prompt.load(tree)):
+            # A model may overlook a note, so dropping what only the note showed takes a second try.
+            known = f"{frozen.text}\n{change.content}"
+            if any(line.strip() not in known for line in text.splitlines()):
+                raise StaleWriteError(row.label, text)
 
     def wrote(self, tree: Tree, row: BlockRow, number: int, change: Change, text: str) -> None:
         """The model knows the new text if it gave all of it, or knew the revision before."""
