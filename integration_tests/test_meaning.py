@@ -26,7 +26,7 @@ from langchain_session_memory import (
     SessionMemory,
 )
 from langchain_session_memory.cli import maintenance
-from langchain_session_memory.search import searcher
+from langchain_session_memory.search import backlog, searcher
 from langchain_session_memory.search.embeddings import MAX_PIECES, PIECE_CHARS
 
 SYNONYMS = {"volvo": "car", "beagle": "dog"}
@@ -161,6 +161,30 @@ def test_a_model_that_hangs_is_waited_for_once(open_memory, no_background):
     assert len(model.seen) == 1
     release.set()
     eventually(lambda: best(session, "car") == "Sold the Volvo")
+
+
+@one_database
+def test_a_model_that_answers_after_close_finds_nobody_to_store_for(open_memory, url, monkeypatch):
+    monkeypatch.setattr(backlog, "_CLOSE_SECONDS", 0.05)
+    model, asked, answer = Topics(), threading.Event(), threading.Event()
+
+    def hold(texts, vectors):
+        if "kettle" in texts:
+            asked.set()
+            answer.wait(60)
+        return vectors
+
+    model.fault, before = hold, set(threading.enumerate())
+    memory = open_memory(embeddings=model)
+    memory.session("t").append("kettle")
+    assert asked.wait(60)
+    started = set(threading.enumerate()) - before
+    assert all(thread.daemon for thread in started)
+
+    memory.close()
+    answer.set()
+    eventually(lambda: not any(thread.is_alive() for thread in started))
+    assert vectors(url) == []
 
 
 @one_database

@@ -197,11 +197,16 @@ def finishes(future: "Future[Any]", seconds: float | None) -> bool:
     return bool(done)
 
 
-def within(seconds: float, call: Callable[[], T]) -> "Future[T] | None":
-    """The finished call, or None if it took too long. An async call is then cancelled."""
-    given_up: Future[None] = Future()
+def require_wanted() -> None:
+    """Raise `CancelledError` if this thread's caller has given up. For the steps of long work."""
     if _thread.given_up and _thread.given_up.done():
         raise asyncio.CancelledError
+
+
+def within(seconds: float, call: Callable[[], T]) -> "Future[T] | None":
+    """The finished call, or None if it took too long. An async call is then cancelled."""
+    require_wanted()
+    given_up: Future[None] = Future()
     future = in_background(call, given_up)
     try:
         return future if finishes(future, seconds) else None

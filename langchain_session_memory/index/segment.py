@@ -54,9 +54,6 @@ class Segment(NamedTuple):
         """The segment's watermark: the items up to this number are indexed."""
         return self.first + len(self.items) // ITEM.size - 1
 
-    def item(self, number: int) -> Item:
-        return Item._make(ITEM.unpack_from(self.items, (number - self.first) * ITEM.size))
-
     def offsets(self, term: bytes) -> bytes:
         start = self.terms.find(term)
         found = _OFFSETS.match(self.terms, start + len(term)) if start >= 0 else None

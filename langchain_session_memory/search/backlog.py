@@ -3,12 +3,21 @@
 import logging
 import threading
 import time
+from asyncio import CancelledError
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextvars import Context
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakMethod
 
-from langchain_session_memory.concurrency import told_of_forks
+from langchain_session_memory.concurrency import (
+    in_background,
+    leave_loop,
+    require_wanted,
+    told_of_forks,
+)
 from langchain_session_memory.index.tables import Index
 
 logger = logging.getLogger(__name__)
@@ -21,6 +30,11 @@ _CLOSE_SECONDS = 2
 class _Due(NamedTuple):
     time: float
     failures: int = 0
+
+
+class _Worker(NamedTuple):
+    ended: "Future[None]"
+    given_up: "Future[None]"
 
 
 class Backlog:
@@ -39,7 +53,7 @@ class Backlog:
     def _reset(self) -> None:
         self._changed = threading.Condition()
         self._due: dict[tuple[Index, int], _Due] = {}
-        self._thread: threading.Thread | None = None
+        self._worker: _Worker | None = None
         self._closing = self._retrying = False
 
     def add(self, index: Index, shelf: int, *, now: bool = False) -> None:
@@ -49,36 +63,42 @@ class Backlog:
                 self._due[index, shelf] = _Due(time.monotonic() + (0 if now else self._delay))
                 if now or self._retrying:
                     self._changed.notify()
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name=__name__, daemon=True)
-                self._thread.start()
+            if self._worker is None:
+                given_up: Future[None] = Future()
+                # The thread serves every caller, so it must not inherit this one's context.
+                ended = Context().run(in_background, partial(self._run, given_up), given_up)
+                self._worker = _Worker(ended, given_up)
 
-    def close(self, *, finish: bool) -> None:
-        """End the thread. With `finish`, it first gets a moment to work off the backlog."""
+    def close(self) -> None:
+        """Give the thread a moment to work off the backlog, and then end it."""
         with self._changed:
-            thread = self._thread
-            self._due = {k: _Due(0) for k, due in self._due.items() if finish and not due.failures}
+            worker = self._worker
+            self._due = {key: _Due(0) for key, due in self._due.items() if not due.failures}
             self._closing = True
             self._changed.notify()
-        if thread and thread is not threading.current_thread():
-            thread.join(_CLOSE_SECONDS)
+        ended = [worker.ended] if worker else []
+        wait(ended, _CLOSE_SECONDS)
+        self.abandon()
+        wait(ended, _CLOSE_SECONDS)  # A transaction that is under way still has its connection.
+
+    def abandon(self) -> None:
+        """Drop the backlog. The thread stops waiting for a model, and starts no further step."""
         with self._changed:
-            self._due, self._thread, self._closing = {}, None, False
+            if self._worker:
+                self._worker.given_up.set_result(None)
+            self._due, self._worker, self._closing = {}, None, False
+            self._changed.notify_all()
 
-    @property
-    def running(self) -> bool:
-        """Whether the calling thread is still the backlog's, which long work should check."""
-        return self._thread is threading.current_thread()
+    def _run(self, given_up: "Future[None]") -> None:
+        threading.current_thread().name = __name__
+        leave_loop()
+        while batches := self._next(given_up):
+            for batch in batches:
+                self._attempt(*batch)
 
-    def _run(self) -> None:
-        while batches := self._next():
-            for index, shelves, failures in batches:
-                if self.running:
-                    self._attempt(index, shelves, failures)
-
-    def _next(self) -> list[tuple[Index, list[int], int]]:
+    def _next(self, given_up: "Future[None]") -> list[tuple[Index, list[int], int]]:
         with self._changed:
-            while self.running and self._due:
+            while self._due and not given_up.done():
                 now = time.monotonic()
                 soonest = min(self._due.values())
                 if soonest.time > now:
@@ -98,21 +118,22 @@ class Backlog:
                     starts = range(0, len(shelves), _BATCH)
                     batches[:0] = [(index, shelves[n : n + _BATCH], 0) for n in starts]
                 return batches
-            if self.running:
-                self._thread = None
+            if not given_up.done():
+                self._worker = None
             return []
 
     def _attempt(self, index: Index, shelves: list[int], failures: int) -> None:
         try:
             if work := self._work():
                 work(index, shelves)
-        except Exception as error:
+        except (Exception, CancelledError) as error:  # An async model may cancel its own call.
+            require_wanted()
             logger.warning(
                 "Indexing failed, and will be tried again. No message is lost. %s", error
             )
             again = _Due(time.monotonic() + min(2**failures, _MAX_RETRY_SECONDS), failures + 1)
             with self._changed:
-                if self.running and not self._closing:
+                if self._worker and not self._closing:
                     self._due.update({(index, shelf): again for shelf in shelves})
 
 

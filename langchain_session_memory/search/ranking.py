@@ -1,10 +1,14 @@
 """BM25, plus a share of the neighbours' scores: an answer seldom repeats its question's words."""
 
 import math
-from collections.abc import Sequence
+from bisect import bisect
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cache, reduce
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
-from langchain_session_memory.index.segment import Segment, first_of
+from langchain_session_memory.index.segment import ITEM, Segment
 from langchain_session_memory.search.query import Query
 
 ALL_TERMS, EXACT_TERMS, PHRASE = 1, 2, 1000
@@ -14,9 +18,7 @@ _K1, _B = 1.2, 0.5
 _NEIGHBOUR_SHARE = 0.3
 _ALL_UP_TO = 5000
 _PER_TERM = 1000
-"""Past `_ALL_UP_TO` matches, only about this many of the newest are ranked for each term."""
-
-Place = tuple[int, int]
+"""Past `_ALL_UP_TO` matches, only this many of the newest are ranked for each term."""
 
 
 class Scanned(NamedTuple):
@@ -58,57 +60,60 @@ def saturated(count: Any, length: Any) -> Any:
     return count * (_K1 + 1) / (count + _K1 * (1 - _B + _B * length))
 
 
-def by_words(query: Query, scanned: Sequence[Scanned]) -> list[Ranked]:
-    """Return the items that have any of the query's terms, best first."""
-    segments = {(s.segment.shelf, s.segment.first): s.segment for s in scanned}
-    counts, having = _candidates(scanned, len(query.terms))
-    if not counts:
-        return []
-    items = {place: segments[place[0], first_of(place[1])].item(place[1]) for place in counts}
-    total = sum(segment.last - max(segment.first, 1) + 1 for segment in segments.values())
-    weights = [rarity(n, total) for n in having]
-    average = sum(item.terms for item in items.values()) / len(items)
-    own = {
-        place: sum(weights[t] * saturated(n, items[place].terms / average) for t, n in row.items())
-        for place, row in counts.items()
-    }
+def by_words(query: Query, scanned: Sequence[Scanned]) -> Iterator[Ranked]:
+    """Yield the items that have any of the query's terms, best first.
+
+    The segments must be in order of shelf and number. An item is known here by its position among
+    all their items, so its parent is `to_parent` positions before it.
+    """
+    segments = [s.segment for s in scanned]
+    items = b"".join(segment.items for segment in segments)
+    starts = list(accumulate((len(s.items) // ITEM.size for s in segments), initial=0))
+    counts = [_counts(scanned, starts, term) for term in range(len(query.terms))]
+    if not any(counts):
+        return
+    having_all = _having(counts)
+    if len(chosen := set().union(*counts)) > _ALL_UP_TO:
+        newest = (islice(reversed(having), _PER_TERM) for having in (*counts, sorted(having_all)))
+        chosen = set().union(*newest)
+
+    facts = {position: ITEM.unpack_from(items, position * ITEM.size) for position in chosen}
+    average = sum(terms for _, _, terms, _ in facts.values()) / len(facts)
+    # Few items differ in both their count and their length, so each weight is worked out once.
+    weight_of = cache(lambda count, terms: saturated(count, terms / average))
+    total = starts[-1] - sum(segment.first == 0 for segment in segments)  # No item is number 0.
+    own = dict.fromkeys(chosen, 0.0)
+    for having in counts:
+        weight = rarity(len(having), total)
+        for position in having.keys() & chosen:
+            own[position] += weight * weight_of(having[position], facts[position][2])
 
     scores = dict(own)
-    for (shelf, number), item in items.items():
-        parent = number - item.to_parent
-        above = segments.get((shelf, first_of(parent)))
-        grandparent = parent - above.item(parent).to_parent if above else parent
-        for before in {parent, grandparent} - {number}:
-            if (shelf, before) in own:
-                scores[shelf, number] += _NEIGHBOUR_SHARE * own[shelf, before]
-                scores[shelf, before] += _NEIGHBOUR_SHARE * own[shelf, number]
+    for position, (to_parent, _, _, _) in facts.items():
+        parent = max(position - to_parent, 0)
+        grandparent = parent - ITEM.unpack_from(items, parent * ITEM.size)[0]
+        for before in {parent, grandparent}:
+            if before in own and before != position:
+                scores[position] += _NEIGHBOUR_SHARE * own[before]
+                scores[before] += _NEIGHBOUR_SHARE * own[position]
 
-    phrases, ranked = query.exact_terms(), []
-    for place, row in counts.items():
-        tier = ALL_TERMS * (len(row) == len(weights))
-        tier += EXACT_TERMS * sum(phrase <= row.keys() for phrase in phrases)
-        ranked.append(Ranked(tier, scores[place], *place))
-    return sorted(ranked, reverse=True)
+    tiers = dict.fromkeys(having_all, ALL_TERMS)
+    for terms in query.exact_terms():
+        for position in _having([counts[term] for term in terms]) & chosen if terms else chosen:
+            tiers[position] = tiers.get(position, 0) + EXACT_TERMS
+    order = [(tiers.get(position, 0), score, position) for position, score in scores.items()]
+    for tier, score, position in sorted(order, reverse=True):
+        shelf, first = segments[index := bisect(starts, position) - 1][:2]
+        yield Ranked(tier, score, shelf, first + position - starts[index])
 
 
-def _candidates(
-    scanned: Sequence[Scanned], terms: int
-) -> tuple[dict[Place, dict[int, int]], list[int]]:
-    """Return how often each item to rank has each term, and how many items have each term."""
-    matching = [s for s in scanned if any(s.offsets)]
-    few = sum(len(set(b"".join(s.offsets))) for s in matching) <= _ALL_UP_TO
-    counts: dict[Place, dict[int, int]] = {}
-    having, having_all = [0] * terms, 0
-    for segment, offsets, _ in sorted(matching, key=lambda s: s.segment[:2], reverse=True):
-        sets = list(map(set, offsets))
-        chosen = set.intersection(*sets) if having_all < _PER_TERM else set()
-        having_all += len(chosen)
-        for term, found in enumerate(sets):
-            if few or having[term] < _PER_TERM:
-                chosen |= found
-            having[term] += len(found)
-        for term, found in enumerate(sets):
-            for offset in found & chosen:
-                row = counts.setdefault((segment.shelf, segment.first + offset), {})
-                row[term] = offsets[term].count(offset)
-    return counts, having
+def _counts(scanned: Sequence[Scanned], starts: list[int], term: int) -> Counter[int]:
+    """Return how often a term occurs in each item that has it, oldest item first."""
+    found = zip(starts, (s.offsets[term] for s in scanned), strict=False)
+    return Counter([start + offset for start, offsets in found for offset in offsets])
+
+
+def _having(counts: Sequence[Counter[int]]) -> set[int]:
+    """Return the items that have all of these terms."""
+    rarest, *others = sorted(counts, key=len)
+    return reduce(lambda found, having: having.keys() & found, others, set(rarest))

@@ -1,7 +1,7 @@
 """Running a search, and keeping the index up with what this process writes."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from datetime import datetime
@@ -62,7 +62,7 @@ class Searcher:
         self._reranker = None if reranker is None else Reranker(reranker, timeout)
         delay = _VECTORS_DELAY if self._vectors else _WORDS_DELAY
         self._backlog = Backlog(self._in_background, delay)
-        weakref.finalize(self, self._backlog.close, finish=False)
+        weakref.finalize(self, self._backlog.abandon)
         if not store.codec.opaque:
             store.on_write = self._written
 
@@ -129,21 +129,21 @@ class Searcher:
         ids = store.database.read(sessions.ids)
         for session_id in progress(ids):
             key = store.read(session_id, lambda tree: tree.key)
-            self._catch_up(SESSIONS, [key], lambda: _BACKGROUND_SECONDS)
+            self._catch_up(SESSIONS, [key])
         for block in store.database.read(blocks.every):
-            self._catch_up(BLOCKS, [block.key], lambda: _BACKGROUND_SECONDS)
+            self._catch_up(BLOCKS, [block.key])
         return len(ids)
 
     def close(self) -> None:
-        self._backlog.close(finish=True)
+        self._backlog.close()
 
     def _ranked(
         self, query: Query, unsorted: Iterator[Scanned], source: Shelves | Sequence[str]
     ) -> Iterator[Ranked]:
-        scanned = sorted(unsorted, key=lambda s: (-s.segment.shelf, s.segment.first))
+        scanned = sorted(unsorted, key=lambda s: s.segment[:2])
         if self._vectors and scanned and query.text.strip():
             return self._vectors.ranked(query, scanned, source)
-        return iter(ranking.by_words(query, scanned))
+        return ranking.by_words(query, scanned)
 
     def _candidates(self, query: Query, ranked: Iterator[Ranked], limit: int) -> list[Ranked]:
         more = _PHRASE_CHECKS if query.phrases else CANDIDATES if self._reranker else 0
@@ -170,18 +170,16 @@ class Searcher:
 
     def _in_background(self, index: Index, keys: list[int]) -> None:
         shelves = SESSIONS if index is MESSAGES else BLOCKS
-        if refused := self._catch_up(
-            shelves, keys, lambda: _BACKGROUND_SECONDS * self._backlog.running
-        ):
+        if refused := self._catch_up(shelves, keys):
             raise ProviderError(f"The embedding model refused {refused} texts.")
 
-    def _catch_up(self, shelves: Shelves, keys: list[int], patience: Callable[[], float]) -> int:
+    def _catch_up(self, shelves: Shelves, keys: list[int]) -> int:
         """Index and embed all that the shelves lack. Count the texts that the model refused."""
         watermark.catch_up(self._store, shelves, keys)
         if self._vectors is None:
             return 0
         segments = watermark.segments(self._store, shelves, keys)
-        return self._vectors.catch_up(shelves, segments, patience)
+        return self._vectors.catch_up(shelves, segments, lambda: _BACKGROUND_SECONDS)
 
 
 def _vectors(store: Store, embeddings: Embeddings, timeout: float) -> "Vectors":

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from langchain_core.embeddings import Embeddings
 
-from langchain_session_memory.concurrency import told_of_forks, waiting
+from langchain_session_memory.concurrency import require_wanted, told_of_forks, waiting
 from langchain_session_memory.errors import ProviderError, SessionMemoryError
 from langchain_session_memory.index.segment import ITEM, Segment, Text
 from langchain_session_memory.search.embeddings import (
@@ -82,7 +82,7 @@ class Vectors:
                 matrices = (_matrix(segment, known, len(vector)) for segment in segments)
         except Exception as error:
             logger.warning("Searching by words alone, as the embedding model failed: %r", error)
-            return iter(by_words(query, scanned))
+            return by_words(query, scanned)
         return by_meaning(query, scanned, _compared(vector, segments, matrices))
 
     def catch_up(self, shelves: Shelves, segments: Iterator[Segment], patience: Patience) -> int:
@@ -182,6 +182,7 @@ class Vectors:
             if not lock.acquire(timeout=max(patience(), 0)):
                 raise self._embedder.calls.too_slow()
         try:
+            require_wanted()
             stored |= self._stored(shelves, segment, model)
             rows, texts = database.read(read) if _missing(segment, stored) else (None, [])
             left = len(texts)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from langchain_core.utils.iter import batch_iterate
 
-from langchain_session_memory.concurrency import within
+from langchain_session_memory.concurrency import require_wanted, within
 from langchain_session_memory.errors import StorageError
 from langchain_session_memory.index.segment import SIZE, Segment
 from langchain_session_memory.index.tables import damaged
@@ -69,6 +69,7 @@ def catch_up(store: Store, shelves: Shelves, scope: Scope) -> None:
     """Index all that was saved in the scope. Raises if the index cannot be written."""
     behind = [place for place in _places(store, shelves, scope) if place.behind]
     for built in _built(store, shelves, behind):
+        require_wanted()
         _store(store, shelves, built)
 
 
@@ -83,6 +84,7 @@ def _places(store: Store, shelves: Shelves, scope: Scope) -> list[_Place]:
                 places.append(_Place(key, first, last, stamp, reached < last))
         return places, [key for key, _, unindexed in found if unindexed]
 
+    require_wanted()
     places, unindexed = store.database.read(read)
     if unindexed:
         try:
@@ -120,6 +122,7 @@ def _built(
         by_first[place.first].append(place)
     for alike in by_first.values():
         for batch in batch_iterate(_BUILT_TOGETHER, alike):
+            require_wanted()
             if built := store.database.read(partial(build, batch)):
                 yield built
 

@@ -1,5 +1,5 @@
 from langchain_session_memory.index.analysis import terms
-from langchain_session_memory.index.segment import Item, Segment, Text
+from langchain_session_memory.index.segment import ITEM, Item, Segment, Text
 
 TEXTS = [Text(128, "red kettle, red", 100, 7), Text(130, "a kettle", 128, 8), Text(255, "Kettles")]
 
@@ -7,7 +7,7 @@ TEXTS = [Text(128, "red kettle, red", 100, 7), Text(130, "a kettle", 128, 8), Te
 def test_a_segment_knows_where_each_term_occurs_and_how_often():
     segment = Segment(1, 128).extended(TEXTS, 255)
     assert [list(segment.offsets(t)) for t in terms("red kettle blue")] == [[0, 0], [0, 2, 127], []]
-    assert (segment.item(130), segment.item(129)) == (Item(2, 8, 1, 8), Item(0, 0, 0, 0))
+    assert list(ITEM.iter_unpack(segment.items))[1:3] == [Item(0, 0, 0, 0), Item(2, 8, 1, 8)]
 
 
 def test_a_segment_that_grew_equals_one_built_at_once():
