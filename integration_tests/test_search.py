@@ -102,6 +102,7 @@ def test_since_and_until_bound_a_search_and_hits_have_their_time(memory):
     assert found(session, "kettle", since=first, until=second) == ["kettle 1"]
     assert [hit.created_at for hit in memory.search("kettle", until=second)] == [first]
     assert found(session, "kettle", since=second.astimezone().replace(tzinfo=None)) == ["kettle 2"]
+    assert len(found(session, "kettle", since=datetime.min, until=datetime.max)) == 2
     for times in ({"since": "today"}, {"since": datetime.now(UTC) + timedelta(1), "until": first}):
         with pytest.raises(InvalidInputError, match="since"):
             session.search("kettle", **times)

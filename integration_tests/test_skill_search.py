@@ -7,7 +7,7 @@ from langchain.agents.middleware import wrap_model_call
 from integration_tests.scripted import Scripted, calling, thread
 from integration_tests.test_meaning import Topics
 from integration_tests.writing import named, one_database, results
-from langchain_session_memory import Block, DatabaseSkills, DirectorySkills
+from langchain_session_memory import Block, DatabaseSkills, DirectorySkills, SessionMemory
 from langchain_session_memory.blocks.providers import skill_files
 
 SKILLS = {"a": "Brew tea", "b": "Walk the beagle", "c": "Plan a trip", "z": "Service the Volvo"}
@@ -63,6 +63,20 @@ def test_a_block_that_lists_all_its_skills_adds_no_tool(memory_with):
 
     assert "search" not in model.requests[0][0].text
     assert "search_context" not in {*offered, *named(memory), *named(memory.session("t"))}
+
+
+def test_skills_that_cannot_be_counted_yet_can_be_searched_later(tmp_path):
+    (database := tmp_path / "m.db").write_text("This is no database.")
+    for provider in (DatabaseSkills(), DirectorySkills(tmp_path / "missing")):
+        with SessionMemory(database, blocks=[Block("skills", provider=provider)]) as memory:
+            assert "search_context" in named(memory)
+
+
+@one_database
+def test_reindex_embeds_no_skill_since_only_their_listing_is_searched(memory_with):
+    model = Topics()
+    memory_with(4, embeddings=model).reindex()
+    assert model.seen == []
 
 
 @one_database

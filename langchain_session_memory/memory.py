@@ -199,7 +199,7 @@ class SessionMemory:
 
     def reindex(self) -> int:
         """Build the search index anew and embed what has no vector. Returns the session count."""
-        return self._searcher.reindex()
+        return self._searcher.reindex(skip=self._parts.catalog.skill_labels())
 
     def import_checkpoints(
         self, saver: BaseCheckpointSaver[Any], *, thread_ids: Iterable[Id] | None = None

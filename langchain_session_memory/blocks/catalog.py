@@ -26,6 +26,7 @@ from langchain_session_memory.errors import (
     NotFoundError,
     ProviderError,
     RefusedError,
+    StorageError,
 )
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.search.searcher import Searcher
@@ -72,22 +73,26 @@ class Catalog:
         for label, block in self.blocks.items():
             provider = self.provider_of(block, run) if run else block.provider
             cans[label] = abilities(provider, label)
-            if (
-                may_be_cut(provider)
-                and self._skill_count(block, provider, run) > skill_files.MAX_LISTED
-            ):
+            if may_be_cut(provider) and not self._lists_all(block, provider, run):
                 cans[label] |= Can.SEARCH
         return cans
 
+    def _lists_all(self, block: Block, provider: object, run: RunContext | None) -> bool:
+        # Tools are made once, often at start-up. An outage then must not stop it, or cost a tool.
+        with suppress(ProviderError, StorageError):
+            return self._skill_count(block, provider, run) <= skill_files.MAX_LISTED
+        return False
+
     def _skill_count(self, block: Block, provider: object, run: RunContext | None) -> int:
         if isinstance(provider, FileSkills):
-            with suppress(ProviderError):  # The prompt reports a provider that fails.
-                return len(called(block.label, self._timeout, provider.described, 0))
-            return 0
+            return len(called(block.label, self._timeout, provider.described, 0))
         owner = _owner(block, run) if run else None
         return self.store.database.read(
             lambda tx: most_entries(tx, block.scope, block.label, owner)
         )
+
+    def skill_labels(self) -> set[str]:
+        return {label for label, block in self.blocks.items() if may_be_cut(block.provider)}
 
     def at_head(self, run: RunContext) -> tuple[RunContext, Locate]:
         """The run, acting for the session's owner if it names no user, and the head's branch."""

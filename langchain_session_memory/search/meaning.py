@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from langchain_session_memory.index.segment import ITEM, Segment
 from langchain_session_memory.search import ranking
 from langchain_session_memory.search.query import Query
-from langchain_session_memory.search.ranking import Ranked, Scanned
+from langchain_session_memory.search.ranking import Ranked, Scanned, located, starts_of
 
 _MEANING = 0.2
 """What one standard deviation of similarity is worth, where the best match of words has 1."""
@@ -24,12 +23,7 @@ _ITEM = np.dtype([("to_parent", "<i4"), ("created_at", "<i8"), ("terms", "<i4"),
 Array = NDArray[Any]
 
 
-def starts_of(segments: Sequence[Segment]) -> Array:
-    """Return where each segment starts in an array of all their items, and where the last ends."""
-    return np.cumsum([0, *(len(segment.items) // ITEM.size for segment in segments)])
-
-
-def positions(starts: Array, offsets: Sequence[bytes]) -> Array:
+def positions(starts: list[int], offsets: Sequence[bytes]) -> Array:
     """Turn each segment's offsets into positions in the array of all items."""
     shifts = np.repeat(starts[:-1], list(map(len, offsets)))
     found: Array = shifts + np.frombuffer(b"".join(offsets), np.uint8)
@@ -37,7 +31,7 @@ def positions(starts: Array, offsets: Sequence[bytes]) -> Array:
 
 
 def by_meaning(query: Query, scanned: Sequence[Scanned], cosines: Array) -> Iterator[Ranked]:
-    """Yield the items, best first. Each shelf's segments must stand together, in order."""
+    """Return the items, best first. Each shelf's segments must stand together, in order."""
     segments = [s.segment for s in scanned]
     starts, items = starts_of(segments), np.frombuffer(b"".join(s.items for s in segments), _ITEM)
     allowed = items["chars"] > 0
@@ -57,14 +51,11 @@ def by_meaning(query: Query, scanned: Sequence[Scanned], cosines: Array) -> Iter
     found = np.flatnonzero(embedded | (words > 0))
     scores += 1 - scores.min()
     order = found[np.argsort(-(scores[found] + tiers[found] * scores.max()))]
-    for position, index in zip(order, np.searchsorted(starts, order, "right") - 1, strict=True):
-        shelf, first = segments[index][:2]
-        item = first + int(position - starts[index])
-        yield Ranked(int(tiers[position]), float(scores[position]), shelf, item)
+    return located(zip(tiers[order], scores[order], order, strict=True), segments, starts)
 
 
 def _words(
-    query: Query, scanned: Sequence[Scanned], starts: Array, lengths: Array
+    query: Query, scanned: Sequence[Scanned], starts: list[int], lengths: Array
 ) -> tuple[Array, Array]:
     """Return each item's BM25 as a share of the best, and its tier."""
     scores, matches = np.zeros(len(lengths)), []

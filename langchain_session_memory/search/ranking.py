@@ -3,7 +3,7 @@
 import math
 from bisect import bisect
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, reduce
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
@@ -61,21 +61,21 @@ def saturated(count: Any, length: Any) -> Any:
 
 
 def by_words(query: Query, scanned: Sequence[Scanned]) -> Iterator[Ranked]:
-    """Yield the items that have any of the query's terms, best first.
+    """Return the items that have any of the query's terms, best first.
 
     The segments must be in order of shelf and number. An item is known here by its position among
     all their items, so its parent is `to_parent` positions before it.
     """
     segments = [s.segment for s in scanned]
     items = b"".join(segment.items for segment in segments)
-    starts = list(accumulate((len(s.items) // ITEM.size for s in segments), initial=0))
+    starts = starts_of(segments)
     counts = [_counts(scanned, starts, term) for term in range(len(query.terms))]
     if not any(counts):
-        return
+        return iter(())
     having_all = _having(counts)
     if len(chosen := set().union(*counts)) > _ALL_UP_TO:
-        newest = (islice(reversed(having), _PER_TERM) for having in (*counts, sorted(having_all)))
-        chosen = set().union(*newest)
+        newest = (islice(reversed(having), _PER_TERM) for having in counts)
+        chosen = set(sorted(having_all)[-_PER_TERM:]).union(*newest)
 
     facts = {position: ITEM.unpack_from(items, position * ITEM.size) for position in chosen}
     average = sum(terms for _, _, terms, _ in facts.values()) / len(facts)
@@ -102,9 +102,21 @@ def by_words(query: Query, scanned: Sequence[Scanned]) -> Iterator[Ranked]:
         for position in _having([counts[term] for term in terms]) & chosen if terms else chosen:
             tiers[position] = tiers.get(position, 0) + EXACT_TERMS
     order = [(tiers.get(position, 0), score, position) for position, score in scores.items()]
-    for tier, score, position in sorted(order, reverse=True):
+    return located(sorted(order, reverse=True), segments, starts)
+
+
+def starts_of(segments: Sequence[Segment]) -> list[int]:
+    """Return each segment's first position among all their items, and where the last ends."""
+    return list(accumulate((len(segment.items) // ITEM.size for segment in segments), initial=0))
+
+
+def located(
+    order: Iterable[tuple[int, float, int]], segments: Sequence[Segment], starts: list[int]
+) -> Iterator[Ranked]:
+    """Turn each tier, score and position into a rank, only as far as they are asked for."""
+    for tier, score, position in order:
         shelf, first = segments[index := bisect(starts, position) - 1][:2]
-        yield Ranked(tier, score, shelf, first + position - starts[index])
+        yield Ranked(int(tier), float(score), shelf, first + int(position) - starts[index])
 
 
 def _counts(scanned: Sequence[Scanned], starts: list[int], term: int) -> Counter[int]:

@@ -1,7 +1,7 @@
 """Running a search, and keeping the index up with what this process writes."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from datetime import datetime
@@ -116,8 +116,11 @@ class Searcher:
         candidates = self._candidates(query, ranked, limit)
         return [n - 1 for n in self._best(query, candidates, dict(enumerate(texts, 1)), limit)]
 
-    def reindex(self, progress: Progress = iter) -> int:
-        """Rebuild one session at a time, so that agents can go on. Return how many there are."""
+    def reindex(self, progress: Progress = iter, skip: Container[str] = ()) -> int:
+        """Rebuild one session at a time, so that agents can go on. Return how many there are.
+
+        `skip` has the labels of blocks whose entries no search reads.
+        """
         store = self._store
         require_index(store.codec)
 
@@ -131,7 +134,8 @@ class Searcher:
             key = store.read(session_id, lambda tree: tree.key)
             self._catch_up(SESSIONS, [key])
         for block in store.database.read(blocks.every):
-            self._catch_up(BLOCKS, [block.key])
+            if block.label not in skip:
+                self._catch_up(BLOCKS, [block.key])
         return len(ids)
 
     def close(self) -> None:

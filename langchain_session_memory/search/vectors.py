@@ -22,9 +22,9 @@ from langchain_session_memory.search.embeddings import (
     Patience,
     as_rows,
 )
-from langchain_session_memory.search.meaning import by_meaning, positions, starts_of
+from langchain_session_memory.search.meaning import by_meaning, positions
 from langchain_session_memory.search.query import Query
-from langchain_session_memory.search.ranking import Ranked, Scanned, by_words
+from langchain_session_memory.search.ranking import Ranked, Scanned, by_words, starts_of
 from langchain_session_memory.search.shelves import Rows, Shelves
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.store import Store

@@ -1,7 +1,7 @@
 """Times, which are stored as microseconds since 1970."""
 
 import time
-from datetime import UTC, datetime, timedelta
+from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta
 
 from langchain_session_memory.errors import InvalidInputError
 
@@ -29,7 +29,12 @@ def time_range(since: datetime | None, until: datetime | None) -> range:
     for moment, default in ((since, ALL_TIME.start), (until, ALL_TIME.stop)):
         if not isinstance(moment, datetime | None):
             raise InvalidInputError(f"since and until are datetimes, not {moment!r:.80}.")
-        ends.append(default if moment is None else to_micros(moment))
+        ends.append(default if moment is None else to_micros(_inside(moment)))
     if ends[0] > ends[1]:
         raise InvalidInputError(f"since ({since}) is after until ({until}). Swap them.")
     return range(*ends)
+
+
+def _inside(moment: datetime) -> datetime:
+    """Move `datetime.min` and `datetime.max` to a year that every time zone can express."""
+    return moment.replace(year=min(max(moment.year, MINYEAR + 1), MAXYEAR - 1))

@@ -37,3 +37,10 @@ def test_a_code_comes_before_any_number_of_other_words(word, is_code):
 def test_a_message_with_all_the_words_comes_before_those_that_neighbours_lift():
     messages = ["deploy"] * 5 + ["x"] * 3 + ["friday deploy"] + ["x", "x", "friday"] * 9
     assert ranked("deploy friday", messages)[0] == 8
+
+
+def test_past_the_cap_the_newest_of_each_word_and_those_with_all_words_are_ranked(monkeypatch):
+    monkeypatch.setattr("langchain_session_memory.search.ranking._ALL_UP_TO", 4)
+    monkeypatch.setattr("langchain_session_memory.search.ranking._PER_TERM", 1)
+    found = ranked("red kettle", ["red", "red kettle", "kettle", "red", "red", "kettle"])
+    assert (found[0], sorted(found)) == (1, [1, 4, 5])
