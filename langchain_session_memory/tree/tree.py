@@ -201,29 +201,23 @@ class Tree:
             return EMPTY
         if not known.items:
             known, is_stored = self._last("")
-        old = known.leaf
-        same = is_stored and window.leaf == old.seq
-        leaf = (
-            old
-            if same
-            else self.node(window.leaf, old.seq if 0 < window.leaf - old.seq < _PAGE else None)
-        )
+        leaf = old = known.leaf
+        if not is_stored or window.leaf != old.seq:
+            leaf = self.node(window.leaf, old.seq if 0 <= window.leaf - old.seq < _PAGE else None)
         # A database that has a node has all that were committed before it, also after a failover.
-        if not is_stored and old.seq <= self.session.last_node:
-            found = (
-                [self._nodes[old.seq]]
-                if old.seq in self._nodes
-                else nodes.get(self.tx, self.key, [old.seq])
-            )
-            is_stored = [(row.body, row.created_at) for row in found] == [
-                (old.body, old.created_at)
-            ]
+        is_stored = is_stored or self._has(old)
         items = self._read(window, known.items, is_stored)
         extends = items[: len(known.items)] == known.items
         loaded = LoadedWindow(window, leaf, items, known.chunks.copy() if extends else {})
         if remember:
             self.remember(ns, loaded)
         return loaded
+
+    def _has(self, node: NodeRow) -> bool:
+        """Whether the database has this very node, and not another one with its number."""
+        fetched = self._nodes.get(node.seq)
+        rows = [fetched] if fetched else nodes.get(self.tx, self.key, [node.seq])
+        return any((row.body, row.created_at) == (node.body, node.created_at) for row in rows)
 
     def _read(
         self, window: Window, near: Sequence[WindowItem], is_stored: bool
