@@ -54,10 +54,14 @@ class Segment(NamedTuple):
         """The segment's watermark: the items up to this number are indexed."""
         return self.first + len(self.items) // ITEM.size - 1
 
-    def offsets(self, term: bytes) -> bytes:
-        start = self.terms.find(term)
-        found = _OFFSETS.match(self.terms, start + len(term)) if start >= 0 else None
-        return found[0] if found else b""
+    def offsets(self, wanted: Iterable[bytes]) -> list[bytes]:
+        """Return for each term the offset of an item for each time that it occurs there."""
+        packed, result = self.terms, []
+        for term in wanted:
+            start = packed.find(term)
+            found = start >= 0 and _OFFSETS.match(packed, start + len(term))
+            result.append(found[0] if found else b"")
+        return result
 
     def extended(self, texts: Iterable[Text], last: int) -> "Segment":
         """Return the segment with its watermark at `last`. `texts` are the items that it gains."""

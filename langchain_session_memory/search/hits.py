@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -57,40 +56,37 @@ def hits(
     asker: Asker | None,
 ) -> list[tuple[Ranked, Hit]]:
     """Return the best messages, with each one's whole text in the place of its snippet."""
+    branches: dict[int, tuple[Tree, Path]] = {}
 
-    @cache
-    def branch(shelf: int) -> tuple[Tree, Path] | None:
-        if (row := sessions.by_key(tx, shelf)) is None:
-            return None
-        tree = store.tree(tx, row)
-        leaf = asker.leaf if asker and asker.shelf == shelf else row.leaf
-        # A head as deep as its number has every earlier node on its path, which saves a query.
-        return tree, Path([(1, leaf)]) if leaf == row.leaf == row.message_count else tree.path(leaf)
-
-    def placed() -> Iterator[tuple[Ranked, Tree, bool]]:
-        for place in ranked:
-            if found := branch(place.shelf):
-                on_branch = found[1].holds(place.item)
-                if on_branch or not asker:
-                    yield place, found[0], on_branch
+    def placed(batch: list[Ranked]) -> Iterator[tuple[Ranked, Tree, bool]]:
+        for row in sessions.by_keys(tx, list({place.shelf for place in batch} - branches.keys())):
+            tree = store.tree(tx, row)
+            leaf = asker.leaf if asker and asker.shelf == row.key else row.leaf
+            # A head as deep as its number has every earlier node on its path, which saves a query.
+            is_straight = leaf == row.leaf == row.message_count
+            branches[row.key] = tree, Path([(1, leaf)]) if is_straight else tree.path(leaf)
+        for place in (place for place in batch if place.shelf in branches):
+            tree, path = branches[place.shelf]
+            if (on_branch := path.holds(place.item)) or not asker:
+                yield place, tree, on_branch
 
     # The index has no word order, so only a message's text tells whether it holds a phrase.
-    candidates, found, exact = placed(), list[tuple[Ranked, Hit]](), 0
+    found, exact = list[tuple[Ranked, Hit]](), 0
     size = max(limit, _PHRASE_BATCH) if query.phrases else limit
-    while batch := list(islice(candidates, size)):
-        for place, hit in _read(batch):
+    while batch := list(islice(ranked, size)):
+        for place, hit in _read(placed(batch)):
             quotes = query.exact_matches(hit.snippet)
             found.append((place.lifted(quotes), hit))
             exact += quotes > 0
         more_may_quote = (
-            query.phrases and batch[-1][0].tier >= EXACT_TERMS and len(found) < _PHRASE_CHECKS
+            query.phrases and batch[-1].tier >= EXACT_TERMS and len(found) < _PHRASE_CHECKS
         )
         if exact >= limit or (len(found) >= limit and not more_may_quote):
             break
     return sorted(found, key=lambda pair: pair[0], reverse=True)[:limit]
 
 
-def _read(batch: list[tuple[Ranked, Tree, bool]]) -> Iterator[tuple[Ranked, Hit]]:
+def _read(batch: Iterator[tuple[Ranked, Tree, bool]]) -> Iterator[tuple[Ranked, Hit]]:
     by_tree: dict[Tree, dict[int, tuple[Ranked, bool]]] = defaultdict(dict)
     for place, tree, on_branch in batch:
         by_tree[tree][place.item] = place, on_branch

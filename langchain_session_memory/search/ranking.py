@@ -47,7 +47,9 @@ class Ranked(NamedTuple):
 
 
 def scan(query: Query, segment: Segment, excluded: bytes = b"") -> Scanned:
-    offsets = [segment.offsets(term).translate(None, excluded) for term in query.terms]
+    offsets = segment.offsets(query.terms)
+    if excluded:
+        offsets = [found.translate(None, excluded) for found in offsets]
     return Scanned(Segment(*segment[:4]), offsets, excluded)
 
 
@@ -90,10 +92,12 @@ def by_words(query: Query, scanned: Sequence[Scanned]) -> Iterator[Ranked]:
 
     scores = dict(own)
     for position, (to_parent, _, _, _) in facts.items():
-        parent = max(position - to_parent, 0)
-        grandparent = parent - ITEM.unpack_from(items, parent * ITEM.size)[0]
-        for before in {parent, grandparent}:
-            if before in own and before != position:
+        if not 0 < to_parent <= position:
+            continue
+        parent = position - to_parent
+        step = (facts.get(parent) or ITEM.unpack_from(items, parent * ITEM.size))[0]
+        for before in (parent, parent - step) if step else (parent,):
+            if before in own:
                 scores[position] += _NEIGHBOUR_SHARE * own[before]
                 scores[before] += _NEIGHBOUR_SHARE * own[position]
 

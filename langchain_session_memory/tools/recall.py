@@ -122,9 +122,10 @@ class RecallTools:
     def _find(self, tree: Tree, run: RunContext, name: str) -> tuple[BaseMessage | None, Any]:
         key = name.removeprefix(NODE_PREFIX).partition(":")[0]
         if name.startswith(NODE_PREFIX) and key.isdecimal() and len(key) < 18:
-            other, owner = sessions.by_key(tree.tx, int(key)), self._wider_owner(tree, run)
-            if other and other.key != tree.key and owner and other.user_id == owner:
-                tree = self._store.tree(tree.tx, other)
+            owner = self._wider_owner(tree, run)
+            for other in sessions.by_keys(tree.tx, [int(key)]):
+                if other.key != tree.key and owner and other.user_id == owner:
+                    tree = self._store.tree(tree.tx, other)
         for row, body in tree.with_bodies(_current(tree, name)[-1:]):
             message, time = body.message(), to_datetime(row.created_at)
             return message, {SOURCES: [source_of(tree.node_id(row.seq), time, message)]}

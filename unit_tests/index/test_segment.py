@@ -6,7 +6,7 @@ TEXTS = [Text(128, "red kettle, red", 100, 7), Text(130, "a kettle", 128, 8), Te
 
 def test_a_segment_knows_where_each_term_occurs_and_how_often():
     segment = Segment(1, 128).extended(TEXTS, 255)
-    assert [list(segment.offsets(t)) for t in terms("red kettle blue")] == [[0, 0], [0, 2, 127], []]
+    assert list(map(list, segment.offsets(terms("red kettle blue")))) == [[0, 0], [0, 2, 127], []]
     assert list(ITEM.iter_unpack(segment.items))[1:3] == [Item(0, 0, 0, 0), Item(2, 8, 1, 8)]
 
 

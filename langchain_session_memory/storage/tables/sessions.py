@@ -16,7 +16,7 @@ from langchain_session_memory.storage.schema import (
     prompts,
     sessions,
 )
-from langchain_session_memory.storage.sql import insert_new, matching
+from langchain_session_memory.storage.sql import among, insert_new, matching
 from langchain_session_memory.storage.times import now
 from langchain_session_memory.storage.transaction import Transaction
 
@@ -65,7 +65,7 @@ _UNCHANGED = (
     .where(func.coalesce(sessions.c.user_id, "") == bindparam("owner"))
     .with_for_update()
 )
-_BY_KEY = select(sessions).where(*matching(sessions, "key"))
+_BY_KEYS = select(sessions).where(among(sessions.c.key, "keys"))
 _CREATE = insert_new(sessions, omit="key")
 _DELETE = delete(sessions).where(*matching(sessions, "key"))
 _EMPTY = {table: delete(table).where(*matching(table, "session")) for table in SESSION_TABLES}
@@ -88,9 +88,8 @@ def lock_unchanged(tx: Transaction, row: SessionRow) -> None:
     tx.locked[row.id] = SessionRow(**vars(row))
 
 
-def by_key(tx: Transaction, key: int) -> SessionRow | None:
-    rows = tx.rows(_BY_KEY, key=key)
-    return SessionRow(*rows[0]) if rows else None
+def by_keys(tx: Transaction, keys: list[int]) -> list[SessionRow]:
+    return [SessionRow(*row) for row in tx.rows(_BY_KEYS, keys=keys)] if keys else []
 
 
 def lock_or_create(tx: Transaction, session_id: str) -> SessionRow:
