@@ -9,6 +9,7 @@ from sqlalchemy import create_engine, event
 from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
 from integration_tests.writing import Writable, named, noting, one_database, results, turn
 from langchain_session_memory import Block, DatabaseSearch, DatabaseSkills, SessionMemory
+from langchain_session_memory.blocks import stored_prompt
 
 ANN = thread(user_id="ann")
 FACTS = Block("notes", scope="user")
@@ -67,6 +68,23 @@ def test_a_models_own_writes_and_a_write_that_changes_nothing_bring_no_note(memo
 
     assert notes_in(model.requests[-1]) == []
     assert {result.status for result in results(model)} == {"success"}
+
+
+@one_database
+@pytest.mark.parametrize("writer", ["t", "other", None])
+def test_a_prompt_without_versions_gets_a_note_only_of_anothers_write(memory, writer):
+    def forget_versions(tree):
+        stored_prompt.save(tree, stored_prompt.load(tree)._replace(seen=[]))
+
+    turn(memory, config=ANN)
+    if writer:
+        turn(memory, noting("no nuts"), config=thread(writer, user_id="ann"))
+    memory._parts.store.write("t", forget_versions)  # As the first release stored it.
+
+    requests = [turn(memory, config=ANN).requests[0] for _ in range(2)]
+
+    assert ["no nuts" in note for note in notes_in(requests[1])] == [True] * (writer == "other")
+    assert_each_extends_the_last(requests)
 
 
 @one_database

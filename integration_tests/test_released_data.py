@@ -108,7 +108,13 @@ def assert_takes_a_turn(copy, memory, session_id):
     (request,) = model.requests
     seen = app.plain([m for m in request if m.type != "system" and m != assistants_turn()])
     assert said(seen[:-1]) == said(copy.recorded["histories"][session_id]), session_id
-    assert request[-1].text == "What next?"
+    # Blocks were written after some prompts were frozen. A note may tell of that and nothing else.
+    asked, *notes = request[-1].text.split("\n\n[A note from the application")
+    assert asked == "What next?"
+    for note in notes:
+        _, header, text, _ = map(str.strip, note.split("═" * 46))
+        assert text == memory.session(session_id).read_block(header.split()[0].lower()).strip()
+        assert text not in request[0].text
     transcript = memory.session(session_id).transcript()
     assert app.plain(transcript[:-2]) == copy.recorded["transcripts"][session_id], session_id
     assert texts(transcript[-2:]) == ["What next?", "Go on."]
@@ -132,6 +138,7 @@ def test_the_frozen_prompt_is_rendered_again_only_when_the_blocks_are_defined_an
     with released.open() as memory:
         app.graph_of("blocks", memory, model).invoke({"messages": "Hello"}, thread("blocks"))
         assert model.requests[0][0].text == frozen
+        assert written_since in model.requests[0][-1].text
         assert memory.session("blocks").freeze_system_prompt() == frozen
 
     with released.open(blocks=app.blocks()[1:]) as memory:

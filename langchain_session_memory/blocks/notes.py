@@ -10,6 +10,7 @@ from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.blocks.catalog import Catalog
 from langchain_session_memory.blocks.sections import is_in, note, section
 from langchain_session_memory.blocks.skill_search import shown
+from langchain_session_memory.blocks.sources import Source
 from langchain_session_memory.blocks.stored_prompt import (
     Frozen,
     Seen,
@@ -51,11 +52,21 @@ def news(
         changed = section(source.block, can, shown(text, source.can)[0], catalog.count)
         digest, anchor = digest_text(text), anchor_of(placed.messages, len(placed.messages) - 1)
         if seen:
-            yield Seen(
-                label, version, digest, anchor, "" if seen.digest == digest else note(changed)
-            )
-        else:  # A prompt of the first release does not say who wrote since, so watching starts now.
-            yield Seen(label, version, digest if is_in(frozen.text, changed) else "")
+            told = "" if seen.digest == digest else note(changed)
+            yield Seen(label, version, digest, anchor, told)
+        # A prompt of the first release has no versions, so its text and the history must tell.
+        elif is_in(frozen.text, changed):
+            yield Seen(label, version, digest)
+        elif _another_wrote_last(source, placed):
+            yield Seen(label, version, digest, anchor, note(changed))
+        else:
+            yield Seen(label, version, "")
+
+
+def _another_wrote_last(source: Source, placed: PlacedMessages) -> bool:
+    writers = [revision.message_id for revision in source.history() if revision.on_branch]
+    own = {message.id for message in placed.messages if message.id}
+    return bool(writers) and writers[-1] not in own
 
 
 def are_too_many(frozen: Frozen) -> bool:
