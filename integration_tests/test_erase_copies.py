@@ -2,6 +2,7 @@
 
 import base64
 from contextlib import suppress
+from datetime import UTC, datetime
 
 import pytest
 from deepagents import create_deep_agent
@@ -16,10 +17,17 @@ from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, Syst
 from langchain_core.tools import tool
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, Send, interrupt
 
 from integration_tests.lists import stored_bytes
-from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
+from integration_tests.scripted import (
+    Scripted,
+    agent_of,
+    calling,
+    texts,
+    thread,
+)
 from integration_tests.writing import one_database
 from langchain_session_memory import Compaction
 
@@ -83,6 +91,43 @@ def test_recall_results_go_with_the_message_that_they_quote(recalling, url, aski
     assert_gone(url)
     after = [m for m in memory.session(asking).transcript() if m.type == "tool"]
     assert texts(after[:2]) == ["[erased]"] * 2 and after[2:] == before[2:]
+
+
+@pytest.mark.parametrize("how", ["clear", "delete", "delete_thread", "prune_sessions"])
+def test_recall_results_go_with_the_session_that_they_quote(recalling, url, how):
+    memory, (door, _), recall = recalling
+    since = datetime.now(UTC)
+    memory.session("kept", "ann").append("gate shut")
+    reads = calling("search_history", query="door"), calling("read_message", id=door.id)
+    before = recall("other", *reads, calling("search_history", query="gate"))
+    assert [SECRET in result.text for result in before] == [True, True, False]
+
+    if how == "prune_sessions":
+        assert memory.prune_sessions(datetime.now(UTC) - since) == ["t"]
+    elif how == "delete_thread":
+        memory.checkpointer.delete_thread("t")
+    else:
+        getattr(memory.session("t"), how)()
+
+    assert_gone(url)
+    after = [m for m in memory.session("other").transcript() if m.type == "tool"]
+    assert texts(after) == ["[erased]", "[erased]", before[2].text]
+
+
+@one_database
+@pytest.mark.parametrize("first, last", [("t", "fork"), ("fork", "t")])
+def test_a_quote_stays_while_a_fork_holds_the_message(open_memory, url, first, last):
+    memory = open_memory(recall="user")
+    (door,) = memory.session("t", "ann").append(f"door {SECRET}")
+    memory.session("t").fork("fork")
+    model = Scripted(replies=[calling("read_message", id=door.id)], **QUIET)
+    agent = agent_of(memory, model, middleware=[memory.middleware()])
+    agent.invoke({"messages": "look it up"}, thread("other", **ANN))
+
+    memory.session(first).delete()
+    assert SECRET in repr(memory.session("other").transcript())
+    memory.session(last).delete()
+    assert_gone(url)
 
 
 @one_database
@@ -305,6 +350,56 @@ def test_an_equal_call_that_waits_keeps_its_arguments(memory, pause):
     assert "/cache" not in repr([c for c in earlier if "again" not in repr(c)])
     agent.invoke(resume, thread())
     assert ran == ["/cache", "/cache"]
+
+
+@pytest.mark.parametrize("pause", ["before", "batched", "per_call", "edited", "tool_node", "again"])
+def test_an_erased_call_that_waits_does_not_run(memory, url, pause):
+    ran = []
+
+    @tool
+    def clean(path: str = "/") -> str:
+        """Empty a folder."""
+        ran.append(path)
+        return "done"
+
+    model = Scripted(
+        replies=[same_id("clean", path="/tmp"), same_id("clean", path=SECRET)], **QUIET
+    )
+    approve = {"type": "approve"}
+    go_on = {"batched": {"decisions": [approve]}, "per_call": approve}.get(pause)
+    go_on = go_on and Command(resume=go_on)
+    options = {"interrupt_before": ["tools"]} if not go_on else {}
+    if pause in ("batched", "per_call", "edited"):
+        mode = "batched" if pause == "edited" else pause
+        options["middleware"] = [HumanInTheLoopMiddleware({"clean": True}, interrupt_mode=mode)]
+    agent, session = agent_of(memory, model, [clean], **options), memory.session("t")
+    if pause in ("tool_node", "again"):
+        graph = StateGraph(MessagesState).add_node("tools", ToolNode([clean]))
+        graph.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
+        graph.add_edge(START, "model").add_edge("tools", "model")
+        graph.add_conditional_edges("model", tools_condition)
+        agent = graph.compile(memory.checkpointer, **options)
+    inputs = [{"messages": "clean"}, go_on]
+    if pause == "edited":
+        action = {"name": "clean", "args": {"path": SECRET}}
+        edit = Command(resume={"decisions": [{"type": "edit", "edited_action": action}]})
+        inputs[1:] = [Command(resume={"decisions": [approve]}), None, edit]
+    for given in inputs:
+        agent.invoke(given, thread())
+    asking = session.transcript()[3]
+    if pause == "again":
+        paused = agent.get_state(thread()).config
+        agent.invoke(None, thread())
+        agent.update_state(paused, None, as_node="model")
+    ran.clear()
+
+    session.erase(asking.id)
+
+    assert_gone(url)
+    assert agent.invoke(go_on, thread())["messages"][-1].text == "fine"
+    assert ran == []
+    *_, call, result = model.requests[-1]
+    assert (result.status, result.tool_call_id) == ("error", call.tool_calls[0]["id"])
 
 
 @one_database

@@ -224,7 +224,8 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
 
     def delete_thread(self, thread_id: str) -> None:
         """Delete the whole session: its checkpoints, messages, summaries and blocks."""
-        self._change([check_id(thread_id, "thread_id")], delete.delete_session)
+        name = check_id(thread_id, "thread_id")
+        delete.destroy(self.store, [name], delete.delete_session, self._maintainer())
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Copy the whole session. The target must not exist."""
@@ -264,10 +265,12 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         return saved
 
     def _change(self, session_ids: Sequence[str], work: Callable[[LockedTree], object]) -> None:
-        # LangGraph's server lets a client make a thread with any id, and then delete it.
-        caller = Caller(server_user() or None) if self.store.require_user else OPERATOR
         for session_id in session_ids:
-            self.store.write_existing(session_id, work, caller)
+            self.store.write_existing(session_id, work, self._maintainer())
+
+    def _maintainer(self) -> Caller:
+        """LangGraph's server lets a client make a thread with any id, and then delete it."""
+        return Caller(server_user() or None) if self.store.require_user else OPERATOR
 
     aget_tuple = twin(get_tuple, slow=False)
     aput = twin(put, slow=False)

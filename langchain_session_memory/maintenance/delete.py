@@ -1,12 +1,50 @@
 """Deleting a session's messages, a whole session, or all that belongs to a user."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
+
 from langchain_session_memory.index.tables import ENTRIES, MESSAGES
-from langchain_session_memory.storage.caller import Caller
+from langchain_session_memory.maintenance.erase import erase_quotes
+from langchain_session_memory.maintenance.quotes import Quoted, sources_in
+from langchain_session_memory.storage.caller import OPERATOR, Caller
 from langchain_session_memory.storage.tables import blocks, metadata, sessions
 from langchain_session_memory.storage.times import now
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.store import LockedTree, Store
 from langchain_session_memory.tree.window import EMPTY
+
+
+def destroy(
+    store: Store,
+    session_ids: Iterable[str],
+    work: Callable[[LockedTree], None],
+    caller: Caller = OPERATOR,
+    idle_since: int | None = None,
+) -> list[str]:
+    """Clear or delete sessions, then erase what their owners' other sessions recalled from them.
+
+    With `idle_since`, a session that was used since then stays. Returns the ids of the rest.
+    """
+    gone: dict[str, dict[str, str]] = {}
+
+    def run(tree: LockedTree) -> bool:
+        if idle_since is not None and tree.session.updated_at >= idle_since:
+            return False
+        if owner := tree.session.user_id:
+            gone.setdefault(owner, {}).update(sources_in(tree))
+        work(tree)
+        return True
+
+    done = [name for name in session_ids if store.write_existing(name, run, caller)]
+    for owner, sources in gone.items():
+        # A message that a fork still holds is not gone, so its quotes stay.
+        for name in store.database.read(partial(sessions.ids, owner=owner)):
+            for source in store.read(name, sources_in):
+                sources.pop(source, None)
+        erase_quotes(store, owner, Quoted(set(sources), set(sources.values())))
+    if done:
+        store.database.empty_log()
+    return done
 
 
 def clear(tree: LockedTree) -> None:

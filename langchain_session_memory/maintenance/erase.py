@@ -94,6 +94,9 @@ def _traced(
         if trail.nodes:
             # Our own summariser reads from the tree, so a summary made since is clean.
             trail.whole |= made_from(scan, trail.nodes, ours_too=not again)
+    trail.waiting = scan.waiting(
+        {d: message for d, message in messages.items() if d in trail.whole}
+    )
     return messages
 
 

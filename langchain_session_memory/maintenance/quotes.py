@@ -11,8 +11,10 @@ from langchain_session_memory.index.text import RECALL_TOOLS
 from langchain_session_memory.maintenance.scan import Result, Scan
 from langchain_session_memory.messages import ERASED, calls_of, content_text, to_json
 from langchain_session_memory.storage.codec import digest_of
+from langchain_session_memory.storage.tables import blobs, nodes
 from langchain_session_memory.storage.times import to_datetime, to_micros
-from langchain_session_memory.tree.tree import NODE_PREFIX
+from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
+from langchain_session_memory.validation import storable
 
 SOURCES = "session_memory_sources"
 """The key, in a recall result's artifact, of the messages that it quotes."""
@@ -23,7 +25,20 @@ _PAGING = re.compile(r"\n\[\d+ more characters\. [^\n]*\]\Z")
 
 def source_of(node_id: str, created_at: datetime | None, message: BaseMessage) -> str:
     """Names a message without its session's key, which a fork or an import changes."""
-    name = node_id.rpartition(":")[2], created_at and to_micros(created_at), message.id
+    return _source(node_id, to_micros(created_at) if created_at else None, message.id)
+
+
+def sources_in(tree: Tree) -> dict[str, str]:
+    """The node id of each source in the session. No body is decoded, so one may be damaged."""
+    ids = {label.digest: label.message_id for label in blobs.labels(tree.tx, tree.key)}
+    rows = {
+        tree.node_id(r.seq): r for r in nodes.between(tree.tx, tree.key, 1, tree.session.last_node)
+    }
+    return {_source(name, row.created_at, ids.get(row.latest)): name for name, row in rows.items()}
+
+
+def _source(node_id: str, created_at: int | None, message_id: str | None) -> str:
+    name = node_id.rpartition(":")[2], created_at, message_id and storable(message_id)
     return digest_of(ascii(name).encode())
 
 

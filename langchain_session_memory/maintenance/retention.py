@@ -3,15 +3,16 @@
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import groupby
 
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.langgraph_compat import NS_END
 from langchain_session_memory.maintenance import prune
-from langchain_session_memory.maintenance.delete import delete_session
+from langchain_session_memory.maintenance.delete import delete_session, destroy
 from langchain_session_memory.storage.tables import checkpoints, sessions
 from langchain_session_memory.storage.tables.checkpoints import Link
 from langchain_session_memory.storage.times import to_micros
-from langchain_session_memory.store import LockedTree, Progress, Store
+from langchain_session_memory.store import Progress, Store
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import check_count
 
@@ -52,14 +53,11 @@ def prune_sessions(
         raise InvalidInputError(f"idle_for must be a timedelta of 0 or more, not {idle_for!r}.")
     since = max(to_micros(datetime.now(UTC)) - idle_for // timedelta(microseconds=1), 0)
     idle = store.database.read(partial(sessions.ids, idle_since=since))
-
-    def work(tree: LockedTree) -> bool:
-        if still_idle := tree.session.updated_at < since:
-            delete_session(tree)
-        return still_idle
-
     if dry_run:
         return idle
-    deleted = [name for name in progress(idle) if store.write_existing(name, work)]
-    store.database.empty_log()
-    return deleted
+    # Each owner's sessions go together, so that the ones that stay are read only once.
+    owner_of = {name: store.read(name, lambda tree: tree.session.user_id or "") for name in idle}
+    deleted: set[str] = set()
+    for _, names in groupby(progress(sorted(idle, key=owner_of.__getitem__)), owner_of.get):
+        deleted.update(destroy(store, names, delete_session, idle_since=since))
+    return [name for name in idle if name in deleted]

@@ -29,6 +29,7 @@ from langchain_session_memory.langgraph_compat import DEEP_SUMMARY, EDITED_CALLS
 from langchain_session_memory.maintenance.deep_files import Files
 from langchain_session_memory.maintenance.prune import all_checkpoints, drop_unused_values
 from langchain_session_memory.maintenance.scan import Scan, Step
+from langchain_session_memory.maintenance.stand_ins import NO_TOOL
 from langchain_session_memory.maintenance.trail import Trail
 from langchain_session_memory.messages import ERASED, calls_of, content_text, id_of, to_json
 from langchain_session_memory.storage.tables import checkpoints
@@ -111,6 +112,10 @@ class _Walk:
         if kind is dict:
             if self._channel in _LANGGRAPHS and {"name", "args"} <= value.keys():
                 return self._call(value, value.get("id") or value.get("tool_call_id"))
+            if self._channel == EDITED_CALLS:
+                # A reviewer's edit names its tool, and so would make an erased call run after all.
+                erased = {call["id"] for call in self._calls}
+                value = self._new(value, {k: v for k, v in value.items() if k not in erased})
             return {key: self._item(key, inner) for key, inner in value.items()}
         for name in _fields_of(value):
             object.__setattr__(value, name, self.value(getattr(value, name, None)))
@@ -125,13 +130,15 @@ class _Walk:
 
     def _call(self, call: dict[str, Any], call_id: str | None) -> Any:
         """A task, a request for approval or a reviewer's edit. Only the last two may lack an id."""
-        field, value = ("id", call_id) if call_id else ("name", call.get("name"))
-        if any(erased[field] == value for erased in self._calls):
-            args = {}
-        elif (args := self._of.trail.blocks.arguments(call)) == call["args"]:
+        field, values = ("id", [call_id]) if call_id else ("name", [call["name"], NO_TOOL])
+        new = dict(call)
+        if any(erased[field] in values for erased in self._calls):
+            new.update(args={}, name=NO_TOOL if self._channel == TASKS else call["name"])
+        elif (args := self._of.trail.blocks.arguments(call)) != call["args"]:
+            new.update(args=args)
+        else:
             return call
-        described = {"description": ERASED} if "description" in call else {}
-        return self._new(call, {**call, "args": args, **described})
+        return self._new(call, {**new, "description": ERASED} if "description" in call else new)
 
     def _text(self, text: str) -> str:
         if self._channel == ERROR and self._nearby & self._of.messages.keys():

@@ -1,5 +1,6 @@
 """What takes the place of an erased message."""
 
+from collections.abc import Container
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
@@ -14,13 +15,20 @@ from langchain_session_memory.messages import (
 )
 from langchain_session_memory.tree.body import with_content
 
+NO_TOOL = "erased"
+"""The name of an erased call that could still run. Under its own name, the tool would run with its
+default arguments. A tool node answers this one with an error."""
 
-def stand_in(item: Any) -> Any:
-    """The message with only its role, id and tool pairing, in the form that it had."""
+
+def stand_in(item: Any, waiting: Container[str]) -> Any:
+    """The message with only its role, id and tool pairing, in the form that it had.
+
+    `waiting` holds the ids of the calls that have no result yet.
+    """
     message = as_message(item)
     item = message if is_dumped(item) else item
     calls = [
-        (call.get("id"), call.get("name") or "unknown")
+        (call.get("id"), NO_TOOL if call.get("id") in waiting else call.get("name") or "unknown")
         for call in (calls_of(message) if message else ())
     ]
     if isinstance(item, dict):

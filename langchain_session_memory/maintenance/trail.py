@@ -19,9 +19,13 @@ class Trail:
     """The nodes that lose text in either way."""
     marks: set[str] = field(default_factory=set)
     """The erased messages, as a deep agent's files show them."""
+    waiting: set[str] = field(default_factory=set)
+    """The ids of the erased calls that have no result yet."""
 
     def replacement(self, digest: str, item: Any) -> Any:
-        return stand_in(item) if digest in self.whole else self.blocks.taken_from(item)
+        if digest in self.whole:
+            return stand_in(item, self.waiting)
+        return self.blocks.taken_from(item)
 
 
 def record(tree: Tree, trail: Trail, seqs: set[int], sources: set[str]) -> None:

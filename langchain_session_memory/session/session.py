@@ -233,11 +233,11 @@ class Session(BlockAccess):
 
     def clear(self) -> None:
         """Destroy all messages, summaries and checkpoints. The session and its owner stay."""
-        self._destroy(delete.clear)
+        delete.destroy(self._store, [self.id], delete.clear, self._run.caller)
 
     def delete(self) -> None:
         """Destroy the session with its session blocks."""
-        self._destroy(delete.delete_session)
+        delete.destroy(self._store, [self.id], delete.delete_session, self._run.caller)
 
     def _read(self, work: Callable[[Tree], T]) -> T:
         return self._store.read(self.id, work, self._run.caller)
@@ -247,10 +247,6 @@ class Session(BlockAccess):
 
     def _edit(self, work: Callable[[LockedTree], T]) -> T:
         return leased_run.edit(self._store, self._run, work)
-
-    def _destroy(self, work: Callable[[LockedTree], None]) -> None:
-        self._store.write_existing(self.id, work, self._run.caller)
-        self._store.database.empty_log()
 
     def _block(self, label: str, *, changes: bool = False) -> Source:
         return self._parts.catalog.open(label, *self._parts.catalog.at_head(self._run))
