@@ -25,6 +25,7 @@ def steps_of_each_action(path, stored):
 
     session = opened().session("t")
     session.append([(("user", "ai")[n % 2], "filler") for n in range(stored)])
+    session.search("filler")  # Or the filling would be indexed in the background of the actions.
     model = Scripted(replies=[calling("set_context", block="notes", content="note")])
     agent = agent_of(opened(), model)
     actions = {

@@ -59,7 +59,10 @@ def write_export(texts: Iterable[str], path: Path) -> None:
     if is_sqlite_file(path):
         raise InvalidInputError(f"{path} is a database. Choose another file for the export.")
     if path.is_dir() or not path.parent.is_dir():
-        raise InvalidInputError(f"Cannot write {path}. Name a file in a folder that exists.")
+        cause = "Is a directory" if path.is_dir() else "No such file or directory"
+        raise InvalidInputError(
+            f"Cannot write {path}: {cause}. Name a file in a folder that exists."
+        )
     if path.exists() and not path.is_file():
         with path.open("wb") as device:
             device.writelines(chunks)

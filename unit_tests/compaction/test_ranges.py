@@ -8,7 +8,7 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, Tool
 from langchain_session_memory import Compaction
 from langchain_session_memory.compaction.ranges import Range, choose, saves_enough
 from langchain_session_memory.messages import SUMMARY, SummaryMark
-from langchain_session_memory.view.tool_pairs import pair_up
+from langchain_session_memory.view.tool_pairs import cuts, pair_up
 
 
 def view_of(letters):
@@ -30,7 +30,7 @@ def view_of(letters):
     items = [SimpleNamespace(seq=index + 1) for index in range(len(letters))]
     return SimpleNamespace(
         roles=roles,
-        pairs=pair_up(messages),
+        cuts=lambda: cuts(messages, roles, pair_up(messages)),
         tokens=sum(costs),
         shown=SimpleNamespace(tokens=costs, full_tokens=costs),
         placed=SimpleNamespace(summary=summary, items=items),
