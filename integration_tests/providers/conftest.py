@@ -10,7 +10,7 @@ from langchain_aws import ChatBedrockConverse
 from langchain_google_genai import ChatGoogleGenerativeAI
 from langchain_openai import ChatOpenAI
 
-from integration_tests.providers import services
+from integration_tests.providers import services, streams
 
 SERVICES = {
     "claude": services.Claude,
@@ -19,6 +19,13 @@ SERVICES = {
     "responses": services.Responses,
     "chained": services.Responses,
     "gemini": services.Gemini,
+}
+STREAMS = {
+    services.Claude: streams.claude,
+    services.Bedrock: streams.bedrock,
+    services.Chat: streams.chat,
+    services.Responses: streams.responses,
+    services.Gemini: streams.gemini,
 }
 
 
@@ -31,10 +38,14 @@ class Handler(BaseHTTPRequestHandler):
         except services.RejectedError as error:
             service.rejections.append(str(error))
             status, answer = 400, service.error(str(error))
+        kind, data = "application/json", json.dumps(answer).encode()
+        if status == 200 and (body.get("stream") or "stream" in self.path):
+            service.streamed += 1
+            kind, data = "text/event-stream", STREAMS[type(service)](answer)
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Type", kind)
         self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
+        self.wfile.write(data)
 
     def log_message(self, *_):
         pass

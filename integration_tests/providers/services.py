@@ -31,6 +31,7 @@ class Service:
         self.read = ""
         """All that the model read for its latest answer, as JSON."""
         self.rejections = []
+        self.streamed = 0
 
     def __call__(self, body):
         self.bodies.append(body)
@@ -232,7 +233,7 @@ class Responses(Service):
             if item.get("type") == "computer_call_output":
                 url = item["output"]["image_url"]
                 require(re.fullmatch(r"data:image/\w+;base64,[\w+/]+=*", url), "bad screenshot")
-        # A reasoning item goes with the item after it: https://platform.openai.com/docs/guides/reasoning
+        # A reasoning item goes with the item after it: https://github.com/vercel/ai/issues/7099
         for before, after in pairwise(["", *(item.get("id", "") for item in self.items), ""]):
             if before.startswith("rs_") or after.startswith(("fc_", "msg_")):
                 together = before.startswith("rs_") and after.endswith(before[2:])

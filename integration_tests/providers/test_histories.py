@@ -52,6 +52,20 @@ def test_each_providers_refusal_leads_to_a_smaller_request(memory, models, stand
     assert stand_ins[provider].rejections
 
 
+@pytest.mark.parametrize("provider", SERVICES)
+def test_a_streamed_answer_is_sent_back_with_its_thinking(memory, models, stand_ins, provider):
+    service, agent = stand_ins[provider], agent_of(memory, models[provider], [work])
+    service.steps = 1
+
+    list(agent.stream({"messages": "one"}, thread(), stream_mode="messages"))
+    signature = getattr(service, "signature", "")
+    agent.invoke({"messages": "two"}, thread())
+
+    assert service.streamed == 2
+    assert signature in service.read
+    assert provider != "chained" or len(service.bodies[-1]["input"]) == 1
+
+
 def test_thinking_from_before_the_middleware_joined_is_left_out(memory, models, stand_ins):
     talk(create_agent(models["claude"], checkpointer=memory.checkpointer), [0, 1])
 

@@ -37,6 +37,15 @@ def by_middleware(memory, name, model, tools, question):
     agent_of(memory, model, tools).invoke({"messages": [question]}, thread(name))
 
 
+def by_stream(memory, name, model, tools, question):
+    agent = agent_of(memory, model, tools)
+    list(agent.stream({"messages": [question]}, thread(name), stream_mode="messages"))
+
+
+def by_standard_blocks(memory, name, model, tools, question):
+    by_stream(memory, name, model.model_copy(update={"output_version": "v1"}), tools, question)
+
+
 def by_prompt(memory, name, model, tools, question):
     graph = graph_of(memory, memory.prompt() | model.bind_tools(tools), folds=True)
     graph.invoke({"messages": [question]}, thread(name))
@@ -118,7 +127,7 @@ class Walk:
 WALKS = [
     *((by_middleware, [name]) for name in SERVICES),
     (by_middleware, list(SERVICES)),
-    (by_prompt, list(SERVICES)),
+    *((way, list(SERVICES)) for way in (by_stream, by_standard_blocks, by_prompt)),
     *((way, [n]) for way in (by_prompt, by_state, by_history) for n in ("claude", "chained")),
 ]
 
@@ -138,6 +147,7 @@ def test_no_request_is_rejected(open_memory, models, stand_ins, way, providers):
         walk.turn(2 * number + 1)
 
     assert not any(service.rejections for service in stand_ins.values())
+    assert way is not by_stream or any(service.streamed for service in stand_ins.values())
     if providers == ["claude"]:
         walk.session.append(walk.session.history())
         answers = [m for m in walk.session.transcript() if m.type == "ai" and m.text != "[erased]"]
