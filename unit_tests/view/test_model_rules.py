@@ -31,6 +31,9 @@ def failure(text, status=400):
         failure("Request payload size exceeds the limit: 20971520 bytes."),
         failure("the request exceeds the available context size, try increasing it"),
         failure("`inputs` tokens + `max_new_tokens` must be <= 4096.", 422),
+        failure("tokens in request more than max tokens allowed"),
+        failure("{'error': {'code': 'max_tokens_exceeded'}}", 422),
+        failure("'max_tokens' is too large: 900. The context length is 8192: 8000 input tokens"),
     ],
     ids=str,
 )
@@ -47,6 +50,8 @@ def test_an_overflow_is_recognised(error):
         failure("Requests have exceeded token rate limit of your current pricing tier", None),
         ContextOverflowError("429 RESOURCE_EXHAUSTED. You reached your token limit."),
         failure("Invalid API key", 401),
+        failure("{'message': 'max_tokens is too large: 50000. This model supports at most 16384"),
+        failure("The maximum tokens you requested exceeds the model limit of 4096.", None),
         TimeoutError("context deadline exceeded"),
     ],
     ids=str,

@@ -19,6 +19,10 @@ _OVERFLOW = re.compile(
             r"image (dimensions )?exceeds?\b|too many (images|documents)|maximum of \d+ PDF pages",
             # Groq; Hugging Face's text-generation-inference.
             r"reduce the length of|`max_new_tokens` must be <=|must have less than \d+ tokens",
+            # GLM: https://github.com/anomalyco/opencode/issues/27519
+            r"more than max tokens allowed|prompt exceeds max length",
+            # OpenRouter: https://github.com/letta-ai/letta-code/pull/3489
+            r"max_tokens_exceeded",
         ]
     ),
     re.IGNORECASE,
@@ -29,6 +33,11 @@ _THROTTLE = re.compile(
     r"rate.?limit|throttl|quota|resource.?exhausted|per[ _-](sec|min|hour|day)|please wait",
     re.IGNORECASE,
 )
+# No smaller request helps when the answer's own cap is above the model's:
+# https://github.com/NousResearch/hermes-agent/pull/51793
+_ANSWER_CAP = re.compile(
+    r"max_\w*tokens\W* is too large|maximum tokens you requested exceeds", re.IGNORECASE
+)
 
 
 def is_overflow(error: BaseException) -> bool:
@@ -36,5 +45,8 @@ def is_overflow(error: BaseException) -> bool:
     text = f"{error}"[:2000]
     status = getattr(error, "status_code", None) or getattr(error, "code", None)
     if status == 429 or _THROTTLE.search(f"{type(error).__name__} {text}"):
+        return False
+    # vLLM blames the cap also when it is the input that leaves too little room.
+    if _ANSWER_CAP.search(text) and "input tokens" not in text:
         return False
     return isinstance(error, ContextOverflowError) or status == 413 or bool(_OVERFLOW.search(text))
