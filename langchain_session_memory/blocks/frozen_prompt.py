@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from os import PathLike
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from cachetools import TTLCache
 
@@ -40,6 +40,14 @@ _MAX_OCCASIONS = 32
 _NONE = Frozen("", "", {}, [], [], [0, None])
 
 
+class Lookup(NamedTuple):
+    """The stored prompt, and what tells whether it still holds."""
+
+    stored: Frozen | None
+    versions: dict[str, Version]
+    on_branch: bool
+
+
 class Prompts:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -48,13 +56,28 @@ class Prompts:
         self._failed: TTLCache[tuple[str, ...], bool] = TTLCache(4096, _RETRY_SECONDS)
         self._lock = new_lock()
 
+    def look_up(self, tree: Tree, placed: PlacedMessages) -> Lookup:
+        if not self._catalog.blocks:
+            return Lookup(None, {}, False)
+        stored, versions = self._stored(tree, placed)
+        on_branch = stored is not None and all(
+            Branch(placed.leaf, placed.ids).counts(tree, message_id, anchor) == counted
+            for message_id, anchor, counted in stored.dependencies
+        )
+        return Lookup(stored, versions, on_branch)
+
     def current(self, run: RunContext, placed: PlacedMessages, refresh: Refresh) -> Frozen:
         """The stored prompt, rendered first if that is due. If a provider fails, the old one."""
         return self._current(run, placed, refresh)[0]
 
-    def for_request(self, run: RunContext, placed: PlacedMessages, refresh: Refresh) -> Frozen:
-        """As `current`, and with a note for each block that someone else has changed."""
-        frozen, versions = self._current(run, placed, refresh)
+    def for_request(
+        self, run: RunContext, placed: PlacedMessages, refresh: Refresh, found: Lookup | None = None
+    ) -> Frozen:
+        """As `current`, and with a note for each block that someone else has changed.
+
+        A caller that has called `look_up` in a read of its own passes what it `found`.
+        """
+        frozen, versions = self._current(run, placed, refresh, found)
         if not (new := list(news(self._catalog, run, placed, frozen, versions))):
             return frozen
         if any(seen.note for seen in new) and are_too_many(frozen):
@@ -82,20 +105,13 @@ class Prompts:
         return self._render(run, placed, stored, versions, [], force=True)
 
     def _current(
-        self, run: RunContext, placed: PlacedMessages, refresh: Refresh
+        self, run: RunContext, placed: PlacedMessages, refresh: Refresh, found: Lookup | None = None
     ) -> tuple[Frozen, dict[str, Version]]:
         if not self._catalog.blocks:
             return _NONE, {}
-
-        def check(tree: Tree) -> tuple[Frozen | None, dict[str, Version], bool]:
-            (stored, versions), branch = self._stored(tree, placed), Branch(placed.leaf, placed.ids)
-            on_branch = stored is not None and all(
-                branch.counts(tree, message_id, anchor) == counted
-                for message_id, anchor, counted in stored.dependencies
-            )
-            return stored, versions, on_branch
-
-        stored, versions, on_branch = self._store.read(run.session_id, check, run.caller)
+        stored, versions, on_branch = found or self._store.read(
+            run.session_id, lambda tree: self.look_up(tree, placed), run.caller
+        )
         if stored is None or stored.predates_erasure(versions):
             return self._render(run, placed, stored, versions, []), versions
         sound = on_branch and stored.definitions == self._fingerprint(placed.owner)

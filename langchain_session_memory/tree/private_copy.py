@@ -17,7 +17,7 @@ from langchain_core.messages import BaseMessage
 from langchain_session_memory.tree.pattern import matches, pack, packed, pattern_of
 
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
-_fields_of, _extra_of = attrgetter("__dict__"), attrgetter("model_extra")
+_fields_of, _extra_of = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
 
 
 def is_plain(value: Any) -> bool:

@@ -29,7 +29,7 @@ def skill_arguments(call: Any) -> dict[str, str] | None:
 def loads(messages: Sequence[BaseMessage], pairs: list[ToolPair]) -> list[Load]:
     found: list[Load] = []
     for call, _, answered in pairs:
-        if not call.get("args") or answered is None or not (args := skill_arguments(call)):
+        if answered is None or not (args := skill_arguments(call)):
             continue
         if getattr(messages[answered], "status", None) == "error":
             continue

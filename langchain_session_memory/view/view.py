@@ -59,6 +59,7 @@ class _Survey(NamedTuple):
     costs: list[Costs]
     odd: list[int]
     pairs: list[ToolPair]
+    skill_pairs: list[ToolPair]
     call_ids: frozenset[str] | None
     """None if a pair needs a repair."""
 
@@ -73,7 +74,7 @@ def measured_view(
 ) -> MeasuredView:
     digests = [item[0].digest for item in placed.items]
     sizes = truncation and (style_of(truncation, readable), truncation.max_result_tokens)
-    known = earlier.get((placed.epoch, sizes), digests) or _Survey([], [], [], [], frozenset())
+    known = earlier.get((placed.epoch, sizes), digests) or _Survey([], [], [], [], [], frozenset())
     roles, costs, odd = list(known.roles), list(known.costs), list(known.odd)
     for index, (body, *_) in enumerate(placed.items[len(roles) :], len(roles)):
         if (tokens, sizes) not in body.memo:
@@ -85,16 +86,19 @@ def measured_view(
         costs.append(cost)
         odd += [index] * is_odd
     # A pair that was broken may be whole now, so then all are paired again.
-    start, pairs = (0, []) if known.call_ids is None else (len(known.roles), known.pairs)
+    start, pairs, skill_pairs = len(known.roles), known.pairs, known.skill_pairs
+    if known.call_ids is None:
+        start, pairs, skill_pairs = 0, [], []
     new = [
         ToolPair(call | {"args": skill_arguments(call)}, asked, answered)
         for call, asked, answered in pair_up(placed.messages, start)
     ]
     ids = tool_pairs.ids_if_whole(roles, new, start, known.call_ids or frozenset())
-    pairs = pairs + new
-    earlier.put((placed.epoch, sizes), digests, _Survey(roles, list(costs), odd, pairs, ids))
+    pairs, skill_pairs = pairs + new, skill_pairs + [pair for pair in new if pair.call["args"]]
+    survey = _Survey(roles, list(costs), odd, pairs, skill_pairs, ids)
+    earlier.put((placed.epoch, sizes), digests, survey)
 
-    if skills := loads(placed.messages, pairs):
+    if skills := loads(placed.messages, skill_pairs):
         messages = unloaded(placed.messages, skills)
         for load in skills:
             whole = costs_of(messages[load.result], None, tokens, readable)
