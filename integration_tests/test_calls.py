@@ -217,7 +217,7 @@ def test_a_failed_call_and_one_whose_answer_is_never_saved_have_what_is_known(me
     model = Scripted(replies=[OSError("down")])
     with pytest.raises(OSError, match="down"):
         talk(agent_of(memory, model), [0])
-    (memory.prompt() | model).invoke(["Hello"], thread())
+    model.invoke(memory.prompt().invoke(["Hello"], thread()))
 
     session = memory.session("t")
 

@@ -127,7 +127,12 @@ class Request:
             until = time.monotonic() + _REMEMBER_SECONDS
             self._parts.budgets.put(self._budget_key, (self._budget, until), 1)
 
-    def hand_out(self) -> None:
+    def record_stopped(self) -> None:
+        """Note an attempt that was stopped. A leased run ends it with the text that it keeps."""
+        is_open = bool(self.run.caller.lease) and self.run.saves
+        self._pending.add(replace(self._call(), is_open=is_open), self.run.address.ns)
+
+    def hand_out(self) -> Call:
         """Note the call, whose answer will be found among the messages that are saved next."""
         placed = self._whole.placed
         last, digest = placed.items[-1].body if placed.items else None, self._sealed.digests[-1]
@@ -139,7 +144,7 @@ class Request:
             self._pending.seal(
                 self._seals, place_name(placed.items), request_digest(digest, preamble)
             )
-            self.flush()
+        return call
 
     def flush(self) -> None:
         """For a run that saves nothing here, so that no commit would take the record along."""

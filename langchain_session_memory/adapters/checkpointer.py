@@ -22,7 +22,7 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol, maybe_add_typed_methods
-from langgraph.checkpoint.serde.types import ERROR
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
 from langchain_session_memory.calls.pending import carried
 from langchain_session_memory.checkpoints import delta
@@ -176,9 +176,10 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
             save_checkpoint(tree, key, parent, checkpoint, merged, can_wait=can_wait)
             erase_again(tree, caller)
 
+        save = partial(self.store.save, session_id, caller=caller)
         while True:
             try:
-                carried(caller, work, partial(self.store.save, session_id, caller=caller), parent)
+                carried(caller, work, save, Address(parent.ns, checkpoint["id"]))
                 break
             except WritesPendingError:
                 with waiting():
@@ -202,8 +203,9 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
             erase_again(tree, caller)
 
         save = partial(self.store.save, session_id, caller=caller)
-        if any(channel == ERROR for channel, _ in writes):
-            carried(caller, work, save, at)  # No checkpoint follows a step that failed.
+        if any(channel in (ERROR, INTERRUPT) for channel, _ in writes):
+            # No checkpoint follows a step that failed or paused.
+            carried(caller, work, save, Address(at.ns, None))
         elif caller.stamp and caller.stamp.has_deltas is False:
             # The step's checkpoint is about to follow. With a DeltaChannel it would wait for us.
             save(

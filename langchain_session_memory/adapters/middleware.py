@@ -22,6 +22,7 @@ from langchain_session_memory.identity import field_of
 from langchain_session_memory.request import Request, Surroundings, check_refresh
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.session.parts import Parts
+from langchain_session_memory.session.progress import HaltedError
 from langchain_session_memory.tools.base import is_ours, refuse_clashes
 from langchain_session_memory.view.model_rules.overflow import is_overflow
 from langchain_session_memory.view.model_rules.target import target_of
@@ -81,7 +82,7 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
                     outcome: Outcome = await handler(self._applied(request, ours))
                 except CancelledError:
                     if seen.requests:
-                        ours.record(None)
+                        ours.record_stopped()
                     raise
                 except Exception as error:
                     outcome = error
@@ -101,6 +102,9 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
         """Record an attempt. If the model refused it as too long, prepare a smaller one."""
         if isinstance(outcome, GraphBubbleUp) and not seen.requests:
             return False  # The run was interrupted or stopped before the model was asked.
+        if isinstance(outcome, HaltedError) and ours.run.saves and not seen.answers:
+            ours.record_stopped()
+            return False
         answer: BaseMessage | None = None
         if isinstance(outcome, Exception):
             refused = is_overflow(outcome)

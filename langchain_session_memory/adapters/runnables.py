@@ -1,7 +1,7 @@
 """The prompt and the compaction node, for hand-built graphs and chains."""
 
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import partial, wraps
 from operator import is_
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from langchain_core.messages import BaseMessage
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import (
     Runnable,
+    RunnableBinding,
     RunnableConfig,
     RunnableLambda,
     RunnableSequence,
@@ -18,6 +19,7 @@ from langchain_core.runnables import (
 from langgraph.types import Overwrite
 
 from langchain_session_memory.blocks.frozen_prompt import Refresh
+from langchain_session_memory.calls.listener import Listener
 from langchain_session_memory.calls.pending import pending_of
 from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.concurrency import in_worker
@@ -37,15 +39,28 @@ T = TypeVar("T")
 class Prompt(RunnableLambda[Any, list[BaseMessage]]):
     """From a state to a request. Piped into a chat model, it knows that model and its tools."""
 
-    def __init__(self, parts: Parts, refresh: Refresh, around: Surroundings) -> None:
-        def build(state: Any, config: RunnableConfig) -> list[BaseMessage]:
+    def __init__(
+        self, parts: Parts, refresh: Refresh, around: Surroundings, listener: Listener | None = None
+    ) -> None:
+        def build(state: Any, run_manager: Any, config: RunnableConfig) -> list[BaseMessage]:
             run = RunContext.of(config, parts.store)
             # A chain has a stamp only with our chat history, whose commit shows the answer.
             blind = not run.saves and (run.foreign or not run.caller.stamp)
             request = Request(
                 parts, run, _messages(parts, state), refresh, around._replace(blind=blind)
             )
-            request.hand_out()
+            call = request.hand_out()
+
+            def end(answer: BaseMessage | None) -> None:
+                call.answer, call.is_open = answer and answer.model_copy(), False
+                if blind:
+                    request.flush()
+
+            if listener:
+                call.is_open = True
+                listener.expect(run_manager.parent_run_id, end)
+            else:
+                end(None)
             system, view = request.assembled()
             return [system, *view] if system else view
 
@@ -58,8 +73,16 @@ class Prompt(RunnableLambda[Any, list[BaseMessage]]):
     def pipe(self, *others: Any, name: str | None = None) -> RunnableSerializable[Any, Any]:
         model, tools = unwrapped_model(others[0] if others else None)
         is_model = isinstance(getattr(model, "runnable", model), BaseChatModel)
-        first = self._with(Surroundings(target_of(model), tools=tools)) if is_model else self
-        return RunnableSequence(first, *others, name=name)
+        sequence: RunnableSequence[Any, Any] = RunnableSequence(self, *others, name=name)
+        if not is_model:
+            return sequence
+        _, step, *rest = sequence.steps
+        # Under retries or fallbacks the model's run is not a child of the sequence's.
+        bare = step.bound if isinstance(step, RunnableBinding) else step
+        if listener := Listener() if isinstance(bare, BaseChatModel) else None:
+            step = RunnableBinding(bound=step, config={"callbacks": [listener]})
+        first = self._with(Surroundings(target_of(model), tools=tools), listener)
+        return RunnableSequence(first, step, *rest, name=name)
 
 
 def prompt(parts: Parts, refresh: Refresh) -> Runnable[Any, list[BaseMessage]]:
@@ -134,10 +157,9 @@ def _messages(parts: Parts, state: Any) -> list[BaseMessage]:
     return messages
 
 
-def _twin(
-    function: Callable[[Any, RunnableConfig], T],
-) -> Callable[[Any, RunnableConfig], Awaitable[T]]:
-    async def twin(state: Any, config: RunnableConfig) -> T:
-        return await in_worker(lambda: function(state, config))
+def _twin(function: Callable[..., T]) -> Callable[..., Awaitable[T]]:
+    @wraps(function)  # LangChain reads from the signature which arguments to pass.
+    async def twin(state: Any, **given: Any) -> T:
+        return await in_worker(lambda: function(state, **given))
 
     return twin

@@ -46,6 +46,8 @@ class Call:
     notes: Mapping[int, str] = field(default_factory=dict)
     style: Style | None = None
     answer: BaseMessage | None = None
+    is_open: bool = False
+    """Whether its answer, or the part of one that a stop leaves, is still to come."""
     created_at: int = field(default_factory=now)
 
 

@@ -49,18 +49,33 @@ class Handout:
 
     def followers(self, items: Sequence[WindowItem]) -> Sequence[WindowItem]:
         """The items after the list's last message, if all are newer than the list."""
-        last = self.last
+        last, alike = self.last, None
         for index in range(len(items) - 1, max(len(items) - _LOOK_BACK, -1), -1):
-            if last and _is_same(items[index].body, last):
+            body = items[index].body
+            if last and body.id == last.id:
                 return items[index + 1 :]
+            # A chain's input has one id in the prompt, and another when the chat history saves it.
+            if last and not alike and traits(body).digest == traits(last).digest:
+                alike = items[index + 1 :]
             if 0 < items[index].seq <= self.last_node:
-                return ()
-        return () if last else items
+                return alike or ()
+        return (alike or ()) if last else items
+
+    def is_before(self, checkpoint: Address) -> bool:
+        """Whether its step had ended by this checkpoint. No id stands for the end of the graph."""
+        ns, own = self.address
+        if ns != checkpoint.ns or not own:
+            return False
+        return checkpoint.id is None or own < checkpoint.id
 
 
-def _is_same(body: Body, other: Body) -> bool:
-    """A chain's input has one id in the prompt, and another when the chat history saves it."""
-    return body.id == other.id or traits(body).digest == traits(other).digest
+def _saved_as(heard: BaseMessage | None, following: Sequence[WindowItem]) -> BaseMessage:
+    """The answer under the id that it is saved with. A parser's text is saved with a new one."""
+    first = following[0].body
+    if heard is None:
+        return first.message()
+    is_saved = any(item.body.id == heard.id for item in following)
+    return heard if is_saved else heard.model_copy(update={"id": first.id})
 
 
 class Pending:
@@ -74,11 +89,16 @@ class Pending:
         with self._lock:
             self._calls.append((call, ns))
 
-    def note_cut_short(self, draft: BaseMessage) -> None:
-        """Give the latest call, which was stopped, the part of its answer that is kept."""
+    def note_stop(self, drafts: Sequence[BaseMessage]) -> bool:
+        """End the open calls, and say if there were any. `drafts` are the partial answers."""
         with self._lock:
-            for call, _ in self._calls[-1:]:
-                call.answer = call.answer or draft
+            made = [*(call for call, _ in self._calls), *(h.call for h in self._handouts)]
+            stopped = [call for call in made if call and call.is_open]
+            for call in stopped:
+                call.is_open = False
+            if len(stopped) == len(drafts) == 1:
+                stopped[0].answer = drafts[0]
+            return bool(stopped)
 
     def seal(self, known: dict[int, int | None], name: int, digest: int) -> None:
         with self._lock:
@@ -103,7 +123,8 @@ class Pending:
                 if handout.call:
                     if not following or following[0].body.role != "ai":
                         continue
-                    handout.call.answer, following = following[0].body.message(), following[:1]
+                    handout.call.answer = _saved_as(handout.call.answer, following)
+                    following = following[:1]
                     self._close(handout)
                 for own in (traits(item.body) for item in following if not handout.ambiguous):
                     name = seals.seal_name(own, handout.preamble)
@@ -111,14 +132,12 @@ class Pending:
                         self.seal(handout.known, name, seals.seal(digest, own, handout.preamble))
                     digest = followed_by(digest, own.digest)
 
-    def carried(
-        self, work: Work[T], write: Callable[[Work[T]], T], after: Address | None = None
-    ) -> T:
+    def carried(self, work: Work[T], write: Callable[[Work[T]], T], at: Address | None = None) -> T:
         """Run `write(work)`, with what is pending in the same commit.
 
-        `after` is the checkpoint whose step the write ends. Failing to record fails nothing else.
+        `at` is the checkpoint that the write saves. Failing to record fails nothing else.
         """
-        ns = after.ns if after else ""
+        ns = at.ns if at else ""
         taken: list[tuple[Call, str]] = []
         new_seals: dict[int, int] = {}
         last_calls: list[int] = []
@@ -127,11 +146,14 @@ class Pending:
             result = work(tree)
             with self._lock:  # The transaction may be run again, so what it takes adds up.
                 self.link(ns, tree.cached(ns).items)
-                for handout in [h for h in self._handouts if h.call and after in (None, h.address)]:
-                    self._close(handout)
-                taken.extend(self._calls)
+                for handout in list(self._handouts):
+                    if handout.call and (at is None or handout.is_before(at)):
+                        self._close(handout)
+                waiting, self._calls = self._calls, []
+                for entry in waiting:
+                    (self._calls if entry[0].is_open else taken).append(entry)
                 new_seals.update(self._seals)
-                self._calls, self._seals = [], {}
+                self._seals = {}
             calls.put_seals(tree.tx, tree.key, new_seals)
             # An earlier try may have been committed, with only the answer to its commit lost.
             last_calls.append(last := tree.session.last_call)
@@ -173,6 +195,6 @@ def pending_of(caller: Caller) -> Pending:
     return pending
 
 
-def carried(caller: Caller, work: Work[T], write: Callable[[Work[T]], T], after: Address) -> T:
+def carried(caller: Caller, work: Work[T], write: Callable[[Work[T]], T], at: Address) -> T:
     pending: Pending | None = caller.stamp.held.get(Pending) if caller.stamp else None
-    return pending.carried(work, write, after) if pending else write(work)
+    return pending.carried(work, write, at) if pending else write(work)

@@ -11,6 +11,11 @@ from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.tracers.context import register_configure_hook
 
 
+def answers_in(response: LLMResult) -> list[BaseMessage]:
+    firsts = (choices[0] for choices in response.generations if choices)
+    return [first.message for first in firsts if isinstance(first, ChatGeneration)]
+
+
 class Watcher(BaseCallbackHandler):
     run_inline = True
 
@@ -25,8 +30,7 @@ class Watcher(BaseCallbackHandler):
         self.requests += messages
 
     def on_llm_end(self, response: LLMResult, **_: Any) -> None:
-        firsts = (choices[0] for choices in response.generations if choices)
-        self.answers += [first.message for first in firsts if isinstance(first, ChatGeneration)]
+        self.answers += answers_in(response)
 
     def on_llm_error(self, error: BaseException, **_: Any) -> None:
         self.errors.append(error)

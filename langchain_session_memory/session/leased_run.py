@@ -142,17 +142,17 @@ class Run:
 
     def _save(self) -> None:
         """Save what the graph left unsaved, with all that a save of its own would do."""
-        if not (seen := self._progress.unfinished()):
+        seen, caller = self._progress.unfinished(), self._caller()
+        pending = pending_of(caller)
+        had_open_calls = pending.note_stop(seen.drafts if seen else ())
+        if not (seen or had_open_calls):
             return
-        caller = self._caller()
 
         def work(tree: LockedTree) -> None:
-            save_unfinished(tree, self._store.messages_key, seen)
+            if seen:
+                save_unfinished(tree, self._store.messages_key, seen)
             erase_again(tree, caller)
 
-        pending = pending_of(caller)
-        if len(seen.drafts) == 1:
-            pending.note_cut_short(seen.drafts[0])
         # A run that has lost its lease or its session may save nothing.
         with suppress(SessionBusyError, NotFoundError):
             pending.carried(work, self._write)

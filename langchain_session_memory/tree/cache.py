@@ -36,6 +36,11 @@ class Cache:
             item = self._items.get(key) or self._oversized.get(key)
         return item and item[0]
 
+    def pop(self, key: Hashable) -> Any:
+        with self._lock:
+            item = self._items.pop(key, None) or self._oversized.pop(key, None)
+        return item and item[0]
+
     def put(self, key: Hashable, value: Any, size: int, holder: object = None) -> None:
         """A value that is larger than the cache is kept only while its last `holder` lives."""
         with self._lock:
