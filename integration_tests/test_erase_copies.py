@@ -13,6 +13,7 @@ from langchain.agents.middleware import (
     SummarizationMiddleware,
     wrap_tool_call,
 )
+from langchain.agents.structured_output import ToolStrategy
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, SystemMessage
 from langchain_core.tools import tool
 from langgraph.graph import START, MessagesState, StateGraph
@@ -20,7 +21,7 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, Send, interrupt
 
-from integration_tests.lists import stored_bytes
+from integration_tests.lists import sql, stored_bytes
 from integration_tests.scripted import (
     Scripted,
     agent_of,
@@ -29,7 +30,7 @@ from integration_tests.scripted import (
     thread,
 )
 from integration_tests.writing import one_database
-from langchain_session_memory import Compaction
+from langchain_session_memory import Compaction, StorageError
 
 SECRET = "hunter2xyzzy"
 QUIET = {"otherwise": lambda _: "fine"}
@@ -128,6 +129,23 @@ def test_a_quote_stays_while_a_fork_holds_the_message(open_memory, url, first, l
     assert SECRET in repr(memory.session("other").transcript())
     memory.session(last).delete()
     assert_gone(url)
+
+
+@one_database
+def test_a_damaged_session_stops_neither_an_erasure_nor_a_deletion(recalling, open_memory, url):
+    _, (door, _), recall = recalling
+    recall("damaged", calling("search_history", query="window"))
+    recall("other", calling("read_message", id=door.id))
+    key = "SELECT key FROM sm_sessions WHERE id = 'damaged'"
+    sql(url, f"UPDATE sm_blobs SET data = :data WHERE session = ({key})", data=b"?")
+    session = open_memory().session("t")
+
+    with pytest.raises(StorageError, match="'damaged' may still quote"):
+        session.erase(door.id)
+
+    assert_gone(url)
+    session.delete()
+    assert session.info() is None
 
 
 @one_database
@@ -400,6 +418,56 @@ def test_an_erased_call_that_waits_does_not_run(memory, url, pause):
     assert ran == []
     *_, call, result = model.requests[-1]
     assert (result.status, result.tool_call_id) == ("error", call.tool_calls[0]["id"])
+
+
+@tool
+def note(text: str = "") -> str:
+    """Take a note."""
+    return "done"
+
+
+@one_database
+def test_a_subagents_request_for_approval_goes_with_the_call_that_started_it(memory, url):
+    task = calling("task", description="take a note", subagent_type="general-purpose")
+    model = Scripted(replies=[task, calling("note", text=SECRET)], **QUIET)
+    agent = create_deep_agent(
+        model, tools=[note], interrupt_on={"note": True}, checkpointer=memory.checkpointer
+    )
+    assert SECRET in repr(agent.invoke({"messages": "go"}, thread())["__interrupt__"])
+
+    memory.session("t").erase(memory.session("t").transcript()[1].id)
+
+    assert_gone(url)
+    done = agent.invoke(Command(resume={"decisions": [{"type": "approve"}]}), thread())
+    assert done["messages"][-2].status == "error"
+
+
+@one_database
+def test_a_reviewers_edit_leaves_the_later_checkpoints_too(memory, url):
+    model = Scripted(replies=[calling("note", text="a")], **QUIET)
+    agent = agent_of(memory, model, [note], middleware=[HumanInTheLoopMiddleware({"note": True})])
+    edit = {"type": "edit", "edited_action": {"name": "note", "args": {"text": SECRET}}}
+    for given in ({"messages": "go"}, Command(resume={"decisions": [edit]}), {"messages": "bye"}):
+        agent.invoke(given, thread())
+
+    memory.session("t").erase([message.id for message in memory.session("t").transcript()[1:3]])
+
+    assert_gone(url)
+
+
+@one_database
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_a_structured_response_goes_with_its_answer_and_the_next_one_stays(memory, url, durability):
+    schema = {"title": "Out", "type": "object", "properties": {"text": {"type": "string"}}}
+    model = Scripted(replies=[calling("Out", text=SECRET), calling("Out", text="kept")])
+    agent = agent_of(memory, model, response_format=ToolStrategy(schema))
+    for text in ("one", "two"):
+        agent.invoke({"messages": text}, thread(), durability=durability)
+
+    memory.session("t").erase([message.id for message in memory.session("t").transcript()[1:3]])
+
+    assert_gone(url)
+    assert agent.get_state(thread()).values["structured_response"] == {"text": "kept"}
 
 
 @one_database

@@ -44,6 +44,8 @@ DEEP_RESULTS, DEEP_HISTORY = "/large_tool_results/", "/conversation_history/"
 DEEP_EVICTED = "lc_evicted_to"
 """The key, in a large question's `additional_kwargs`, of the file that a deep agent moved it to."""
 DEEP_READ = "read_file"
+RESPONSE = "structured_response"
+"""The channel in which `create_agent` keeps what it parsed from an answer."""
 EDITED_CALLS = "hitl_edited_tool_calls"
 """The channel in which `HumanInTheLoopMiddleware` keeps a reviewer's edits, by call id."""
 

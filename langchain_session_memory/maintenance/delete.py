@@ -1,5 +1,6 @@
 """Deleting a session's messages, a whole session, or all that belongs to a user."""
 
+import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -12,6 +13,8 @@ from langchain_session_memory.storage.times import now
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.store import LockedTree, Store
 from langchain_session_memory.tree.window import EMPTY
+
+logger = logging.getLogger(__name__)
 
 
 def destroy(
@@ -41,7 +44,8 @@ def destroy(
         for name in store.database.read(partial(sessions.ids, owner=owner)):
             for source in store.read(name, sources_in):
                 sources.pop(source, None)
-        erase_quotes(store, owner, Quoted(set(sources), set(sources.values())))
+        for failure in erase_quotes(store, owner, Quoted(set(sources), set(sources.values()))):
+            logger.warning("%s", failure)
     if done:
         store.database.empty_log()
     return done

@@ -9,7 +9,7 @@ from functools import partial
 from langchain_core.messages import BaseMessage
 
 from langchain_session_memory.calls.erase import erase_summary_prompts
-from langchain_session_memory.errors import NotFoundError
+from langchain_session_memory.errors import NotFoundError, StorageError, UnavailableError
 from langchain_session_memory.index.tables import MESSAGES
 from langchain_session_memory.index.text import RECALL_TOOLS
 from langchain_session_memory.langgraph_compat import DEEP_READ
@@ -36,13 +36,20 @@ def erase_messages(store: Store, session_id: str, names: list[str], caller: Call
 
     if (owner := store.write_existing(session_id, work, caller)) is None:
         raise NotFoundError(f"Session {session_id!r} has no message or node {names[0]!r}.")
-    if owner:
-        erase_quotes(store, owner, quoted, session_id)
+    failures = erase_quotes(store, owner, quoted, session_id) if owner else []
     store.database.wipe()
+    if failures:
+        raise failures[0]
 
 
-def erase_quotes(store: Store, owner: str, quoted: Quoted, done: str | None = None) -> None:
-    """Erase what the recall tools quoted in the owner's sessions, each in its own transaction."""
+def erase_quotes(
+    store: Store, owner: str, quoted: Quoted, done: str | None = None
+) -> list[StorageError]:
+    """Erase what the recall tools quoted in the owner's sessions, each in its own transaction.
+
+    A session that cannot be read does not spare the others. Returns an error for each such one.
+    """
+    failures: dict[str, StorageError] = {}
 
     def is_reached(tree: Tree) -> bool:
         scan = Scan(tree)
@@ -52,9 +59,15 @@ def erase_quotes(store: Store, owner: str, quoted: Quoted, done: str | None = No
     count = 0
     while count < (count := len(quoted.sources)):
         for name in store.database.read(partial(sessions.ids, owner=owner)):
-            if name != done and store.read(name, is_reached):
-                store.write_existing(name, lambda tree: erase(Scan(tree), Trail(), quoted))
+            try:
+                if name != done and store.read(name, is_reached):
+                    store.write_existing(name, lambda tree: erase(Scan(tree), Trail(), quoted))
+            except UnavailableError:
+                raise
+            except StorageError as error:
+                failures[name] = StorageError(f"Session {name!r} may still quote the text. {error}")
         done = None
+    return list(failures.values())
 
 
 def erase(scan: Scan, trail: Trail, quoted: Quoted, names: list[str] | None = None) -> None:

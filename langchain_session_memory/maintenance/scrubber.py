@@ -25,7 +25,7 @@ from langchain_session_memory.checkpoints.channel_values import (
     with_skeleton,
 )
 from langchain_session_memory.checkpoints.format import packed_write
-from langchain_session_memory.langgraph_compat import DEEP_SUMMARY, EDITED_CALLS
+from langchain_session_memory.langgraph_compat import DEEP_SUMMARY, EDITED_CALLS, RESPONSE
 from langchain_session_memory.maintenance.deep_files import Files
 from langchain_session_memory.maintenance.prune import all_checkpoints, drop_unused_values
 from langchain_session_memory.maintenance.scan import Scan, Step
@@ -48,7 +48,14 @@ class Scrubber:
         self.by_id = {message.id: digest for digest, message in messages.items() if message.id}
         self.texts = {content_text(messages[d].content) for d in trail.whole} - {"", ERASED}
         self.below = scan.below(trail.nodes)
+        hidden = scan.bodies_of(seq for seq in trail.nodes if scan.rows[seq].hidden)
+        self.subagents_calls = self.calls_in(hidden)
+        self.call_ids = {call["id"] for call in self.calls_in(trail.whole)}
         self._clean: set[str] = set()
+
+    def calls_in(self, digests: set[str]) -> list[Any]:
+        """The erased calls among these bodies."""
+        return [call for d in digests & self.trail.whole for call in calls_of(self.messages[d])]
 
     def run(self) -> None:
         tree, step = self.scan.tree, self.scan.step
@@ -59,12 +66,25 @@ class Scrubber:
         for write, value in writes:
             # A task that writes an answer also sends that answer's calls, not those that it read.
             own = wrote[write.task_id] if write.channel == TASKS else None
-            if new := self._packed(step(write.ns, write.checkpoint), write.channel, value, own):
+            new = self._packed(step(write.ns, write.checkpoint), write.channel, value, own)
+            if write.channel == RESPONSE and wrote[write.task_id] & self.trail.whole:
+                new = [None]
+            if new:
                 changed = write._replace(data=tree.codec.dump(new))
                 checkpoints.add_writes(tree.tx, tree.key, [changed], replace=True)
+        responses: dict[tuple[str, str | None, Any], bool] = {}
         for row, data in all_checkpoints(tree):
             packed = ((name, v) for name, v in data.values.items() if not isinstance(v, str))
             values = {name: self._packed(step(row.ns, row.id), name, v) for name, v in packed}
+            if RESPONSE in values:
+                # A structured response was parsed from the answer at which its version first stood.
+                version = data.fields["channel_versions"].get(RESPONSE)
+                answer = self.scan.bodies_of([self.scan.askers[row.leaf]]) & answers
+                erased = responses.get(
+                    (row.ns, row.parent, version), bool(answer & self.trail.whole)
+                )
+                responses[row.ns, row.id, version] = erased
+                values.update({RESPONSE: [None]} if erased else {})
             if any(values.values()):
                 data.values.update((name, new) for name, new in values.items() if new)
                 checkpoints.put(tree.tx, tree.key, row._replace(data=tree.codec.dump(list(data))))
@@ -114,8 +134,7 @@ class _Walk:
                 return self._call(value, value.get("id") or value.get("tool_call_id"))
             if self._channel == EDITED_CALLS:
                 # A reviewer's edit names its tool, and so would make an erased call run after all.
-                erased = {call["id"] for call in self._calls}
-                value = self._new(value, {k: v for k, v in value.items() if k not in erased})
+                value = self._new(value, {k: v for k, v in value.items() if k not in self._edited})
             return {key: self._item(key, inner) for key, inner in value.items()}
         for name in _fields_of(value):
             object.__setattr__(value, name, self.value(getattr(value, name, None)))
@@ -130,9 +149,8 @@ class _Walk:
 
     def _call(self, call: dict[str, Any], call_id: str | None) -> Any:
         """A task, a request for approval or a reviewer's edit. Only the last two may lack an id."""
-        field, values = ("id", [call_id]) if call_id else ("name", [call["name"], NO_TOOL])
         new = dict(call)
-        if any(erased[field] in values for erased in self._calls):
+        if any(not call_id or call_id == erased["id"] for erased in self._calls):
             new.update(args={}, name=NO_TOOL if self._channel == TASKS else call["name"])
         elif (args := self._of.trail.blocks.arguments(call)) != call["args"]:
             new.update(args=args)
@@ -159,9 +177,17 @@ class _Walk:
 
     @cached_property
     def _calls(self) -> list[Any]:
-        """The erased calls that the step acts on."""
-        digests = self._nearby & self._of.trail.whole
-        return [call for digest in digests for call in calls_of(self._of.messages[digest])]
+        """The erased calls that the step acts on. A subagent's pause is stored in it too."""
+        calls = self._of.calls_in(self._nearby)
+        return calls and calls + self._of.subagents_calls
+
+    @cached_property
+    def _edited(self) -> set[str]:
+        """The erased calls whose edits the step may hold. Edits outlast the step that ran them."""
+        of = self._of
+        staying = of.scan.read(self._nearby - of.trail.whole)
+        ids = of.call_ids if self._step.leaf in of.below or self._calls else set()
+        return ids - {call["id"] for _, message in staying for call in calls_of(message)}
 
     @cached_property
     def _quotes(self) -> list[str]:

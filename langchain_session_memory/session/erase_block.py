@@ -39,10 +39,10 @@ def erase_block(store: Store, name: BlockName, key: str | None) -> None:
     else:
         for session_id in store.database.read(partial(sessions.ids, owner=name.owner or ...)):
             store.write_existing(session_id, work)
-    for owner, found in quoted.items():
-        if owner:
-            erase_quotes(store, owner, found)
+    failures = [f for o, found in quoted.items() if o for f in erase_quotes(store, o, found)]
     store.database.wipe()
+    if failures:
+        raise failures[0]
 
 
 def _destroy(store: Store, name: BlockName, key: str | None, tx: Transaction) -> None:
