@@ -3,8 +3,11 @@
 import json
 
 import pytest
+from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import AIMessage
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
 from integration_tests.lists import stored_bytes
@@ -212,3 +215,40 @@ def test_an_erasure_while_the_prompt_is_rendered_is_not_frozen(open_memory, url)
 
     assert SECRET not in memory.session("t", "ann").freeze_system_prompt()
     assert_gone(url, memory)
+
+
+@one_database
+@pytest.mark.parametrize("kept_by", ["sync", "exit", "another checkpointer", "the caller"])
+def test_no_later_request_has_the_text_wherever_the_messages_are_kept(open_memory, url, kept_by):
+    memory = open_memory(blocks=[Block("notes", scope="user")])
+    held = []
+
+    @tool
+    def forget():
+        """Erases the notes."""
+        held.extend(model.requests[-1][1:])
+        memory.user("ann").erase_block("notes")
+        return "forgotten"
+
+    refused = calling("set_context", block="notes", content="x", action="edit", old="absent")
+    model = Scripted(replies=[noting(SECRET), refused, calling("forget"), "done"])
+    saver = InMemorySaver() if kept_by == "another checkpointer" else memory.checkpointer
+    agent = create_agent(model, [forget], checkpointer=saver, middleware=[memory.middleware()])
+
+    agent.invoke({"messages": "hi"}, chat(), durability="exit" if kept_by == "exit" else "sync")
+    agent.invoke({"messages": [*(held if kept_by == "the caller" else ()), "again"]}, chat())
+
+    assert [repr(request).count(SECRET) for request in model.requests] == [0, 1, 2, 0, 0]
+    assert SECRET.encode() not in stored_bytes(url)
+
+
+@one_database
+def test_a_skill_that_was_loaded_by_a_link_goes(open_memory, url):
+    memory = open_memory(blocks=[Block("skills", scope="user", provider=DatabaseSkills())])
+    memory.user("ann").write_block("skills", SECRET, key="deploy")
+    model = turn(memory, calling("load_context", block="skills", key="./deploy"), config=chat())
+    assert results(model)[0].text == SECRET
+
+    memory.user("ann").erase_block("skills", "deploy")
+
+    assert_gone(url, memory, "t")

@@ -13,6 +13,7 @@ from langchain_session_memory.blocks.frozen_prompt import Refresh
 from langchain_session_memory.calls.format import Call, line_of
 from langchain_session_memory.calls.pending import Handout, pending_of
 from langchain_session_memory.errors import InvalidInputError
+from langchain_session_memory.maintenance.unsaved import locate_without_erased
 from langchain_session_memory.messages import SUMMARY
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.session.parts import Parts
@@ -156,7 +157,8 @@ class Request:
 
     def _build(self) -> None:
         parts, run, (target, system, tools, likely, blind) = self._parts, self.run, self._around
-        placed, tokens = run.read(parts.store, self._messages), parts.tokens
+        locate = partial(locate_without_erased, run, self._messages)
+        placed, tokens = parts.store.read(run.session_id, locate, run.caller), parts.tokens
         self._pending.link(run.address.ns, placed.items)
         self.frozen = frozen = parts.prompts.for_request(run, placed, self._refresh)
         self._notes = frozen.notes(placed.messages)

@@ -96,7 +96,7 @@ class RunContext:
         items = with_summary(tree, loaded) if summarised else loaded.items
         folds = items is not loaded.items
         stale = self.caller.missed_erasures(tree.session)
-        if messages is None or folds or stale:
+        if messages is None or folds or stale or tree.session.erased:
             given = dict(zip(map(id, loaded.items), messages or (), strict=False))
             # Erasing a summary brings its range back, which a reducer would take for new messages.
             restored = [item for item in items if item.seq and id(item) not in given]
@@ -104,6 +104,10 @@ class RunContext:
             items = [item for item in items if item.body.is_message or id(item) in given]
             if stale:  # The run still holds what was erased, where the tree has stand-ins.
                 items, given = [item for item in items if item.body.is_message], {}
+            # So may a later run, if its caller or another checkpointer kept the messages.
+            for item in items if tree.session.erased else ():
+                if item.body.has_own_id and not item.body.matches(given.get(id(item))):
+                    given.pop(id(item), None)
             messages = [given.get(id(item)) or item.body.message() for item in items]
         session = tree.session
         summary = _summary_among(tree, items)

@@ -1,12 +1,16 @@
 """Finding a block's text in the calls and results of the block tools."""
 
 import json
+import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from langchain_core.messages import BaseMessage
+
 from langchain_session_memory.maintenance.scan import Result, Scan
+from langchain_session_memory.maintenance.stand_ins import stand_in
 from langchain_session_memory.messages import (
     CALL_BLOCKS,
     ERASED,
@@ -15,8 +19,10 @@ from langchain_session_memory.messages import (
     content_text,
 )
 from langchain_session_memory.view.skills import LOAD_TOOL
+from langchain_session_memory.view.tool_pairs import pair_up
 
 _WRITE, _SEARCH = "set_context", "search_context"
+_TOOLS = (_WRITE, _SEARCH, LOAD_TOOL)
 _TEXTS = ("content", "old", "description", "query")
 
 
@@ -29,10 +35,8 @@ class BlockCalls:
 
     def results(self, scan: Scan) -> Iterator[str]:
         """The digests of the results that show the text. Ask for these before `calls`."""
-        for result in scan.results((_WRITE, _SEARCH, LOAD_TOOL)) if self.names else ():
-            if any(_shows(result, *name) for name in self.names):
-                self._searches.add(result.message.tool_call_id)
-                yield result.digest
+        found = scan.results(_TOOLS) if self.names else ()
+        return (result.digest for result in found if self._reaches(result))
 
     def calls(self, scan: Scan) -> Iterator[str]:
         """The digests of the messages that have the text in a call."""
@@ -72,6 +76,21 @@ class BlockCalls:
             message.additional_kwargs.pop(name, None)
         return message if changed else item
 
+    def taken_from_all(self, messages: Sequence[BaseMessage]) -> list[BaseMessage]:
+        """A conversation without the text, in its calls and in its results."""
+        clean = list(messages)
+        for call, _, answered in pair_up(messages):
+            if answered is not None and call.get("name") in _TOOLS:
+                args = call["args"] if isinstance(call["args"], dict) else {}
+                if self._reaches(Result("", messages[answered], call["name"], args)):
+                    clean[answered] = stand_in(messages[answered], waiting=set())
+        return [self.taken_from(m) if m.type == "ai" else m for m in clean]
+
+    def _reaches(self, result: Result) -> bool:
+        if shows := any(_shows(result, *name) for name in self.names):
+            self._searches.add(result.message.tool_call_id)
+        return shows
+
 
 def _names(args: Mapping[str, Any], label: str) -> bool:
     """A model may copy the label from the prompt's header, which is in capitals."""
@@ -85,7 +104,12 @@ def _shows(result: Result, label: str, key: str | None) -> bool:
         return False
     if result.name == _WRITE and text.startswith(("Saved ", "Deleted ")):
         return False
-    if key is None or args.get("key") == key or not args:
+    # `load_context` also takes a key in the form of a link, as in `./deploy`.
+    if (
+        key is None
+        or not args
+        or posixpath.normpath(str(args.get("key"))) == posixpath.normpath(key)
+    ):
         return True
     # A search shows an entry under its key, and a failed load lists every skill's description.
     listed = result.name == _SEARCH or result.message.status == "error"
