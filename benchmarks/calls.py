@@ -11,7 +11,12 @@ from benchmarks.replaying import conversations, replay
 from benchmarks.workload import reply
 from langchain_session_memory import Compaction, SessionMemory
 
-TABLES = ("sm_calls", "sm_seals", "sm_call_parts")
+TABLES = {
+    "sm_calls": "number, created_at, data",
+    "sm_seals": "answer, digest",
+    "sm_call_parts": "digest, data",
+}
+SESSIONS = 30
 PAGES = "SELECT sum(pgsize) FROM dbstat WHERE name LIKE '%' || ? || '%'"
 RELATION = "SELECT pg_relation_size(%(name)s::text) + pg_indexes_size(%(name)s::text)"
 
@@ -34,6 +39,21 @@ def sizes(location):
         return [database.execute(PAGES, [name]).fetchone()[0] for name in TABLES]
 
 
+def multiply(location):
+    """Store the rows again as those of other sessions.
+
+    One conversation fills so few pages that the half-empty last ones would swell the figure.
+    """
+    postgres = is_postgres(location)
+    with closing((psycopg if postgres else sqlite3).connect(location)) as database:
+        for name, columns in TABLES.items():
+            for copy in range(1, SESSIONS):
+                select = f"SELECT session + {copy}, {columns} FROM {name}"
+                first = f"session = (SELECT min(session) FROM {name})"
+                database.execute(f"INSERT INTO {name} (session, {columns}) {select} WHERE {first}")
+        database.commit()
+
+
 def main():
     (messages,) = conversations(data("coding.jsonl"))
     rows = []
@@ -45,7 +65,8 @@ def main():
                     memory.sessions()
                     empty = sizes(location)
                     replay(memory, "t", list(with_metadata(messages)), lambda _: None)
-                    count = len(memory.session("t").calls())
+                    count = SESSIONS * len(memory.session("t").calls())
+                multiply(location)
                 grown = [(n - was) // count for n, was in zip(sizes(location), empty, strict=True)]
                 rows.append([kind, name, count, *grown])
     header = ["Database", "Settings", "Calls", "Record", "Seal", "Prompts"]

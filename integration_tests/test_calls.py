@@ -87,6 +87,14 @@ def test_a_call_has_its_answer_its_usage_and_our_count(open_memory):
     assert len({first, call, replace(call)}) == 2
 
 
+def test_another_sessions_call_is_not_taken_for_ones_own(memory):
+    for name in ("t", "other"):
+        talk(agent_of(memory), [0], thread(name))
+
+    with pytest.raises(NotFoundError, match="not a call of session 't'"):
+        memory.session("t").view(*memory.session("other").calls())
+
+
 def test_an_unknown_call_is_an_error_and_a_cleared_session_has_none(memory):
     talk(agent_of(memory), [0])
     session = memory.session("t")

@@ -5,9 +5,10 @@ from contextlib import suppress
 import pytest
 from langchain.agents.middleware import AgentMiddleware
 from langchain_core.callbacks import UsageMetadataCallbackHandler
-from langchain_core.messages import AIMessage, AIMessageChunk
+from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.outputs import ChatGenerationChunk
+from langchain_core.runnables.history import RunnableWithMessageHistory
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
@@ -85,6 +86,16 @@ def test_a_parsed_answer_has_the_models_usage_and_the_saved_id(memory):
     (call,) = memory.session("t").calls()
 
     assert (call.message_id, call.model, call.usage["output_tokens"]) == (answer.id, "big", 3)
+
+
+def test_a_chains_failed_call_is_recorded(memory):
+    model = Scripted(replies=[OSError("down")])
+    with pytest.warns(match="deprecated"):
+        chain = RunnableWithMessageHistory(memory.prompt() | model, memory.chat_history)
+    with pytest.raises(OSError, match="down"):
+        chain.invoke([HumanMessage("Hello")], {"configurable": {"session_id": "t"}})
+
+    assert views(memory.session("t")) == model.requests
 
 
 class Streaming(Scripted):

@@ -53,7 +53,8 @@ class Prompt(RunnableLambda[Any, list[BaseMessage]]):
 
             def end(answer: BaseMessage | None) -> None:
                 call.answer, call.is_open = answer and answer.model_copy(), False
-                if blind:
+                # A chat history saves nothing after a call that failed.
+                if blind or (listener and answer is None and not run.saves):
                     request.flush()
 
             if listener:

@@ -130,7 +130,11 @@ def _latest(tree: Tree, log: CallLog) -> StoredCall | None:
 
 
 def _find(tree: Tree, log: CallLog, name: ModelCall | str) -> StoredCall:
-    name = name.id if isinstance(name, ModelCall) else name
+    if isinstance(name, ModelCall):
+        # Every session numbers its calls from 1, and does so again after it is cleared.
+        if to_datetime((call := _find(tree, log, name.id)).created_at) != name.created_at:
+            raise NotFoundError(f"This {name.id} is not a call of session {tree.session.id!r}.")
+        return call
     if not isinstance(name, str):
         raise InvalidInputError(f"Pass a ModelCall, its id or its answer's id, not {name!r:.80}.")
     number = name.removeprefix(CALL_PREFIX)
