@@ -309,6 +309,18 @@ def test_recording_adds_no_read_and_no_commit(memory, monkeypatch):
     assert len(memory.session("t").calls()) == 4
 
 
+def test_a_worker_does_not_read_a_setup_that_it_wrote(open_memory, monkeypatch):
+    agents = [agent_of(open_memory(), metered()) for _ in range(2)]
+    for number, agent in enumerate(agents):
+        talk(agent, [number])
+
+    with monkeypatch.context() as patch:
+        patch.setattr("langchain_session_memory.storage.tables.calls.parts", None)
+        talk(agents[0], [2])
+
+    assert changes(open_memory().session("t")) == [None] * 3
+
+
 async def test_two_workers_that_take_turns_with_a_deep_agent_keep_one_record(open_memory):
     model, counter = metered(), UsageMetadataCallbackHandler()
     workers = open_memory(), open_memory()

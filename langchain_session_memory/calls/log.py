@@ -32,11 +32,12 @@ class CallLog:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._rows: dict[int, CallRow] = {}
-        self._parts: dict[int, Any] = {}
         self._key = (tree.key, tree.session.epoch, CallLog)
         streak, through, lines = tree.caches.recent.get(self._key) or (None, 0, {})
         self._lines: dict[int, Sent] = lines
         """The latest call of each line that this process has recorded."""
+        # A setup never changes, so one that this process wrote saves a read after another's turn.
+        self._parts: dict[int, Any] = {s.data.setup: s.setup for s in lines.values() if s.data}
         self._current = streak is tree.streak and through == tree.session.last_call
         """Whether no other process can have recorded a call since."""
 
