@@ -9,14 +9,15 @@ from typing import Any, NamedTuple, get_args
 
 from langchain_core.messages import BaseMessage, SystemMessage
 
-from langchain_session_memory.blocks.frozen_prompt import Refresh
+from langchain_session_memory.blocks.frozen_prompt import Lookup, Refresh
 from langchain_session_memory.calls.format import Call, line_of
 from langchain_session_memory.calls.pending import Handout, pending_of
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.maintenance.unsaved import locate_without_erased
 from langchain_session_memory.messages import SUMMARY
-from langchain_session_memory.run import RunContext
+from langchain_session_memory.run import PlacedMessages, RunContext
 from langchain_session_memory.session.parts import Parts
+from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.view.digests import digest_of, number_of
 from langchain_session_memory.view.fit import fitted
 from langchain_session_memory.view.forms import Style
@@ -155,14 +156,18 @@ class Request:
     def _size(self) -> int:
         return self._overhead + self._view.tokens
 
+    def _read(self, tree: Tree) -> tuple[PlacedMessages, Lookup]:
+        placed = locate_without_erased(self.run, self._messages, tree)
+        return placed, self._parts.prompts.look_up(tree, placed)
+
     def _build(self) -> None:
         parts, run, (target, system, tools, likely, blind) = self._parts, self.run, self._around
-        locate = partial(locate_without_erased, run, self._messages)
-        placed, tokens = parts.store.read(run.session_id, locate, run.caller), parts.tokens
+        placed, found = parts.store.read(run.session_id, self._read, run.caller)
         self._pending.link(run.address.ns, placed.items)
-        self.frozen = frozen = parts.prompts.for_request(run, placed, self._refresh)
+        self.frozen = frozen = parts.prompts.for_request(run, placed, self._refresh, found)
         self._notes = frozen.notes(placed.messages)
 
+        tokens = parts.tokens
         self._system_tokens = (tokens.message(system) if system else 0) + tokens.text(frozen.text)
         tool_tokens, self._tools = tokens.tools(tools)
         self._tool_tokens = tool_tokens or tokens.tools(likely)[0]
@@ -182,7 +187,9 @@ class Request:
         target = self._around.target
         style = style_of(self._parts.truncation or Truncation(), self._parts.readable)
         return style._replace(
-            takes_late_system=target.takes_late_system, is_claude=target.is_claude
+            takes_late_system=target.takes_late_system,
+            is_claude=target.is_claude,
+            wants_turns=target.wants_turns,
         )
 
     def _fit(self) -> None:
@@ -212,8 +219,7 @@ class Request:
     def _call(self) -> Call:
         view, placed, ns = self._view, self._view.placed, self.run.address.ns
         bodies, counts = [item[0] for item in placed.items], view.shown.tokens
-        leading = next((i for i, role in enumerate(view.roles) if role != "system"), len(bodies))
-        system = self._system_tokens + sum(counts[:leading])
+        system = self._system_tokens + sum(counts[: view.leading])
         summary = sum(n for n, role in zip(counts, view.roles, strict=True) if role == SUMMARY)
         rest = self._size - system - self._tool_tokens - summary
         return Call(

@@ -52,6 +52,51 @@ def test_each_providers_refusal_leads_to_a_smaller_request(memory, models, stand
     assert stand_ins[provider].rejections
 
 
+HUGE = "word " * 5000
+PAGE = {"source": "s", "title": "t", "content": [{"type": "text", "text": HUGE}]}
+UNCUTTABLE = {
+    "a search result": [
+        step("s", "one")[0],
+        step("s", "one")[1].model_copy(update={"content": [{"type": "search_result", **PAGE}]}),
+    ],
+    "text with extras": [
+        AIMessage("Yes?"),
+        HumanMessage([{**PAGE["content"][0], "extras": {"a": 1}}]),
+    ],
+    "a late system message": [SystemMessage(HUGE)],
+}
+
+
+@pytest.mark.parametrize("latest", UNCUTTABLE.values(), ids=UNCUTTABLE)
+def test_a_latest_message_of_any_kind_is_cut_to_fit(memory, models, stand_ins, latest):
+    stand_ins["claude"].limit = 2000
+
+    agent_of(memory, models["claude"]).invoke({"messages": ["go", *latest]}, thread())
+
+    assert "word word" in stand_ins["claude"].read
+
+
+@pytest.mark.parametrize("provider", ["claude", "bedrock", "responses"])
+def test_huge_arguments_are_cut_in_the_content_too(memory, models, stand_ins, provider):
+    service, agent = stand_ins[provider], agent_of(memory, models[provider], [work])
+    service.steps = 1
+    question, asks, result, _ = talk(agent, [0])["messages"]
+    asks.tool_calls[0]["args"] = {"text": HUGE}
+    asks.content[-1]["arguments" if provider == "responses" else "input"] = json.dumps({"t": HUGE})
+    service.limit = 2000
+
+    agent.invoke({"messages": [question, asks, result]}, thread("other"))
+
+    assert "[Truncated]" in service.read
+
+
+def test_a_turn_with_no_answer_does_not_end_a_thread_on_mistral(memory, models, stand_ins):
+    model = models["chat"].model_copy(update={"model_name": "Mistral-Small"})
+    memory.session("t").append([HumanMessage("failed"), HumanMessage("stopped"), *step("s", "one")])
+
+    assert talk(agent_of(memory, model, [work]), [0])["messages"][-1].text == "Done."
+
+
 @pytest.mark.parametrize("provider", SERVICES)
 def test_a_streamed_answer_is_sent_back_with_its_thinking(memory, models, stand_ins, provider):
     service, agent = stand_ins[provider], agent_of(memory, models[provider], [work])

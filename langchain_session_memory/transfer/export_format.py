@@ -156,7 +156,7 @@ class CallLine(_Strict):
     system: Digest
     prompt: Digest
     notes: list[tuple[Number, Digest]]
-    style: tuple[int, int, int, bool, int, bool, bool] | None
+    style: tuple[int, int, int, bool, int, bool, bool, bool] | None
     line: Digest
     base: Number
     messages: list[Node | Message | tuple[Number, Number]]

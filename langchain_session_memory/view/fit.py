@@ -43,7 +43,7 @@ def fitted(
 def _capped(view: MeasuredView, cap: int, style: Style, tokens: Tokens) -> MeasuredView:
     forms, counts = list(view.shown.forms), list(view.shown.tokens)
     for index, message in enumerate(view.placed.messages):
-        if counts[index] > cap and view.roles[index] != "system":
+        if counts[index] > cap and index >= view.leading:
             count = tokens.message(shaped(message, CUT, style))
             if count < counts[index]:
                 forms[index], counts[index] = CUT, count
@@ -56,8 +56,7 @@ def _without_oldest(view: MeasuredView, room: int) -> MeasuredView:
     Leading system messages, summaries, the latest human message and the latest step all stay.
     """
     roles, (forms, _, counts) = view.roles, view.shown
-    start = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
-    kept = {*range(start), *(index for index, role in enumerate(roles) if role == SUMMARY)}
+    kept = {*range(view.leading), *(index for index, role in enumerate(roles) if role == SUMMARY)}
     room -= sum(counts[index] for index in kept)
     before = [0, *accumulate(0 if index in kept else n for index, n in enumerate(counts))]
     pinned = max((index for index, role in enumerate(roles) if role == "human"), default=len(roles))

@@ -1,18 +1,27 @@
 """The forms in which a view can show one message. Each is a copy, and none needs a tokenizer."""
 
+from itertools import compress
 from typing import Any, NamedTuple
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, HumanMessage
 
 from langchain_session_memory.messages import (
+    CALL_BLOCKS,
     attachment_note,
     block_text,
     calls_of,
     is_summary,
     kind_of,
+    to_json,
 )
+from langchain_session_memory.messages import readable as words_of
 from langchain_session_memory.tree.body import with_content
-from langchain_session_memory.view.model_rules.pairs import blank_screenshot, is_screenshot
+from langchain_session_memory.view.model_rules.pairs import (
+    blank_screenshot,
+    is_call_or_thought,
+    is_screenshot,
+)
+from langchain_session_memory.view.model_rules.thinking import EMPTY, unbound
 
 # The records of calls store these numbers.
 WHOLE, PREVIEW, OLD, CUT, DROPPED, UNLOADED = range(6)
@@ -34,6 +43,7 @@ class Style(NamedTuple):
     cut_chars: int = 0
     takes_late_system: bool = False
     is_claude: bool = False
+    wants_turns: bool = False
 
 
 def shaped(message: BaseMessage, form: int, style: Style) -> BaseMessage:
@@ -42,6 +52,8 @@ def shaped(message: BaseMessage, form: int, style: Style) -> BaseMessage:
     kind = kind_of(message)
     if kind == "tool" and is_screenshot(message):
         return message if form == PREVIEW else blank_screenshot(message)
+    if form == CUT:
+        message = _cuttable(unbound(message), style.cut_chars)
     if form == OLD:
         message = aged(message, style)
     else:
@@ -85,6 +97,23 @@ def _without_attachment(block: Any, kind: str, form: int) -> Any:
     return {"type": "text", "text": f"{name} is no longer shown. {again} if it is needed."}
 
 
+def _cuttable(message: BaseMessage, limit: int) -> BaseMessage:
+    """Content blocks that cannot be cut become plain text, if they alone are above the limit."""
+    content = [] if isinstance(message.content, str) else message.content
+    rigid = [not (_text_of(b) or attachment_note(b) or is_call_or_thought(b)) for b in content]
+    if len(str(list(compress(content, rigid)))) <= limit:
+        return message
+
+    def plain(block: Any) -> dict[str, Any]:
+        # The id of a text ties it to OpenAI's reasoning item before it.
+        tie = {"id": block["id"]} if "id" in block and "text" in block else {}
+        return {"type": "text", "text": words_of(HumanMessage([block])) or EMPTY, **tie}
+
+    return _with_content(
+        message, [plain(b) if is_rigid else b for b, is_rigid in zip(content, rigid, strict=True)]
+    )
+
+
 def _with_short_arguments(answer: BaseMessage, limit: int) -> BaseMessage:
     def short(value: Any) -> Any:
         return value if len(text := str(value)) <= limit else f"{text[:limit]} [Truncated]"
@@ -93,7 +122,20 @@ def _with_short_arguments(answer: BaseMessage, limit: int) -> BaseMessage:
         {**call, "args": {name: short(value) for name, value in call["args"].items()}}
         for call in answer.__dict__["tool_calls"]
     ]
-    return answer.model_copy(update={"tool_calls": calls})
+    arguments = {call["id"]: call["args"] for call in calls}
+
+    def repeated(block: Any) -> Any:
+        """Some clients send the copy of a call that is in the content."""
+        is_call = isinstance(block, dict) and block.get("type") in CALL_BLOCKS
+        if not is_call or (args := arguments.get(block.get("call_id") or block.get("id"))) is None:
+            return block
+        text = to_json(args)
+        forms = {"input": args, "args": args, "arguments": text, "partial_json": text}
+        return block | {name: value for name, value in forms.items() if name in block}
+
+    content = answer.content
+    blocks = content if isinstance(content, str) else list(map(repeated, content))
+    return answer.model_copy(update={"tool_calls": calls, "content": blocks})
 
 
 def _shortened(message: BaseMessage, limit: int, tail: int, readable: bool) -> BaseMessage:

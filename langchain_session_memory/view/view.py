@@ -48,6 +48,11 @@ class MeasuredView(NamedTuple):
     def tokens(self) -> int:
         return sum(self.shown.tokens)
 
+    @property
+    def leading(self) -> int:
+        """How many system messages the list starts with."""
+        return next((i for i, role in enumerate(self.roles) if role != "system"), len(self.roles))
+
     def cuts(self) -> list[int]:
         return tool_pairs.cuts(self.placed.messages, self.roles, self.pairs)
 
@@ -157,7 +162,7 @@ def repaired(
     for index in range(len(result)) if odd is None else odd:
         result[index] = _repaired(result[index], index, roles, style)
     shown = list(zip(origins, result, strict=True))
-    for place in reversed(role_rules.missing_turns(result, roles)):
+    for place in reversed(role_rules.missing_turns(result, roles, style.wants_turns)):
         shown.insert(place, (None, role_rules.assistants_turn()))
     return shown
 

@@ -28,6 +28,12 @@ def unusual_blocks(content: Any) -> Sequence[dict[str, Any]]:
     return [unwrapped(b) for b in content if type(b) is dict and b.get("type") not in _USUAL]
 
 
+def is_call_or_thought(block: Any) -> bool:
+    """Whether other content blocks or messages depend on this one, so that it must stay."""
+    kind = str(unwrapped(block).get("type"))
+    return kind != "text" and (kind in _USUAL or kind.endswith("_call"))
+
+
 def native_calls(content: Any) -> Iterator[tuple[str, str]]:
     """The id and kind of OpenAI's calls that need a result but may not be among `tool_calls`."""
     for block in unusual_blocks(content):

@@ -42,14 +42,16 @@ def _is_blank(block: Any) -> bool:
     return isinstance(text, str) and (not text or text.isspace())
 
 
-def missing_turns(messages: Sequence[BaseMessage], roles: Sequence[str]) -> list[int]:
-    """The places where a summary has left two user's turns in a row.
+def missing_turns(
+    messages: Sequence[BaseMessage], roles: Sequence[str], everywhere: bool
+) -> list[int]:
+    """The places with two user's turns in a row: around a summary, or `everywhere`.
 
     Mistral's and Gemma's chat templates want user and assistant to take turns, and do not count
     tool steps: https://github.com/vllm-project/vllm/issues/6862
     """
-    places = set()
-    for index in [index for index, role in enumerate(roles) if role == SUMMARY]:
+    places, checked = set(), (SUMMARY, "human") if everywhere else (SUMMARY,)
+    for index in [index for index, role in enumerate(roles) if role in checked]:
         earlier = (i for i in reversed(range(index)) if roles[i] != "tool")
         turn = next((roles[i] for i in earlier if not calls_of(messages[i])), None)
         if turn in ("human", SUMMARY):

@@ -1,5 +1,6 @@
 """What a chat model says about itself. The package imports no model provider's client."""
 
+import re
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableSequence
@@ -23,6 +24,11 @@ class Target(NamedTuple):
     @property
     def is_claude(self) -> bool:
         return "anthropic" in self.client or "claude" in (self.name or "").lower()
+
+    @property
+    def wants_turns(self) -> bool:
+        """Whether it is Gemma or one of Mistral's, which reject a question left with no answer."""
+        return bool(re.search("gemma|[sx]tral", (self.name or "").lower()))
 
 
 def unwrapped_model(runnable: Any) -> tuple[Any, list[Any]]:
