@@ -121,6 +121,24 @@ def test_a_replace_that_drops_what_only_a_note_showed_takes_a_second_try(memory,
     assert [result.status for result in results(model)] == [first, "success"]
 
 
+@pytest.mark.parametrize("provider", [DatabaseSearch(), DatabaseSkills()])
+def test_an_entry_that_another_chat_wrote_meanwhile_is_not_replaced_unseen(open_memory, provider):
+    def writing(key, content):
+        return calling("set_context", block="notes", key=key, content=content)
+
+    memory = open_memory(blocks=[Block("notes", scope="user", provider=provider)])
+    memory.user("ann").write_block("notes", "Oslo", key="city")
+    turn(memory, config=ANN)
+    turn(memory, writing("diet", "no nuts"), config=thread("other", user_id="ann"))
+
+    diets = (writing("diet", text) for text in ("vegan", "vegan, nut-free", "raw, nut-free"))
+    model = turn(memory, writing("city", "Bergen"), *diets, config=ANN)
+
+    assert [result.status for result in results(model)] == ["success", "error", *["success"] * 2]
+    assert results(model)[1].text.endswith("no nuts")
+    assert [e.content for e in memory.user("ann").entries("notes")] == ["Bergen", "raw, nut-free"]
+
+
 @one_database
 def test_a_loop_that_gets_no_notes_is_refused_only_once(memory):
     session = memory.session("t", "ann")

@@ -252,3 +252,25 @@ def test_a_skill_that_was_loaded_by_a_link_goes(open_memory, url):
     memory.user("ann").erase_block("skills", "deploy")
 
     assert_gone(url, memory, "t")
+
+
+@one_database
+@pytest.mark.parametrize("provider", [DatabaseSearch(), DatabaseSkills()])
+def test_a_write_that_was_under_way_does_not_bring_an_entry_back(open_memory, url, provider):
+    memory = open_memory(blocks=[Block("kb", scope="user", provider=provider)])
+    ann = memory.user("ann")
+    ann.write_block("kb", SECRET, key="k")
+    turn(memory, config=chat("idle"))
+
+    def answer_late(_):
+        ann.erase_block("kb", "k")
+        model.replies = ["done"]
+        return calling("set_context", block="kb", key="k", content=f"{SECRET} and more")
+
+    model = Scripted(otherwise=answer_late)
+    agent_of(memory, model).invoke({"messages": "hi"}, chat())
+
+    assert ann.entries("kb") == []
+    assert_gone(url, memory, "t")
+    turn(memory, calling("set_context", block="kb", key="k", content="new"), config=chat("idle"))
+    assert [entry.content for entry in ann.entries("kb")] == ["new"]

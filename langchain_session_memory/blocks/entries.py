@@ -81,7 +81,10 @@ class StoredEntries(Source):
                 ENTRIES.erase(tx, row.key, [old.number])
                 self._add(tree, row, change, "")
                 return None
-            text = self._checked(change, entry_content(codec, old) if old else "")
+            before = entry_content(codec, old) if old else ""
+            if self.writer:
+                self.writer.check(tree, row, change, before)
+            text = self._checked(change, before)
             if is_skill:
                 skill_files.encode(text)  # The limits of a skill are the same everywhere.
             description = change.description or (front_matter.describe(text) if is_skill else None)

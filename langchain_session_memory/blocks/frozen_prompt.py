@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from cachetools import TTLCache
 
 from langchain_session_memory.blocks import stored_prompt
-from langchain_session_memory.blocks.block import Block, InDatabase, abilities, is_function
+from langchain_session_memory.blocks.block import Block, Can, InDatabase, abilities, is_function
 from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.blocks.catalog import Catalog
 from langchain_session_memory.blocks.notes import are_too_many, news
@@ -20,7 +20,6 @@ from langchain_session_memory.blocks.stored_prompt import (
     Seen,
     Version,
     digest_text,
-    is_watched,
 )
 from langchain_session_memory.concurrency import new_lock
 from langchain_session_memory.errors import ProviderError, RefusedError
@@ -159,7 +158,7 @@ class Prompts:
                 sections.append(section(source.block, cans[label], text, catalog.count))
             except RefusedError as error:
                 raise ProviderError(f"Block {label!r} failed: {error}") from error
-            if is_watched(source.can):
+            if Can.WRITE in source.can:
                 seen.append(Seen(label, versions[label], digest_text(whole)))
         new = _NONE._replace(
             text="\n\n".join(filter(None, sections)),

@@ -41,7 +41,12 @@ def news(
     known, branch = frozen.known(placed.messages), Branch(placed.leaf, placed.ids)
     for label, can in frozen.cans.items():
         seen, version = known.get(label), versions.get(label)
-        if not is_watched(can) or version is None or (seen and seen.version == version):
+        if version is None or (seen and seen.version == version):
+            continue
+        if not is_watched(can):
+            # This request has no erased entry in it, so the write that answers it may go through.
+            if seen and seen.version[0] != version[0]:
+                yield Seen(label, version, "", anchor_of(placed.messages, len(placed.messages) - 1))
             continue
         try:
             source = catalog.open(label, run.as_user(placed.owner), lambda _: branch)

@@ -1,8 +1,10 @@
 """The revisions of a block in the database, and the text that they give on a branch."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import takewhile
 from typing import NamedTuple
 
 from langchain_session_memory.blocks.branch import Branch
@@ -81,6 +83,15 @@ def add(
     row = BlockRevisionRow(number, change.write_id, message_id, anchor, data, now())
     blocks.add_revisions(tree.tx, block, [row])
     return number
+
+
+def of_entry(
+    tree: Tree, block: int, key: str | None, after: int
+) -> Iterator[tuple[BlockRevisionRow, RevisionData]]:
+    """One entry's revisions with a number above `after`, newest first."""
+    for row in takewhile(lambda row: row.number > after, blocks.revisions(tree.tx, block)):
+        if (data := _data(tree.codec, block, row)).key == key:
+            yield row, data
 
 
 def remove(tx: Transaction, codec: Codec, block: int, key: str | None) -> None:

@@ -57,7 +57,7 @@ class Source(ABC):
             return self._apply(change)
         except StaleWriteError as error:
             if writer := self.writer:
-                self._write(partial(writer.refused, text=error.text))
+                self._write(partial(writer.refused, change=change, text=error.text))
             raise
 
     @abstractmethod

@@ -84,7 +84,7 @@ class Frozen(NamedTuple):
     def predates_erasure(self, versions: dict[str, Version]) -> bool:
         known = {seen.label: seen.version[0] for seen in self.seen}
         return not self.definitions or any(
-            known[n] != versions[n][0] for n in known.keys() & versions
+            known[n] != versions[n][0] and is_watched(self.cans[n]) for n in known.keys() & versions
         )
 
 

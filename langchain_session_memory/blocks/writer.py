@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.blocks import stored_prompt
+from langchain_session_memory.blocks import revisions, stored_prompt
 from langchain_session_memory.blocks.changes import Change
 from langchain_session_memory.blocks.stored_prompt import Seen, anchor_of, digest_text
 from langchain_session_memory.errors import RefusedError
@@ -39,6 +39,10 @@ class Writer:
         if seen.version[0] != row.erasures:
             raise StaleWriteError(row.label, text)  # The write may repeat what was erased.
         loses = change.action == "replace" and text.strip() not in change.content
+        if change.key:
+            if loses and seen.digest != digest_text(text) and self._missed(tree, row, change, text):
+                raise StaleWriteError(row.label, text)
+            return
         if loses and seen.digest != digest_text(text) and not (may_drift and seen.refused):
             raise StaleWriteError(row.label, text)
         if loses and seen.note and (frozen := stored_prompt.load(tree)):
@@ -54,9 +58,27 @@ class Writer:
             digest = "" if change.key else digest_text(text)
             self._add(tree, Seen(row.label, [row.erasures, number], digest))
 
-    def refused(self, tree: Tree, row: BlockRow, text: str) -> None:
-        # No revision has the number -1, so the next request compares the text itself.
-        self._add(tree, Seen(row.label, [row.erasures, -1], digest_text(text), refused=True))
+    def refused(self, tree: Tree, row: BlockRow, change: Change, text: str) -> None:
+        # No revision has the number -1, so the next request compares the text itself. An entry's
+        # text says nothing new of the listing, so there the number stays.
+        seen = self._seen(tree, row.label)
+        number = seen.version[1] if seen and change.key else -1
+        self._add(tree, Seen(row.label, [row.erasures, number], digest_text(text), refused=True))
+
+    def _missed(self, tree: Tree, row: BlockRow, change: Change, text: str) -> bool:
+        """Whether another wrote the entry after the prompt was frozen, and no result showed it."""
+        frozen = stored_prompt.load(tree)
+        if not frozen or any(m.type == "tool" and text.strip() in m.text for m in self.messages):
+            return False
+        first = next(seen for seen in frozen.seen if seen.label == row.label)
+        # A call that is in no known message leaves a revision that names none.
+        own = {m.id for m in self.messages if m.id} | ({None} if self.index is None else set())
+        for revision, data in revisions.of_entry(tree, row.key, change.key, first.version[1]):
+            if data.session_id != tree.session.id or revision.message_id not in own:
+                return True
+            if data.action == "replace":
+                break
+        return False
 
     def _seen(self, tree: Tree, label: str) -> Seen | None:
         """The refusal of another call in the same message has not been read yet."""
