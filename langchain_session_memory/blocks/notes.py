@@ -38,7 +38,11 @@ def news(
     """An item for each version that the model has not seen, with a note if its text is new."""
     if not placed.items or placed.items[-1].body.role not in ("human", "tool"):
         return
-    known, branch = frozen.known(placed.messages), Branch(placed.leaf, placed.ids)
+    known = frozen.known(placed.messages)
+
+    def branch(_: object) -> Branch:
+        return Branch(placed.leaf, placed.ids)
+
     for label, can in frozen.cans.items():
         seen, version = known.get(label), versions.get(label)
         if version is None or (seen and seen.version == version):
@@ -49,7 +53,7 @@ def news(
                 yield Seen(label, version, "", anchor_of(placed.messages, len(placed.messages) - 1))
             continue
         try:
-            source = catalog.open(label, run.as_user(placed.owner), lambda _: branch)
+            source = catalog.open(label, run.as_user(placed.owner), branch)
             text = source.get()
         except (ProviderError, RefusedError) as error:
             logger.warning("Session %r is not told of a change yet. %s", run.session_id, error)
