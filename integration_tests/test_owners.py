@@ -104,6 +104,7 @@ def test_a_fork_makes_nobody_the_owner_of_its_source(lite):
 def test_a_fork_of_a_session_with_nothing_stored_is_empty(lite):
     assert lite.session("new", "ann").fork("copy").transcript() == []
     assert owners(lite)["copy"] == "ann"
+    assert "new" not in owners(lite)
 
 
 def entry_points(memory, user):

@@ -4,6 +4,7 @@ import os
 import re
 
 import pytest
+from langchain_core.messages import AIMessage, HumanMessage
 
 from benchmarks.prefix import SETTINGS, measure
 from benchmarks.replaying import conversations, replay
@@ -53,6 +54,8 @@ def test_requests_extend_each_other_under_the_default_settings(data_dir):
 @counted
 def test_a_small_threshold_holds_and_early_details_can_be_recalled(data_dir, tmp_path):
     (messages,) = conversations(data_dir / "coding.jsonl")
+    # By chance the recording may pass the threshold only within turns. This question passes it.
+    messages += [HumanMessage("word " * 20_000), AIMessage("Read.")]
     figures = measure(messages, tmp_path / "memory.db", **SETTINGS["small"])
 
     assert figures.largest <= 32_000

@@ -3,6 +3,7 @@
 from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.maintenance.copy import copy_branch
 from langchain_session_memory.run import RunContext
+from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.store import LockedTree, Store
 
 
@@ -20,6 +21,7 @@ def fork(store: Store, source: RunContext, target_id: str, at: str | None) -> No
         )
         return True
 
-    # `write` alone would make the caller the owner of an ownerless source.
+    # A fork only reads its source, so it must not create that session or give it an owner.
     if not store.write_existing(source.session_id, work, source.caller):
-        store.write(source.session_id, work, source.caller)
+        empty = SessionRow(0, source.session_id)
+        store.database.write(target_id, lambda tx: work(LockedTree(tx, empty, store)))
