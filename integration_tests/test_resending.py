@@ -256,3 +256,18 @@ def test_the_messages_of_the_earlier_key_never_overwrite_a_delta_channel(open_me
 
     with pytest.raises(InvalidInputError, match="messages_key"):
         memory.session("t").append("lost")
+
+
+def test_a_dict_that_a_node_wrote_to_a_delta_channel_stays_a_dict(memory):
+    def extended(held, writes):
+        return [*held, *(item for write in writes for item in write)]
+
+    class State(TypedDict):
+        messages: Annotated[list, DeltaChannel(extended)]
+
+    event = {"type": "user", "content": "clicked"}
+    builder = StateGraph(State).add_node("log", lambda _: {"messages": [dict(event)]})
+    graph = builder.add_edge(START, "log").compile(checkpointer=memory.checkpointer)
+    graph.invoke({"messages": []}, thread())
+
+    assert graph.get_state(thread()).values["messages"] == [event]

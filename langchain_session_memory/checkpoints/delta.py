@@ -6,6 +6,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage, RemoveMessage
 from langgraph.checkpoint.base import DeltaChannelHistory
+from langgraph.constants import START
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 from langchain_session_memory.checkpoints.channel_values import unpack
@@ -13,6 +14,7 @@ from langchain_session_memory.checkpoints.format import channel_values, data_of,
 from langchain_session_memory.langgraph_compat import get_overwrite
 from langchain_session_memory.messages import OTHER, as_message, id_of
 from langchain_session_memory.storage.codec import digest_of
+from langchain_session_memory.storage.packing import WriteRow
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link
 from langchain_session_memory.tree.body import DERIVED_ID, Body
@@ -155,12 +157,24 @@ def history(
     rows = checkpoints.writes_at(tree.tx, tree.key, ns, list(counted), list(channels))
     rows = [row for row in rows if row.channel in counted[row.checkpoint]]
     rows.sort(key=lambda row: -age[row.checkpoint])
+
+    def is_input(row: WriteRow) -> bool:
+        # A node's write stays as it is, since the reducer may keep dicts that are no messages.
+        by_node = row.task_path and not row.task_path.endswith(START)
+        return row.channel == messages_key and (
+            not by_node or links[row.checkpoint].source == "input"
+        )
+
+    packed: dict[bool, list[Any]] = {True: [], False: []}
+    for write in rows:
+        packed[is_input(write)].append(packed_write(tree, write))
+    inputs, rest = (
+        iter(unpack(tree, ns, packed[True], _with_id)),
+        iter(unpack(tree, ns, packed[False])),
+    )
+    for write in rows:
+        value = next(inputs if is_input(write) else rest)
+        result[write.channel]["writes"].append((write.task_id, write.channel, value))
     for channel in channels:
-        own = [row for row in rows if row.channel == channel]
-        read = _with_id if channel == messages_key else Body.copy
-        values = unpack(tree, ns, [packed_write(tree, row) for row in own], read)
-        result[channel]["writes"] = [
-            (row.task_id, channel, value) for row, value in zip(own, values, strict=True)
-        ]
         tree.remember(ns, loaded, _items_in(result[channel]))
     return result
