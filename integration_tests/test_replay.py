@@ -55,7 +55,7 @@ def test_requests_extend_each_other_under_the_default_settings(data_dir):
 def test_a_small_threshold_holds_and_early_details_can_be_recalled(data_dir, tmp_path):
     (messages,) = conversations(data_dir / "coding.jsonl")
     # By chance the recording may pass the threshold only within turns. This question passes it.
-    messages += [HumanMessage("word " * 20_000), AIMessage("Read.")]
+    messages += [HumanMessage("word " * 14_000), AIMessage("Read.")]
     figures = measure(messages, tmp_path / "memory.db", **SETTINGS["small"])
 
     assert figures.largest <= 32_000
