@@ -11,7 +11,7 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 from langchain_session_memory.checkpoints.channel_values import unpack
 from langchain_session_memory.checkpoints.format import channel_values, data_of, packed_write
-from langchain_session_memory.langgraph_compat import get_overwrite
+from langchain_session_memory.langgraph_compat import NULL_TASK_ID, get_overwrite
 from langchain_session_memory.messages import OTHER, as_message, id_of
 from langchain_session_memory.storage.codec import digest_of
 from langchain_session_memory.storage.packing import WriteRow
@@ -158,11 +158,15 @@ def history(
     rows = [row for row in rows if row.channel in counted[row.checkpoint]]
     rows.sort(key=lambda row: -age[row.checkpoint])
 
+    chain: list[Link | CheckpointRow] = [target, *(links[link_id] for link_id in counted)]
+    given = {link.id for link in chain if link.source == "input"}
+    given |= {link.parent or "" for link in chain if link.source == "update"}
+
     def is_input(row: WriteRow) -> bool:
         # A node's write stays as it is, since the reducer may keep dicts that are no messages.
-        by_node = row.task_path and not row.task_path.endswith(START)
+        # A wrapper may pass no task paths, so the checkpoints' sources are asked too.
         return row.channel == messages_key and (
-            not by_node or links[row.checkpoint].source == "input"
+            row.checkpoint in given or row.task_id == NULL_TASK_ID or row.task_path.endswith(START)
         )
 
     packed: dict[bool, list[Any]] = {True: [], False: []}
