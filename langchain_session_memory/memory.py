@@ -26,6 +26,7 @@ from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.concurrency import in_worker, twin
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.maintenance import retention
+from langchain_session_memory.maintenance.erase import erase_again
 from langchain_session_memory.search.hits import Hit
 from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.session.parts import Parts
@@ -109,6 +110,7 @@ class SessionMemory:
             cache_bytes=cache_bytes,
             require_user=require_user,
         )
+        self._store.before_commit = erase_again
         self._searcher = Searcher(self._store, embeddings, reranker, provider_timeout)
         self._parts = Parts(
             self._store,

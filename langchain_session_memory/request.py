@@ -13,7 +13,6 @@ from langchain_session_memory.blocks.frozen_prompt import Lookup, Refresh
 from langchain_session_memory.calls.format import Call, line_of
 from langchain_session_memory.calls.pending import Handout, pending_of
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.maintenance.unsaved import locate_without_erased
 from langchain_session_memory.messages import SUMMARY
 from langchain_session_memory.run import PlacedMessages, RunContext
 from langchain_session_memory.session.parts import Parts
@@ -156,13 +155,16 @@ class Request:
     def _size(self) -> int:
         return self._overhead + self._view.tokens
 
-    def _read(self, tree: Tree) -> tuple[PlacedMessages, Lookup]:
-        placed = locate_without_erased(self.run, self._messages, tree)
-        return placed, self._parts.prompts.look_up(tree, placed)
+    def _read(self, tree: Tree) -> tuple[PlacedMessages, Lookup, int]:
+        placed, missed = self.run.locate(tree, self._messages), self.run.caller.missed_erasures
+        return placed, self._parts.prompts.look_up(tree, placed), missed(tree.session)
 
     def _build(self) -> None:
         parts, run, (target, system, tools, likely, blind) = self._parts, self.run, self._around
-        placed, found = parts.store.read(run.session_id, self._read, run.caller)
+        placed, found, missed = parts.store.read(run.session_id, self._read, run.caller)
+        if missed:  # An erasure reaches only what is stored, and this run may not have saved yet.
+            run.record(parts.store, self._messages)
+            placed, found, _ = parts.store.read(run.session_id, self._read, run.caller)
         self._pending.link(run.address.ns, placed.items)
         self.frozen = frozen = parts.prompts.for_request(run, placed, self._refresh, found)
         self._notes = frozen.notes(placed.messages)

@@ -82,6 +82,8 @@ class Store:
         self.caches = Caches(cache_bytes)
         self.on_write: Callable[[Index, int, bool], None] = lambda index, shelf, filled: None
         """Told after a commit which shelf has text to index, and whether it filled a segment."""
+        self.before_commit: Callable[[Tree, Caller], None] = lambda tree, caller: None
+        """Runs at the end of each `write` and `save`, in its transaction."""
 
     def tree(self, tx: Transaction, row: SessionRow) -> Tree:
         return Tree(tx, row, self.codec, self.caches)
@@ -140,6 +142,7 @@ class Store:
         caller.admit(tx, tree.session, writes=True)
         tree.session.user_id = tree.session.user_id or caller.user_id
         result = work(tree)
+        self.before_commit(tree, caller)
         tree.finish()
         return result
 

@@ -46,7 +46,6 @@ from langchain_session_memory.identity import (
 from langchain_session_memory.langgraph_compat import COUNTERS, runtime_of, server_user
 from langchain_session_memory.maintenance import delete, prune
 from langchain_session_memory.maintenance.copy import copy_session
-from langchain_session_memory.maintenance.erase import erase_again
 from langchain_session_memory.storage.caller import OPERATOR, Caller
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables import checkpoints
@@ -174,7 +173,6 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         def work(tree: LockedTree) -> None:
             can_wait = time.monotonic() < deadline
             save_checkpoint(tree, key, parent, checkpoint, merged, can_wait=can_wait)
-            erase_again(tree, caller)
 
         save = partial(self.store.save, session_id, caller=caller)
         while True:
@@ -200,7 +198,6 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
 
         def work(tree: LockedTree) -> None:
             save_writes(tree, self.store.messages_key, at, writes, task_id, task_path)
-            erase_again(tree, caller)
 
         save = partial(self.store.save, session_id, caller=caller)
         if any(channel in (ERROR, INTERRUPT) for channel, _ in writes):

@@ -9,7 +9,7 @@ from inspect import iscoroutinefunction
 from langchain_core.messages import BaseMessage
 from langgraph.errors import GraphBubbleUp
 
-from langchain_session_memory.calls.summaries import SummaryCalls
+from langchain_session_memory.calls.summaries import OUTDATED, SummaryCalls
 from langchain_session_memory.compaction import summary as stored
 from langchain_session_memory.compaction.events import Backoff, report, report_failure
 from langchain_session_memory.compaction.flights import Flights
@@ -181,12 +181,12 @@ class Compactor:
                 message = message.model_copy(update={"content": "Loaded."})
             said.append((message, times.get(item.seq)))
         previous = stored.text_of(said.pop(0)[0]) if view.placed.summary else ""
-        calls = SummaryCalls(run, view.placed, items, self._tokens)
+        calls = SummaryCalls(self._store, run, view.placed, items, self._tokens)
         try:
             text = summarise(settings, self._tokens, said, previous, instructions, calls)
         except Exception:
             with suppress(SessionMemoryError):  # The calls of a failed summary cost tokens too.
-                calls.save_with(self._store, lambda _: None)
+                calls.save_with(lambda _: None)
             raise
 
         def save(tree: Tree) -> Summary | None:
@@ -194,9 +194,9 @@ class Compactor:
                 return None
             return stored.save(tree, text, replace(mark, newest=tree.session.last_node))
 
-        summary = calls.save_with(self._store, save)
+        summary = calls.save_with(save)
         if summary is None:
-            raise CompactionError("Messages were erased or cleared while they were summarised.")
+            raise CompactionError(OUTDATED)
         return summary
 
 

@@ -1,29 +1,18 @@
 """Finding a block's text in the calls and results of the block tools."""
 
-import json
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from langchain_core.messages import BaseMessage
-
 from langchain_session_memory.maintenance.scan import Result, Scan
-from langchain_session_memory.maintenance.stand_ins import stand_in
-from langchain_session_memory.messages import (
-    CALL_BLOCKS,
-    ERASED,
-    as_message,
-    calls_of,
-    content_text,
-)
+from langchain_session_memory.messages import ERASED, calls_of, content_text
+from langchain_session_memory.tree.stand_ins import without_text
 from langchain_session_memory.view.skills import LOAD_TOOL
-from langchain_session_memory.view.tool_pairs import pair_up
 
 _WRITE, _SEARCH = "set_context", "search_context"
 _TOOLS = (_WRITE, _SEARCH, LOAD_TOOL)
-_TEXTS = ("content", "old", "description", "query")
 
 
 @dataclass
@@ -55,36 +44,8 @@ class BlockCalls:
                 key in (None, args.get("key"))
                 or (name == _SEARCH and call.get("id") in self._searches)
             ):
-                return {k: ERASED if v and k in _TEXTS else v for k, v in args.items()}
+                return without_text(args)
         return args
-
-    def taken_from(self, item: Any) -> Any:
-        """The message without the text. Clients repeat a call in content blocks and in extras."""
-        message: Any = as_message(item)
-        message, changed = message.model_copy(deep=True), {}
-        for call in calls_of(message):
-            if (args := self.arguments(call)) != call["args"]:
-                call["args"] = changed[call["id"]] = args
-                call.update({"error": None} if "error" in call else {})
-        for block in (b for b in message.content if isinstance(b, dict)):
-            args = changed.get(block.get("call_id") or block.get("id"))
-            if args is not None and block.get("type") in CALL_BLOCKS:
-                text = json.dumps(args)
-                forms = {"input": args, "args": args, "arguments": text, "partial_json": text}
-                block.update({name: forms[name] for name in forms.keys() & block.keys()})
-        for name in ("tool_calls", "function_call") if changed else ():
-            message.additional_kwargs.pop(name, None)
-        return message if changed else item
-
-    def taken_from_all(self, messages: Sequence[BaseMessage]) -> list[BaseMessage]:
-        """A conversation without the text, in its calls and in its results."""
-        clean = list(messages)
-        for call, _, answered in pair_up(messages):
-            if answered is not None and call.get("name") in _TOOLS:
-                args = call["args"] if isinstance(call["args"], dict) else {}
-                if self._reaches(Result("", messages[answered], call["name"], args)):
-                    clean[answered] = stand_in(messages[answered], waiting=set())
-        return [self.taken_from(m) if m.type == "ai" else m for m in clean]
 
     def _reaches(self, result: Result) -> bool:
         if shows := any(_shows(result, *name) for name in self.names):

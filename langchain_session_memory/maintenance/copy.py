@@ -8,6 +8,7 @@ from langchain_session_memory.storage.tables import (
     blobs,
     blocks,
     calls,
+    erasures,
     metadata,
     nodes,
     sessions,
@@ -58,6 +59,8 @@ def copy_branch(
         summaries.add(tx, target.key, row)
     copy_bodies(item.body.digest for item in loaded.items if not item.seq)
     calls.put_seals(tx, target.key, calls.seals_of(tx, source.key))
+    for number, data in enumerate(erasures.since(tx, source.key, 0), 1):
+        erasures.add(tx, target.key, number, data)
     if loaded.leaf.seq:
         save_update(target, store.messages_key, loaded, keep_tasks=False)
     if source.session.title_node:

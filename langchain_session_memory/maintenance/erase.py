@@ -74,23 +74,31 @@ def erase(scan: Scan, trail: Trail, quoted: Quoted, names: list[str] | None = No
     """Erase what is named, what `trail` starts from, and the quotes of `quoted`, which grows."""
     copies = Copies(scan)
     trail.whole |= copies.named(names or [])
-    _destroy(scan, trail, _traced(scan, trail, quoted, copies, again=False))
-    record(scan.tree, trail, scan.nodes_with(trail.whole), quoted.sources)
+    _destroy(scan, trail, messages := _traced(scan, trail, quoted, copies, again=False))
+    record(
+        scan.tree, trail.fingerprints(messages), trail, scan.nodes_with(trail.whole), quoted.sources
+    )
 
 
 def erase_again(tree: Tree, caller: Caller) -> None:
-    """Call this after a save. A run that began before an erasure still holds the text."""
+    """Runs after every write. A run that began before an erasure still holds the text."""
     if missed := caller.missed_erasures(tree.session):
         scan, (trail, seqs, sources) = Scan(tree), recorded(tree, missed)
         trail.whole |= scan.bodies_of(seqs)
-        _destroy(scan, trail, _traced(scan, trail, Quoted(sources), Copies(scan), again=True))
+        messages = _traced(scan, trail, Quoted(sources), Copies(scan), again=True)
+        # The run hands its messages to its caller, who may send them back.
+        new = trail.fingerprints(messages) - tree.bodies.erased()
+        _destroy(scan, trail, messages)
+        if new:
+            record(tree, new, Trail(), set(), set())
 
 
 def _traced(
     scan: Scan, trail: Trail, quoted: Quoted, copies: Copies, *, again: bool
 ) -> dict[str, BaseMessage]:
     """Extend the trail until it reaches nothing new. Returns each message on it, by digest."""
-    trail.whole.update(trail.blocks.results(scan))
+    trail.results.update(trail.blocks.results(scan))
+    trail.whole |= trail.results
     messages = dict(scan.read(trail.blocks.calls(scan)))
     results = list(scan.results([*RECALL_TOOLS, DEEP_READ]))
     count = -1
@@ -100,7 +108,8 @@ def _traced(
         trail.nodes = scan.nodes_with(set(messages))
         quoted.add(scan, trail.nodes)
         trail.whole |= {*copies.of({digest: messages[digest] for digest in trail.whole})}
-        trail.whole.update(quoted.quotes(scan, results))
+        trail.results.update(quoted.quotes(scan, results))
+        trail.whole |= trail.results
         for digest, message in messages.items():
             trail.marks.update(marks_of(message, whole=digest in trail.whole))
         trail.whole.update(read.digest for read in results if reads_any(read, trail.marks))

@@ -29,10 +29,10 @@ from langchain_session_memory.langgraph_compat import DEEP_SUMMARY, EDITED_CALLS
 from langchain_session_memory.maintenance.deep_files import Files
 from langchain_session_memory.maintenance.prune import all_checkpoints, drop_unused_values
 from langchain_session_memory.maintenance.scan import Scan, Step
-from langchain_session_memory.maintenance.stand_ins import NO_TOOL
 from langchain_session_memory.maintenance.trail import Trail
 from langchain_session_memory.messages import ERASED, calls_of, content_text, id_of, to_json
 from langchain_session_memory.storage.tables import checkpoints
+from langchain_session_memory.tree.stand_ins import NO_TOOL
 
 _LANGGRAPHS = (TASKS, INTERRUPT, RESUME, ERROR, EDITED_CALLS)
 _DISTINCT_CHARS = 4

@@ -1,11 +1,20 @@
 """What an erasure has reached in one session, and the part of that which is stored."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from langchain_core.messages import BaseMessage
+
 from langchain_session_memory.maintenance.block_calls import BlockCalls
-from langchain_session_memory.maintenance.stand_ins import stand_in
+from langchain_session_memory.messages import calls_of
 from langchain_session_memory.storage.tables import erasures
+from langchain_session_memory.tree.stand_ins import (
+    call_fingerprint,
+    fingerprint,
+    stand_in,
+    with_arguments,
+)
 from langchain_session_memory.tree.tree import Tree
 
 
@@ -13,6 +22,8 @@ from langchain_session_memory.tree.tree import Tree
 class Trail:
     whole: set[str] = field(default_factory=set)
     """The bodies that lose all their text."""
+    results: set[str] = field(default_factory=set)
+    """Those of them that are results of our own tools."""
     blocks: BlockCalls = field(default_factory=BlockCalls)
     """The blocks whose text is taken out of tool calls. The rest of such a message stays."""
     nodes: set[int] = field(default_factory=set)
@@ -25,13 +36,27 @@ class Trail:
     def replacement(self, digest: str, item: Any) -> Any:
         if digest in self.whole:
             return stand_in(item, self.waiting)
-        return self.blocks.taken_from(item)
+        return with_arguments(item, self.blocks.arguments)
+
+    def fingerprints(self, messages: Mapping[str, BaseMessage]) -> set[str]:
+        """Some models repeat call ids, so only our own tools' messages are known by one."""
+        found = set()
+        for digest, message in messages.items():
+            if digest in self.whole and message.id:
+                found.add(fingerprint(message, message.id))
+            if digest in self.results:
+                found.add(fingerprint(message, getattr(message, "tool_call_id", None)))
+            calls = (c for c in calls_of(message) if self.blocks.arguments(c) != c["args"])
+            found.update(map(call_fingerprint, calls))
+        return found
 
 
-def record(tree: Tree, trail: Trail, seqs: set[int], sources: set[str]) -> None:
+def record(
+    tree: Tree, fingerprints: set[str], trail: Trail, seqs: set[int], sources: set[str]
+) -> None:
     """Store what it takes to erase the same again, which includes none of the text."""
     tree.session.erasures += 1
-    parts = [list(seqs), list(sources), list(trail.marks), list(trail.blocks.names)]
+    parts = [[*fingerprints], [*seqs], [*sources], [*trail.marks], [*trail.blocks.names]]
     erasures.add(tree.tx, tree.key, tree.session.erasures, tree.codec.dump(parts))
 
 
@@ -39,7 +64,7 @@ def recorded(tree: Tree, count: int) -> tuple[Trail, set[int], set[str]]:
     """All that was passed to `record` in the session's latest `count` erasures."""
     trail, seqs, sources = Trail(), set(), set()
     for data in erasures.since(tree.tx, tree.key, tree.session.erasures - count):
-        nodes, quoted, marks, blocks = tree.codec.load(data, f"a row ({tree.key}) of sm_erasures")
+        _, nodes, quoted, marks, blocks = tree.codec.load(data, "a row of sm_erasures")
         seqs.update(nodes)
         sources.update(quoted)
         trail.marks.update(marks)

@@ -18,7 +18,6 @@ from langchain_session_memory.checkpoints.unfinished import save_unfinished
 from langchain_session_memory.concurrency import in_background, in_worker, waiting
 from langchain_session_memory.errors import InvalidInputError, NotFoundError, SessionBusyError
 from langchain_session_memory.identity import lease_key, require_user
-from langchain_session_memory.maintenance.erase import erase_again
 from langchain_session_memory.run import RunContext
 from langchain_session_memory.session.progress import HaltedError, LeaseCheck, RunProgress
 from langchain_session_memory.storage.caller import Caller
@@ -142,8 +141,7 @@ class Run:
 
     def _save(self) -> None:
         """Save what the graph left unsaved, with all that a save of its own would do."""
-        seen, caller = self._progress.unfinished(), self._caller()
-        pending = pending_of(caller)
+        seen, pending = self._progress.unfinished(), pending_of(self._caller())
         had_open_calls = pending.note_stop(seen.drafts if seen else ())
         if not (seen or had_open_calls):
             return
@@ -151,7 +149,6 @@ class Run:
         def work(tree: LockedTree) -> None:
             if seen:
                 save_unfinished(tree, self._store.messages_key, seen)
-            erase_again(tree, caller)
 
         # A run that has lost its lease or its session may save nothing.
         with suppress(SessionBusyError, NotFoundError):

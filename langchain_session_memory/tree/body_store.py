@@ -8,7 +8,7 @@ from langchain_core.messages import BaseMessage
 
 from langchain_session_memory.messages import calls_of, id_of
 from langchain_session_memory.storage.codec import Codec, compress
-from langchain_session_memory.storage.tables import blobs
+from langchain_session_memory.storage.tables import blobs, erasures
 from langchain_session_memory.storage.tables.blobs import CONTENT, VALUE, BlobRow
 from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.storage.transaction import Transaction
@@ -16,6 +16,7 @@ from langchain_session_memory.tree import body as bodies
 from langchain_session_memory.tree.body import Body
 from langchain_session_memory.tree.cache import Caches, Streak
 from langchain_session_memory.tree.pattern import matches, packed, pattern_of
+from langchain_session_memory.tree.stand_ins import without_erased
 
 _ASK_FIRST_FROM = 8192
 """For a blob of this size, asking whether it is stored costs less than sending it again."""
@@ -40,6 +41,7 @@ class Bodies:
         self._encoded: dict[str, list[BlobRow]] = {}
         self._kept: dict[str, BlobRow] = {}
         self._callers: dict[str, Body] = {}
+        self._erased: dict[Hashable, set[str]] = {}
         self.changed = False
         """Whether a blob was stored or removed."""
 
@@ -53,11 +55,25 @@ class Bodies:
         if recent and recent.matches(item):
             return recent
         body, rows = bodies.encode(self._codec, item, salt)
-        # A run that began before an erasure still holds the text, and must not bring it back.
-        if self._session.erased and blobs.present(self._tx, self._session.key, [body.digest]):
-            return self.load([body.digest])[body.digest]
+        # A run that began before an erasure, or a client, still holds the text.
+        if self._session.erased:
+            if blobs.present(self._tx, self._session.key, [body.digest]):
+                return self.load([body.digest])[body.digest]
+            if (clean := without_erased(item, self.erased())) is not item:
+                body, rows = bodies.encode(self._codec, clean, salt)
         self._encoded[body.digest] = rows
         return body
+
+    def erased(self) -> set[str]:
+        """The fingerprints that the session's erasures have stored."""
+        key = self._key((erasures, self._session.erasures))
+        found: set[str] | None = self._erased.get(key, self._values.get(key))
+        if found is None:
+            rows = erasures.since(self._tx, self._session.key, 0)
+            found = {f for data in rows for f in self._codec.load(data, "a row of sm_erasures")[0]}
+            self._erased[key] = found
+            self._tx.on_success.append(partial(self._values.put, key, found, 100 * len(found) + 1))
+        return found
 
     def keep(self, body: Body) -> Body:
         if rows := self._encoded.pop(body.digest, None):
