@@ -27,6 +27,20 @@ FLAGS = (
 )
 WAIT_SECONDS = 60
 _KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "ArrowLeft": 37, "k": 75}
+# A stream counts only until its headers come, as a test may hold it open for as long as it likes.
+_COUNT_REQUESTS = """
+window.requestsUnderWay = 0;
+for (const [owner, name] of [[window, "fetch"], [Response.prototype, "json"]]) {
+    const real = owner[name];
+    owner[name] = function (...given) {
+        requestsUnderWay++;
+        return real.apply(this, given).finally(() => requestsUnderWay--);
+    };
+}
+"""
+# The events that the last input has queued, such as "hashchange", are handled by the next frame.
+_IS_IDLE = """new Promise(done => requestAnimationFrame(() => setTimeout(
+    () => done(document.readyState === "complete" && !window.requestsUnderWay))))"""
 
 
 class Browser:
@@ -53,6 +67,7 @@ class Browser:
             for domain in ("Page", "Runtime", "Log", "Network"):
                 self.call(f"{domain}.enable")
             self.call("Emulation.setFocusEmulationEnabled", enabled=True)
+            self.call("Page.addScriptToEvaluateOnNewDocument", source=_COUNT_REQUESTS)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -66,11 +81,20 @@ class Browser:
     def reload(self):
         self._load("Page.reload")
 
+    def leave_by(self, script):
+        """Run a script that loads another page, which cannot be read until it has loaded."""
+        self._load("Runtime.evaluate", expression=script)
+
     def _load(self, method, **params):
         loads = len(self.seen("Page.loadEventFired"))
         self.call(method, **params)
         while len(self.seen("Page.loadEventFired")) == loads:
             self._receive()
+        self.settle()
+
+    def settle(self):
+        """Wait until the page has drawn every response. Each input waits for this first."""
+        self.until(lambda: self.evaluate(_IS_IDLE))
 
     def resize(self, width, height, scale=1):
         size = {"width": width, "height": height, "deviceScaleFactor": scale}
@@ -92,7 +116,7 @@ class Browser:
         """Wait until the elements that match have these texts, or until there is one."""
         return self.until(lambda: self.texts(selector), texts)
 
-    def click(self, selector):
+    def click(self, selector, while_pressed=lambda: None):
         """Click with the mouse on the last match, once it is visible and nothing covers it."""
         find = f"""(() => {{
             const target = [...document.querySelectorAll({json.dumps(selector)})].at(-1);
@@ -101,14 +125,18 @@ class Browser:
             const [x, y] = box ? [box.x + box.width / 2, box.y + box.height / 2] : [0, 0];
             return target?.contains(document.elementFromPoint(x, y)) && {{x, y}};
         }})()"""
-        point = self.until(lambda: self.evaluate(find))
-        for kind in ("mousePressed", "mouseReleased"):
-            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **point)
+        point = self.until(lambda: self.evaluate(_IS_IDLE) and self.evaluate(find))
+        mouse = {"button": "left", "clickCount": 1, **point}
+        self.call("Input.dispatchMouseEvent", type="mousePressed", **mouse)
+        while_pressed()
+        self.call("Input.dispatchMouseEvent", type="mouseReleased", **mouse)
 
     def type(self, text):
+        self.settle()
         self.call("Input.insertText", text=text)
 
     def press(self, key, *, shift=False, control=False):
+        self.settle()
         code, held = _KEY_CODES[key], 8 * shift + 2 * control
         stroke = {"key": key, "windowsVirtualKeyCode": code, "modifiers": held}
         self.call("Input.dispatchKeyEvent", type="keyDown", text="\r" * (key == "Enter"), **stroke)

@@ -198,7 +198,7 @@ def test_chats_are_renamed_archived_and_deleted_and_each_user_has_their_own(app,
     browser.shows("#chats a", [])
 
     def choose(user):
-        browser.evaluate(f"user.value = '{user}'; user.dispatchEvent(new Event('change'))")
+        browser.leave_by(f"user.value = '{user}'; user.dispatchEvent(new Event('change'))")
 
     choose("ben")
     browser.shows("#chats a", ["Ben's chat"])
@@ -212,6 +212,27 @@ def test_chats_are_renamed_archived_and_deleted_and_each_user_has_their_own(app,
     browser.click("#confirm-yes")
     browser.shows("#chats li, h1", ["No chats yet.", "New chat"])
     assert [info.id for info in app.memory.sessions()] == ["b"]
+
+
+@pytest.mark.parametrize(("button", "opens"), [("Delete", "#confirm[open]"), ("Edit", ".editor")])
+def test_a_click_counts_though_an_answer_ends_while_the_button_is_down(app, browser, button, opens):
+    def end_the_answer():
+        app.pace.release()
+        browser.shows(IDLE)
+        browser.settle()
+
+    app.pace.hold_after(1)
+    send(browser, "Hello")
+    browser.click("#chats a")
+    browser.click(f"[title={button}]", while_pressed=end_the_answer)
+    browser.shows(opens)
+
+
+def test_an_earlier_answer_shows_that_it_was_liked(app, browser):
+    say(browser, "One")
+    say(browser, "Two")
+    browser.click(".answer:nth-child(2) [title='Good answer']")
+    browser.shows(".answer:nth-child(2) [aria-pressed=true]")
 
 
 def test_older_messages_come_on_scroll_and_search_jumps_to_any_branch(app, browser):

@@ -90,7 +90,9 @@ export class Chat extends EventTarget {
 
   async like(node, liked) {
     await this.#request("PATCH", ["nodes", node.id], { body: { liked } });
-    node.metadata = { ...node.metadata, liked };
+    // A read since the node was drawn has replaced its object.
+    const current = this.nodes.find(({ id }) => id === node.id) ?? node;
+    current.metadata = { ...current.metadata, liked };
     this.#fire("change");
   }
 

@@ -1,16 +1,14 @@
 // The middle of the page: draws the open chat, and sends what is typed.
 
-import { byId, element, focusComposer, isSubmit, redraw, textBlock } from "./dom.js";
+import { byId, element, focusComposer, isSubmit, keyed, redraw, textBlock } from "./dom.js";
 import { answer, approvalCard, groups, isQuestion, question } from "./messages.js";
 
 const [scroller, input] = [byId("scroller"), byId("text")];
 const draft = element("article.answer.draft", {}, textBlock(""));
 let chat;
-// Elements by what they show. Reusing them keeps an open step open, and an edit under way.
-let drawn = new Map();
 
 export function showChat(opened) {
-  [chat, drawn] = [opened, new Map()];
+  chat = opened;
   chat.addEventListener("change", () => keepingPlace(draw));
   chat.addEventListener("draft", () => keepingPlace(drawDraft));
   draw();
@@ -29,16 +27,11 @@ function keepingPlace(change) {
 }
 
 function draw() {
-  const known = drawn;
-  drawn = new Map();
-  for (const nodes of groups(chat.nodes)) {
-    const before = chat.nodes[chat.nodes.indexOf(nodes[0]) - 1];
-    const key = JSON.stringify([nodes, before?.id]);
-    const make = () =>
-      isQuestion(nodes[0]) ? question(chat, nodes[0]) : answer(chat, nodes, before?.id);
-    drawn.set(key, known.get(key) ?? make());
-  }
-  redraw(byId("messages"), [...drawn.values()]);
+  redraw(byId("messages"), groups(chat.nodes).map((nodes, place, all) => {
+    if (isQuestion(nodes[0])) return keyed(question(chat, nodes[0]), nodes);
+    const asked = all[place - 1]?.[0].id;
+    return keyed(answer(chat, nodes, asked), nodes, asked);
+  }));
   redraw(byId("tail"), [tail()]);
   drawDraft();
 
@@ -59,7 +52,7 @@ function draw() {
 
 function tail() {
   if (chat.isFollowing) return draft;
-  if (chat.approval) return approvalCard(chat);
+  if (chat.approval) return keyed(approvalCard(chat), chat.approval);
   const last = chat.nodes.at(-1);
   const at = last && isQuestion(last) ? last.id : null;
   return (at || chat.unfinished) && element("p.unfinished", {}, "This turn did not finish.",

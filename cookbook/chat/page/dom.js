@@ -60,10 +60,21 @@ export function focusComposer() {
   if (matchMedia("(hover: hover)").matches) byId("text").focus();
 }
 
-// Drawing again replaces elements, so the focus moves to the new one with the same `name`.
+export const keyed = (made, ...shown) => Object.assign(made, { key: JSON.stringify(shown) });
+
+// An element stays where it is if a new one has the same `key`, which names all that it shows.
+// Taking it out would lose a click or an edit that is under way, and close an open step.
+// From an element that is replaced, the focus moves to the new one with the same `name`.
 export function redraw(parent, children) {
   const focused = parent.contains(document.activeElement) && document.activeElement;
-  parent.replaceChildren(...children.filter(Boolean));
+  const drawn = new Map([...parent.children].map((child) => [child.key ?? child, child]));
+  const wanted = new Set(children.filter(Boolean).map((child) => drawn.get(child.key) ?? child));
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+  let next = parent.firstChild;
+  for (const child of wanted) {
+    if (child === next) next = child.nextSibling;
+    else parent.insertBefore(child, next);
+  }
   if (!focused) return;
   const again = focused.isConnected ? focused : document.getElementsByName(focused.name)[0];
   again?.focus({ preventScroll: true });

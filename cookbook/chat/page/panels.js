@@ -1,7 +1,7 @@
 // The side panel: what the model saw, or what is remembered about the user.
 
 import { api } from "./api.js";
-import { byId, confirmed, element, fields, redraw, textBlock } from "./dom.js";
+import { byId, confirmed, element, fields, keyed, redraw, textBlock } from "./dom.js";
 
 const PARTS = { system: "System prompt", tools: "Tools", summary: "Summary", messages: "Messages" };
 const CHANGES = {
@@ -17,8 +17,13 @@ const CHANGES = {
 const [panel, body] = [byId("panel"), byId("panel-body")];
 const number = (count) => count.toLocaleString();
 let opener;
+// Responses come in any order, so each is drawn only if no later request has been made.
+let [opens, refreshes] = [0, 0];
 
-function open(title, children) {
+async function open(title, loading) {
+  const turn = ++opens;
+  const children = await loading;
+  if (turn < opens) return;
   if (!panel.contains(document.activeElement)) opener = document.activeElement;
   byId("panel-title").textContent = title;
   panel.hidden = false;
@@ -27,13 +32,14 @@ function open(title, children) {
 }
 
 export function closePanel() {
+  opens++;
   const hadFocus = panel.contains(document.activeElement);
   panel.hidden = true;
   if (hadFocus) opener?.focus();
 }
 
 // An answer with tool steps took several model calls. `chosen` is the message that one of them wrote.
-export async function showView(chat, nodes, chosen) {
+export function showView(chat, nodes, chosen) {
   const written = nodes.map((node) => node.message).filter((message) => message.role === "ai");
   chosen ??= written.at(-1);
   const tabs = written.length > 1 && element("div.tabs", {}, written.map((message, place) =>
@@ -42,11 +48,11 @@ export async function showView(chat, nodes, chosen) {
       ariaPressed: String(message === chosen),
       onclick: () => showView(chat, nodes, message),
     }, `Call ${place + 1}`)));
-  const view = await chat.view(chosen.id).catch((error) => {
+  const loading = chat.view(chosen.id).then(viewParts, (error) => {
     if (error.status !== 404) throw error;
+    return element("p.hint", {}, "No model call is on record for this message.");
   });
-  const missing = element("p.hint", {}, "No model call is on record for this message.");
-  open("What the model saw", [tabs, view ? viewParts(view) : missing]);
+  return open("What the model saw", Promise.all([tabs, loading]));
 }
 
 function viewParts({ call, messages, usage }) {
@@ -87,16 +93,15 @@ function callParts({ model, usage, tokens, prefix_change: change }) {
   ];
 }
 
-async function showMemory(status) {
-  open("Memory", await memoryParts(status));
-}
+const showMemory = (status) => open("Memory", memoryParts(status));
 
 // Shows what an answer has written to memory, unless the user is at work in the panel.
 export async function refreshMemory() {
   const isFree = () => !panel.hidden && body.querySelector(".memory")
     && !body.querySelector(":focus, .primary:enabled");
+  const turn = ++refreshes;
   const parts = isFree() && (await memoryParts());
-  if (parts && isFree()) redraw(body, parts.flat());
+  if (parts && turn === refreshes && isFree()) redraw(body, parts.flat());
 }
 
 async function memoryParts(status) {
@@ -128,8 +133,9 @@ function memoryEditor(label, key, old) {
     await showMemory("Erased.");
     dispatchEvent(new Event("memoryerased"));
   };
-  return element(`div.editor.${label}`, {}, key && element("h4", {}, key), input,
+  const editor = element(`div.editor.${label}`, {}, key && element("h4", {}, key), input,
     element("div.choices", {}, element("button.erase", { onclick: erase }, "Erase"), save));
+  return keyed(editor, label, key, old);
 }
 
 byId("close-panel").onclick = closePanel;

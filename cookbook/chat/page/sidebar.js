@@ -1,7 +1,7 @@
 // The list of chats, and the search hits that take its place.
 
 import { api, chatPath } from "./api.js";
-import { byId, confirmed, element, iconButton, isSubmit, redraw } from "./dom.js";
+import { byId, confirmed, element, iconButton, isSubmit, keyed, redraw } from "./dom.js";
 
 const PAGE = 50;
 const SPEAKERS = { human: "You", ai: "Assistant", tool: "Tool" };
@@ -20,6 +20,9 @@ export async function loadSidebar() {
   byId("list-title").textContent = query ? "Found" : archived ? "Archived chats" : "Chats";
   archivedButton.hidden = Boolean(query);
   redraw(list, items);
+  for (const link of list.querySelectorAll("a")) {
+    link.ariaCurrent = link.hash === location.hash ? "page" : null;
+  }
 }
 
 async function chats() {
@@ -35,7 +38,7 @@ async function chats() {
     pages++;
     loadSidebar();
   };
-  return [...found.map(row), page.length === PAGE && element("li", {}, more)];
+  return [...found.map(row), page.length === PAGE && keyed(element("li", {}, more), "more")];
 }
 
 function row(info) {
@@ -68,14 +71,13 @@ function row(info) {
     input.select();
   };
   const link = element("a", { href, title, name: href, dir: "auto" }, title);
-  if (href === location.hash) link.ariaCurrent = "page";
   const tools = element("span.row-actions", {},
     iconButton("edit", "Rename", rename, { name: `rename ${href}` }),
     iconButton("archive", archived ? "Unarchive" : "Archive",
       () => change("PATCH", { archived: !archived }), { name: `archive ${href}` }),
     iconButton("trash", "Delete", remove, { name: `delete ${href}` }));
   const item = element("li.chat", {}, link, tools);
-  return item;
+  return keyed(item, info.id, title, archived);
 }
 
 async function hits(query) {
@@ -85,9 +87,10 @@ async function hits(query) {
     const about = [SPEAKERS[hit.message.role], day.format(new Date(hit.created_at))];
     if (!hit.on_branch) about.push("another branch");
     const onclick = () => announce("hitchosen", hit);
-    return element("li", {}, element("button.hit", { onclick, name: `hit ${hit.node_id}` },
+    const button = element("button.hit", { onclick, name: `hit ${hit.node_id}` },
       element("span", { dir: "auto" }, hit.snippet),
-      element("small", {}, about.filter(Boolean).join(" · "))));
+      element("small", {}, about.filter(Boolean).join(" · ")));
+    return keyed(element("li", {}, button), hit.node_id, hit.snippet, about);
   });
 }
 
