@@ -1,5 +1,6 @@
 """Real databases and a real object store. Under xdist, each worker starts its own servers."""
 
+import gc
 import os
 import uuid
 from contextlib import ExitStack, closing
@@ -7,8 +8,31 @@ from pathlib import Path
 
 import pytest
 
+from integration_tests.running import PATIENCE
 from integration_tests.servers import Minio, NotInstalledError, PgBouncer, Postgres
 from langchain_session_memory import SessionMemory
+
+LIMITS = (
+    "checkpoints.leases._STOP_SECONDS",
+    "search.backlog._CLOSE_SECONDS",
+    "search.vectors._QUERY_SECONDS",
+    "search.watermark._STORE_SECONDS",
+    "view.tokens._LOAD_SECONDS",
+)
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """After these few seconds the package goes on without a result, as on a loaded machine."""
+    for limit in LIMITS:
+        monkeypatch.setattr(f"langchain_session_memory.{limit}", PATIENCE)
+
+
+@pytest.fixture
+def caplog(caplog):
+    """An earlier test's abandoned task is logged when it is collected, which must not be later."""
+    gc.collect()
+    return caplog
 
 
 def running(server):

@@ -94,6 +94,7 @@ def ainvoke(session, agent, given, **options):
 
 def until(condition):
     deadline = time.monotonic() + PATIENCE
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.01)
+    return found

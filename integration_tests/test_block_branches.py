@@ -198,6 +198,7 @@ def test_what_a_subagent_wrote_rewinds_with_the_task_even_if_the_root_saves_late
         time.sleep(0 if config["configurable"]["checkpoint_ns"] else 0.08)
         return put(self, config, *rest)
 
+    monkeypatch.setattr("langchain_session_memory.tools.base._SAVE_SECONDS", 60)
     monkeypatch.setattr(type(memory.checkpointer), "put", late)
     deep_turn(memory, "first", thread())
     deep_turn(memory, "old", thread())

@@ -1,6 +1,5 @@
 """The rules of a write, wherever the text is kept."""
 
-import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -12,6 +11,7 @@ from langgraph.types import Command, RetryPolicy, interrupt
 from sqlalchemy import MetaData, create_engine
 
 from integration_tests.scripted import Scripted, agent_of, calling, thread
+from integration_tests.test_processes import processes
 from integration_tests.writing import File, named, noting, one_database, results, turn, words
 from langchain_session_memory import (
     Block,
@@ -102,7 +102,7 @@ def append_many(url, kept, writer):
 
 
 def test_appends_from_several_processes_all_land(url, kept, notes):
-    with ProcessPoolExecutor(3, multiprocessing.get_context("fork")) as pool:
+    with ProcessPoolExecutor(3, processes) as pool:
         list(pool.map(append_many, [url] * 3, [kept] * 3, "abc"))
     assert len(set(notes()[1].read_block("notes").split())) == 45
 

@@ -234,17 +234,17 @@ def test_a_failed_call_and_one_whose_answer_is_never_saved_have_what_is_known(me
 
 
 def test_erased_text_is_in_no_view_and_the_usage_stays(open_memory):
-    memory = open_memory(**compacting(metered("small", "The PIN is 4711.")))
+    memory = open_memory(**compacting(metered("small", "The PIN is xyzzy.")))
     agent, session = agent_of(memory, metered()), memory.session("t")
     talk(agent, [0, 1])
-    agent.invoke({"messages": HumanMessage("PIN 4711", id="pin")}, thread())
+    agent.invoke({"messages": HumanMessage("PIN xyzzy", id="pin")}, thread())
     talk(agent, range(2, 12))
     usage = session.usage()
-    assert all("4711" in str(view) for view in views(session, "summary"))
+    assert all("xyzzy" in str(view) for view in views(session, "summary"))
 
     session.erase("pin")
 
-    assert "4711" not in str(views(session) + views(session, "summary"))
+    assert "xyzzy" not in str(views(session) + views(session, "summary"))
     assert session.usage() == usage
 
 

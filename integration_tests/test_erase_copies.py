@@ -2,7 +2,7 @@
 
 import base64
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import timedelta
 
 import pytest
 from deepagents import create_deep_agent
@@ -97,14 +97,14 @@ def test_recall_results_go_with_the_message_that_they_quote(recalling, url, aski
 @pytest.mark.parametrize("how", ["clear", "delete", "delete_thread", "prune_sessions"])
 def test_recall_results_go_with_the_session_that_they_quote(recalling, url, how):
     memory, (door, _), recall = recalling
-    since = datetime.now(UTC)
     memory.session("kept", "ann").append("gate shut")
     reads = calling("search_history", query="door"), calling("read_message", id=door.id)
     before = recall("other", *reads, calling("search_history", query="gate"))
     assert [SECRET in result.text for result in before] == [True, True, False]
 
     if how == "prune_sessions":
-        assert memory.prune_sessions(datetime.now(UTC) - since) == ["t"]
+        sql(url, "UPDATE sm_sessions SET updated_at = 0 WHERE id = 't'")
+        assert memory.prune_sessions(timedelta(days=1)) == ["t"]
     elif how == "delete_thread":
         memory.checkpointer.delete_thread("t")
     else:

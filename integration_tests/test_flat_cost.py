@@ -23,9 +23,10 @@ def steps_of_each_action(path, stored):
         )
         return SessionMemory(engine, blocks=[Block("notes")], compaction=compaction)
 
-    session = opened().session("t")
+    memory = opened()
+    session = memory.session("t")
     session.append([(("user", "ai")[n % 2], "filler") for n in range(stored)])
-    session.search("filler")  # Or the filling would be indexed in the background of the actions.
+    memory.close()  # Or the filling would be indexed in the background of the actions.
     model = Scripted(replies=[calling("set_context", block="notes", content="note")])
     agent = agent_of(opened(), model)
     actions = {

@@ -4,7 +4,6 @@ import gc
 import logging
 import sqlite3
 import threading
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.graph import START, MessagesState, StateGraph
 
 from integration_tests.lists import sql
+from integration_tests.running import until
 from integration_tests.scripted import texts, thread
 from langchain_session_memory import Block, DatabaseSearch, SessionMemory
 from langchain_session_memory.index.analysis import terms
@@ -28,13 +28,6 @@ def segments(url):
     return sorted(
         map(tuple, sql(url, 'SELECT shelf, "first", "last", stamp FROM sm_message_index'))
     )
-
-
-def eventually(check):
-    deadline = time.monotonic() + 60
-    while not check():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def refuse_writes(url):
@@ -68,20 +61,23 @@ def test_sessions_that_nobody_searches_are_indexed_after_a_while(open_memory, ur
     memory = open_memory()
     for name in "abc":
         memory.session(name).append("kettle")
-    eventually(lambda: len(segments(url)) == 3)
+    until(lambda: len(segments(url)) == 3)
 
 
 def test_a_full_segment_is_indexed_at_once(memory, url):
     memory.session("t").append([f"kettle {n}" for n in range(SIZE)])
-    eventually(lambda: [row[1:3] for row in segments(url)] == [(0, SIZE - 1), (SIZE, SIZE)])
+    until(lambda: [row[1:3] for row in segments(url)] == [(0, SIZE - 1), (SIZE, SIZE)])
 
 
 def test_a_memory_that_is_dropped_leaves_no_thread(tmp_path):
-    before = set(threading.enumerate())
-    SessionMemory(tmp_path / "m.db").session("t").append("kettle")
-    (worker,) = (t for t in set(threading.enumerate()) - before if "backlog" in t.name)
+    before, memory = set(threading.enumerate()), SessionMemory(tmp_path / "m.db")
+    memory.session("t").append("kettle")
+    (worker,) = until(
+        lambda: [t for t in set(threading.enumerate()) - before if "backlog" in t.name]
+    )
+    del memory
     gc.collect()
-    eventually(lambda: not worker.is_alive())
+    until(lambda: not worker.is_alive())
 
 
 def test_a_revision_below_the_watermark_is_seen_by_a_process_with_a_warm_cache(open_memory):
@@ -101,7 +97,7 @@ def test_a_node_that_was_hidden_when_it_was_indexed_is_found_once_it_is_visible(
         return {"messages": [AIMessage("kettle")]}
 
     def look(state):
-        eventually(lambda: len(sql(url, "SELECT 1 FROM sm_nodes")) == 2)
+        until(lambda: len(sql(url, "SELECT 1 FROM sm_nodes")) == 2)
         meanwhile.extend([found(session, "kettle"), segments(url)[0][2]])
 
     inner = StateGraph(MessagesState).add_sequence([say, look]).add_edge(START, "say").compile()
@@ -126,14 +122,14 @@ def test_search_is_whole_while_the_index_cannot_be_written_and_it_then_catches_u
     monkeypatch.setattr(searcher, "_WORDS_DELAY", 0.05)
     session = open_memory().session("t")
     session.append("kettle one")
-    eventually(lambda: segments(url))
+    until(lambda: segments(url))
     repair = refuse_writes(url)
     with caplog.at_level(logging.WARNING):
         session.append("kettle two")
-        eventually(lambda: "will be tried again" in caplog.text)
+        until(lambda: "will be tried again" in caplog.text)
         assert found(session, "kettle") == ["kettle one", "kettle two"]
     repair()
-    eventually(lambda: segments(url)[0][2] == 2)
+    until(lambda: segments(url)[0][2] == 2)
 
 
 def test_a_revision_is_saved_while_the_index_fails_and_found_afterwards(memory, url):

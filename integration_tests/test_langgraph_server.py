@@ -96,23 +96,23 @@ def test_the_owner_reads_updates_copies_and_deletes_a_thread(server, memory):
 
 def test_a_thread_that_the_server_gives_to_another_user_does_not_open_the_session(server, memory):
     name = str(uuid.uuid4())
-    memory.session(name, "ann").append("Code 48151")
+    memory.session(name, "ann").append("Code xyzzy")
     server.new_thread("bob", name)
 
     assert "OwnershipError" in server.send("bob", name, "Hi").text
     state = server.request("bob", "GET", f"/threads/{name}/state")
-    assert state.is_error and "48151" not in state.text
+    assert state.is_error and "xyzzy" not in state.text
     assert server.request("bob", "DELETE", f"/threads/{name}").is_error
-    assert texts(memory.session(name).transcript()) == ["Code 48151"]
+    assert texts(memory.session(name).transcript()) == ["Code xyzzy"]
 
 
 def test_the_server_keeps_copies_that_erasure_does_not_reach(server, memory):
     name = server.new_thread("ann")
-    server.send("ann", name, "Code 48151")
+    server.send("ann", name, "Code xyzzy")
     memory.session(name).erase(memory.session(name).transcript()[0].id)
 
     shown = {
         part: server.request("ann", "GET", f"/threads/{name}{part}").raise_for_status().text
         for part in ("/state", "", "/runs")
     }
-    assert [part for part, text in shown.items() if "48151" in text] == ["", "/runs"]
+    assert [part for part, text in shown.items() if "xyzzy" in text] == ["", "/runs"]

@@ -14,8 +14,8 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from integration_tests.command import run
 from integration_tests.lists import sql
+from integration_tests.running import until
 from integration_tests.scripted import texts
-from integration_tests.test_indexing import eventually
 from integration_tests.writing import named, one_database
 from langchain_session_memory import (
     Block,
@@ -95,7 +95,7 @@ def test_each_text_is_embedded_once_in_the_background_and_its_vector_is_kept(ope
     model, threads = Topics(), set()
     model.fault = lambda _, vectors: threads.add(threading.current_thread()) or vectors
     open_memory(embeddings=model).session("t").append(CHAT)
-    eventually(lambda: len(vectors(url)) == len(CHAT))
+    until(lambda: len(vectors(url)) == len(CHAT))
 
     assert best(open_memory(embeddings=model).session("t"), "car") == "Sold the Volvo"
     assert [text for text in model.seen if text in CHAT] == CHAT
@@ -141,12 +141,12 @@ def test_a_failing_model_leaves_search_by_words_and_is_tried_again(open_memory, 
     session = open_memory(embeddings=model).session("t")
     with caplog.at_level(logging.WARNING):
         session.append(CHAT)
-        eventually(lambda: "will be tried again" in caplog.text)
+        until(lambda: "will be tried again" in caplog.text)
         assert (best(session, "volvo"), best(session, "car")) == ("Sold the Volvo", None)
     assert "words alone" in caplog.text and vectors(url) == []
 
     model.fault = working
-    eventually(lambda: len(vectors(url)) == len(CHAT))
+    until(lambda: len(vectors(url)) == len(CHAT))
     assert best(session, "car") == "Sold the Volvo"
 
 
@@ -158,9 +158,9 @@ def test_a_model_that_hangs_is_waited_for_once(open_memory, no_background):
     session.append(CHAT)
 
     assert [best(session, "volvo") for _ in range(3)] == ["Sold the Volvo"] * 3
-    assert len(model.seen) == 1
+    assert len(until(lambda: model.seen)) == 1
     release.set()
-    eventually(lambda: best(session, "car") == "Sold the Volvo")
+    until(lambda: best(session, "car") == "Sold the Volvo")
 
 
 @one_database
@@ -183,7 +183,7 @@ def test_a_model_that_answers_after_close_finds_nobody_to_store_for(open_memory,
 
     memory.close()
     answer.set()
-    eventually(lambda: not any(thread.is_alive() for thread in started))
+    until(lambda: not any(thread.is_alive() for thread in started))
     assert vectors(url) == []
 
 

@@ -18,7 +18,7 @@ def noted(memory):
     session = memory.session("t", "ann")
     session.append(talk("q1", "a1", "q2"))
     session.set_metadata({"project": "zebra"})
-    session.set_metadata({"why": "yak"}, at="a1")
+    session.set_metadata({"why": "walrus"}, at="a1")
     return session
 
 
@@ -31,7 +31,7 @@ def having(memory, values, **options):
 
 
 ODD = {"it's\x00\ud83d": ["\ud83d", 2**80, {"inner": None}]}
-NOTED = [{"project": "zebra"}, {}, {"why": "yak"}, {}]
+NOTED = [{"project": "zebra"}, {}, {"why": "walrus"}, {}]
 
 
 async def test_values_are_merged_and_none_removes_a_key(open_memory):
@@ -100,7 +100,7 @@ def test_sessions_are_found_by_their_values(open_memory, url, monkeypatch, encry
     assert having(memory, {"d": {"y": [2], "x": 1}}) == ["a"]
     assert having(memory, {"d": {"x": 1}}) == []
     assert len(having(memory, {})) == 5
-    for word in (b"project", b"zebra", b"yak"):
+    for word in (b"project", b"zebra", b"walrus"):
         assert (word in stored_bytes(url)) != encrypted
 
 
@@ -109,7 +109,7 @@ def test_no_model_is_sent_it(memory):
     model = Scripted()
     agent_of(memory, model).invoke({"messages": "more"}, thread())
 
-    assert "zebra" not in repr(model.requests) and "yak" not in repr(model.requests)
+    assert "zebra" not in repr(model.requests) and "walrus" not in repr(model.requests)
 
 
 def test_copies_and_exports_carry_it(memory, url, tmp_path):
@@ -129,12 +129,12 @@ def test_copies_and_exports_carry_it(memory, url, tmp_path):
 
 def test_it_goes_with_what_it_describes(memory, url):
     session = noted(memory)
-    session.set_metadata({"why": "gnu"}, at="q2")
+    session.set_metadata({"why": "giraffe"}, at="q2")
 
     session.erase("a1")
-    assert all_of(session) == [{"project": "zebra"}, {}, {}, {"why": "gnu"}]
+    assert all_of(session) == [{"project": "zebra"}, {}, {}, {"why": "giraffe"}]
     session.clear()
-    assert having(memory, {"project": "zebra"}) == ["t"] and b"gnu" not in stored_bytes(url)
+    assert having(memory, {"project": "zebra"}) == ["t"] and b"giraffe" not in stored_bytes(url)
     session.delete()
     assert sql(url, "SELECT * FROM sm_tags") == []
 

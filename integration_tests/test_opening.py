@@ -197,7 +197,7 @@ def test_a_row_that_cannot_be_decoded_is_named(open_memory, url):
 
 def test_a_large_result_is_stored_once_and_a_larger_one_is_refused(open_memory, url):
     memory = open_memory(max_message_bytes=3_000_000)
-    session, large = memory.session("t"), uuid.uuid4().hex * 60_000
+    session, large = memory.session("t"), hashlib.sha256().hexdigest() * 30_000
     session.append(ToolMessage(large, tool_call_id="c"))
     for _ in range(2):
         agent_of(memory).invoke({"messages": "hi"}, thread())

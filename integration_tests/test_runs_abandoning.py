@@ -27,20 +27,20 @@ def lite(tmp_path):
 
 def test_what_was_erased_meanwhile_is_not_saved_with_the_partial_answer(lite):
     session, gate = lite.session("t"), Gate()
-    secret, *_ = session.append(["door 48151", ("ai", "Noted")])
+    secret, *_ = session.append(["door xyzzy", ("ai", "Noted")])
     model = Streaming(replies=[calling("search_history", query="door"), ["Once", gate]])
     with session.run() as run:
         tokens = agent_of(lite, model).stream(
             HI, run.config, stream_mode="messages", durability="exit"
         )
-        assert "48151" in next(token for token, _ in tokens if token.type == "tool").text
+        assert "xyzzy" in next(token for token, _ in tokens if token.type == "tool").text
         assert next(tokens)[0].text == "Once"
         session.erase(secret.id)
     gate.opened.set()
     tokens.close()
 
     assert texts(session.transcript())[-1] == "Once"
-    assert "48151" not in repr(session.transcript())
+    assert "xyzzy" not in repr(session.transcript())
     assert session.calls()[0].message_id == session.transcript()[3].id
 
 
