@@ -25,12 +25,17 @@ from langchain_session_memory.tree.window import LoadedWindow, Window
 def follow(
     tree: Tree, ns: str, parent_id: str, channel: str, before: LoadedWindow
 ) -> tuple[list[Any], int] | None:
-    """The list after the parent's writes, if any, and how many leading items they left alone."""
+    """The list after the parent's writes, if any, and how many leading items they left alone.
+
+    Those leading items are not read, and stand in the list as their bodies.
+    """
     writes = written(tree, ns, parent_id, channel)
     if not writes:
         return None
-    messages = [item[0].value for item in before.items]
-    return _reduced(messages, [item[0].id for item in before.items], writes)
+    bodies = [item[0] for item in before.items]
+    messages, kept = _reduced(bodies, [body.id for body in bodies], writes)
+    messages[kept:] = [m.value if isinstance(m, Body) else m for m in messages[kept:]]
+    return messages, kept
 
 
 def written(tree: Tree, ns: str, checkpoint_id: str, channel: str) -> list[Any]:

@@ -13,11 +13,17 @@ from typing import Any, NamedTuple
 
 import ormsgpack
 from langchain_core.messages import BaseMessage
+from pydantic import BaseModel
 
 from langchain_session_memory.tree.pattern import matches, pack, packed, pattern_of
 
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _fields_of, _extra_of = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
+# A model's whole state, as pickle sees it. Setting it takes a fifth of the time of `copy.copy`.
+_set_fields, _set_extra, _set_given, _set_private = (
+    vars(BaseModel)[f"__{name}__"].__set__
+    for name in ("dict", "pydantic_extra", "pydantic_fields_set", "pydantic_private")
+)
 
 
 def is_plain(value: Any) -> bool:
@@ -42,7 +48,11 @@ def _clone(value: Any) -> Any:
 class _Shape(NamedTuple):
     """What all messages of one class share, if the same fields of theirs are small."""
 
-    blank: BaseMessage
+    kind: type[BaseMessage]
+    blank: dict[str, Any]
+    """The fields in their order, without values."""
+    given: set[str]
+    extra: dict[str, Any] | None
     is_small: tuple[bool, ...]
     is_large: tuple[bool, ...]
     small: tuple[str, ...]
@@ -56,12 +66,12 @@ def _shape(
     given: frozenset[str],
     is_small: tuple[bool, ...],
 ) -> _Shape:
-    blank = kind.model_construct(set(given))
-    vars(blank).clear()
-    vars(blank).update(dict.fromkeys(names))
     is_large = tuple(not small for small in is_small)
     return _Shape(
-        blank,
+        kind,
+        dict.fromkeys(names),
+        set(given),
+        {} if kind.model_config.get("extra") == "allow" else None,
         is_small,
         is_large,
         tuple(compress(names, is_small)),
@@ -100,16 +110,14 @@ class PrivateCopy:
     @property
     def value(self) -> Any:
         """For reading. It must never be changed, or handed to a caller."""
-        if self._value is None and self._shape:
-            self._value = self.copy()
-        return self._value
+        return self.copy() if self._shape else self._value
 
     def matches(self, item: Any) -> bool:
         """True means equal. False may only mean that the item holds something unusual."""
         if self._shape is None:
             return type(item) is type(self._value) and matches(self._patterns, item)
         shape = self._shape
-        return type(item) is type(shape.blank) and _equal(
+        return type(item) is shape.kind and _equal(
             [item], shape.is_small, shape.is_large, _elements(self._packed), self._patterns
         )
 
@@ -119,11 +127,15 @@ class PrivateCopy:
         if (spare := self._spare) and (message := spare.pop(0, None)) is not None:
             self._spare = None
             return message
-        message = shape.blank.__copy__()
-        fields = message.__dict__
-        fields.update(zip(shape.small, ormsgpack.unpackb(self._packed)))  # noqa: B905
-        for name, field in zip(shape.large, self._large):  # noqa: B905
+        kind, blank, given, extra, _, _, small, large = shape
+        message, fields = object.__new__(kind), blank.copy()
+        fields.update(zip(small, ormsgpack.unpackb(self._packed)))  # noqa: B905
+        for name, field in zip(large, self._large):  # noqa: B905
             fields[name] = field if type(field) is str else _clone(field)
+        _set_fields(message, fields)
+        _set_extra(message, None if extra is None else {})
+        _set_given(message, given.copy())
+        _set_private(message, None)
         return message
 
 
@@ -136,7 +148,7 @@ class Chunk:
         shapes = [private._shape for private in copies if private._shape]
         self._kinds = None
         if len(shapes) == len(copies):
-            self._kinds = [type(shape.blank) for shape in shapes]
+            self._kinds = [shape.kind for shape in shapes]
             self._expected = (
                 bytes(chain.from_iterable(shape.is_small for shape in shapes)),
                 bytes(chain.from_iterable(shape.is_large for shape in shapes)),
