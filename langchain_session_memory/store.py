@@ -50,7 +50,8 @@ class LockedTree(Tree):
         self.bodies.flush()
         before, last = self._before["last_node"], self.session.last_node
         if self.changed_nodes or last != before:
-            MESSAGES.outdate(self.tx, self.key, {n for n, _ in self.changed_nodes if n <= before})
+            if revised := {seq for seq, _ in self.changed_nodes if seq <= before}:
+                MESSAGES.outdate(self.tx, self.key, revised)
             filled = first_of(last) > before
             self.tx.on_success.append(partial(self._store.on_write, MESSAGES, self.key, filled))
         if self.changed_nodes or self.session.leaf != self._before["leaf"]:
@@ -90,13 +91,12 @@ class Store:
 
     def read(self, session_id: str, work: Callable[[Tree], T], caller: Caller = OPERATOR) -> T:
         """Run `work` on the tree. A session that is not stored reads as empty, with the key 0."""
+        return self.database.read(lambda tx: work(self._open(session_id, caller, tx)))
 
-        def run(tx: Transaction) -> T:
-            row = sessions.find(tx, session_id) or SessionRow(0, session_id)
-            caller.admit(tx, row)
-            return work(self.tree(tx, row))
-
-        return self.database.read(run)
+    def _open(self, session_id: str, caller: Caller, tx: Transaction) -> Tree:
+        row = sessions.find(tx, session_id) or SessionRow(0, session_id)
+        caller.admit(tx, row)
+        return self.tree(tx, row)
 
     def write(
         self, session_id: str, work: Callable[[LockedTree], T], caller: Caller = OPERATOR
@@ -108,10 +108,13 @@ class Store:
         """Store a session that a read has just missed, without looking for it once more."""
 
         def run(tx: Transaction) -> None:
-            sessions.insert(tx, session_id)
-            self._write(session_id, lambda _: None, caller, tx)
+            sessions.insert(tx, session_id, caller.user_id)
+            self._open(session_id, caller, tx)
 
-        self.database.write(session_id, run)
+        if self.database.is_sqlite:
+            self.database.write(session_id, run)
+        else:  # One insert needs no transaction around it, which would cost another round trip.
+            self.database.read(run)
 
     def save(
         self, session_id: str, work: Callable[[LockedTree], None], caller: Caller, linger: float = 0

@@ -26,7 +26,7 @@ from langchain_session_memory.storage.drivers import PostgresTransaction, Sqlite
 from langchain_session_memory.storage.engine import Location, open_engine
 from langchain_session_memory.storage.forks import gate
 from langchain_session_memory.storage.group_commit import Batcher
-from langchain_session_memory.storage.transaction import Statements, Transaction
+from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.validation import check_id
 
 T = TypeVar("T")
@@ -65,11 +65,8 @@ class Database:
         self.identity = hash(self.engine if self._one_connection else (self.engine.url, schema))
         """The same for all objects of this process that open this database."""
         direct = SqliteTransaction if self.is_sqlite else PostgresTransaction
-        style = None if self.is_sqlite else "numeric_dollar"
-        self._plain = partial(Transaction, Statements(self.engine, schema))
-        self._fast = (
-            partial(direct, Statements(self.engine, schema, style)) if self._owned else self._plain
-        )
+        self._plain = partial(Transaction, self.engine, schema)
+        self._fast = partial(direct if self._owned else Transaction, self.engine, schema)
         self._limits: dict[str, str] = {}
         """PostgreSQL's time limits that nobody has set, with our defaults."""
         self._ready = False

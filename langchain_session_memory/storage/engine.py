@@ -79,7 +79,7 @@ def _postgres(url: URL) -> Engine:
         engine = create_engine(
             url.set(query={**defaults, **url.query}),
             isolation_level="AUTOCOMMIT",
-            # Prepared statements are connection state, which a transaction pooler does not keep.
+            # psycopg would prepare statements behind a transaction pooler too, which loses them.
             connect_args={"prepare_threshold": None, "client_encoding": "utf8"},
             pool_reset_on_return=None,
             pool_size=10,
@@ -95,5 +95,11 @@ def _postgres(url: URL) -> Engine:
     @event.listens_for(engine, "connect", insert=True)
     def watch(connection: Any, _record: object) -> None:
         Watch(connection, engine, asks_server=False)
+
+    @event.listens_for(engine, "connect")
+    def add_pipeline(connection: Any, record: Any) -> None:
+        from langchain_session_memory.storage.pipeline import Pipeline
+
+        record.info["pipeline"] = Pipeline(connection)
 
     return engine

@@ -53,7 +53,10 @@ class Batcher(Generic[W]):
         try:
             if job.committed:
                 with waiting():
-                    if job.committed.wait(linger):
+                    # What follows a commit that is under way can only arrive after it.
+                    if job.committed.wait(linger) or (
+                        line.turn.locked() and job.committed.wait(_USUAL_SECONDS)
+                    ):
                         return job.result
             self._take_turn(line)
             try:

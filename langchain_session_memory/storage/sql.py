@@ -111,6 +111,8 @@ class Compiled:
             options = {"schema_translate_map": {None: schema}, "render_schema_translate": True}
         compiled: Any = statement.compile(dialect=dialect, **options)
         self.sql: str = compiled.string
+        self.recurs = False
+        """Whether it was asked for again, unlike a statement that is built for one call."""
         names = getattr(compiled, "bind_names", {})
         self._constants = {name: bind.value for bind, name in names.items() if not bind.required}
         self._order: list[str] | None = getattr(compiled, "positiontup", None)

@@ -1,6 +1,7 @@
 """One borrowed connection, through which all SQL runs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,21 +14,18 @@ from langchain_session_memory.storage.sql import Compiled
 STALE = "Another writer changed the session."
 
 
-class Statements(WeakKeyDictionary[ClauseElement, Compiled]):
-    """The compiled SQL of each statement, for one database and one style of parameters."""
+@lru_cache(maxsize=64)
+def _compiler(kind: Any, style: str, schema: str | None) -> Callable[[ClauseElement], Compiled]:
+    """All the memories of a process share it, so that a new one starts with its SQL compiled."""
+    dialect = kind(paramstyle=style)
+    known: WeakKeyDictionary[ClauseElement, Compiled] = WeakKeyDictionary()
 
-    def __init__(self, engine: Engine, schema: str | None, paramstyle: str | None = None) -> None:
-        super().__init__()
-        self.engine = engine
-        self.schema = schema
-        kind: Any = type(engine.dialect)
-        self._dialect = kind(paramstyle=paramstyle) if paramstyle else engine.dialect
+    def compiled(statement: ClauseElement) -> Compiled:
+        if found := known.get(statement):
+            found.recurs = True
+        return found or known.setdefault(statement, Compiled(statement, dialect, schema))
 
-    def compiled(self, statement: ClauseElement) -> Compiled:
-        try:
-            return self[statement]
-        except KeyError:
-            return self.setdefault(statement, Compiled(statement, self._dialect, self.schema))
+    return compiled
 
 
 class Transaction:
@@ -38,18 +36,19 @@ class Transaction:
 
     connection: Connection
     watch: Watch
+    paramstyle: str | None = None
 
-    def __init__(self, statements: Statements) -> None:
-        self.dialect = statements.engine.dialect.name
-        self.schema = statements.schema
+    def __init__(self, engine: Engine, schema: str | None) -> None:
+        self.dialect, self.schema = engine.dialect.name, schema
         self.on_success: list[Callable[[], None]] = []
         """Called once the work is committed, so that a cache never holds what was rolled back."""
         self.locked: dict[str, Any] = {}
         """The session rows that this transaction has locked, shared by all of its work."""
         self.receipt: Sequence[Any] = ()
         """What identifies a write to PostgreSQL. It arrives with the answer to the first query."""
-        self._compiled = statements.compiled
-        self._open(statements.engine)
+        kind: Any = type(engine.dialect)
+        self._compiled = _compiler(kind, self.paramstyle or engine.dialect.paramstyle, schema)
+        self._open(engine)
 
     def rows(self, statement: ClauseElement, **params: Any) -> Sequence[Any]:
         return self._query(self._compiled(statement), params)

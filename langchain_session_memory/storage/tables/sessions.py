@@ -98,9 +98,9 @@ def lock_or_create(tx: Transaction, session_id: str) -> SessionRow:
     return row
 
 
-def insert(tx: Transaction, session_id: str) -> int:
+def insert(tx: Transaction, session_id: str, user_id: str | None = None) -> int:
     """Add the row unless the id is taken. Returns the epoch that a new row gets."""
-    new = SessionRow(0, session_id, created_at=now(), updated_at=now())
+    new = SessionRow(0, session_id, user_id, created_at=now(), updated_at=now())
     new.invalidate_caches()
     new.version = new.epoch
     tx.execute(_CREATE, **vars(new))

@@ -1,0 +1,34 @@
+"""Statements are prepared on a direct connection to PostgreSQL, and never behind a pooler."""
+
+import psycopg
+import pytest
+from sqlalchemy import text
+
+from integration_tests.scripted import agent_of, texts, thread
+from langchain_session_memory import SessionMemory, StorageError
+
+PREPARED = text("SELECT count(*) FROM pg_prepared_statements")
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_only_a_direct_connection_prepares(postgres_url, pgbouncer, pooled):
+    with SessionMemory(pgbouncer.url_for(postgres_url) if pooled else postgres_url) as memory:
+        for question in "abc":
+            agent_of(memory).invoke({"messages": question}, thread())
+
+        count = memory._store.database.read(lambda tx: tx.value(PREPARED))
+        assert (count == 0) is pooled
+        assert texts(memory.session("t").transcript())[-2:] == ["c", "re: c"]
+
+
+def test_a_statement_that_could_not_be_prepared_works_later(postgres_url):
+    query = text("SELECT count(*) FROM later")
+    with SessionMemory(postgres_url) as memory:
+        database = memory._store.database
+        for _ in range(3):
+            with pytest.raises(StorageError, match='"later" does not exist'):
+                database.read(lambda tx: tx.value(query))
+        with psycopg.connect(postgres_url) as other:
+            other.execute("CREATE TABLE later AS SELECT 1 AS n")
+
+        assert [database.read(lambda tx: tx.value(query)) for _ in range(600)] == [1] * 600
