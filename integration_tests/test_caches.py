@@ -1,12 +1,13 @@
 """What a process keeps saves it work, and never changes an answer."""
 
 import gc
+import threading
 import uuid
 from typing import Annotated, TypedDict
 
 import pytest
 from langchain.agents import create_agent
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph, add_messages
@@ -171,3 +172,45 @@ def test_a_warm_load_and_a_save_take_one_round_trip_each(postgres_url):
 
         assert proxy.round_trips == before + 3
         assert texts(memory.session("t").transcript()) == ["hi", "re: hi", "more"]
+
+
+@pytest.mark.parametrize("behind", [False, True])
+@pytest.mark.parametrize("edit", ["in place", "replaced", "removed"])
+def test_a_saver_that_is_behind_its_graph_misses_no_edit(memory, monkeypatch, edit, behind):
+    """When behind, the saver gets to the first checkpoint only after the graph has ended."""
+    ended, save = threading.Event(), memory.checkpointer.put
+
+    def editing(state):
+        first = state["messages"][0]
+        if edit == "in place":
+            first.response_metadata["seen"] = True
+            return {}
+        new = RemoveMessage(first.id) if edit == "removed" else HumanMessage("new", id=first.id)
+        return {"messages": [new]}
+
+    def late(*args):
+        assert not behind or ended.wait(60)
+        return save(*args)
+
+    memory.session("t").append([f"message {n}" for n in range(40)])
+    monkeypatch.setattr(memory.checkpointer, "put", late)
+    graph = steps(memory, work, editing, work, lambda _: ended.set())
+
+    result = graph.invoke(
+        {"messages": "hi"},
+        {**thread(), "max_concurrency": 20},
+        durability="async" if behind else "sync",
+    )
+
+    assert graph.get_state(thread()).values["messages"] == result["messages"]
+
+
+def test_a_new_session_costs_its_first_run_one_round_trip(postgres_url):
+    with Proxy(postgres_url, delay=0) as proxy, SessionMemory(proxy.url) as memory:
+        memory.checkpointer.store.on_write = lambda *_: None
+        memory.sessions()
+        before = proxy.round_trips
+
+        steps(memory, work).invoke({"messages": "hi"}, thread(), durability="exit")
+
+        assert proxy.round_trips == before + 3

@@ -26,6 +26,7 @@ from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
 from langchain_session_memory.calls.pending import carried
 from langchain_session_memory.checkpoints import delta
+from langchain_session_memory.checkpoints.last_look import LastLooks
 from langchain_session_memory.checkpoints.load import config_of, load_checkpoint
 from langchain_session_memory.checkpoints.save import (
     Address,
@@ -167,12 +168,13 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         session_id, parent = _locate(config)
         caller, merged = self._caller(config, session_id), get_checkpoint_metadata(config, metadata)
         key, deadline = self.store.messages_key, time.monotonic() + _WRITES_SECONDS
-        if caller.stamp:
-            caller.stamp.has_deltas = caller.stamp.has_deltas or COUNTERS in metadata
+        if stamp := caller.stamp:
+            stamp.has_deltas = stamp.has_deltas or COUNTERS in metadata
+        looks = stamp.hold(LastLooks) if stamp else None
 
         def work(tree: LockedTree) -> None:
             can_wait = time.monotonic() < deadline
-            save_checkpoint(tree, key, parent, checkpoint, merged, can_wait=can_wait)
+            save_checkpoint(tree, key, parent, checkpoint, merged, can_wait=can_wait, looks=looks)
 
         save = partial(self.store.save, session_id, caller=caller)
         while True:

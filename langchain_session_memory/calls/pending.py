@@ -190,9 +190,7 @@ class Pending:
 
 def pending_of(caller: Caller) -> Pending:
     """What is pending in the caller's run. A caller with no run gets a new one."""
-    held = caller.stamp.held if caller.stamp else {}
-    pending: Pending = held.get(Pending) or held.setdefault(Pending, Pending())
-    return pending
+    return caller.stamp.hold(Pending) if caller.stamp else Pending()
 
 
 def carried(caller: Caller, work: Work[T], write: Callable[[Work[T]], T], at: Address) -> T:

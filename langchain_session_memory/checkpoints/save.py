@@ -12,6 +12,7 @@ from langgraph.constants import START
 from langchain_session_memory.checkpoints import delta, transcript_channel
 from langchain_session_memory.checkpoints.channel_values import Packed, Packer
 from langchain_session_memory.checkpoints.format import AS_LIST, AS_SNAPSHOT, CheckpointData
+from langchain_session_memory.checkpoints.last_look import LastLooks
 from langchain_session_memory.langgraph_compat import DeltaSnapshot, get_overwrite
 from langchain_session_memory.storage.packing import WriteRow
 from langchain_session_memory.storage.tables import checkpoints
@@ -51,6 +52,7 @@ def save_checkpoint(
     metadata: Mapping[str, Any],
     *,
     can_wait: bool = False,
+    looks: LastLooks | None = None,
 ) -> None:
     """With `can_wait`, raises `WritesPendingError` where it would otherwise have to guess."""
     ns = parent.ns
@@ -82,7 +84,10 @@ def save_checkpoint(
         author = _author(checkpoint, metadata) if base is stored else Author.UNKNOWN
         wrote_removal = partial(_wrote_removal, tree, parent, messages_key, can_wait)
         recorder = Recorder(tree, Mode.HIDDEN if ns else Mode.VISIBLE, author, wrote_removal)
-        loaded = recorder.record(base, items, kept)
+        if looks and form:
+            loaded = looks.record(recorder, base, items, ns, checkpoint["id"])
+        else:
+            loaded = recorder.record(base, items, kept)
     tree.remember(ns, loaded, (items or ()) if form else ())
 
     packer = Packer(tree, ns, messages_key, checkpoint["id"])

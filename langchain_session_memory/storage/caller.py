@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain_session_memory.errors import NotFoundError, OwnershipError, SessionBusyError
 from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.storage.transaction import Transaction
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -21,13 +23,17 @@ class Stamp:
     """Whether the run loaded its state from our checkpointer, through any wrapper."""
     has_deltas: bool | None = None
     """Whether its graph has a DeltaChannel. Its first checkpoint tells."""
+    held: dict[type, Any] = field(default_factory=dict)
+    """What other parts keep for as long as the run lasts, each under its class."""
 
     def note(self, seen: tuple[int, int], erasures: int) -> None:
         if self.seen is None:
             self.erasures, self.seen = erasures, seen
 
-    held: dict[type, Any] = field(default_factory=dict)
-    """What other parts keep for as long as the run lasts, each under its class."""
+    def hold(self, kind: type[T]) -> T:
+        """The run's object of this class, which is made on first use."""
+        found: T = self.held.get(kind) or self.held.setdefault(kind, kind())
+        return found
 
 
 @dataclass(frozen=True)
