@@ -8,9 +8,14 @@ import time
 from contextlib import closing
 
 import pytest
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, HumanMessage
+from sqlalchemy import NullPool, create_engine
 
-from langchain_session_memory import Block, DatabaseSearch, SessionMemory
+from integration_tests.lists import sql
+from integration_tests.released.v1.application import fixture
+from integration_tests.scripted import Scripted, agent_of, calling, thread
+from langchain_session_memory import Block, Compaction, DatabaseSearch, SessionMemory
+from langchain_session_memory.inspection.consistency import check
 
 
 @pytest.fixture
@@ -42,7 +47,129 @@ def test_thousands_of_erased_markers_leave_the_files_and_the_others_stay(memory,
     assert markers(tmp_path) == set(names) - {names[n] for n in doomed}
 
 
-@pytest.mark.parametrize("call", ["erase", "erase_block", "delete_user"])
+def pages_changed(path, action):
+    def pages():
+        data = subprocess.run(["cat", path], capture_output=True, check=True).stdout
+        return {(at, data[at : at + 4096]) for at in range(0, len(data), 4096)}
+
+    sql(f"sqlite:///{path}", "PRAGMA wal_checkpoint(TRUNCATE)")
+    before = pages()
+    action()
+    return len(pages() - before), len(before)
+
+
+def crowd(memory, sessions=30):
+    """Sessions of 100 marked messages, whose rows are interleaved."""
+    rng = random.Random(0)
+    for start in range(0, 100 * sessions, 20):
+        texts = {n: f"MK{n:06}KM" + "." * rng.randrange(40) for n in range(start, start + 20)}
+        messages = [HumanMessage(text, id=str(n)) for n, text in texts.items()]
+        memory.session(start // 20 % sessions).append(messages)
+    memory.reindex()
+
+
+def test_an_erasure_leaves_the_pages_of_other_sessions_alone(memory, tmp_path):
+    crowd(memory, 60)
+    memory.session(1).delete()
+
+    changed, total = pages_changed(tmp_path / "memory.db", lambda: memory.session(0).erase("0"))
+
+    assert changed < 40 < total / 5
+    assert "MK000000KM" not in markers(tmp_path)
+    assert list(check(memory._store)) == []
+
+
+def test_erasures_among_appends_and_deletions_leave_no_marker(memory, tmp_path):
+    crowd(memory)
+    rng, live = random.Random(0), list(range(30))
+    for step in range(30):
+        if step % 3 == 0:
+            memory.session(live.pop(rng.randrange(len(live)))).delete()
+        session = memory.session(rng.choice(live))
+        doomed = rng.sample(session.transcript(), 25)
+        session.append(f"Step {step}")
+
+        session.erase([message.id for message in doomed])
+
+        assert markers(tmp_path).isdisjoint(message.text[:10] for message in doomed)
+
+
+def test_the_space_of_deleted_sessions_is_used_again(memory, tmp_path):
+    sizes = []
+    for _ in range(3):
+        crowd(memory)
+        for session in range(30):
+            memory.session(session).delete()
+        sizes += sql(f"sqlite:///{tmp_path / 'memory.db'}", "PRAGMA page_count")[0]
+
+    assert sizes[2] < 1.1 * sizes[0]
+
+
+def plant_a_stray(path, table):
+    """Leave a marker in the unused part of one of the table's pages, as moving a row can."""
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+        other.execute("PRAGMA secure_delete=OFF")
+        key, *rest = (column[1] for column in other.execute(f"PRAGMA table_info({table})"))
+        values = ", ".join(["'....MK000001KM'"] * len(rest))
+        other.execute(f"INSERT INTO {table} VALUES (-1, {values})")
+        other.execute(f'DELETE FROM {table} WHERE "{key}" = -1')
+    assert markers(path.parent)
+
+
+@pytest.mark.parametrize(
+    "table, erased",
+    [
+        ("sm_blobs", 3),
+        ("sm_sessions", 0),
+        ("sm_checkpoints", 1),
+        ("sm_task_writes", 1),
+        ("sm_node_metadata", 3),
+        ("sm_call_parts", 5),
+    ],
+)
+def test_a_table_that_held_the_text_loses_its_stray_copies(tmp_path, table, erased):
+    compaction = Compaction(Scripted(otherwise=lambda _: "A summary."), tail_tokens=1)
+    with SessionMemory(tmp_path / "memory.db", compaction=compaction) as memory:
+        model = Scripted(
+            replies=[calling("search_history", query="cats")], otherwise=lambda _: "ok"
+        )
+        agent = agent_of(memory, model, middleware=[memory.middleware()])
+        for n in range(4):
+            agent.invoke({"messages": f"Question {n}"}, thread("t"))
+        session = memory.session("t")
+        assert session.compact()
+        nodes = session.nodes()
+        session.set_metadata({"rating": "bad"}, at=nodes[3].id)
+        plant_a_stray(tmp_path / "memory.db", table)
+
+        session.erase(nodes[erased].id)
+
+        assert markers(tmp_path) == set()
+
+
+def test_the_first_erasure_after_an_upgrade_reaches_all_that_the_old_release_left(tmp_path):
+    (tmp_path / "memory.db").write_bytes(fixture("plain.sqlite"))
+    plant_a_stray(tmp_path / "memory.db", "sm_prompts")
+    with SessionMemory(tmp_path / "memory.db") as memory:
+        _, second = memory.session("new").append(["One", "Two"])
+
+        memory.session("new").erase(second.id)
+
+        assert markers(tmp_path) == set()
+
+
+def test_a_users_trigger_sees_no_deletion_when_a_title_is_erased(memory, tmp_path):
+    url = f"sqlite:///{tmp_path / 'memory.db'}"
+    (node,) = memory.session("t").append("MK000001KM")
+    sql(url, "CREATE TABLE mine AS SELECT id FROM sm_sessions")
+    sql(url, "CREATE TRIGGER tidy AFTER DELETE ON sm_sessions BEGIN DELETE FROM mine; END")
+
+    memory.session("t").erase(node.id)
+
+    assert (sql(url, "SELECT * FROM mine"), markers(tmp_path)) == ([("t",)], set())
+
+
+@pytest.mark.parametrize("call", ["erase on your engine", "erase_block", "delete_user"])
 def test_copies_that_sqlite_left_when_it_moved_rows_are_gone(memory, tmp_path, call):
     """Our own tables get such a copy for about one row in thousands, so this one is made to."""
     (node,) = memory.session("t", "ann").append("hi")
@@ -59,8 +186,9 @@ def test_copies_that_sqlite_left_when_it_moved_rows_are_gone(memory, tmp_path, c
     if not markers(tmp_path):
         pytest.skip("This version of SQLite leaves no copy behind.")
 
+    engine = create_engine(f"sqlite:///{tmp_path / 'memory.db'}", poolclass=NullPool)
     {
-        "erase": lambda: memory.session("t").erase(node.id),
+        "erase on your engine": lambda: SessionMemory(engine).session("t").erase(node.id),
         "erase_block": lambda: memory.user("ann").erase_block("kb"),
         "delete_user": lambda: memory.delete_user("ann"),
     }[call]()

@@ -91,6 +91,33 @@ def test_a_damaged_checkpoint_does_not_stop_the_migration(old):
             memory.checkpointer.get_tuple({"configurable": {"thread_id": "paused"}})
 
 
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DROP TABLE sm_message_index",
+        "DROP TABLE sm_message_index_config",
+        "DELETE FROM sm_message_index_data",
+        "DELETE FROM sm_entry_index_config",
+    ],
+)
+def test_a_damaged_search_index_does_not_stop_the_migration(old, damage):
+    sql(old.database, damage)
+
+    assert_reads_as_recorded(old)
+    assert_sound(old)
+    assert sql(old.database, "SELECT name FROM sqlite_master WHERE name GLOB 'sm_*_index_*'") == []
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+def test_a_table_that_a_users_view_reads_is_left_empty(old):
+    sql(old.database, "CREATE VIEW report AS SELECT session FROM sm_nodes")
+
+    assert_reads_as_recorded(old)
+    assert old_tables(old.database) == ["sm_v1_nodes"]
+    assert "DROP TABLE sm_v1_nodes" in old.command("migrate", "--sql").ok
+
+
 def test_what_a_process_of_version_1_reads_first_is_gone(old):
     """Each of its transactions that reads or writes a conversation or a block has one of these."""
     statements = [
@@ -159,6 +186,8 @@ def test_a_migrated_database_and_a_new_one_have_the_declared_tables(old, postgre
     )
     with connected(declared) as connection:
         schema.metadata.create_all(connection)
+        if is_sqlite:
+            schema.strays.create(connection)
     for url in (old.database, new):
         with SessionMemory(url) as memory:
             memory.sessions()

@@ -10,6 +10,7 @@ from langchain_core.messages import BaseMessage
 
 from langchain_session_memory.calls.log import CallLog
 from langchain_session_memory.messages import ERASED
+from langchain_session_memory.storage import schema, strays
 from langchain_session_memory.storage.tables import calls
 from langchain_session_memory.tree.tree import Tree
 
@@ -21,7 +22,9 @@ def erase_summary_prompts(tree: Tree, bodies: Collection[str]) -> None:
         setup = log.setup(call)
         if setup.purpose == "summary" and any(body in bodies for body in log.sent(call).bodies):
             erased[setup.prompt] = tree.codec.dump(ERASED)
-    calls.put_parts(tree.tx, tree.key, erased)
+    if erased:
+        calls.put_parts(tree.tx, tree.key, erased)
+        strays.mark(tree.tx, schema.call_parts)
 
 
 def erase_texts(tree: Tree, scrub: Callable[[str], str]) -> None:

@@ -20,6 +20,7 @@ from langchain_session_memory.maintenance.scan import Scan
 from langchain_session_memory.maintenance.scrubber import Scrubber
 from langchain_session_memory.maintenance.summaries import made_from
 from langchain_session_memory.maintenance.trail import Trail, record, recorded
+from langchain_session_memory.storage import schema, strays
 from langchain_session_memory.storage.caller import Caller
 from langchain_session_memory.storage.tables import blobs, metadata, sessions, summaries
 from langchain_session_memory.storage.tables.blobs import BlobRow
@@ -37,7 +38,7 @@ def erase_messages(store: Store, session_id: str, names: list[str], caller: Call
     if (owner := store.write_existing(session_id, work, caller)) is None:
         raise NotFoundError(f"Session {session_id!r} has no message or node {names[0]!r}.")
     failures = erase_quotes(store, owner, quoted, session_id) if owner else []
-    store.database.wipe()
+    store.database.wipe(whole=False)
     if failures:
         raise failures[0]
 
@@ -138,10 +139,20 @@ def _destroy(scan: Scan, trail: Trail, messages: dict[str, BaseMessage]) -> None
             blobs.add(tx, key, [BlobRow(digest, kind, message_id, None, data)])
     shared = {label.content for digest, label in scan.labels.items() if digest not in messages}
     blobs.remove(tx, key, filter(None, {scan.labels[d].content for d in messages} - shared))
+    if _may_have_been_the_title(scan, trail.nodes):
+        strays.mark(tx, schema.sessions)
     if session.title_node in trail.nodes:
         session.title, session.title_node = None, 0
     tree.changed_nodes = [(s, body) for s, body in tree.changed_nodes if s not in trail.nodes]
-    metadata.remove(tx, key, scan.nodes_with(trail.whole))
+    if described := metadata.of_nodes(tx, key, scan.nodes_with(trail.whole)):
+        metadata.remove(tx, key, described)
+        strays.mark(tx, schema.node_metadata)
     MESSAGES.erase(tx, key, trail.nodes)
     session.erased = True
     session.invalidate_caches()
+
+
+def _may_have_been_the_title(scan: Scan, seqs: set[int]) -> bool:
+    title = scan.tree.session.title_node
+    later = scan.below([title]) - {title} if title else set()
+    return any(scan.labels[scan.rows[seq].body].kind == "human" for seq in seqs - later)

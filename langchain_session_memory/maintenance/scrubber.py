@@ -31,6 +31,7 @@ from langchain_session_memory.maintenance.prune import all_checkpoints, drop_unu
 from langchain_session_memory.maintenance.scan import Scan, Step
 from langchain_session_memory.maintenance.trail import Trail
 from langchain_session_memory.messages import ERASED, calls_of, content_text, id_of, to_json
+from langchain_session_memory.storage import schema, strays
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.tree.stand_ins import NO_TOOL
 
@@ -59,6 +60,7 @@ class Scrubber:
 
     def run(self) -> None:
         tree, step = self.scan.tree, self.scan.step
+        held = bool(self.call_ids)  # A task had the arguments, though it may be pruned by now.
         writes = [(w, packed_write(tree, w)) for w in checkpoints.all_writes(tree.tx, tree.key)]
         answers, wrote = set(self.scan.of_kind("ai")), defaultdict[str, set[str]](set)
         for write, value in writes:
@@ -70,7 +72,7 @@ class Scrubber:
             if write.channel == RESPONSE and wrote[write.task_id] & self.trail.whole:
                 new = [None]
             if new:
-                changed = write._replace(data=tree.codec.dump(new))
+                held, changed = True, write._replace(data=tree.codec.dump(new))
                 checkpoints.add_writes(tree.tx, tree.key, [changed], replace=True)
         responses: dict[tuple[str, str | None, Any], bool] = {}
         for row, data in all_checkpoints(tree):
@@ -86,9 +88,12 @@ class Scrubber:
                 responses[row.ns, row.id, version] = erased
                 values.update({RESPONSE: [None]} if erased else {})
             if any(values.values()):
+                held = True
                 data.values.update((name, new) for name, new in values.items() if new)
                 checkpoints.put(tree.tx, tree.key, row._replace(data=tree.codec.dump(list(data))))
         drop_unused_values(tree)
+        if held:
+            strays.mark(tree.tx, schema.checkpoints, schema.writes)
 
     def _packed(
         self, step: Step, channel: str, packed: Packed, own: set[str] | None = None

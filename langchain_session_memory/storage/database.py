@@ -21,7 +21,7 @@ from langchain_session_memory.errors import (
     StorageError,
     UnavailableError,
 )
-from langchain_session_memory.storage import migrations, postgres
+from langchain_session_memory.storage import migrations, postgres, strays
 from langchain_session_memory.storage.drivers import PostgresTransaction, SqliteTransaction
 from langchain_session_memory.storage.engine import Location, open_engine
 from langchain_session_memory.storage.forks import gate
@@ -111,14 +111,12 @@ class Database:
         migrations.migrate(version, self.inspect, partial(self._write, self._plain), progress)
         self._ready = True
 
-    def wipe(self) -> None:
-        """Leave no byte of deleted rows in a SQLite file, by writing the file anew.
-
-        `secure_delete` is not enough: when SQLite moves rows between pages, it can leave a copy
-        in a page's unused middle, which no later delete overwrites.
-        """
-        if self.is_sqlite:
-            self._run(self._plain, lambda tx: tx.script("VACUUM"))
+    def wipe(self, *, whole: bool = True) -> None:
+        """Leave no stray copy of a row in a SQLite file: in all of it, or in the marked tables."""
+        # A user's engine may not zero what it frees, and may enforce foreign keys to our tables.
+        whole = whole or not self._owned
+        if self.is_sqlite and (whole or not self.write(None, strays.rewrite_marked)):
+            self._run(self._plain, strays.vacuum)
         self.empty_log()
 
     def empty_log(self) -> None:

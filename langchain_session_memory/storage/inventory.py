@@ -6,7 +6,7 @@ from typing import TypeVar
 from sqlalchemy import URL, exists, func, inspect, select, text
 
 from langchain_session_memory.errors import NotFoundError
-from langchain_session_memory.storage import migrations, schema
+from langchain_session_memory.storage import migrations, schema, strays
 from langchain_session_memory.storage.conversion import OLD_TABLES
 from langchain_session_memory.storage.database import Database, Work
 from langchain_session_memory.storage.transaction import Transaction
@@ -112,7 +112,7 @@ def orphans(tx: Transaction) -> dict[str, int]:
     links += [(t.c.shelf, schema.blocks) for t in (schema.entry_index, schema.entry_vectors)]
     found = {}
     for column, owner in links:
-        query = select(func.count()).select_from(column.table)
+        query = select(func.count()).where(column != strays.BLANK)
         if count := tx.value(query.where(~exists().where(owner.c.key == column))):
             found[column.table.name] = count
     return found

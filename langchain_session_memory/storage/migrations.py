@@ -1,5 +1,6 @@
 """Forward-only changes to the schema, and the ledger of those applied."""
 
+import re
 import time
 import warnings
 import zlib
@@ -9,6 +10,7 @@ from importlib.resources import files
 from typing import Any
 
 from sqlalchemy import Dialect, func, inspect, select, text
+from sqlalchemy.exc import DBAPIError
 
 from langchain_session_memory.errors import StorageError
 from langchain_session_memory.storage import schema as tables
@@ -19,7 +21,8 @@ Runner = Callable[[Callable[[Transaction], Any]], Any]
 """Runs work in a transaction that has a SQLAlchemy `connection`."""
 
 _MAY_DROP = text(
-    "SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = to_regclass(:name)"
+    "SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = to_regclass(:name) "
+    "AND NOT EXISTS (SELECT FROM pg_depend WHERE refobjid = pg_class.oid AND deptype = 'n')"
 )
 
 
@@ -78,13 +81,30 @@ def _change_schema(tx: Transaction) -> None:
     # IF NOT EXISTS would need the right to create schemas even when this one exists.
     if tx.schema and not inspect(tx.connection).has_schema(tx.schema):
         tx.script(f"CREATE SCHEMA {quoted_prefix(tx.schema)[:-1]}")
-    for statement in migration_sql(tx.connection.dialect, tx.schema, stored_version(tx)):
+    if (version := stored_version(tx)) == 1 and tx.dialect == "sqlite":
+        for name in ("sm_message_index", "sm_entry_index"):
+            _drop_fts5(tx, name)
+    for statement in migration_sql(tx.connection.dialect, tx.schema, version):
         tx.script(statement)
     _drop_old_tables(tx)
 
 
+def _drop_fts5(tx: Transaction, name: str) -> None:
+    try:
+        tx.script(f"DROP TABLE IF EXISTS {name}")
+    except DBAPIError as error:
+        if not re.search("vtable|fts5", str(error.orig)):
+            raise
+        # SQLite opens an FTS5 table to drop it, so a damaged one gets the header of an empty one.
+        tx.script(f"CREATE TABLE IF NOT EXISTS {name}_config (k PRIMARY KEY, v)")
+        tx.script(f"CREATE TABLE IF NOT EXISTS {name}_data (id INTEGER PRIMARY KEY, block)")
+        tx.script(f"REPLACE INTO {name}_config VALUES ('version', 4)")
+        tx.script(f"REPLACE INTO {name}_data VALUES (10, zeroblob(7))")
+        tx.script(f"DROP TABLE {name}")
+
+
 def _drop_old_tables(tx: Transaction) -> None:
-    """A role that does not own them leaves them, empty, for `migrate --sql` to drop."""
+    """One that another role owns, or that a view reads, is left empty for `migrate --sql`."""
     for old in OLD_TABLES:
         name = quoted_prefix(tx.schema) + old.name
         if old.is_emptied(tx) and (tx.dialect == "sqlite" or tx.value(_MAY_DROP, name=name)):

@@ -321,6 +321,9 @@ embedding_models = Table(
     _required("probe", LargeBinary),
 )
 
+# Only on SQLite, so it is not in `metadata`.
+strays = Table("sm_strays", MetaData(), _key("name", Text))
+
 SESSION_TABLES = (
     blobs,
     nodes,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, delete, select
 
 from langchain_session_memory.errors import MissingRowError
+from langchain_session_memory.storage import strays
 from langchain_session_memory.storage.schema import blobs
 from langchain_session_memory.storage.sql import among, each, insert_new, matching
 from langchain_session_memory.storage.transaction import Transaction
@@ -42,7 +43,9 @@ _WITH_CONTENT = each(
     "digests",
 )
 _PRESENT = each(select(blobs.c.digest).where(*_mine), blobs.c.digest, "digests")
-_DELETE = delete(blobs).where(*_mine, among(blobs.c.digest, "digests"))
+_some = (*_mine, among(blobs.c.digest, "digests"))
+_REMOVE = {"postgresql": delete(blobs).where(*_some), "sqlite": strays.blanking(*_some)}
+_REMOVE_ALL = {"postgresql": delete(blobs).where(*_mine), "sqlite": strays.blanking(*_mine)}
 _OF_KIND = select(blobs.c.digest).where(*_mine, blobs.c.kind == bindparam("kind"))
 _LABELS = select(*blobs.c[BodyLabel._fields]).where(
     *_mine, blobs.c.kind != CONTENT, blobs.c.kind != VALUE
@@ -94,4 +97,10 @@ def labels(tx: Transaction, session: int) -> list[BodyLabel]:
 
 def remove(tx: Transaction, session: int, digests: Iterable[str]) -> None:
     if unwanted := list(digests):
-        tx.execute(_DELETE, session=session, digests=unwanted)
+        tx.execute(_REMOVE[tx.dialect], session=session, digests=unwanted)
+        strays.purge_blanks(tx)
+
+
+def remove_all(tx: Transaction, session: int) -> None:
+    tx.execute(_REMOVE_ALL[tx.dialect], session=session)
+    strays.purge_blanks(tx)

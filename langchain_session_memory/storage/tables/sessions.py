@@ -17,6 +17,7 @@ from langchain_session_memory.storage.schema import (
     sessions,
 )
 from langchain_session_memory.storage.sql import among, insert_new, matching
+from langchain_session_memory.storage.tables import blobs
 from langchain_session_memory.storage.times import now
 from langchain_session_memory.storage.transaction import Transaction
 
@@ -68,7 +69,7 @@ _UNCHANGED = (
 _BY_KEYS = select(sessions).where(among(sessions.c.key, "keys"))
 _CREATE = insert_new(sessions, omit="key")
 _DELETE = delete(sessions).where(*matching(sessions, "key"))
-_EMPTY = {table: delete(table).where(*matching(table, "session")) for table in SESSION_TABLES}
+_EMPTY = [delete(t).where(*matching(t, "session")) for t in SESSION_TABLES if t.name != "sm_blobs"]
 
 
 def find(tx: Transaction, session_id: str, *, lock: bool = False) -> SessionRow | None:
@@ -128,7 +129,8 @@ def save(tx: Transaction, row: SessionRow, before: dict[str, Any]) -> None:
 
 def empty(tx: Transaction, key: int) -> None:
     """Delete the session's rows in every table that is keyed by session."""
-    for statement in _EMPTY.values():
+    blobs.remove_all(tx, key)
+    for statement in _EMPTY:
         tx.execute(statement, session=key)
 
 
