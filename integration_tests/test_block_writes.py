@@ -257,7 +257,7 @@ def test_an_encrypting_serde_hides_blocks_entries_and_the_prompt(open_memory, ur
 
 
 @one_database
-@pytest.mark.parametrize("blank", ["", " \n"])
+@pytest.mark.parametrize("blank", ["", " \n", "\u200b \ufeff"])
 @pytest.mark.parametrize("unnamed", [{}, {"action": None}, {"action": ""}])
 def test_a_blank_write_empties_a_block_only_if_it_names_the_action(notes, blank, unnamed):
     memory, session = notes()

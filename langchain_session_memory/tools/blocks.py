@@ -87,7 +87,8 @@ class BlockTools:
         return tools
 
     def set_context(self, context: ToolContext, block: str, content: str, **given: Any) -> str:
-        if not content.strip() and "action" not in given:
+        # Zero-width characters are not printable, and `strip` alone would keep them.
+        if not any(map(str.isprintable, "".join(content.split()))) and "action" not in given:
             raise RefusedError(
                 "Nothing was written: the content is blank. With nothing to save, just go on. "
                 "To empty the text, pass action='replace'."
