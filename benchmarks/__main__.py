@@ -16,6 +16,7 @@ NAMES = (
     "search",
     "prefix",
     "calls",
+    "erase",
     "upgrade",
 )
 
@@ -29,7 +30,10 @@ if __name__ == "__main__":
     )
     parser.add_argument("--turns", type=int, help="the number of turns that are timed")
     parser.add_argument(
-        "--stored", nargs="+", type=int, help="flat, upgrade: the numbers of messages"
+        "--stored",
+        nargs="+",
+        type=int,
+        help="flat, search, erase, upgrade: the numbers of messages",
     )
     parser.parse_args(namespace=options)
     if unknown := set(options.names).difference(NAMES):
