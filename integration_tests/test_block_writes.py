@@ -257,6 +257,13 @@ def test_an_encrypting_serde_hides_blocks_entries_and_the_prompt(open_memory, ur
 
 
 @one_database
+def test_an_emoji_that_is_newer_than_python_is_not_blank(notes):
+    memory, session = notes()
+    turn(memory, calling("set_context", block="notes", content="\U0001fae9"), config=ALICE)
+    assert session.read_block("notes") == "\U0001fae9"
+
+
+@one_database
 @pytest.mark.parametrize("blank", ["", " \n", "\u200b \ufeff"])
 @pytest.mark.parametrize("unnamed", [{}, {"action": None}, {"action": ""}])
 def test_a_blank_write_empties_a_block_only_if_it_names_the_action(notes, blank, unnamed):

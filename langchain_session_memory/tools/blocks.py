@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
+from unicodedata import category
 
 from langchain_core.messages import BaseMessage
 from langchain_core.tools import StructuredTool
@@ -87,8 +88,9 @@ class BlockTools:
         return tools
 
     def set_context(self, context: ToolContext, block: str, content: str, **given: Any) -> str:
-        # Zero-width characters are not printable, and `strip` alone would keep them.
-        if not any(map(str.isprintable, "".join(content.split()))) and "action" not in given:
+        # `strip` would keep zero-width characters, and `isprintable` knows no recent emoji.
+        is_blank = all(c.isspace() or category(c) in ("Cc", "Cf") for c in content)
+        if is_blank and "action" not in given:
             raise RefusedError(
                 "Nothing was written: the content is blank. With nothing to save, just go on. "
                 "To empty the text, pass action='replace'."
