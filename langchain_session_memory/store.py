@@ -14,6 +14,7 @@ from langchain_session_memory.errors import (
     OwnershipError,
     SessionBusyError,
     StaleRowError,
+    StorageError,
 )
 from langchain_session_memory.index.segment import first_of
 from langchain_session_memory.index.tables import MESSAGES, Index
@@ -33,6 +34,7 @@ Progress = Callable[[list[str]], Iterable[str]]
 T = TypeVar("T")
 
 _MAYBE_STALE = (StaleRowError, MissingRowError, NotFoundError, OwnershipError, SessionBusyError)
+_SERIALIZATION_FAILURE = "40001"
 
 
 class LockedTree(Tree):
@@ -111,10 +113,14 @@ class Store:
             sessions.insert(tx, session_id, caller.user_id)
             self._open(session_id, caller, tx)
 
-        if self.database.is_sqlite:
-            self.database.write(session_id, run)
-        else:  # One insert needs no transaction around it, which would cost another round trip.
-            self.database.read(run)
+        if not self.database.is_sqlite:
+            try:  # One insert needs no transaction around it, which would cost another round trip.
+                return self.database.read(run)
+            except StorageError as error:
+                # Where the server's default isolation is stricter than ours, losing a race fails.
+                if getattr(error.__cause__, "sqlstate", None) != _SERIALIZATION_FAILURE:
+                    raise
+        return self.database.write(session_id, run)
 
     def save(
         self, session_id: str, work: Callable[[LockedTree], None], caller: Caller, linger: float = 0

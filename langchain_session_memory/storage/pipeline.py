@@ -16,6 +16,8 @@ from psycopg.pq.abc import PGresult
 _MOST_PREPARED = 200
 _REPLAN_EVERY = 500
 """A plan that was made for a small table is slow on a large one, so none is kept for long."""
+_OUTDATED = "RevalidateCachedQuery"
+"""Where the server refuses, for good, a prepared query whose columns have changed their types."""
 
 _Key = tuple[bytes, tuple[int, ...]]
 
@@ -80,7 +82,10 @@ class Pipeline:
                 del self._names[key]
         for result in results:
             if result.status == ExecStatus.FATAL_ERROR:
-                raise psycopg.errors.error_from_result(result)
+                error = psycopg.errors.error_from_result(result)
+                if error.diag.source_function == _OUTDATED:
+                    self._connection.close()  # The work is then tried again on a new one.
+                raise error
         return [result for place, result in enumerate(results[:-1]) if place not in preparing]
 
     def _send(self, statements: list[Statement]) -> dict[int, _Key]:
