@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
-from sqlalchemy import NullPool, create_engine
+from sqlalchemy import NullPool, create_engine, event
 
 from integration_tests.lists import sql
 from integration_tests.released.v1.application import fixture
@@ -145,6 +145,36 @@ def test_a_table_that_held_the_text_loses_its_stray_copies(tmp_path, table, eras
         session.erase(nodes[erased].id)
 
         assert markers(tmp_path) == set()
+
+
+def test_checkpoints_that_were_pruned_lose_their_stray_copies(memory, tmp_path):
+    for question in ("One", "Two"):
+        agent_of(memory).invoke({"messages": question}, thread("t", user_id="ann"))
+    plant_a_stray(tmp_path / "memory.db", "sm_task_writes")
+    memory.prune_checkpoints()
+
+    memory.session("t").erase(memory.session("t").nodes()[2].id)
+
+    assert markers(tmp_path) == set()
+
+
+@pytest.mark.parametrize("writer", ["your VACUUM", "your engine"])
+def test_what_was_written_without_secure_delete_is_reached_too(memory, tmp_path, writer):
+    engine = create_engine(f"sqlite:///{tmp_path / 'memory.db'}", poolclass=NullPool)
+    event.listen(engine, "connect", lambda opened, _: opened.execute("PRAGMA secure_delete=OFF"))
+    memory.sessions()
+    with SessionMemory(engine) as borrowing:
+        crowd(borrowing if writer == "your engine" else memory, 60)
+    if writer == "your VACUUM":
+        with engine.connect() as other:
+            other.exec_driver_sql("VACUUM")
+    first, second = ([str(n) for n in numbers] for numbers in (range(20), range(20, 40)))
+
+    memory.session(0).erase(first)
+    changed, _ = pages_changed(tmp_path / "memory.db", lambda: memory.session(1).erase(second))
+
+    assert min(markers(tmp_path)) == "MK000040KM"
+    assert changed < 40
 
 
 def test_the_first_erasure_after_an_upgrade_reaches_all_that_the_old_release_left(tmp_path):

@@ -7,6 +7,7 @@ from langchain_session_memory.checkpoints.channel_values import blob_of
 from langchain_session_memory.checkpoints.delta import replayed
 from langchain_session_memory.checkpoints.format import CheckpointData, data_of, packed_write
 from langchain_session_memory.langgraph_compat import TRIGGERS
+from langchain_session_memory.storage import schema, strays
 from langchain_session_memory.storage.tables import blobs, checkpoints
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link
 from langchain_session_memory.tree.tree import Tree
@@ -46,6 +47,8 @@ def drop(tree: Tree, choose: Choice, *, roll_back: bool = False) -> int:
                 tree.move_head(window, tree.node(window.leaf).depth)
     if count:
         drop_unused_values(tree)
+        # A later erasure cannot tell what these rows held.
+        strays.mark(tree.tx, schema.checkpoints, schema.writes)
     return count
 
 

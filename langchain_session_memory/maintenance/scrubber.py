@@ -60,7 +60,7 @@ class Scrubber:
 
     def run(self) -> None:
         tree, step = self.scan.tree, self.scan.step
-        held = bool(self.call_ids)  # A task had the arguments, though it may be pruned by now.
+        held = bool(self.call_ids)  # A task had the arguments.
         writes = [(w, packed_write(tree, w)) for w in checkpoints.all_writes(tree.tx, tree.key)]
         answers, wrote = set(self.scan.of_kind("ai")), defaultdict[str, set[str]](set)
         for write, value in writes:

@@ -22,6 +22,7 @@ from langchain_session_memory.search.query import Query
 from langchain_session_memory.search.ranking import Ranked, Scanned
 from langchain_session_memory.search.reranking import CANDIDATES, Reranker
 from langchain_session_memory.search.shelves import BLOCKS, SESSIONS, Scope, Shelves
+from langchain_session_memory.storage import strays
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockRow, EntryRow
 from langchain_session_memory.storage.times import ALL_TIME, time_range
@@ -125,8 +126,9 @@ class Searcher:
         require_index(store.codec)
 
         def start(tx: Transaction) -> None:
-            MESSAGES.recreate(tx)
-            ENTRIES.recreate(tx)
+            with strays.own_schema_change(tx):
+                MESSAGES.recreate(tx)
+                ENTRIES.recreate(tx)
 
         store.database.write(None, start)
         ids = store.database.read(sessions.ids)

@@ -116,7 +116,8 @@ class Database:
         # A user's engine may not zero what it frees, and may enforce foreign keys to our tables.
         whole = whole or not self._owned
         if self.is_sqlite and (whole or not self.write(None, strays.rewrite_marked)):
-            self._run(self._plain, strays.vacuum)
+            self._run(self._plain, lambda tx: tx.script("VACUUM"))
+            self.write(None, strays.vouch)  # The marks stay, as one may have been made since.
         self.empty_log()
 
     def empty_log(self) -> None:
@@ -196,6 +197,8 @@ class Database:
             with _waiting_briefly(tx) if brief and self.is_sqlite else nullcontext():
                 tx.begin(opening)
             result = work(tx)
+            if self.is_sqlite and not self._owned:
+                strays.stop_vouching(tx)
             unanswered.append((tx, result))
             tx.script("COMMIT")
             return result

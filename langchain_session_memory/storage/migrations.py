@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError
 
 from langchain_session_memory.errors import StorageError
 from langchain_session_memory.storage import schema as tables
+from langchain_session_memory.storage import strays
 from langchain_session_memory.storage.conversion import OLD_TABLES
 from langchain_session_memory.storage.transaction import Transaction
 
@@ -87,6 +88,8 @@ def _change_schema(tx: Transaction) -> None:
     for statement in migration_sql(tx.connection.dialect, tx.schema, version):
         tx.script(statement)
     _drop_old_tables(tx)
+    if version == 0 and tx.dialect == "sqlite":
+        strays.vouch(tx)
 
 
 def _drop_fts5(tx: Transaction, name: str) -> None:

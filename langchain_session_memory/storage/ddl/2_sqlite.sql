@@ -58,5 +58,4 @@ CREATE TABLE sm_entry_vectors (shelf BIGINT NOT NULL, item INTEGER NOT NULL,
 CREATE TABLE sm_embedding_models ("key" INTEGER NOT NULL, name TEXT NOT NULL, probe BLOB NOT NULL,
   PRIMARY KEY ("key"));
 CREATE TABLE sm_strays (name TEXT NOT NULL, PRIMARY KEY (name));
-INSERT INTO sm_strays SELECT '*' WHERE EXISTS (SELECT 1 FROM sm_blobs);
 DROP INDEX sm_sessions_user;
