@@ -129,11 +129,14 @@ def test_delete_thread_leaves_no_row(open_memory, url):
     model = Scripted(replies=[calling("set_context", block="facts", key="k", content="fact")])
     agent_of(memory, model).invoke({"messages": "hi"}, thread())
     memory.session("t").write_block("notes", "note")
-    assert sum(map(bool, all_rows(url).values())) >= 11
+    assert sum(bool(rows) for name, rows in all_rows(url).items() if name != "sm_strays") >= 11
 
     memory.checkpointer.delete_thread("t")
 
-    assert {name: rows for name, rows in all_rows(url).items() if rows} == {}
+    left = all_rows(url)
+    # SQLite's notes on the file itself name a table or a version, and nothing of a session.
+    assert all(note in left or note.isdigit() for (note,) in left.pop("sm_strays", ()))
+    assert {name: rows for name, rows in left.items() if rows} == {}
 
 
 def test_a_cache_never_serves_a_deleted_and_recreated_session(open_memory):
