@@ -5,19 +5,18 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import median_ms, options, table
-from benchmarks.search import SAVED_SESSIONS, TURNS_EACH, copy_sessions
-from benchmarks.workload import Talker, past_turns
+from benchmarks.search import SAVED_SESSIONS, copy_sessions, save_sessions
+from benchmarks.workload import Talker
 from langchain_session_memory import SessionMemory
 
-TIMES = 5
+TIMES, LENGTH = 5, 200
 
 
 def times(path, stored):
     with SessionMemory(path) as memory:
-        for number in range(SAVED_SESSIONS):
-            memory.session(number, "ann").append(past_turns(TURNS_EACH, number * TURNS_EACH))
+        save_sessions(memory, LENGTH)
         memory.reindex()
-        copy_sessions(str(path), range(1, stored // (4 * TURNS_EACH * SAVED_SESSIONS)))
+        copy_sessions(str(path), LENGTH, range(1, stored // (LENGTH * SAVED_SESSIONS)))
         talker, session = Talker(memory.checkpointer), memory.session("t", "bob")
         for _ in range(25):
             talker.turn()

@@ -13,7 +13,7 @@ from integration_tests.lists import connected
 from langchain_session_memory import SessionMemory
 from langchain_session_memory.storage import schema
 
-TURNS_EACH, SAVED_SESSIONS, OWN_SESSIONS, QUERIES = 50, 20, 100, 21
+SAVED_SESSIONS, OWN_MESSAGES, QUERIES = 20, 20_000, 21
 
 
 class Instant(Embeddings):
@@ -32,8 +32,14 @@ def search_ms(search, **scope):
     return median_ms(lambda: search(next(queries), **scope), QUERIES)
 
 
-def copy_sessions(location, copies):
-    """Give each number in `copies` a copy of the first sessions, with their index and vectors.
+def save_sessions(memory, length):
+    turns = length // 4
+    for number in range(SAVED_SESSIONS):
+        memory.session(number, "ann").append(past_turns(turns, number * turns))
+
+
+def copy_sessions(location, length, copies):
+    """Give each number in `copies` a copy of the saved sessions, with their index and vectors.
 
     Saving, indexing and embedding that many messages would take many minutes.
     """
@@ -49,7 +55,8 @@ def copy_sessions(location, copies):
                 new_key = copied.c[key] + copy * SAVED_SESSIONS
                 values = {column.name: column for column in copied.c} | {key: new_key}
                 if copied is schema.sessions:
-                    owner = "ann" if copy * SAVED_SESSIONS < OWN_SESSIONS else f"user {copy}"
+                    is_own = copy * SAVED_SESSIONS * length < OWN_MESSAGES
+                    owner = "ann" if is_own else f"user {copy}"
                     values |= {"id": copied.c.id + f" {copy}", "user_id": literal(owner)}
                 if copied is schema.message_index:
                     values["stamp"] = copied.c.stamp + copy
@@ -59,26 +66,29 @@ def copy_sessions(location, copies):
             connection.exec_driver_sql("ANALYZE")
 
 
-def times(location):
+def times(location, length):
     with (
         SessionMemory(location) as by_words,
         SessionMemory(location, embeddings=Instant()) as by_meaning,
     ):
-        for number in range(SAVED_SESSIONS):
-            by_words.session(number, "ann").append(past_turns(TURNS_EACH, number * TURNS_EACH))
+        save_sessions(by_words, length)
         by_meaning.reindex()
         filled = 1
         for stored in options.stored or (20_000, 200_000):
-            wanted = stored // (4 * TURNS_EACH * SAVED_SESSIONS)
-            copy_sessions(location, range(filled, filled := wanted))
+            wanted = stored // (length * SAVED_SESSIONS)
+            copy_sessions(location, length, range(filled, filled := wanted))
             for name, memory in (("words", by_words), ("meaning", by_meaning)):
                 session = search_ms(memory.session(0).search)
                 own = search_ms(memory.search, user_id="ann")
-                yield [f"{stored:,}", name, session, own, search_ms(memory.search)]
+                yield [f"{stored:,}", length, name, session, own, search_ms(memory.search)]
 
 
 def main():
     with databases() as kinds:
-        rows = [[kind, *row] for kind, new in kinds.items() for row in times(new())]
-    header = ["", "messages stored", "by", "a session of 200", "a user's 20,000", "everyone's"]
+        rows = [
+            [kind, *row]
+            for (kind, new), length in itertools.product(kinds.items(), (200, 20))
+            for row in times(new(), length)
+        ]
+    header = ["", "messages", "in sessions of", "by", "a session", "a user's 20,000", "everyone's"]
     table("A warm search, in ms", header, rows)
