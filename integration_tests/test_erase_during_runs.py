@@ -11,8 +11,7 @@ from langchain.agents.middleware import (
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 
-from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
-from integration_tests.test_erase_copies import (
+from integration_tests.erasing import (
     QUIET,
     SECRET,
     assert_gone,
@@ -21,6 +20,7 @@ from integration_tests.test_erase_copies import (
     summarising_deep_agent,
     unlock,
 )
+from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
 from integration_tests.writing import one_database
 
 
