@@ -6,7 +6,7 @@ from langgraph.graph import START, StateGraph
 
 from integration_tests.scripted import Scripted, calling, thread
 from langchain_session_memory import Compaction, is_summary
-from langchain_session_memory.view.model_rules.roles import assistants_turn
+from langchain_session_memory.view.model_rules.content import assistants_turn
 
 
 def words(text):

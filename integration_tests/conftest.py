@@ -13,10 +13,10 @@ from integration_tests.servers import Minio, NotInstalledError, PgBouncer, Postg
 from langchain_session_memory import SessionMemory
 
 LIMITS = (
-    "checkpoints.leases._STOP_SECONDS",
-    "search.backlog._CLOSE_SECONDS",
+    "runs.lease._STOP_SECONDS",
+    "search.indexing._CLOSE_SECONDS",
     "search.vectors._QUERY_SECONDS",
-    "search.watermark._STORE_SECONDS",
+    "search.indexing._STORE_SECONDS",
     "view.tokens._LOAD_SECONDS",
 )
 

@@ -8,7 +8,7 @@ from zstandard import ZstdError
 
 from langchain_session_memory.storage.codec import decompress
 from langchain_session_memory.storage.engine import parse_url
-from langchain_session_memory.storage.packing import unpack_writes
+from langchain_session_memory.storage.tables.checkpoints import unpack_writes
 
 
 def put(saver, config, messages, **channels):

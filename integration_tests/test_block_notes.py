@@ -79,7 +79,7 @@ def test_a_prompt_without_versions_is_rendered_again(memory, writer):
     turn(memory, config=ANN)
     if writer:
         turn(memory, noting("no nuts"), config=thread(writer, user_id="ann"))
-    memory._parts.store.write("t", forget_versions)  # As the first release stored it.
+    memory._parts.trees.write("t", forget_versions)  # As the first release stored it.
 
     requests = [turn(memory, config=ANN).requests[0] for _ in range(2)]
 

@@ -48,7 +48,7 @@ def held_after(use, times=20):
 @pytest.fixture
 def memory():
     with SessionMemory(":memory:", cache_bytes=CACHE_BYTES, token_counter=len) as memory:
-        memory._store.on_write = lambda *_: None  # Indexing would allocate at any moment.
+        memory._trees._index = lambda _: None  # Indexing would allocate at any moment.
         yield memory
 
 

@@ -86,7 +86,7 @@ def test_a_window_larger_than_the_cache_is_kept_only_while_a_run_holds_it(open_m
         graph.invoke({"messages": "Go on."}, thread())
         assert size < serde.loaded + serde.dumped < 2.5 * size
         gc.collect()
-        assert not memory._store.caches.windows._oversized
+        assert not memory._trees.caches.windows._oversized
 
 
 def test_a_turn_after_another_workers_decodes_only_what_that_added(open_memory):
@@ -161,7 +161,7 @@ def test_a_large_tool_argument_is_stored_once_and_erased_with_its_message(open_m
 def test_a_warm_load_and_a_save_take_one_round_trip_each(postgres_url):
     with Proxy(postgres_url, delay=0) as proxy, SessionMemory(proxy.url) as memory:
         saver = memory.checkpointer
-        saver.store.on_write = lambda *_: None  # Indexing would add round trips at any moment.
+        saver.trees._index = lambda _: None  # Indexing would add round trips at any moment.
         agent_of(memory).invoke({"messages": "hi"}, thread())
         before = proxy.round_trips
 
@@ -207,7 +207,7 @@ def test_a_saver_that_is_behind_its_graph_misses_no_edit(memory, monkeypatch, ed
 
 def test_a_new_session_costs_its_first_run_one_round_trip(postgres_url):
     with Proxy(postgres_url, delay=0) as proxy, SessionMemory(proxy.url) as memory:
-        memory.checkpointer.store.on_write = lambda *_: None
+        memory.checkpointer.trees._index = lambda _: None
         memory.sessions()
         before = proxy.round_trips
 

@@ -4,7 +4,6 @@ import sqlite3
 import traceback
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from deepagents import create_deep_agent
@@ -39,12 +38,13 @@ from langchain_session_memory import (
     SessionMemory,
     Truncation,
 )
-from langchain_session_memory.calls.pending import Pending
-from langchain_session_memory.inspection.consistency import check
+from langchain_session_memory.calls.log import CallLog
+from langchain_session_memory.calls.pending import KnownSeals, Pending
+from langchain_session_memory.cli.consistency import check
+from langchain_session_memory.runs.context import RunContext
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.transfer.export import export_sessions
-from langchain_session_memory.transfer.export_import import restore
-from langchain_session_memory.transfer.export_reader import read_export
+from langchain_session_memory.transfer.restore import read_export, restore
 
 
 def metered(name="big", text="ok", **options):
@@ -255,13 +255,13 @@ def test_records_are_encrypted_and_survive_an_export_to_another_serializer(tmp_p
         talk(agent_of(secret, metered("biggest"), system_prompt="My rules."), range(8))
         source = secret.session("t")
         source.update(HumanMessage("changed", id=source.transcript()[0].id))
-        (tmp_path / "t.jsonl").write_text("".join(export_sessions(secret._store, ["t"])))
-        restore(memory._store, read_export(tmp_path / "t.jsonl", 1), None).raise_if_failed()
+        (tmp_path / "t.jsonl").write_text("".join(export_sessions(secret._trees, ["t"])))
+        restore(memory._trees, read_export(tmp_path / "t.jsonl", 1), None).raise_if_failed()
 
         session = memory.session("t")
         assert session.calls() == source.calls()
         assert list(map(session.view, session.calls())) == list(map(source.view, source.calls()))
-        assert list(check(memory._store)) == []
+        assert list(check(memory._trees)) == []
     stored = (tmp_path / "secret.db").read_bytes()
     assert not any(text in stored for text in (b"My rules", b"kindly", b"biggest", b"word word"))
 
@@ -297,15 +297,16 @@ def test_recording_adds_no_read_and_no_commit(memory, monkeypatch):
     talk(agent, [0])
 
     def noting(*arguments, **parameters):
-        readers.update(Path(frame.filename).name for frame in traceback.extract_stack())
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        readers.update(frame.f_code.co_qualname.partition(".")[0] for frame in frames)
         return rows(*arguments, **parameters)
 
     monkeypatch.setattr(Transaction, "rows", noting)
     monkeypatch.setattr(Pending, "flush", None)  # That would be a commit of its own.
     talk(agent, range(1, 4), durability="sync")
 
-    assert "run.py" in readers
-    assert not readers & {"log.py", "known_seals.py"}
+    assert RunContext.__name__ in readers
+    assert not readers & {CallLog.__name__, KnownSeals.__name__}
     assert len(memory.session("t").calls()) == 4
 
 
@@ -315,7 +316,7 @@ def test_a_worker_does_not_read_a_setup_that_it_wrote(open_memory, monkeypatch):
         talk(agent, [number])
 
     with monkeypatch.context() as patch:
-        patch.setattr("langchain_session_memory.storage.tables.calls.parts", None)
+        patch.setattr("langchain_session_memory.storage.tables.calls.Calls.parts", None)
         talk(agents[0], [2])
 
     assert changes(open_memory().session("t")) == [None] * 3

@@ -10,7 +10,8 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 
 from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
-from langchain_session_memory import Block, Compaction, NotFoundError, SessionMemory, identity
+from langchain_session_memory import Block, Compaction, NotFoundError, SessionMemory
+from langchain_session_memory.runs import context
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
@@ -139,7 +140,7 @@ def test_a_chain_does_not_append_to_a_deleted_session(open_lite, caplog, earlier
 
 def test_nothing_of_a_run_is_remembered_after_it(open_lite):
     gc.collect()
-    before = len(identity._stamps)
+    before = len(context._stamps)
     agent_of(open_lite()).invoke(HI, thread())
     gc.collect()
-    assert len(identity._stamps) <= before
+    assert len(context._stamps) <= before

@@ -89,7 +89,7 @@ def test_the_wrong_key_adds_nothing_to_a_session(open_memory):
 
 
 def test_a_filter_on_encrypted_metadata_pages_past_those_that_differ(open_memory, monkeypatch):
-    monkeypatch.setattr("langchain_session_memory.session.results._PAGE", 2)
+    monkeypatch.setattr("langchain_session_memory.session.records._PAGE", 2)
     memory = open_memory(serde=encrypting())
     for number in range(9):
         memory.session(number).set_metadata({"third": number % 3})

@@ -17,7 +17,7 @@ from integration_tests.relay import Relay
 from integration_tests.running import PATIENCE
 from integration_tests.scripted import Scripted, agent_of, texts, thread
 from langchain_session_memory import InvalidInputError, SessionMemory, StorageError
-from langchain_session_memory.storage.locations import parse_url
+from langchain_session_memory.storage.engine import parse_url
 
 needs_autocommit = pytest.mark.skipif(sys.version_info < (3, 12), reason="It came in Python 3.12")
 
@@ -111,7 +111,7 @@ def test_what_a_begin_event_sets_holds_for_reads_and_writes(postgres_url, engine
         assert texts(memory.session(name).transcript()) == [name, "Done."]
         assert [hit.session_id for hit in memory.search("done")] == [name]
         assert memory.user("ann").export(tmp_path / name) == 1
-        snapshot = memory._store.database.read(lambda tx: tx.column(ids), snapshot=True)
+        snapshot = memory._trees.database.read(lambda tx: tx.column(ids), snapshot=True)
         return [info.id for info in memory.sessions()], snapshot
 
     ids, mine = text("SELECT id FROM sm_sessions"), "current_setting('app.tenant', true)"
@@ -183,7 +183,7 @@ def test_a_long_statement_is_told_from_silence_however_the_role_is_set_up(postgr
         url = make_url(f"{relay.url}?tcp_user_timeout=500").set(username=login)
         with SessionMemory(url) as memory:
             slow = text("SELECT 7 FROM pg_sleep(1.5)")
-            assert memory._store.database.write("t", lambda tx: tx.value(slow)) == 7
+            assert memory._trees.database.write("t", lambda tx: tx.value(slow)) == 7
             if "LIMIT" not in setting:
                 relay.go_silent()
                 assert memory.sessions() == []
@@ -215,7 +215,7 @@ def test_only_behind_a_pooler_on_rds_do_the_limits_take_statements_of_their_own(
     for location in (engine, url):
         with SessionMemory(location) as memory:
             agent_of(memory).invoke({"messages": "hi"}, thread())
-            assert memory._store.database.write("t", lambda tx: tx.value(limit)) == "20s"
+            assert memory._trees.database.write("t", lambda tx: tx.value(limit)) == "20s"
     settings = {statement.split()[1] for statement in sent if statement.startswith("SET")}
     assert settings == ({"LOCAL"} if pooled else set())
     assert any("set_config" in statement for statement in sent) != pooled
@@ -232,13 +232,13 @@ def test_a_read_that_a_deletion_tears_is_made_again_on_a_snapshot(postgres_url):
     with SessionMemory(postgres_url) as memory:
         for name in "ab":
             memory.session(name).append("Hello")
-        assert memory._store.database.read(read) == "b"
+        assert memory._trees.database.read(read) == "b"
 
 
 def test_discarding_plans_does_not_disturb_a_snapshot(postgres_url, monkeypatch):
     monkeypatch.setattr("langchain_session_memory.storage.pipeline._REPLAN_EVERY", 1)
     level = text("SHOW transaction_isolation")
     with SessionMemory(postgres_url) as memory:
-        read = memory._store.database.read
+        read = memory._trees.database.read
         levels = {read(lambda tx: tx.value(level), snapshot=True) for _ in range(4)}
     assert levels == {"repeatable read"}

@@ -31,10 +31,10 @@ from langchain_session_memory import (
     is_summary,
 )
 from langchain_session_memory.checkpoints import edits
-from langchain_session_memory.maintenance import erase
-from langchain_session_memory.maintenance.quotes import Quoted
-from langchain_session_memory.maintenance.scan import Scan
-from langchain_session_memory.maintenance.trail import Trail
+from langchain_session_memory.erasure import erase
+from langchain_session_memory.erasure.finders import Trail
+from langchain_session_memory.erasure.quotes import Quoted
+from langchain_session_memory.erasure.scan import Scan
 
 SECRET = "hunter2xyzzy"
 QUIET = {"otherwise": lambda _: "fine"}
@@ -182,11 +182,11 @@ def test_a_deep_agents_own_summary_goes_too(memory):
 
 
 def test_an_erasure_in_the_same_commit_as_the_message_reaches_the_cache(memory):
-    store, session = memory._store, memory.session("t")
+    store, session = memory._trees, memory.session("t")
 
     def both(tree):
-        edits.append(tree, "messages", [HumanMessage(SECRET, id="m")], None)
-        tree.finish()
+        edits.append(tree, [HumanMessage(SECRET, id="m")], None)
+        tree.bodies.flush()
         erase.erase(Scan(tree), Trail(), Quoted(), ["m"])
 
     store.write("t", both)

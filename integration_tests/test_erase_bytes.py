@@ -15,7 +15,7 @@ from integration_tests.lists import sql
 from integration_tests.released.v1.application import fixture
 from integration_tests.scripted import Scripted, agent_of, calling, thread
 from langchain_session_memory import Block, Compaction, DatabaseSearch, SessionMemory
-from langchain_session_memory.inspection.consistency import check
+from langchain_session_memory.cli.consistency import check
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_an_erasure_leaves_the_pages_of_other_sessions_alone(memory, tmp_path):
 
     assert changed < 40 < total / 5
     assert "MK000000KM" not in markers(tmp_path)
-    assert list(check(memory._store)) == []
+    assert list(check(memory._trees)) == []
 
 
 def test_erasures_among_appends_and_deletions_leave_no_marker(memory, tmp_path):

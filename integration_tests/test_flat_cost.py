@@ -59,7 +59,7 @@ def test_a_page_of_sessions_costs_the_same_among_ten_times_as_many(tmp_path):
     )
     memory, counts = SessionMemory(engine), []
     for numbers in (range(100), range(100, 1000)):
-        memory._store.database.write(
+        memory._trees.database.write(
             None, lambda tx, numbers=numbers: [sessions.insert(tx, str(n)) for n in numbers]
         )
         steps.clear()

@@ -14,9 +14,9 @@ from integration_tests.lists import sql
 from integration_tests.running import until
 from integration_tests.scripted import texts, thread
 from langchain_session_memory import Block, DatabaseSearch, SessionMemory
-from langchain_session_memory.index.analysis import terms
-from langchain_session_memory.index.segment import SIZE, Segment
 from langchain_session_memory.search import searcher
+from langchain_session_memory.search.index import SIZE, Segment
+from langchain_session_memory.search.terms import terms
 
 
 def found(session, query):

@@ -26,8 +26,8 @@ from langchain_session_memory import (
     SessionMemory,
 )
 from langchain_session_memory.cli import maintenance
-from langchain_session_memory.search import backlog, searcher
-from langchain_session_memory.search.pieces import MAX_PIECES, PIECE_CHARS
+from langchain_session_memory.search import indexing, searcher
+from langchain_session_memory.search.services import MAX_PIECES, PIECE_CHARS
 
 SYNONYMS = {"volvo": "car", "beagle": "dog"}
 CHAT = ["Tea or coffee", "Tea please", "Sold the Volvo", "Good", "Rain today", "Fed the beagle"]
@@ -72,7 +72,7 @@ def prompt_background(monkeypatch):
 
 @pytest.fixture
 def no_background(monkeypatch):
-    monkeypatch.setattr(searcher.Searcher, "_written", lambda *_: None)
+    monkeypatch.setattr(searcher.Searcher, "written", lambda *_: None)
 
 
 def test_messages_entries_and_skills_are_found_by_meaning(open_memory):
@@ -165,7 +165,7 @@ def test_a_model_that_hangs_is_waited_for_once(open_memory, no_background):
 
 @one_database
 def test_a_model_that_answers_after_close_finds_nobody_to_store_for(open_memory, url, monkeypatch):
-    monkeypatch.setattr(backlog, "_CLOSE_SECONDS", 0.05)
+    monkeypatch.setattr(indexing, "_CLOSE_SECONDS", 0.05)
     model, asked, answer = Topics(), threading.Event(), threading.Event()
 
     def hold(texts, vectors):

@@ -16,7 +16,7 @@ from integration_tests.released.v1 import application as app
 from integration_tests.test_processes import processes
 from integration_tests.test_released_data import Copy, assert_reads_as_recorded, assert_sound
 from langchain_session_memory import SessionMemory, StorageError
-from langchain_session_memory.storage import conversion, schema
+from langchain_session_memory.storage import migrations, schema
 from langchain_session_memory.storage.database import Database
 
 
@@ -40,7 +40,7 @@ def old_tables(url):
 
 def migrate(url, barrier=None, pages=None):
     """In small pages, which cut through sessions and tasks. It dies within page `pages`."""
-    conversion.PAGE, move, done = 37, conversion.OldTable.move_page, count(1)
+    migrations.PAGE, move, done = 37, migrations.OldTable.move_page, count(1)
 
     def move_page(*arguments):
         last = move(*arguments)
@@ -48,7 +48,7 @@ def migrate(url, barrier=None, pages=None):
             os.kill(os.getpid(), signal.SIGKILL)
         return last
 
-    conversion.OldTable.move_page = move_page
+    migrations.OldTable.move_page = move_page
     if barrier:
         barrier.wait()
     with closing(Database(url)) as database:

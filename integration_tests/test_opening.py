@@ -54,7 +54,7 @@ def test_every_postgres_scheme_opens(postgres_url, scheme):
 def test_sqlite_is_in_wal_mode_and_fully_synchronous(tmp_path):
     with SessionMemory(tmp_path / "m.db") as memory:
         memory.session("t").append("hi")
-        with memory._store.database.engine.connect() as connection:
+        with memory._trees.database.engine.connect() as connection:
             names = ("journal_mode", "synchronous")
             found = [connection.exec_driver_sql(f"PRAGMA {name}").scalar() for name in names]
     assert found == ["wal", 2]

@@ -19,7 +19,7 @@ def test_only_a_direct_connection_prepares(postgres_url, pgbouncer, pooled):
         for question in "abc":
             agent_of(memory).invoke({"messages": question}, thread())
 
-        count = memory._store.database.read(lambda tx: tx.value(PREPARED))
+        count = memory._trees.database.read(lambda tx: tx.value(PREPARED))
         assert (count == 0) is pooled
         assert texts(memory.session("t").transcript())[-2:] == ["c", "re: c"]
 
@@ -27,7 +27,7 @@ def test_only_a_direct_connection_prepares(postgres_url, pgbouncer, pooled):
 def test_a_statement_that_could_not_be_prepared_works_later(postgres_url):
     query = text("SELECT count(*) FROM later")
     with SessionMemory(postgres_url) as memory:
-        database = memory._store.database
+        database = memory._trees.database
         for _ in range(3):
             with pytest.raises(StorageError, match='"later" does not exist'):
                 database.read(lambda tx: tx.value(query))

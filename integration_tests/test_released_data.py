@@ -15,7 +15,7 @@ from integration_tests.released.v1 import application as app
 from integration_tests.released.v2 import application as v2
 from integration_tests.scripted import Scripted, assert_whole_pairs, texts, thread
 from langchain_session_memory import SessionMemory
-from langchain_session_memory.view.model_rules.roles import assistants_turn
+from langchain_session_memory.view.model_rules.content import assistants_turn
 
 RELEASES = {"v1": app, "v2": v2}
 V2 = ["v2-plain", "v2-encrypted", "v2-postgres"]

@@ -48,9 +48,9 @@ def test_the_same_holds_if_the_checkpoint_overtakes_its_writes(
     tried = Event()
     save_checkpoint, put_writes = checkpointer.save_checkpoint, memory.checkpointer.put_writes
 
-    def saving(tree, key, parent, checkpoint, metadata, **options):
+    def saving(tree, parent, checkpoint, metadata, **options):
         try:
-            save_checkpoint(tree, key, parent, checkpoint, metadata, **options)
+            save_checkpoint(tree, parent, checkpoint, metadata, **options)
         finally:
             if metadata["step"] == 1:
                 tried.set()

@@ -21,7 +21,7 @@ from langchain_session_memory import (
     SessionMemory,
     SessionMemoryError,
 )
-from langchain_session_memory.checkpoints import leases
+from langchain_session_memory.runs import lease as leases
 
 HI = {"messages": "Hi"}
 

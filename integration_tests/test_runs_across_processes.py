@@ -14,7 +14,7 @@ from integration_tests.running import PATIENCE, Gate, Streaming, invoke, stream,
 from integration_tests.scripted import agent_of, calling, texts
 from integration_tests.test_processes import processes, run_all
 from langchain_session_memory import SessionBusyError, SessionMemory
-from langchain_session_memory.checkpoints import leases
+from langchain_session_memory.runs import lease
 from langchain_session_memory.storage.tables import sessions
 
 HI = {"messages": "Hi"}
@@ -118,7 +118,7 @@ async def test_a_stop_reaches_another_process_before_its_next_token(url, memory)
 
 def hold_briefly(url, pipe):
     """Waits on a pipe: a process that is killed or paused could keep an event's lock."""
-    leases.LEASE_SECONDS, memory = 4, SessionMemory(url)
+    lease.LEASE_SECONDS, memory = 4, SessionMemory(url)
 
     def call_when_told(_):
         pipe.send("holding")
@@ -136,7 +136,7 @@ def test_a_killed_holder_frees_the_session(url, memory):
     with worker(hold_briefly, url, there):
         assert here.poll(PATIENCE)
 
-    assert leases.LEASE_SECONDS + 1 < 30
+    assert lease.LEASE_SECONDS + 1 < 30
     with memory.session("t").run(if_busy="wait") as run:
         agent_of(memory).invoke({"messages": "Again"}, run.config)
     assert texts(memory.session("t").transcript()) == ["Hi", "Again", "re: Again"]
@@ -152,7 +152,7 @@ def test_a_paused_holder_that_wakes_cannot_write_or_run_a_tool(url, memory):
             sessions.find(tx, "t", lock=True)
             os.kill(holder.pid, signal.SIGSTOP)
 
-        memory._store.database.write("t", pause)
+        memory._trees.database.write("t", pause)
         with memory.session("t").run(if_busy="wait") as run:
             agent_of(memory).invoke({"messages": "Again"}, run.config)
             here.send("go on")

@@ -28,7 +28,7 @@ from integration_tests.running import Gate, Streaming, ainvoke, astream, invoke,
 from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
 from integration_tests.test_runs_stopping import HALF_A_CALL, HI, assert_goes_on
 from langchain_session_memory import Compaction, SessionMemory
-from langchain_session_memory.session import model_call
+from langchain_session_memory.runs import model_call
 
 MAIL, HIDDEN = "kim@example.org", "[REDACTED_EMAIL]"
 DRIVES = [invoke, ainvoke, stream, astream]

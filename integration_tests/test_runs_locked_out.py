@@ -15,13 +15,13 @@ from integration_tests.scripted import agent_of, calling, texts
 from integration_tests.test_processes import processes
 from integration_tests.test_runs_across_processes import exit_code, worker
 from langchain_session_memory import SessionBusyError, SessionMemory
-from langchain_session_memory.checkpoints import leases
+from langchain_session_memory.runs import lease
 
 LEASE = 1.5
 
 
 def answer_when_told(path, pipe):
-    leases.LEASE_SECONDS, memory = LEASE, SessionMemory(path)
+    lease.LEASE_SECONDS, memory = LEASE, SessionMemory(path)
 
     def call_when_told(_):
         pipe.send("holding")
@@ -63,11 +63,11 @@ def test_a_turn_survives_a_writer_that_holds_the_file_while_others_queue(tmp_pat
 
 @pytest.mark.parametrize("then", ["append", "run", "stop"])
 def test_a_run_that_was_dropped_unfinished_keeps_nothing_alive(url, memory, monkeypatch, then):
-    monkeypatch.setattr(leases, "LEASE_SECONDS", LEASE)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", LEASE)
     dropped, before = SessionMemory(url), set(threading.enumerate())
     dropped.session("t").run().__enter__()
     keepers = [t for t in set(threading.enumerate()) - before if "_keep" in t.name]
-    store = weakref.ref(dropped._store)
+    store = weakref.ref(dropped._trees)
     del dropped
     until(lambda: (gc.collect(), store() is None)[1])
     until(lambda: keepers and not any(keeper.is_alive() for keeper in keepers))

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from langchain_session_memory.blocks.providers.directory import DirectorySkills
-from langchain_session_memory.blocks.providers.front_matter import describe
 from langchain_session_memory.blocks.providers.s3 import S3Skills
-from langchain_session_memory.blocks.providers.skill_files import MAX_SKILL_BYTES
+from langchain_session_memory.blocks.providers.skills import (
+    MAX_SKILL_BYTES,
+    DirectorySkills,
+    describe,
+)
 from langchain_session_memory.errors import RefusedError
 
 DEPLOY = "---\nname: another-name\ndescription: Ship it\n---\nSee notes.md\n"

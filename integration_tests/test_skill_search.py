@@ -8,14 +8,14 @@ from integration_tests.scripted import Scripted, calling, thread
 from integration_tests.test_meaning import Topics
 from integration_tests.writing import named, one_database, results
 from langchain_session_memory import Block, DatabaseSkills, DirectorySkills, SessionMemory
-from langchain_session_memory.blocks.providers import skill_files
+from langchain_session_memory.blocks.providers import skills
 
 SKILLS = {"a": "Brew tea", "b": "Walk the beagle", "c": "Plan a trip", "z": "Service the Volvo"}
 
 
 @pytest.fixture(autouse=True)
 def short_listings(monkeypatch):
-    monkeypatch.setattr(skill_files, "MAX_LISTED", 3)
+    monkeypatch.setattr(skills, "MAX_LISTED", 3)
 
 
 @pytest.fixture(params=["folder", "database"])

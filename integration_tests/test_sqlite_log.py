@@ -56,7 +56,7 @@ def test_the_log_is_emptied_once_another_process_has_ended_its_write(tmp_path):
     with SessionMemory(f"sqlite:///{tmp_path}/m.db?timeout=0.2") as memory:
         memory.session("t").append("one")
         with log_locked(tmp_path / "m.db"):
-            memory._store.database.empty_log()
+            memory._trees.database.empty_log()
             assert log.stat().st_size
         while log.stat().st_size:
             threading.Event().wait(0.01)

@@ -17,7 +17,7 @@ from integration_tests.lists import sql
 from integration_tests.relay import Relay
 from integration_tests.scripted import agent_of, texts, thread
 from langchain_session_memory import SessionMemory, StorageError
-from langchain_session_memory.storage.locations import parse_url
+from langchain_session_memory.storage.engine import parse_url
 
 IMPATIENT = "?tcp_user_timeout=1000"
 
@@ -45,7 +45,7 @@ def opened(request):
 
 def setting(memory, name):
     query = text(f"SELECT current_setting('{name}')")
-    database = memory._store.database
+    database = memory._trees.database
     return database.write("t", lambda tx: tx.value(query)), database.read(lambda t: t.value(query))
 
 
@@ -97,7 +97,7 @@ def test_a_write_gives_up_behind_one_that_is_stuck(open_memory, monkeypatch):
     monkeypatch.setattr("langchain_session_memory.storage.database._STUCK_SECONDS", 0.2)
     memory, stuck, freed = open_memory(), threading.Event(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(memory._store.database.write, "t", lambda tx: stuck.set() or freed.wait(60))
+        pool.submit(memory._trees.database.write, "t", lambda tx: stuck.set() or freed.wait(60))
         assert stuck.wait(60)
         with pytest.raises(StorageError, match="has not ended"):
             memory.session("t").append("lost")
@@ -121,7 +121,7 @@ def test_a_long_statement_is_not_taken_for_silence(opened, pgbouncer, postgres_u
         (pgbouncer.url_for(postgres_url) if pooled else postgres_url) + IMPATIENT
     ) as memory:
         slow = text("SELECT 7 FROM pg_sleep(1.8)")
-        assert memory._store.database.write("t", lambda tx: tx.value(slow)) == 7
+        assert memory._trees.database.write("t", lambda tx: tx.value(slow)) == 7
 
 
 def test_a_read_gives_up_on_a_locked_table(postgres_url):
@@ -147,7 +147,7 @@ def test_queued_sqlite_writers_share_one_wait(tmp_path):
 
 
 def test_a_search_does_not_wait_out_sqlites_write_lock(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("langchain_session_memory.search.watermark._STORE_SECONDS", 0.1)
+    monkeypatch.setattr("langchain_session_memory.search.indexing._STORE_SECONDS", 0.1)
     with SessionMemory(tmp_path / "m.db") as memory:
         memory.session("t").append("Deploy on Monday.")
         with closing(sqlite3.connect(tmp_path / "m.db")) as other:
@@ -171,7 +171,7 @@ def test_writes_that_share_a_commit_keep_their_own_contexts(open_memory):
         memory.session("t").append(f"secret {number}")
 
     memory = open_memory(serde=Keyed())
-    database = memory._store.database
+    database = memory._trees.database
     with ThreadPoolExecutor(5) as pool:
         pool.submit(database.write, "t", lambda tx: holds.set() or queued.wait(60))
         assert holds.wait(60)

@@ -9,13 +9,14 @@ from langchain_session_memory.blocks.block import (
     SkillProvider,
     WritableProvider,
 )
-from langchain_session_memory.blocks.entries import Entry
-from langchain_session_memory.blocks.providers.directory import DirectorySkills
 from langchain_session_memory.blocks.providers.s3 import S3Skills, S3Text
+from langchain_session_memory.blocks.providers.skills import DirectorySkills
 from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
 from langchain_session_memory.blocks.revisions import BlockRevision
+from langchain_session_memory.blocks.sources import Entry
+from langchain_session_memory.calls.reports import ModelCall
+from langchain_session_memory.compaction.compactor import Summary
 from langchain_session_memory.compaction.settings import Compaction
-from langchain_session_memory.compaction.summary import Summary
 from langchain_session_memory.errors import (
     CompactionError,
     InvalidInputError,
@@ -32,14 +33,12 @@ from langchain_session_memory.errors import (
 )
 from langchain_session_memory.memory import SessionMemory
 from langchain_session_memory.messages import is_summary
-from langchain_session_memory.search.hits import Hit
-from langchain_session_memory.session.calls import ModelCall
-from langchain_session_memory.session.leased_run import Run
-from langchain_session_memory.session.pages import Node
-from langchain_session_memory.session.results import SessionInfo
+from langchain_session_memory.runs.run import Run
+from langchain_session_memory.search.searcher import Hit
+from langchain_session_memory.session.records import Node, SessionInfo
 from langchain_session_memory.session.session import Session
 from langchain_session_memory.session.user import User
-from langchain_session_memory.view.truncation import Truncation, truncate_older_messages
+from langchain_session_memory.view.forms import Truncation, truncate_older_messages
 
 __all__ = [
     "Block",

@@ -21,31 +21,30 @@ from langchain_session_memory.adapters import runnables
 from langchain_session_memory.adapters.checkpointer import SessionCheckpointer
 from langchain_session_memory.adapters.middleware import CompactingMiddleware, SessionMiddleware
 from langchain_session_memory.blocks.block import Block
-from langchain_session_memory.blocks.documents import forget_session
 from langchain_session_memory.blocks.frozen_prompt import Refresh
 from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.concurrency import in_worker, twin
-from langchain_session_memory.days import Timezone
+from langchain_session_memory.erasure.blocks import forget_session
+from langchain_session_memory.erasure.erase import erase_again
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.maintenance import retention
-from langchain_session_memory.maintenance.erase import erase_again
-from langchain_session_memory.search.hits import Hit
-from langchain_session_memory.search.searcher import Searcher
+from langchain_session_memory.runs.state import Caller
+from langchain_session_memory.search.indexing import note_changes
+from langchain_session_memory.search.searcher import Hit, Searcher
+from langchain_session_memory.session import retention
 from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.session.results import SessionInfo, newest_sessions
+from langchain_session_memory.session.records import SessionInfo, newest_sessions
 from langchain_session_memory.session.session import Session
 from langchain_session_memory.session.user import User
-from langchain_session_memory.storage.caller import Caller
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.engine import Location
 from langchain_session_memory.storage.tables.sessions import Owner
-from langchain_session_memory.store import Store
+from langchain_session_memory.times import Timezone
 from langchain_session_memory.tools.recall import Recall
 from langchain_session_memory.transfer.export import export_user
-from langchain_session_memory.transfer.saver import SaverThreads
-from langchain_session_memory.transfer.thread_import import import_threads
+from langchain_session_memory.transfer.savers import SaverThreads, import_threads
+from langchain_session_memory.tree.unit_of_work import Access, Trees
 from langchain_session_memory.validation import Id, check_count, check_id, check_user
-from langchain_session_memory.view.truncation import Truncation
+from langchain_session_memory.view.forms import Truncation
 
 if TYPE_CHECKING:
     from langchain_core.chat_history import BaseChatMessageHistory
@@ -113,19 +112,19 @@ class SessionMemory:
             )
         check_count(max_message_bytes, "max_message_bytes")
         check_count(cache_bytes, "cache_bytes", 0)
-        self._store = Store(
+        self._trees = Trees(
             Database(database, schema),
             maybe_add_typed_methods(serde or JsonPlusSerializer()),
             messages_key=check_id(messages_key, "messages_key"),
             max_message_bytes=max_message_bytes,
             cache_bytes=cache_bytes,
-            require_user=require_user,
-            shared_sessions=shared_sessions,
+            access=Access(require_user, shared_sessions),
+            erase_again=erase_again,
+            index=lambda tree: note_changes(tree, searcher.written),
         )
-        self._store.before_commit = erase_again
-        self._searcher = Searcher(self._store, embeddings, reranker, provider_timeout)
+        self._searcher = searcher = Searcher(self._trees, embeddings, reranker, provider_timeout)
         self._parts = Parts(
-            self._store,
+            self._trees,
             self._searcher,
             self.session,
             blocks=blocks,
@@ -144,7 +143,7 @@ class SessionMemory:
                 "own."
             )
         self.checkpointer: BaseCheckpointSaver[str] = SessionCheckpointer(
-            self._store, self._parts.catalog
+            self._trees, self._parts.catalog
         )
         """The LangGraph checkpointer, for sync and async graphs alike."""
 
@@ -154,7 +153,7 @@ class SessionMemory:
 
     def user(self, user_id: Id) -> User:
         """A handle on a user's sessions and blocks, which needs no session."""
-        return User(self._parts, user_id, partial(export_user, self._store))
+        return User(self._parts, user_id, partial(export_user, self._trees))
 
     def chat_history(self, session_id: Id, user_id: Id | None = None) -> "BaseChatMessageHistory":
         """The session as a chat history. Its `messages` are the session's `history()`."""
@@ -195,7 +194,7 @@ class SessionMemory:
         Without `user_id` they are everyone's; None means those with no owner. `metadata` keeps
         those that have these values, where None matches a missing key.
         """
-        return newest_sessions(self._store, _owner(user_id), limit, before, metadata)
+        return newest_sessions(self._trees, _owner(user_id), limit, before, metadata)
 
     def search(
         self,
@@ -215,12 +214,12 @@ class SessionMemory:
 
     def prune_checkpoints(self, *, keep: int = 1, dry_run: bool = False) -> int:
         """Drop all but each session's newest checkpoints, and count them. Messages stay."""
-        return retention.prune_checkpoints(self._store, keep, dry_run)
+        return retention.prune_checkpoints(self._trees, keep, dry_run)
 
     def prune_sessions(self, idle_for: timedelta, *, dry_run: bool = False) -> list[str]:
         """Destroy the sessions whose messages have not changed for so long. Returns their ids."""
         forget = partial(forget_session, self._parts.catalog)
-        return retention.prune_sessions(self._store, idle_for, dry_run, forget)
+        return retention.prune_sessions(self._trees, idle_for, dry_run, forget)
 
     def reindex(self) -> int:
         """Build the search index anew and embed what has no vector. Returns the session count."""
@@ -242,7 +241,7 @@ class SessionMemory:
         `owner` gives the user id, or None, for a thread whose checkpoints name no user. A warning
         counts the sessions that are left with no owner.
         """
-        report = import_threads(self._store, SaverThreads(saver, thread_ids), owner)
+        report = import_threads(self._trees, SaverThreads(saver, thread_ids), owner)
         for note in report.notes():
             warnings.warn(note, stacklevel=2)
         report.raise_if_failed()
@@ -252,7 +251,7 @@ class SessionMemory:
         """Close the connections. An `Engine` that was passed in stays as it is."""
         self._parts.flights.close()
         self._searcher.close()
-        self._store.database.close()
+        self._trees.database.close()
 
     def __enter__(self) -> Self:
         return self

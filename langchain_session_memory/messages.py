@@ -88,6 +88,14 @@ def as_message(item: Any) -> BaseMessage | None:
         return None
 
 
+def with_content(item: Any, content: Any) -> Any:
+    if isinstance(item, BaseMessage):
+        return item.model_copy(update={"content": content})
+    if isinstance(item, dict):
+        return {**item, "content": content}
+    return content if isinstance(item, str) else type(item)((item[0], content))
+
+
 def is_dumped(item: Any) -> bool:
     """Whether the item is in the form that LangChain's `dumpd` gives."""
     return type(item) is dict and "lc" in item and isinstance(item.get("kwargs"), dict)

@@ -13,10 +13,10 @@ from langgraph._internal._constants import CONFIG_KEY_RUNTIME
 from langgraph.checkpoint.base import CheckpointMetadata
 from langgraph.pregel._checkpoint import LATEST_VERSION
 
-from langchain_session_memory import langgraph_compat as compat
-from langchain_session_memory.identity import user_of
+from langchain_session_memory import langgraph_compat
+from langchain_session_memory.runs.context import user_of
 
-COMPAT = Path(compat.__file__)
+COMPAT = Path(langgraph_compat.__file__)
 SPELLED_OUT = re.compile(r"__pregel|_summarization_event|counters_since_delta|checkpoint_map")
 
 
@@ -52,6 +52,6 @@ def test_a_runtime_whose_context_was_renamed_does_not_read_as_no_user():
 
 
 def test_the_names_that_cannot_be_imported_are_still_the_ones_in_use():
-    assert compat.DEEP_SUMMARY == SUMMARIZATION_EVENT_KEY
-    assert compat.COUNTERS in CheckpointMetadata.__annotations__
-    assert compat.CHECKPOINT_FORMAT <= LATEST_VERSION
+    assert langgraph_compat.DEEP_SUMMARY == SUMMARIZATION_EVENT_KEY
+    assert langgraph_compat.COUNTERS in CheckpointMetadata.__annotations__
+    assert langgraph_compat.CHECKPOINT_FORMAT <= LATEST_VERSION

@@ -8,13 +8,13 @@ from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import ensure_config
 
-from langchain_session_memory.calls.known_seals import Listing
+from langchain_session_memory.calls.pending import Listing
 from langchain_session_memory.concurrency import in_worker, twin
 from langchain_session_memory.errors import InvalidInputError, NotFoundError
-from langchain_session_memory.identity import caller_of
+from langchain_session_memory.runs.context import caller_of
+from langchain_session_memory.runs.state import RunState, store_new_session
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.session import Session
-from langchain_session_memory.storage.caller import Stamp
 
 
 class SessionChatHistory(BaseChatMessageHistory):
@@ -24,7 +24,7 @@ class SessionChatHistory(BaseChatMessageHistory):
         self._parts, self.id = parts, session.id
         self._listing: list[Listing] = []
         # `memory.prompt()` finds the chain's session, user and stamp in these three.
-        self.session, self.user_id, self.stamp = session, session.user_id, Stamp()
+        self.session, self.user_id, self.run_state = session, session.user_id, RunState()
 
     @property
     def messages(self) -> list[BaseMessage]:
@@ -41,7 +41,9 @@ class SessionChatHistory(BaseChatMessageHistory):
     def add_messages(self, messages: Sequence[BaseMessage]) -> None:
         with self._admitted() as session:
             session.append(list(messages))
-        self.stamp = Stamp()  # A chain's run ends here, and the next may use this object again.
+        self.run_state = (
+            RunState()
+        )  # A chain's run ends here, and the next may use this object again.
 
     def clear(self) -> None:
         with self._admitted() as session:
@@ -51,16 +53,16 @@ class SessionChatHistory(BaseChatMessageHistory):
     def _admitted(self) -> Iterator[Session]:
         config, name = ensure_config(), self.session.id
         in_chain = config["configurable"].get("message_history") is self
-        caller = caller_of(config, self._parts.store, name, self.user_id)
-        if in_chain and not caller.stamp:
-            caller = replace(caller, stamp=self.stamp)
+        caller = caller_of(config, self._parts.trees, name, self.user_id)
+        if in_chain and not caller.run_state:
+            caller = replace(caller, run_state=self.run_state)
         try:
             yield Session(self._parts, name, caller, self._listing)
-            if caller.stamp is self.stamp and self.stamp.seen is None:
+            if caller.run_state is self.run_state and self.run_state.seen is None:
                 # A new session is stored now, so that a deletion during the first turn finds it.
-                self._parts.store.create(name, caller)
+                store_new_session(self._parts.trees, name, caller)
         except NotFoundError:
-            self.stamp = Stamp()
+            self.run_state = RunState()
             raise
 
     aadd_messages = twin(add_messages)

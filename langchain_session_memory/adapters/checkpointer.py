@@ -25,48 +25,47 @@ from langgraph.checkpoint.serde.base import SerializerProtocol, maybe_add_typed_
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
 from langchain_session_memory.blocks.catalog import Catalog
-from langchain_session_memory.blocks.documents import forget_session
-from langchain_session_memory.calls.pending import carried
-from langchain_session_memory.checkpoints import delta, switch
-from langchain_session_memory.checkpoints.last_look import LastLooks
+from langchain_session_memory.checkpoints import delta, prune
+from langchain_session_memory.checkpoints import edits as switch
+from langchain_session_memory.checkpoints.copy import copy_session
 from langchain_session_memory.checkpoints.load import ParentId, config_of, load_checkpoint
-from langchain_session_memory.checkpoints.overtaking import RunHeads, overtaken_error
-from langchain_session_memory.checkpoints.own_edits import EARLY, OwnEdits
 from langchain_session_memory.checkpoints.save import (
     Address,
-    WritesPendingError,
+    next_version,
     save_checkpoint,
     save_writes,
 )
-from langchain_session_memory.checkpoints.starting import (
-    give_input_to_rewound,
-    is_resuming,
-    preparation,
-    refuse_late_answer,
-)
 from langchain_session_memory.checkpoints.subgraphs import is_lasting
-from langchain_session_memory.checkpoints.update import next_version
 from langchain_session_memory.concurrency import in_worker, twin
+from langchain_session_memory.erasure import delete
+from langchain_session_memory.erasure.blocks import forget_session
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.identity import (
-    AdmittedThread,
-    caller_of,
-    require_user,
-    session_id_of,
-    stamp_of,
-)
 from langchain_session_memory.langgraph_compat import (
     COUNTERS,
     runtime_of,
     server_user,
     starting_loop,
 )
-from langchain_session_memory.maintenance import delete, prune
-from langchain_session_memory.maintenance.copy import copy_session
-from langchain_session_memory.storage.caller import OPERATOR, Caller
+from langchain_session_memory.runs.context import (
+    AdmittedThread,
+    caller_of,
+    require_user,
+    session_id_of,
+    state_of,
+)
+from langchain_session_memory.runs.overtaking import overtaken_error
+from langchain_session_memory.runs.own_edits import EARLY
+from langchain_session_memory.runs.starting import (
+    give_input_to_rewound,
+    is_resuming,
+    preparation,
+    refuse_late_answer,
+)
+from langchain_session_memory.runs.state import OPERATOR, Caller, RunState, store_new_session
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables import checkpoints
-from langchain_session_memory.store import LockedTree, Store
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.unit_of_work import Trees, Write
 from langchain_session_memory.validation import check_id, check_text
 
 _LOOP = "__session_memory_loop"
@@ -97,21 +96,21 @@ def _ids(values: Sequence[str], what: str) -> list[str]:
 class SessionCheckpointer(BaseCheckpointSaver[str]):
     """Stores each checkpoint as a window on its session's message tree."""
 
-    def __init__(self, store: Store, catalog: Catalog) -> None:
-        self.store = store
+    def __init__(self, trees: Trees, catalog: Catalog) -> None:
+        self.trees = trees
         self._catalog = catalog
 
     def __copy__(self) -> Self:
         # `with_allowlist` sets another serde on a copy, which must not reach the original.
-        return type(self)(copy(self.store), self._catalog)
+        return type(self)(copy(self.trees), self._catalog)
 
     @property
     def serde(self) -> SerializerProtocol:
-        return self.store.codec.serde
+        return self.trees.codec.serde
 
     @serde.setter
     def serde(self, serde: SerializerProtocol) -> None:
-        self.store.codec = Codec(maybe_add_typed_methods(serde), self.store.codec.max_bytes)
+        self.trees.codec = Codec(maybe_add_typed_methods(serde), self.trees.codec.max_bytes)
 
     def get_next_version(self, current: str | None, channel: None = None) -> str:
         return cast(str, next_version(current))
@@ -124,9 +123,9 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         if starts_run and loop:  # A starting run may read more than once. The first read counts.
             wanted = get_checkpoint_id(loop.checkpoint_config) or None
             starts_run = address.id == wanted and not hasattr(loop, "checkpoint")
-        if stamp := stamp_of(config, self.store, session_id, fresh=starts_run):
-            stamp.checkpointed = True
-        caller = caller_of(config, self.store, session_id)
+        if run_state := state_of(config, self.trees, session_id, fresh=starts_run):
+            run_state.checkpointed = True
+        caller = caller_of(config, self.trees, session_id)
         if starts_run:
             return self._start_run(session_id, address, caller, loop)
         if isinstance(given := get_checkpoint_id(config), ParentId):
@@ -154,17 +153,17 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         equal, caller = {}, OPERATOR
         if config and config.get("configurable"):
             equal["session"], address = _locate(config)
-            caller = caller_of(config, self.store, equal["session"])
+            caller = caller_of(config, self.trees, equal["session"])
             if caller.user_id:
-                self.store.read(equal["session"], lambda _: None, caller)
+                self.trees.read(equal["session"], lambda _: None, caller)
             if config["configurable"].get("checkpoint_ns") is not None:
                 equal["ns"] = address.ns
             if address.id:
                 equal["id"] = address.id
-        require_user(self.store, caller.user_id)
+        require_user(self.trees, caller.user_id)
         limit = None if limit is None else max(limit, 0)
         bound = get_checkpoint_id(before) if before else None
-        found = self.store.database.read(
+        found = self.trees.database.read(
             lambda tx: checkpoints.addresses(tx, equal, bound, None if filter else limit)
         )
         loaded = (self._load(session, Address(*at), caller, filter)[0] for session, *at in found)
@@ -192,15 +191,13 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
     ) -> RunnableConfig:
         session_id, parent = _locate(config)
         caller, merged = (
-            caller_of(config, self.store, session_id),
+            caller_of(config, self.trees, session_id),
             get_checkpoint_metadata(config, metadata),
         )
-        key, deadline = self.store.messages_key, time.monotonic() + _WRITES_SECONDS
-        if stamp := caller.stamp:
-            stamp.has_deltas = stamp.has_deltas or COUNTERS in metadata
-        looks, heads = stamp.hold(LastLooks) if stamp else None, RunHeads.of(caller)
+        deadline, state = time.monotonic() + _WRITES_SECONDS, caller.run_state or RunState()
+        state.has_deltas, heads = state.has_deltas or COUNTERS in metadata, state.heads
 
-        def work(tree: LockedTree) -> bool:
+        def work(tree: Tree) -> bool:
             """Returns whether the run goes on."""
             if is_lasting(parent.ns) and heads.is_overtaken(tree):
                 return True  # The subgraph's newest checkpoint belongs to the current branch.
@@ -208,27 +205,21 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
             at, is_head = heads.place(tree, parent, checkpoint["id"])
             save_checkpoint(
                 tree,
-                key,
                 at,
                 checkpoint,
                 merged,
                 can_wait=time.monotonic() < deadline,
-                looks=looks,
-                edits=None if parent.ns else OwnEdits.of(caller),
+                looks=state.looks,
+                edits=state.edits if state.edits.made and not parent.ns else None,
                 is_head=is_head,
             )
             moved = tree.session.checkpoint == checkpoint["id"]
             if moved and metadata.get("source") == "update" and parent.id not in (None, left):
-                switch.rewind_subgraphs(tree, key, str(parent.id))
+                switch.rewind_subgraphs(tree, str(parent.id))
             return moved or is_head is None
 
-        save = partial(self.store.save, session_id, caller=caller)
-        while True:
-            try:
-                goes_on = carried(caller, work, save, Address(parent.ns, checkpoint["id"]))
-                break
-            except WritesPendingError:
-                time.sleep(0.02)
+        due = state.pending.due(Address(parent.ns, checkpoint["id"])) if state.pending else None
+        goes_on = self.trees.commit(Write(session_id, work, caller, calls=due, repeatable=True))
         # With durability="exit", an empty checkpoint may come before the one that has the run.
         if not goes_on and metadata.get("step") != _EMPTY_STEP:
             raise overtaken_error(session_id)
@@ -244,60 +235,53 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         task_path: str = "",
     ) -> None:
         session_id, at = _locate(config)
-        caller = caller_of(config, self.store, session_id)
-        key, heads, stamp = self.store.messages_key, RunHeads.of(caller), caller.stamp
+        caller = caller_of(config, self.trees, session_id)
+        state = caller.run_state or RunState()
+        heads = state.heads
         ends_run = any(channel in (ERROR, INTERRUPT) for channel, _ in writes)
 
-        def work(tree: LockedTree) -> bool:
+        def work(tree: Tree) -> bool:
             """Returns whether the run goes on."""
-            if stamp and stamp.has_deltas is not False:
+            if state.has_deltas is not False:
                 heads.yield_to_rival(tree, at)
             if not heads.is_overtaken(tree):
                 heads.note_writes(at.id, [task_id])
-                save_writes(tree, key, at, writes, task_id, task_path)
-                if ends_run and not at.ns and (edits := OwnEdits.of(caller)):
-                    edits.keep_resumable(tree, key, str(at.id))
+                save_writes(tree, at, writes, task_id, task_path)
+                if ends_run and not at.ns and state.edits.made:
+                    state.edits.keep_resumable(tree, str(at.id))
                 return True
             if not is_lasting(at.ns):
                 # Pauses and errors name their tasks, whose ids are not the same in a copy.
                 output = [write for write in writes if write[0] not in WRITES_IDX_MAP]
-                save_writes(tree, key, heads.own_copy(tree, key, at), output, task_id, task_path)
+                save_writes(tree, heads.own_copy(tree, at), output, task_id, task_path)
             return bool(at.ns)
 
-        save = partial(self.store.save, session_id, caller=caller)
-        if ends_run:
-            # No checkpoint follows a step that failed or paused.
-            goes_on = carried(caller, work, save, Address(at.ns, None))
-            if not goes_on and any(channel == INTERRUPT for channel, _ in writes):
-                raise overtaken_error(session_id)
-        elif stamp and stamp.has_deltas is False:
+        write = Write(session_id, work, caller, repeatable=True)
+        if ends_run:  # No checkpoint follows a step that failed or paused.
+            write.calls = state.pending.due(Address(at.ns, None)) if state.pending else None
+        elif state.has_deltas is False and not any(name in WRITES_IDX_MAP for name, _ in writes):
             # The step's checkpoint is about to follow. With a DeltaChannel it would wait for us.
-            save(
-                work,
-                linger=0 if any(name in WRITES_IDX_MAP for name, _ in writes) else _LINGER_SECONDS,
-            )
-        else:
-            save(work)
+            write.linger = _LINGER_SECONDS
+        if not self.trees.commit(write) and any(channel == INTERRUPT for channel, _ in writes):
+            raise overtaken_error(session_id)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         session_id, address = _locate(config)
-        caller, key = caller_of(config, self.store, session_id), self.store.messages_key
-        return self.store.read(
-            session_id, lambda t: delta.history(t, *address, channels, key), caller
-        )
+        caller = caller_of(config, self.trees, session_id)
+        return self.trees.read(session_id, lambda t: delta.history(t, *address, channels), caller)
 
     def delete_thread(self, thread_id: str) -> None:
         """Delete the whole session: its checkpoints, messages, summaries and blocks."""
         name = check_id(thread_id, "thread_id")
         forget_session(self._catalog, name, self._maintainer())
-        delete.destroy(self.store, name, delete.delete_session, self._maintainer())
+        delete.destroy(self.trees, name, delete.delete_session, self._maintainer())
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Copy the whole session. The target must not exist."""
         source, target = _ids([source_thread_id, target_thread_id], "thread_id")
-        self._change([source], lambda tree: copy_session(self.store, tree, target))
+        self._change([source], lambda tree: copy_session(self.trees, tree, target))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         """Drop checkpoints. The messages stay, in the transcript and in search."""
@@ -311,7 +295,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         runs = _ids(run_ids, "run id")
         wanted = set(runs)
         self._change(
-            self.store.database.read(lambda tx: checkpoints.sessions_of_runs(tx, runs)),
+            self.trees.database.read(lambda tx: checkpoints.sessions_of_runs(tx, runs)),
             lambda tree: prune.drop(
                 tree, lambda links: [k for k in links if k.run_id in wanted], roll_back=True
             ),
@@ -321,30 +305,30 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         self, session_id: str, address: Address, caller: Caller, loop: Any
     ) -> CheckpointTuple | None:
         """Load the checkpoint that a run starts from, and note the head that the run found."""
-        key = self.store.messages_key
+        key = self.trees.messages_key
         saved, head = self._load(session_id, address, caller)
         refuse_late_answer(session_id, saved, loop and loop.input)
-        if caller.stamp and caller.stamp.seen is None:
+        if caller.run_state and caller.run_state.seen is None:
             # A new session is stored now, so that a deletion before the first save can find it.
-            self.store.create(session_id, caller)
+            store_new_session(self.trees, session_id, caller)
         if saved and loop and (work := preparation(saved, head, loop, key)):
-            self.store.write(session_id, work, caller)
+            self.trees.write(session_id, work, caller)
             address = Address("", None) if saved.checkpoint["id"] == head else address
             saved, head = self._load(session_id, address, caller)
-        heads = RunHeads.of(caller)
+        state = caller.run_state or RunState()
+        heads = state.heads
         heads.ids.add(head)
         heads.loop = loop and weakref.ref(loop)
         is_head = saved and saved.checkpoint["id"] == head
         if saved and is_head and EARLY in saved.metadata and loop and is_resuming(loop):
-            edits = caller.stamp.hold(OwnEdits) if caller.stamp else OwnEdits()
-            self.store.read(session_id, lambda tree: edits.take_over(tree, saved, key), caller)
+            self.trees.read(session_id, lambda tree: state.edits.take_over(tree, saved), caller)
         if saved:
             heads.note_writes(saved.checkpoint["id"], (w[0] for w in saved.pending_writes or ()))
         return saved
 
     def _name_user(self, config: RunnableConfig, caller: Caller) -> None:
         """LangGraph calls us again with a config that we return, which must then name a user."""
-        if self.store.access.require_user:
+        if self.trees.access.require_user:
             thread = AdmittedThread(config["configurable"]["thread_id"])
             thread.user_id = caller.user_id
             config["configurable"].update(thread_id=thread, user_id=caller.user_id)
@@ -353,15 +337,15 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         self, session_id: str, address: Address, caller: Caller, where: dict[str, Any] | None = None
     ) -> tuple[CheckpointTuple | None, str | None]:
         """The checkpoint, and the head's id."""
-        load = partial(load_checkpoint, self.store, session_id, address, caller, where)
-        saved, head = self.store.database.read(load)
+        load = partial(load_checkpoint, self.trees, session_id, address, caller, where)
+        saved, head = self.trees.database.read(load)
         for config in filter(None, (saved.config, saved.parent_config)) if saved else ():
             self._name_user(config, caller)
         return saved, head
 
-    def _change(self, session_ids: Sequence[str], work: Callable[[LockedTree], object]) -> None:
+    def _change(self, session_ids: Sequence[str], work: Callable[[Tree], object]) -> None:
         for session_id in session_ids:
-            self.store.write_existing(session_id, work, self._maintainer())
+            self.trees.write(session_id, work, self._maintainer(), create=False)
 
     def _maintainer(self) -> Caller:
         """LangGraph's server lets a client make a thread with any id, and then delete it."""

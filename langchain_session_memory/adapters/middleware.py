@@ -13,22 +13,20 @@ from langchain_core.tools import BaseTool
 from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
 
+from langchain_session_memory.adapters.request import Request, Surroundings, check_refresh
 from langchain_session_memory.adapters.runnables import fold
 from langchain_session_memory.blocks.block import Can
 from langchain_session_memory.blocks.frozen_prompt import Refresh
-from langchain_session_memory.calls.watcher import Watcher, watching
+from langchain_session_memory.calls.pending import Watcher, watching
 from langchain_session_memory.concurrency import in_worker
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.identity import field_of
-from langchain_session_memory.request import Request, Surroundings, check_refresh
-from langchain_session_memory.run import RunContext
-from langchain_session_memory.session.model_call import HaltedError
+from langchain_session_memory.runs.context import RunContext, field_of
+from langchain_session_memory.runs.model_call import HaltedError
+from langchain_session_memory.runs.progress import expect_answer
 from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.session.progress import expect_answer
 from langchain_session_memory.tools.base import is_ours, refuse_clashes
-from langchain_session_memory.view.model_rules.overflow import is_overflow
-from langchain_session_memory.view.model_rules.target import target_of
-from langchain_session_memory.view.system import with_prompt
+from langchain_session_memory.view.model_rules.models import is_overflow, target_of
+from langchain_session_memory.view.view import with_prompt
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +70,7 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
     """Gives the agent the memory's tools, and each model call the frozen prompt and the view."""
 
     def __init__(self, parts: Parts, refresh: Refresh) -> None:
-        if parts.store.messages_key != "messages":
+        if parts.trees.messages_key != "messages":
             raise InvalidInputError(
                 "create_agent keeps its messages under messages_key='messages'."
             )
@@ -121,7 +119,7 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
 
     def _request(self, request: ModelRequest[Any]) -> Request:
         refuse_clashes(request.tools, self.tools)
-        run = RunContext.of(get_config(), self._parts.store)
+        run = RunContext.of(get_config(), self._parts.trees)
         # The schema of a structured response reaches the model as one more tool.
         schema = getattr(request.response_format, "schema", None)
         tools = [*request.tools, schema] if schema else request.tools

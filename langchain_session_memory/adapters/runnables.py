@@ -20,25 +20,22 @@ from langchain_core.runnables import (
 )
 from langgraph.types import Overwrite
 
+from langchain_session_memory.adapters.request import Request, Surroundings, check_refresh
 from langchain_session_memory.blocks.frozen_prompt import Refresh
-from langchain_session_memory.calls.pending import pending_of
-from langchain_session_memory.calls.watcher import Watcher
+from langchain_session_memory.calls.pending import Watcher, pending_of
 from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.concurrency import in_worker
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.identity import field_of
 from langchain_session_memory.langgraph_compat import (
     DEEP_SUMMARY,
     SEND,
     has_no_reducer,
     shares_its_step,
 )
-from langchain_session_memory.request import Request, Surroundings, check_refresh
-from langchain_session_memory.run import RunContext
+from langchain_session_memory.runs.context import RunContext, field_of
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.tools.base import messages_in
-from langchain_session_memory.view.model_rules.overflow import is_overflow
-from langchain_session_memory.view.model_rules.target import target_of, unwrapped_model
+from langchain_session_memory.view.model_rules.models import is_overflow, target_of, unwrapped_model
 from langchain_session_memory.view.seals import correction, latest_count
 
 logger = logging.getLogger(__name__)
@@ -65,9 +62,9 @@ class Prompt(RunnableLambda[Any, list[BaseMessage]]):
         self, parts: Parts, refresh: Refresh, around: Surroundings, piped: bool = False
     ) -> None:
         def build(state: Any, config: RunnableConfig) -> list[BaseMessage]:
-            run = RunContext.of(config, parts.store)
+            run = RunContext.of(config, parts.trees)
             # A chain has a stamp only with our chat history, whose commit shows the answer.
-            blind = not run.saves and (run.foreign or not run.caller.stamp)
+            blind = not run.saves and (run.foreign or not run.caller.run_state)
             request = Request(
                 parts, run, _messages(parts, state), refresh, around._replace(blind=blind)
             )
@@ -210,8 +207,8 @@ def fold(
 
     `as_is` says that the state may reach a model with no view, so stale answers are unbound in it.
     """
-    store, run, messages = parts.store, RunContext.of(config, parts.store), _messages(parts, state)
-    placed, pending = run.read(store, messages), pending_of(run.caller)
+    trees, run, messages = parts.trees, RunContext.of(config, parts.trees), _messages(parts, state)
+    placed, pending = run.read(trees, messages), pending_of(run.caller)
     pending.link(run.address.ns, placed.items)
     view = compactor.measured_view(placed)
     # The middleware measures again at the model call, so a count that may be stale can only defer.
@@ -219,7 +216,7 @@ def fold(
     if compactor.if_due(
         run, messages, view, parts.seals.correction(run, view) if as_is else unchecked
     ):
-        placed = run.read(store, messages)
+        placed = run.read(trees, messages)
     # A subgraph hands its list back to its parent, which would take the summary for a new message.
     if run.address.ns or field_of(state, DEEP_SUMMARY):
         return None
@@ -227,18 +224,18 @@ def fold(
         if placed.folds:
             logger.warning("The state is not folded. Give compaction_node() a step of its own.")
         return None
-    key, folded = store.messages_key, list(placed.messages)
+    key, folded = trees.messages_key, list(placed.messages)
     if as_is:
         if not placed.folds and len(folded) != len(messages):
             held = partial(run.locate, messages=messages, summarised=False)
-            placed = store.read(run.session_id, held, run.caller)
+            placed = trees.read(run.session_id, held, run.caller)
         sealed = parts.seals.as_is(run, placed, placed.messages)
         pending.hand_out(parts.seals.handout(run, placed, sealed))
         folded = sealed.messages
     if not placed.folds and all(map(is_, folded, placed.messages)):
         return None
     if run.foreign:
-        run.record(store, messages)
+        run.record(trees, messages)
     if has_no_reducer(config, key):
         # A channel with no reducer would store the Overwrite object itself, and returning a plain
         # list would stream every message again. So write to the channel directly.
@@ -251,7 +248,7 @@ def fold(
 def _messages(parts: Parts, state: Any) -> list[BaseMessage]:
     if isinstance(state, PromptValue):
         return state.to_messages()
-    key = parts.store.messages_key
+    key = parts.trees.messages_key
     messages = messages_in([state] if isinstance(state, str | BaseMessage) else state, key)
     if messages is None:
         raise InvalidInputError(

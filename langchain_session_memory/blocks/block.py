@@ -8,7 +8,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args, runtime_checkable
 
 from langchain_session_memory.blocks.providers.s3 import S3Text
-from langchain_session_memory.blocks.providers.skill_files import FileSkills
+from langchain_session_memory.blocks.providers.skills import FileSkills
 from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.validation import check_count

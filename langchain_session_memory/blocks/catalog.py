@@ -13,16 +13,12 @@ from langchain_session_memory.blocks.block import (
     is_function,
     model_abilities,
 )
-from langchain_session_memory.blocks.branch import Locate, head
-from langchain_session_memory.blocks.changes import Change
-from langchain_session_memory.blocks.entries import StoredEntries
-from langchain_session_memory.blocks.external import External, called
-from langchain_session_memory.blocks.outages import Outage
-from langchain_session_memory.blocks.providers import skill_files
-from langchain_session_memory.blocks.providers.skill_files import FileSkills
+from langchain_session_memory.blocks.external import External, Outage, called
+from langchain_session_memory.blocks.providers import skills
+from langchain_session_memory.blocks.providers.skills import FileSkills
 from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
-from langchain_session_memory.blocks.skill_search import may_be_cut
-from langchain_session_memory.blocks.sources import Source, StoredText
+from langchain_session_memory.blocks.revisions import Change, Locate, head
+from langchain_session_memory.blocks.sources import Source, StoredEntries, StoredText, may_be_cut
 from langchain_session_memory.errors import (
     InvalidInputError,
     NotFoundError,
@@ -30,10 +26,10 @@ from langchain_session_memory.errors import (
     RefusedError,
     StorageError,
 )
-from langchain_session_memory.run import RunContext
+from langchain_session_memory.runs.context import RunContext
 from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.storage.tables.blocks import BlockName, most_entries
-from langchain_session_memory.store import Store
+from langchain_session_memory.tree.unit_of_work import Trees
 
 
 def _owner(block: Block, run: RunContext) -> str | None:
@@ -44,7 +40,7 @@ class Catalog:
     def __init__(
         self,
         blocks: Iterable[Block],
-        store: Store,
+        trees: Trees,
         searcher: Searcher,
         count: Callable[[str], int],
         session_of: Callable[[str, str | None], object],
@@ -56,7 +52,7 @@ class Catalog:
             )
         self.blocks = by_label(blocks)
         self.outages = {label: Outage(block) for label, block in self.blocks.items()}
-        self.store = store
+        self.trees = trees
         self._searcher = searcher
         self.count = count
         self._session_of = session_of
@@ -83,14 +79,14 @@ class Catalog:
     def _lists_all(self, block: Block, provider: object, run: RunContext | None) -> bool:
         # Tools are made once, often at start-up. An outage then must not stop it, or cost a tool.
         with suppress(ProviderError, StorageError):
-            return self._skill_count(block, provider, run) <= skill_files.MAX_LISTED
+            return self._skill_count(block, provider, run) <= skills.MAX_LISTED
         return False
 
     def _skill_count(self, block: Block, provider: object, run: RunContext | None) -> int:
         if isinstance(provider, FileSkills):
             return len(called(block.label, self._timeout, provider.described, 0))
         owner = _owner(block, run) if run else None
-        return self.store.database.read(
+        return self.trees.database.read(
             lambda tx: most_entries(tx, block.scope, block.label, owner)
         )
 
@@ -99,7 +95,7 @@ class Catalog:
 
     def at_head(self, run: RunContext) -> tuple[RunContext, Locate]:
         """The run, acting for the session's owner if it names no user, and the head's branch."""
-        session = self.store.read(run.session_id, lambda tree: tree.session, run.caller)
+        session = self.trees.read(run.session_id, lambda tree: tree.session, run.caller)
         return run.as_user(run.user_id or session.user_id), head
 
     def block(self, label: str) -> Block:
@@ -122,7 +118,7 @@ class Catalog:
             provider = provider.for_session(owner)
         cans = abilities(provider, label), model_abilities(block, provider)
         name = BlockName(block.scope, owner, label)
-        shared = (block, *cans, name, self.store, self._searcher, run, branch, self.count)
+        shared = (block, *cans, name, self.trees, self._searcher, run, branch, self.count)
         if provider is None:
             return StoredText(*shared)
         if isinstance(provider, InDatabase):

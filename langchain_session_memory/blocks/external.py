@@ -10,13 +10,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from langchain_session_memory.backoff import Backoff, Fault, fault_of
 from langchain_session_memory.blocks import revisions
-from langchain_session_memory.blocks.block import Can, accepts, is_function
-from langchain_session_memory.blocks.changes import Change
+from langchain_session_memory.blocks.block import Block, Can, accepts, is_function
 from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
-from langchain_session_memory.blocks.revisions import BlockRevision, KeptBy
-from langchain_session_memory.blocks.skill_search import may_be_cut, search_skills
-from langchain_session_memory.blocks.sources import Source
+from langchain_session_memory.blocks.revisions import BlockRevision, Change, KeptBy
+from langchain_session_memory.blocks.sources import Source, may_be_cut, search_skills
 from langchain_session_memory.concurrency import resolved, within
 from langchain_session_memory.errors import (
     NotFoundError,
@@ -24,11 +23,54 @@ from langchain_session_memory.errors import (
     ProviderError,
     RefusedError,
 )
+from langchain_session_memory.runs.context import PlacedMessages
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockName, BlockRow
-from langchain_session_memory.storage.times import now
 from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.times import now
 from langchain_session_memory.tree.tree import Tree
+
+_RETRY_SECONDS = 60
+_OF_ONE_USER = (Fault.UNKNOWN, Fault.TEXT)
+
+
+class Outage:
+    """One block's back-off, which all sessions share.
+
+    The session that failed last asks again in each of its turns, and the others wait.
+    """
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self._backoff = Backoff()
+        self._failed: tuple[str, str, float] | None = None
+        """The session and the turn that failed last, and when that turn may ask again."""
+
+    def skips(self, session_id: str, turn: str) -> bool:
+        if (failed := self._failed) and failed[0] == session_id:
+            return failed[1] == turn and time.monotonic() < failed[2]
+        return self._backoff.skips()
+
+    @contextmanager
+    def watching(self, session_id: str, turn: str) -> Iterator[None]:
+        """For `with`, around a read of the block."""
+        try:
+            yield
+        except ProviderError as error:
+            self._failed = session_id, turn, time.monotonic() + _RETRY_SECONDS
+            cause = error.__cause__ or TimeoutError()
+            # A function may fail for one user alone, as with a KeyError, and must serve the rest.
+            if not (is_function(self._block.provider) and fault_of(cause) in _OF_ONE_USER):
+                self._backoff.failed(cause)
+            raise
+        self._backoff.succeeded()
+        self._failed = None
+
+
+def turn_of(placed: PlacedMessages) -> str:
+    """Names the turn by its human message. Empty if there is none."""
+    humans = (item.body for item in reversed(placed.items) if item.body.role == "human")
+    return next((human.id or f"{placed.leaf} {human.digest}" for human in humans), "")
 
 
 def called(label: str, timeout: float, function: Callable[..., Any], *arguments: object) -> Any:
@@ -166,7 +208,7 @@ class External(Source):
 
         One lock serves the label, since we cannot tell which sessions share a provider's text.
         """
-        name, database = BlockName("lease", "", self.block.label), self.store.database
+        name, database = BlockName("lease", "", self.block.label), self.trees.database
         seconds = 2 * self.timeout + 5
 
         def swap(tx: Transaction, held: int | None, until: int) -> bool:

@@ -1,7 +1,10 @@
-"""The stored system prompt, and when it is rendered again."""
+"""When the system prompt is rendered again, and the notes that tell a model of changes since.
+
+A note is added to the request's last message and stays there, so the prefix holds.
+"""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from os import PathLike
@@ -9,25 +12,80 @@ from typing import Literal, NamedTuple
 
 from langchain_session_memory.blocks import stored_prompt
 from langchain_session_memory.blocks.block import Block, InDatabase, is_function, model_abilities
-from langchain_session_memory.blocks.branch import Branch
 from langchain_session_memory.blocks.catalog import Catalog
-from langchain_session_memory.blocks.notes import are_too_many, news
-from langchain_session_memory.blocks.outages import turn_of
-from langchain_session_memory.blocks.sections import section
-from langchain_session_memory.blocks.skill_search import shown
+from langchain_session_memory.blocks.external import turn_of
+from langchain_session_memory.blocks.revisions import Branch
+from langchain_session_memory.blocks.sources import shown
 from langchain_session_memory.blocks.stored_prompt import (
     Frozen,
     Seen,
     Version,
+    anchor_of,
     digest_text,
+    is_watched,
+    note,
+    section,
 )
 from langchain_session_memory.errors import ProviderError, RefusedError
-from langchain_session_memory.run import PlacedMessages, RunContext
+from langchain_session_memory.runs.context import PlacedMessages, RunContext
 from langchain_session_memory.storage.codec import digest_of
-from langchain_session_memory.storage.tables import prompts
+from langchain_session_memory.storage.tables import blocks as prompts
 from langchain_session_memory.tree.tree import Tree
 
 logger = logging.getLogger(__name__)
+
+
+_MAX_NOTES = 16
+_MAX_NOTE_CHARS = 32_000
+
+
+def news(
+    catalog: Catalog,
+    run: RunContext,
+    placed: PlacedMessages,
+    frozen: Frozen,
+    versions: dict[str, Version],
+) -> Iterator[Seen]:
+    """An item for each version that the model has not seen, with a note if its text is new."""
+    if not placed.items or placed.items[-1].body.role not in ("human", "tool"):
+        return
+    known = frozen.known(placed.messages)
+
+    def branch(_: object) -> Branch:
+        return Branch(placed.leaf, placed.ids)
+
+    for label, can in frozen.cans.items():
+        seen, version = known.get(label), versions.get(label)
+        if version is None or version == (seen.version if seen else [0, 0]):
+            continue
+        if not is_watched(can):
+            # This request has no erased entry in it, so the write that answers it may go through.
+            if seen and seen.version[0] != version[0]:
+                yield Seen(label, version, "", anchor_of(placed.messages, len(placed.messages) - 1))
+            continue
+        outage, turn = catalog.outages[label], turn_of(placed)
+        if outage.skips(run.session_id, turn):
+            continue
+        try:
+            with outage.watching(run.session_id, turn):
+                source = catalog.open(label, run.as_user(placed.owner), branch)
+                text = source.get()
+        except (ProviderError, RefusedError) as error:
+            logger.warning("Session %r is not told of a change yet. %s", run.session_id, error)
+            continue
+        # A prompt leaves out an empty read-only block, but a note has to name it.
+        body = shown(text, can)[0] if can or text.strip() else "(empty)"
+        changed = section(source.block, can, body, catalog.count)
+        digest, anchor = digest_text(text), anchor_of(placed.messages, len(placed.messages) - 1)
+        told = "" if seen and seen.digest == digest else note(changed)
+        yield Seen(label, version, digest, anchor, told)
+
+
+def are_too_many(frozen: Frozen) -> bool:
+    """Whether the notes have piled up, so that the next change should refresh the prompt."""
+    notes = [seen.note for seen in frozen.seen if seen.note]
+    return len(notes) >= _MAX_NOTES or sum(map(len, notes)) >= _MAX_NOTE_CHARS
+
 
 Refresh = Literal["compaction", "turn", "manual"]
 
@@ -48,7 +106,7 @@ class Lookup(NamedTuple):
 class Prompts:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._store = catalog.store
+        self._trees = catalog.trees
         self._fingerprint = fingerprint(catalog.blocks.values())
 
     def look_up(self, tree: Tree, placed: PlacedMessages) -> Lookup:
@@ -89,13 +147,13 @@ class Prompts:
             stored_prompt.save(tree, stored)
             return stored
 
-        noted = self._store.write(run.session_id, save, run.caller)
+        noted = self._trees.write(run.session_id, save, run.caller)
         return noted or self.for_request(run, placed, refresh)
 
     def refreshed(self, run: RunContext, placed: PlacedMessages) -> Frozen:
         if not self._catalog.blocks:
             return _NONE
-        stored, versions = self._store.read(
+        stored, versions = self._trees.read(
             run.session_id, lambda tree: self._stored(tree, placed), run.caller
         )
         return self._render(run, placed, stored, versions, [], force=True)
@@ -105,7 +163,7 @@ class Prompts:
     ) -> tuple[Frozen, dict[str, Version]]:
         if not self._catalog.blocks:
             return _NONE, {}
-        stored, versions, on_branch = found or self._store.read(
+        stored, versions, on_branch = found or self._trees.read(
             run.session_id, lambda tree: self.look_up(tree, placed), run.caller
         )
         if stored is None or stored.predates_erasure(versions):
@@ -172,10 +230,10 @@ class Prompts:
             stored_prompt.save(tree, new)
             return new, now
 
-        saved, now = self._store.write(run.session_id, save, run.caller)
-        if saved and old is None and not self._store.database.is_sqlite:
+        saved, now = self._trees.write(run.session_id, save, run.caller)
+        if saved and old is None and not self._trees.database.is_sqlite:
             # An erasure passes over a session with no prompt, as this one was until the commit.
-            _, now = self._store.read(run.session_id, partial(self._stored, placed=placed))
+            _, now = self._trees.read(run.session_id, partial(self._stored, placed=placed))
             saved = None if saved.predates_erasure(now) else saved
         return saved or self._render(run, placed, old, now, occasions, force=force)
 

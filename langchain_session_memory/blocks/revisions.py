@@ -1,21 +1,132 @@
-"""The revisions of a block in the database, and the text that they give on a branch."""
+"""Writes to a block: their rules, their stored revisions, and the text that a branch has."""
 
+import uuid
 from collections import deque
-from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Container, Iterator
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
-from langchain_session_memory.blocks.branch import Branch
-from langchain_session_memory.blocks.changes import Action, Change
+from langchain_session_memory.blocks.block import Block
 from langchain_session_memory.errors import RefusedError
 from langchain_session_memory.storage.codec import Codec, digest_of
-from langchain_session_memory.storage.tables import blocks
+from langchain_session_memory.storage.tables import blocks, nodes
 from langchain_session_memory.storage.tables.blocks import BlockRevisionRow
-from langchain_session_memory.storage.times import now, to_datetime
 from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.times import now, to_datetime
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import storable
+
+
+class Branch(NamedTuple):
+    leaf: int
+    at_hand: Collection[str | None] = ()
+    """The ids of the run's messages, because the newest may have no node yet."""
+    is_guess: bool = False
+    """True in a subgraph that cannot find its root's checkpoint. Its writes count everywhere."""
+
+    def counts(self, tree: Tree, message_id: str | None, anchor: int | None) -> bool:
+        """Whether a revision, written by this message at this anchor, holds on the branch."""
+        if anchor is None:
+            return True
+        rows = tree.nodes.by_id_hash([nodes.hash_of(message_id)]) if message_id else []
+        seqs = [row.seq for row in rows]
+        if len(seqs) > 1:
+            # Edits share their message's id. The writer is the first such node from the anchor on.
+            seqs = [seq for seq in seqs if seq >= anchor][:1] or seqs
+        elif message_id and message_id in self.at_hand:
+            return True
+        # A subagent's message never joins the conversation, so the anchor stands in for it.
+        seqs = seqs or [anchor]
+        return any(map(tree.path(self.leaf, min(seqs)).holds, seqs))
+
+    def anchor(self, tree: Tree) -> int:
+        """The node that a write made now is tied to. Node 0 is on every branch."""
+        if self.is_guess:
+            return 0
+        return next((row.seq for row in tree.walk(self.leaf) if not row.hidden), 0)
+
+
+Locate = Callable[[Tree], Branch]
+"""Finds the branch inside a write's transaction, since the head can move until it is locked."""
+
+
+def head(tree: Tree) -> Branch:
+    return Branch(tree.session.leaf)
+
+
+Action = Literal["replace", "append", "edit", "delete"]
+
+
+class RefusedWithTextError(RefusedError):
+    """A refusal that quotes the block. An error's message is cut, but a model needs all of it."""
+
+    def __init__(self, message: str, text: str = "") -> None:
+        self.text = text
+        self.whole = f"{message}\n{text}".removesuffix("\n")
+        super().__init__(self.whole)
+
+
+@dataclass(frozen=True)
+class Change:
+    content: str
+    action: Action = "replace"
+    old: str | None = None
+    key: str | None = None
+    description: str | None = None
+    message_id: str | None = None
+    """The AI message whose tool call makes this write. None when a program makes it."""
+    write_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Names the write, so that it counts once however often it is retried."""
+
+    def __post_init__(self) -> None:
+        if self.action not in get_args(Action):
+            raise RefusedError(f"The action is one of {get_args(Action)}, not {self.action!r}.")
+        optional = (v for v in (self.old, self.key, self.description) if v is not None)
+        if not all(isinstance(v, str) for v in (self.content, *optional)):
+            raise RefusedError("content, old, key and description must be text.")
+        if self.action == "edit" and not self.old:
+            raise RefusedError("An edit needs `old`: the exact text to replace with `content`.")
+        if self.action == "replace" and self.old:
+            raise RefusedError(
+                "Nothing was written: `old` goes with action='edit'. "
+                "Leave it out to replace the whole text."
+            )
+
+    def applied_to(self, text: str) -> str:
+        if self.action == "replace":
+            return self.content
+        if self.action == "append":
+            on_its_line = not text or text.endswith("\n") or self.content[:1] in ("", "\n")
+            return text + self.content if on_its_line else f"{text}\n{self.content}"
+        old = self.old or ""
+        matches = text.count(old)
+        if matches == 1 and text.find(old) != text.rfind(old):
+            matches = 2  # count() misses matches that overlap.
+        if matches != 1:
+            advice = "Include more of the text around it" if matches else "Copy it exactly"
+            raise RefusedWithTextError(
+                f"Nothing was written: `old` matches {matches} times and must match once. "
+                f"{advice}. The current text:",
+                text,
+            )
+        return text.replace(old, self.content)
+
+
+def checked(block: Block, change: Change, text: str, count: Callable[[str], int]) -> str:
+    """The text after the change. A text that is already over the budget may always shrink."""
+    new, budget = change.applied_to(text), block.max_tokens
+    if budget is None or (tokens := count(new)) <= budget:
+        return new
+    if tokens <= count(text) and (tokens < count(text) or len(new) <= len(text)):
+        return new
+    raise RefusedWithTextError(
+        f"Nothing was written: block {block.label!r} would have {tokens} tokens, "
+        f"{tokens - budget} over its limit of {budget}. Write less, or first shorten the text "
+        "with action='replace' or 'edit'. The current text:",
+        text,
+    )
+
 
 Dependency = tuple[str | None, int | None, bool]
 """A revision's message id and anchor, and whether it held on the branch that was read."""

@@ -1,28 +1,146 @@
-"""Where a block's content is kept, as one run sees it."""
+"""A block whose content is in the database, as one run reads and writes it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from langchain_session_memory.blocks import revisions
-from langchain_session_memory.blocks.block import Block, Can
-from langchain_session_memory.blocks.branch import Locate
-from langchain_session_memory.blocks.changes import Change, checked
-from langchain_session_memory.blocks.revisions import BlockRevision, Dependency
-from langchain_session_memory.blocks.writer import StaleWriteError, Writer
+from langchain_core.messages import BaseMessage
+
+from langchain_session_memory.blocks import revisions, stored_prompt
+from langchain_session_memory.blocks.block import Block, Can, DatabaseSkills
+from langchain_session_memory.blocks.providers import skills, vector_store
+from langchain_session_memory.blocks.providers import skills as skill_files
+from langchain_session_memory.blocks.providers.skills import Described, FileSkills
+from langchain_session_memory.blocks.revisions import (
+    BlockRevision,
+    Change,
+    Dependency,
+    Locate,
+    RefusedWithTextError,
+    checked,
+)
+from langchain_session_memory.blocks.stored_prompt import Seen, anchor_of, digest_text
 from langchain_session_memory.errors import InvalidInputError, RefusedError
-from langchain_session_memory.run import RunContext
+from langchain_session_memory.runs.context import RunContext
+from langchain_session_memory.search.index import ENTRIES
 from langchain_session_memory.search.searcher import Searcher
+from langchain_session_memory.search.terms import Query, entry_content
 from langchain_session_memory.storage.tables import blocks, sessions
-from langchain_session_memory.storage.tables.blocks import BlockName, BlockRow
+from langchain_session_memory.storage.tables.blocks import BlockName, BlockRow, EntryRow
 from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.storage.transaction import Transaction
-from langchain_session_memory.store import Store
 from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.unit_of_work import Trees
 
 T = TypeVar("T")
+
+
+_MAX_RESULTS = 10
+
+
+def may_be_cut(provider: object) -> bool:
+    """Whether the provider is one of ours, whose listing has a cap."""
+    return isinstance(provider, FileSkills | DatabaseSkills)
+
+
+def shown(text: str, can: Can) -> tuple[str, Can]:
+    """Return a block's text and abilities for the prompt. A listing that is cut can be searched."""
+    if Can.LOAD in can and skill_files.is_cut(text):
+        return f"{text}\nFind the others by what they do, with search_context.", can | Can.SEARCH
+    return text, can
+
+
+def search_skills(searcher: Searcher, skills: Described, query: str) -> str | None:
+    """Return the lines of the listing that match best."""
+    lines = [skill_files.line(*skill) for skill in skills]
+    return "\n".join(lines[n] for n in searcher.texts(lines, query, _MAX_RESULTS)) or None
+
+
+class StaleWriteError(RefusedWithTextError):
+    def __init__(self, label: str, text: str) -> None:
+        super().__init__(
+            f"Nothing was written: block {label!r} has changed since you saw it. Keep what still "
+            "holds, and write again. The current text:",
+            text,
+        )
+
+
+@dataclass(frozen=True)
+class Writer:
+    """The model that calls `set_context`. Without a stored prompt, nothing is known of it."""
+
+    messages: Sequence[BaseMessage]
+    index: int | None
+    """Which of the messages has the call, if that is known."""
+
+    def check(
+        self, tree: Tree, row: BlockRow, change: Change, text: str, *, may_drift: bool = False
+    ) -> None:
+        """With `may_drift` one refusal is enough, as a provider's text may differ at every read."""
+        if (seen := self._seen(tree, row.label)) is None:
+            return
+        if seen.version[0] != row.erasures:
+            raise StaleWriteError(row.label, text)  # The write may repeat what was erased.
+        loses = change.action == "replace" and text.strip() not in change.content
+        if change.key:
+            if loses and seen.digest != digest_text(text) and self._missed(tree, row, change, text):
+                raise StaleWriteError(row.label, text)
+            return
+        if loses and seen.digest != digest_text(text) and not (may_drift and seen.refused):
+            raise StaleWriteError(row.label, text)
+        if loses and seen.note and (frozen := stored_prompt.load(tree)):
+            # A model may overlook a note, so dropping what only the note showed takes a second try.
+            known = f"{frozen.text}\n{change.content}"
+            if any(line.strip() not in known for line in text.splitlines()):
+                raise StaleWriteError(row.label, text)
+
+    def wrote(self, tree: Tree, row: BlockRow, number: int, change: Change, text: str) -> None:
+        """The model knows the new text if it gave all of it, or knew the revision before."""
+        seen, whole = self._seen(tree, row.label), change.action == "replace" and not change.key
+        if seen and (whole or seen.version == [row.erasures, number - 1]):
+            digest = "" if change.key else digest_text(text)
+            self._add(tree, Seen(row.label, [row.erasures, number], digest))
+
+    def refused(self, tree: Tree, row: BlockRow, change: Change, text: str) -> None:
+        # No revision has the number -1, so the next request compares the text itself. An entry's
+        # text says nothing new of the listing, so there the number stays.
+        seen = self._seen(tree, row.label)
+        number = seen.version[1] if seen and change.key else -1
+        self._add(tree, Seen(row.label, [row.erasures, number], digest_text(text), refused=True))
+
+    def _missed(self, tree: Tree, row: BlockRow, change: Change, text: str) -> bool:
+        """Whether another wrote the entry after the prompt was frozen, and no result showed it."""
+        frozen = stored_prompt.load(tree)
+        if not frozen or any(m.type == "tool" and text.strip() in m.text for m in self.messages):
+            return False
+        first = next(seen for seen in frozen.seen if seen.label == row.label)
+        # A call that is in no known message leaves a revision that names none.
+        own = {m.id for m in self.messages if m.id} | ({None} if self.index is None else set())
+        for revision, data in revisions.stored(tree.tx, tree.codec, row.key):
+            if revision.number <= first.version[1]:
+                break
+            if data.key != change.key:
+                continue
+            if data.session_id != tree.session.id or revision.message_id not in own:
+                return True
+            if data.action == "replace":
+                break
+        return False
+
+    def _seen(self, tree: Tree, label: str) -> Seen | None:
+        """The refusal of another call in the same message has not been read yet."""
+        frozen = stored_prompt.load(tree)
+        found = reversed(frozen.among(self.messages)) if frozen else ()
+        read = (seen for index, seen in found if not (seen.refused and index == self.index))
+        return next((seen for seen in read if seen.label == label), None)
+
+    def _add(self, tree: Tree, seen: Seen) -> None:
+        if frozen := stored_prompt.load(tree):
+            index = len(self.messages) - 1 if self.index is None else self.index
+            anchor = anchor_of(self.messages, index) if self.messages else None
+            stored_prompt.save(tree, frozen.having(seen._replace(anchor=anchor)))
 
 
 @dataclass
@@ -34,7 +152,7 @@ class Source(ABC):
     model_can: Can
     """The part of `can` that is open to a model."""
     name: BlockName
-    store: Store
+    trees: Trees
     searcher: Searcher
     run: RunContext
     branch: Locate
@@ -78,13 +196,13 @@ class Source(ABC):
     def _checked(self, change: Change, before: str) -> str:
         text = checked(self.block, change, before, self.count)
         try:
-            self.store.codec.check_size(len(text))
+            self.trees.codec.check_size(len(text))
         except InvalidInputError as error:
             raise RefusedError(f"Nothing was written. {error}") from error
         return text
 
     def _read(self, work: Callable[[Tree, BlockRow | None], T]) -> T:
-        return self.store.read(
+        return self.trees.read(
             self.run.session_id,
             lambda tree: work(tree, blocks.find(tree.tx, self.name)),
             self.run.caller,
@@ -92,15 +210,15 @@ class Source(ABC):
 
     def _write(self, work: Callable[[Tree, BlockRow], T]) -> T:
         """Run with the block locked. A write to a shared block stores no ownerless session."""
-        store, session_id = self.store, self.run.session_id
+        trees, session_id = self.trees, self.run.session_id
 
         def shared(tx: Transaction) -> T:
-            tree = store.tree(tx, sessions.find(tx, session_id) or SessionRow(0, session_id))
+            tree = trees.tree(tx, sessions.find(tx, session_id) or SessionRow(0, session_id))
             return work(tree, blocks.lock_or_create(tx, self.name))
 
         if self.name.scope != "session" and not (session_id and self.run.user_id):
-            return store.database.write(repr(self.name), shared)
-        return store.write(
+            return trees.database.write(repr(self.name), shared)
+        return trees.write(
             session_id,
             lambda tree: work(tree, blocks.lock_or_create(tree.tx, self.name)),
             self.run.caller,
@@ -136,3 +254,106 @@ class StoredText(Source):
             return text
 
         return self._write(work)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One item of a searchable or loadable block in the database."""
+
+    key: str
+    content: str
+    description: str | None
+
+
+class StoredEntries(Source):
+    @property
+    def lists_skills(self) -> bool:
+        return Can.LOAD in self.can
+
+    def get(self) -> str:
+        if Can.LOAD in self.can:
+            return skills.listing(self._read(self._described)) or ""
+        return self._read(self._count)
+
+    def entries(self, limit: int | None, after: str) -> list[Entry]:
+        def work(tree: Tree, row: BlockRow | None) -> list[Entry]:
+            codec, found = tree.codec, row and blocks.entries_by_key(tree.tx, row.key, after, limit)
+            return [
+                Entry(e.key, entry_content(codec, e), codec.load(e.description, f"entry {e.key!r}"))
+                for e in found or ()
+            ]
+
+        return self._read(work)
+
+    def search(self, text: str) -> str | None:
+        if Can.LOAD in self.can:
+            return search_skills(self.searcher, self._read(self._described), text)
+        row, results = self._read(lambda _, row: row), []
+        for entry in self.searcher.entries(row, text, vector_store.MAX_RESULTS):
+            content = entry_content(self.trees.codec, entry)
+            if len(content) > vector_store.MAX_RESULT_CHARS:
+                content = Query.parse(text).snippet(content, vector_store.MAX_RESULT_CHARS)
+            results.append(f"[{entry.key}]\n{content}")
+        return "\n\n".join(results) or None
+
+    def load(self, key: str) -> str | None:
+        skills.check_key(key := skills.without_dots(key))
+
+        def work(tree: Tree, row: BlockRow | None) -> str | None:
+            entry = row and blocks.entry(tree.tx, row.key, key)
+            return entry_content(tree.codec, entry) if entry else None
+
+        return self._read(work)
+
+    def _apply(self, change: Change) -> str | None:
+        key, is_skill = change.key or "", Can.LOAD in self.can
+        (skills.check_key if is_skill else vector_store.check_entry_key)(key)
+
+        def work(tree: Tree, row: BlockRow) -> str | None:
+            tx, codec = tree.tx, tree.codec
+            if blocks.has_call(tx, row.key, change.write_id):
+                return None
+            old = blocks.entry(tx, row.key, key)
+            if change.action == "delete":
+                if old is None:
+                    raise RefusedError(f"There is no entry {key!r} in {self.block.label!r}.")
+                blocks.remove_entries(tx, row.key, [old.number])
+                ENTRIES.erase(tx, row.key, [old.number])
+                self._add(tree, row, change)
+                return None
+            before = entry_content(codec, old) if old else ""
+            if self.writer:
+                self.writer.check(tree, row, change, before)
+            text = self._checked(change, before)
+            if is_skill:
+                skills.encode(text)  # The limits of a skill are the same everywhere.
+            description = change.description or (skills.describe(text) if is_skill else None)
+            skills.check_description(description)
+            entry = EntryRow(
+                old.number if old else blocks.next_entry(tx, row.key),
+                key,
+                old.description if old and not description else codec.dump(description),
+                codec.dump(text),
+            )
+            blocks.put_entry(tx, row.key, entry)
+            ENTRIES.outdate(tx, row.key, [entry.number])
+            if not is_skill:
+                tx.on_success.append(lambda: self.searcher.written(ENTRIES, row.key, False))
+            self._add(tree, row, change)
+            return text
+
+        return self._write(work)
+
+    def _add(self, tree: Tree, row: BlockRow, change: Change) -> None:
+        """The revision of an entry keeps no text."""
+        self._wrote(tree, row, revisions.add(tree, row.key, change, "", ""), change, "")
+
+    def _count(self, tree: Tree, row: BlockRow | None) -> str:
+        count = blocks.count_entries(tree.tx, row.key) if row else 0
+        return f"{count} {'entry' if count == 1 else 'entries'} indexed."
+
+    def _described(self, tree: Tree, row: BlockRow | None) -> skills.Described:
+        return [
+            (key, tree.codec.load(data, f"entry {key!r} of sm_entries"))
+            for key, data in (blocks.descriptions(tree.tx, row.key) if row else [])
+        ]

@@ -1,4 +1,4 @@
-"""Writing and reading one session's records of calls, within one transaction."""
+"""Writing and reading one session's records of calls, with the reason why a prefix changed."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,15 +7,88 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.calls import format as stored
-from langchain_session_memory.calls.format import Call, CallData, Setup
-from langchain_session_memory.calls.prefix_change import Sent, prefix_change
+from langchain_session_memory.calls import format
+from langchain_session_memory.calls.format import Call, CallData, PrefixChange, Setup
 from langchain_session_memory.errors import MissingRowError
-from langchain_session_memory.messages import ERASED
-from langchain_session_memory.storage.tables import calls
+from langchain_session_memory.messages import ERASED, SUMMARY, mark_of
 from langchain_session_memory.storage.tables.calls import CallRow
+from langchain_session_memory.tree.bodies import Body
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.view.digests import number_of
+from langchain_session_memory.view.forms import FORM, UNLOADED, WAS_ERASED
+from langchain_session_memory.view.seals import traits
+from langchain_session_memory.view.tokens import number_of
+
+_AHEAD = 16
+
+
+class Sent(NamedTuple):
+    """A stored call, with its whole list."""
+
+    number: int
+    created_at: int
+    depth: int
+    """How many records make up the list."""
+    bodies: list[str]
+    forms: str
+    data: CallData | None
+    setup: Setup | None
+
+
+def prefix_change(tree: Tree, before: Sent, call: Call, setup: Setup) -> PrefixChange | None:
+    data, old = before.data, before.setup
+    if data is None or old is None:
+        return None
+    if old.tools != setup.tools:
+        return "tools"
+    if (old.system, old.prompt) != (setup.system, setup.prompt):
+        return "prompt"
+    names = (old.model, setup.model) if old.model and setup.model else (old.asked, setup.asked)
+    model: PrefixChange | None = "model" if all(names) and names[0] != names[1] else None
+    if data.length < len(call.digests) and call.digests[data.length] == data.digest:
+        return model
+    if found := next(_in_messages(tree, before, data, call), model):
+        return found
+    if old.notes != setup.notes[: len(old.notes)]:
+        return "prompt"
+    return "edit" if old.style == setup.style else "truncation"
+
+
+def _in_messages(tree: Tree, before: Sent, data: CallData, call: Call) -> Iterator[PrefixChange]:
+    """The cause of each difference, in the order of the earlier request's messages."""
+    loaded = {body.digest: body for body in call.bodies}
+    earlier = set(before.bodies)
+
+    def was(index: int) -> Body:
+        if before.bodies[index] not in loaded:
+            loaded.update(tree.bodies.load([*before.bodies[index:][:_AHEAD], before.bodies[-1]]))
+        return loaded[before.bodies[index]]
+
+    def is_new_summary(body: Body) -> bool:
+        mark = mark_of(body.value)  # An older summary comes into view only with its branch.
+        return body.digest not in earlier and (mark is None or mark.newest >= data.last_node)
+
+    def cause(otherwise: PrefixChange) -> PrefixChange:
+        if any(is_new_summary(body) for body in call.bodies if body.role == SUMMARY):
+            return "compaction"
+        last = was(-1)
+        same = (b.id == last.id if last.id else b.content == last.content for b in call.bodies)
+        return otherwise if any(same) else "branch"
+
+    for index, digest in enumerate(before.bodies):
+        if index == len(call.bodies):
+            yield cause("edit")
+            return
+        now, form, old_form = call.bodies[index], call.forms[index], ord(before.forms[index]) - 48
+        if now.digest != digest and traits(now).digest != traits(old := was(index)).digest:
+            if all(body.role == "system" for body in (old, *call.bodies[: index + 1])):
+                yield "prompt"
+            revised = old.id and old.id == now.id
+            yield "edit" if revised or traits(old).erased else cause("edit")
+        elif (form ^ old_form) & WAS_ERASED:
+            yield "edit"
+        elif (form ^ old_form) & FORM:
+            yield "unload" if form & FORM == UNLOADED else cause("truncation")
+
 
 _PAGE = 256
 _MAX_LINES = 16
@@ -44,7 +117,7 @@ class CallLog:
     def get(self, number: int) -> StoredCall:
         tree = self._tree
         if number not in self._rows:
-            page = calls.between(tree.tx, tree.key, number - _PAGE + 1, number)
+            page = tree.calls.between(number - _PAGE + 1, number)
             self._rows = {row.number: row for row in page}
         where = f"row ({tree.key}, {number}) of sm_calls"
         if number not in self._rows:
@@ -67,7 +140,7 @@ class CallLog:
     def part(self, digest: int) -> Any:
         tree, where = self._tree, f"row ({self._tree.key}, {digest}) of sm_call_parts"
         if digest and digest not in self._parts:
-            if not (found := calls.parts(tree.tx, tree.key, [digest], tree.secret)):
+            if not (found := tree.calls.parts([digest], tree.secret)):
                 raise MissingRowError(f"The {where} is missing.")
             self._parts[digest] = tree.codec.load(found[digest], where)
         return self._parts.get(digest)
@@ -86,7 +159,7 @@ class CallLog:
             step = self.get(step.data.base) if step.data.base else None
         _, _, depth, bodies, forms, _, _ = known[step[:2]] if step else _NOTHING
         for data in reversed(chain):
-            bodies = stored.applied(bodies, data.bodies)
+            bodies = format.applied(bodies, data.bodies)
             forms = (forms[: data.same_forms] + data.forms).ljust(len(bodies), "0")
         return Sent(*call[:2], depth + len(chain), bodies, forms, call.data, self.setup(call))
 
@@ -110,13 +183,13 @@ class CallLog:
         forms = bytes([48 + form for form in call.forms]).decode().ljust(len(bodies), "0")
         # A fresh start now and then keeps the calls that one builds on as few as its messages.
         base = before if before.depth <= max(len(bodies), 32) else _NOTHING
-        same = stored.shared(base.forms, forms)
+        same = format.shared(base.forms, forms)
         answers = call.purpose == "answer"
         data = CallData(
             digest,
             call.line,
             base.number,
-            self._with_bodies_stored(stored.delta_of(base.bodies, bodies), call, ns),
+            self._with_bodies_stored(format.delta_of(base.bodies, bodies), call, ns),
             same,
             forms[same:].rstrip("0"),
             len(call.digests) - 1,
@@ -133,12 +206,12 @@ class CallLog:
         new = {digest: tree.codec.dump(part) for digest, part in parts.items()}
         row = CallRow(tree.session.last_call + 1, call.created_at, tree.codec.dump(list(data)))
 
-        calls.put_parts(tree.tx, tree.key, new, tree.secret)
-        calls.add(tree.tx, tree.key, row)
+        tree.calls.put_parts(new, tree.secret)
+        tree.calls.add(row)
         lines = dict(self._lines) if self._current else {}
         if answers:
             lines.pop(call.line, None)
-            bodies = stored.applied(base.bodies, data.bodies)  # A stored body's digest may differ.
+            bodies = format.applied(base.bodies, data.bodies)  # A stored body's digest may differ.
             lines[call.line] = Sent(*row[:2], base.depth + 1, bodies, forms, data, setup)
         if len(lines) > _MAX_LINES:
             del lines[next(line for line in lines if line)]
@@ -176,7 +249,7 @@ class CallLog:
             call.purpose,
             call.asked,
             call.answer.response_metadata.get("model_name") if call.answer else None,
-            stored.without_numbers(getattr(call.answer, "usage_metadata", None), usage),
+            format.without_numbers(getattr(call.answer, "usage_metadata", None), usage),
             call.tools,
             part(call.system),
             part(call.prompt),
@@ -184,7 +257,7 @@ class CallLog:
             call.style and list(call.style),
         )
 
-    def _with_bodies_stored(self, delta: stored.Delta, call: Call, ns: str) -> stored.Delta:
+    def _with_bodies_stored(self, delta: format.Delta, call: Call, ns: str) -> format.Delta:
         """Under another checkpointer, or from another middleware, a message may be in no window."""
         tree = self._tree
         missing = {item for item in delta if isinstance(item, str)}

@@ -1,32 +1,88 @@
-"""The records and seals that a run has made, until one of its commits takes them along."""
+"""Learning the answer to a call, and holding its record and its seals until the next commit."""
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Any, NamedTuple
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
+from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.tracers.context import register_configure_hook
 
 from langchain_session_memory.calls.format import Call
 from langchain_session_memory.calls.log import CallLog
 from langchain_session_memory.checkpoints.save import Address
-from langchain_session_memory.errors import SessionMemoryError, UnavailableError
-from langchain_session_memory.run import RunContext
-from langchain_session_memory.storage.caller import Caller
-from langchain_session_memory.storage.tables import calls
-from langchain_session_memory.store import LockedTree, Store
-from langchain_session_memory.tree.body import Body
-from langchain_session_memory.tree.window import WindowItem
+from langchain_session_memory.concurrency import new_lock
+from langchain_session_memory.errors import SessionMemoryError
+from langchain_session_memory.runs.context import PlacedMessages, RunContext
+from langchain_session_memory.runs.state import Caller
+from langchain_session_memory.tree.bodies import Body
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.unit_of_work import Trees
+from langchain_session_memory.tree.window import LoadedWindow, WindowItem
 from langchain_session_memory.view import seals
-from langchain_session_memory.view.digests import followed_by
-from langchain_session_memory.view.seals import Preamble, traits
+from langchain_session_memory.view.forms import WHOLE
+from langchain_session_memory.view.model_rules.content import may_be_bound
+from langchain_session_memory.view.seals import (
+    AS_IS,
+    Preamble,
+    SealedView,
+    Sealer,
+    correction,
+    place_name,
+    seal_name,
+    traits,
+)
+from langchain_session_memory.view.tokens import followed_by
+from langchain_session_memory.view.tool_pairs import drop_lone_server_blocks
+from langchain_session_memory.view.view import MeasuredView
 
 logger = logging.getLogger(__name__)
+_making = new_lock()
 
-T = TypeVar("T")
-Work = Callable[[LockedTree], T]
+
+def answers_in(response: LLMResult) -> list[BaseMessage]:
+    firsts = (choices[0] for choices in response.generations if choices)
+    return [first.message for first in firsts if isinstance(first, ChatGeneration)]
+
+
+class Watcher(BaseCallbackHandler):
+    run_inline = True
+
+    def __init__(self) -> None:
+        self.requests: list[list[BaseMessage]] = []
+        self.answers: list[BaseMessage] = []
+        self.errors: list[BaseException] = []
+
+    def on_chat_model_start(
+        self, serialized: Any, messages: list[list[BaseMessage]], **_: Any
+    ) -> None:
+        self.requests += messages
+
+    def on_llm_end(self, response: LLMResult, **_: Any) -> None:
+        self.answers += answers_in(response)
+
+    def on_llm_error(self, error: BaseException, **_: Any) -> None:
+        self.errors.append(error)
+
+
+_current: ContextVar[Watcher | None] = ContextVar("session_memory_watcher", default=None)
+register_configure_hook(_current, inheritable=False)
+
+
+@contextmanager
+def watching() -> Iterator[Watcher]:
+    token = _current.set(watcher := Watcher())
+    try:
+        yield watcher
+    finally:
+        _current.reset(token)
+
 
 _LOOK_BACK = 256
 
@@ -141,53 +197,27 @@ class Pending:
                         self.seal(handout.known, seals.seals_of(digest, own, handout.preamble))
                     digest = followed_by(digest, own.digest)
 
-    def carried(self, work: Work[T], write: Callable[[Work[T]], T], at: Address | None = None) -> T:
-        """Run `write(work)`, with what is pending in the same commit.
+    def due(self, at: Address | None = None) -> "Due":
+        """What a write takes along. `at` is the checkpoint that it saves; None ends every call."""
+        return Due(self, at)
 
-        `at` is the checkpoint that the write saves. Failing to record fails nothing else.
-        """
-        ns = at.ns if at else ""
-        taken: list[tuple[Call, str]] = []
-        new_seals: dict[int, int] = {}
-        last_calls: list[int] = []
+    def take(self, tree: Tree, due: "Due") -> None:
+        ns = due.at.ns if due.at else ""
+        with self._lock:
+            self.link(ns, tree.cached(ns).items)
+            for handout in list(self._handouts):
+                if handout.call and (due.at is None or handout.is_before(due.at)):
+                    self._close(handout)
+            waiting, self._calls = self._calls, []
+            for entry in waiting:
+                (self._calls if entry[0].is_open else due.calls).append(entry)
+            due.seals.update(self._seals)
+            self._seals = {}
 
-        def both(tree: LockedTree) -> T:
-            result = work(tree)
-            with self._lock:  # The transaction may be run again, so what it takes adds up.
-                self.link(ns, tree.cached(ns).items)
-                for handout in list(self._handouts):
-                    if handout.call and (at is None or handout.is_before(at)):
-                        self._close(handout)
-                waiting, self._calls = self._calls, []
-                for entry in waiting:
-                    (self._calls if entry[0].is_open else taken).append(entry)
-                new_seals.update(self._seals)
-                self._seals = {}
-            calls.put_seals(tree.tx, tree.key, new_seals, tree.secret)
-            # An earlier try may have been committed, with only the answer to its commit lost.
-            last_calls.append(last := tree.session.last_call)
-            first = min(last_calls) + 1
-            since = calls.between(tree.tx, tree.key, first, last) if first <= last else ()
-            log, stored = CallLog(tree), {row.created_at for row in since}
-            for call, its_ns in taken:
-                if call.created_at not in stored:
-                    log.add(call, its_ns)
-            return result
-
-        try:
-            return write(both)
-        except Exception as error:
-            if not (taken or new_seals) or isinstance(error, UnavailableError):
-                raise
-            result = write(work)
-            logger.warning("A model call was not recorded: %s", error)
-            return result
-
-    def flush(self, store: Store, run: RunContext) -> None:
+    def flush(self, trees: Trees, run: RunContext) -> None:
         """Write what is pending now, since no commit of ours is going to happen."""
-        write = partial(store.write, run.session_id, caller=run.caller)
         try:
-            self.carried(lambda _: None, write)
+            trees.write(run.session_id, lambda _: None, run.caller, calls=self.due())
         except SessionMemoryError as error:
             logger.warning("A model call was not recorded: %s", error)
 
@@ -197,11 +227,122 @@ class Pending:
             self._calls.append((handout.call, handout.address.ns))
 
 
+@dataclass
+class Due:
+    """The calls and seals that one write has taken. It may be run again, so they add up."""
+
+    pending: Pending
+    at: Address | None
+    calls: list[tuple[Call, str]] = field(default_factory=list)
+    seals: dict[int, int] = field(default_factory=dict)
+    first: int = 0
+    """The lowest number that a try has given to a call."""
+
+    def has_any(self) -> bool:
+        return bool(self.calls or self.seals)
+
+    def store(self, tree: Tree) -> None:
+        self.pending.take(tree, self)
+        tree.calls.put_seals(self.seals, tree.secret)
+        # An earlier try may have been committed, with only the answer to its commit lost.
+        last = tree.session.last_call
+        self.first = min(self.first or last + 1, last + 1)
+        since = tree.calls.between(self.first, last) if self.first <= last else ()
+        log, stored = CallLog(tree), {row.created_at for row in since}
+        for call, ns in self.calls:
+            if call.created_at not in stored:
+                log.add(call, ns)
+
+
 def pending_of(caller: Caller) -> Pending:
     """What is pending in the caller's run. A caller with no run gets a new one."""
-    return caller.stamp.hold(Pending) if caller.stamp else Pending()
+    if not (state := caller.run_state):
+        return Pending()
+    with _making:
+        state.pending = state.pending or Pending()
+        return state.pending
 
 
-def carried(caller: Caller, work: Work[T], write: Callable[[Work[T]], T], at: Address) -> T:
-    pending: Pending | None = caller.stamp.held.get(Pending) if caller.stamp else None
-    return pending.carried(work, write, at) if pending else write(work)
+_SESSION_BYTES, _SEAL_BYTES = 1000, 130
+
+
+class Listing(NamedTuple):
+    """The items of a history, and how the session stood when they were read."""
+
+    items: Sequence[WindowItem]
+    epoch: int
+    last_node: int
+    erased: bool
+
+    @classmethod
+    def of(cls, tree: Tree, loaded: LoadedWindow) -> "Listing":
+        items = [item for item in loaded.items if item.body.is_message]
+        return cls(items, tree.session.epoch, tree.session.last_node, tree.session.erased)
+
+
+def _as_is(listed: Listing | PlacedMessages) -> Preamble:
+    return AS_IS._replace(epoch=listed.epoch if listed.erased else 0)
+
+
+class KnownSeals:
+    def __init__(self, trees: Trees) -> None:
+        self._trees = trees
+        self._sessions = trees.caches.views
+
+    def adopt(
+        self, run: RunContext, placed: PlacedMessages, preamble: Preamble, pending: Pending
+    ) -> None:
+        """Seal the last answer with the request that was made at its place, if it has no seal."""
+        items = placed.items
+        index = next((i for i in reversed(range(len(items))) if items[i].body.role == "ai"), None)
+        if index is not None and (answer := traits(items[index].body)).name:
+            name, place = seal_name(answer, preamble), place_name(items[:index])
+            known = self.named(run, placed.epoch, [name, place])
+            if known[name] is None and (request := known[place]):
+                pending.seal(known, {name: followed_by(request, answer.digest), place: 0})
+
+    def named(
+        self, run: RunContext, epoch: int, names: list[int], pending: Pending | None = None
+    ) -> dict[int, int | None]:
+        """The session's known seals, with those of these names. None marks a name with none."""
+        key, made = (run.session_id, epoch, KnownSeals), (pending or pending_of(run.caller)).made
+        if (known := self._sessions.get(key)) is None:
+            known = {}
+        known.update({name: made[name] for name in names if name in made})
+        if missing := [name for name in names if name not in known]:
+            found = self._trees.read(
+                run.session_id,
+                lambda tree: tree.calls.seals_of(missing, tree.secret),
+                run.caller,
+            )
+            for name in missing:
+                known.setdefault(name, found.get(name))
+        self._sessions.put(key, known, _SESSION_BYTES + _SEAL_BYTES * len(known))
+        return known  # type: ignore[no-any-return]
+
+    def as_is(
+        self, run: RunContext, listed: Listing | PlacedMessages, messages: Sequence[BaseMessage]
+    ) -> SealedView:
+        paired = list(messages)
+        drop_lone_server_blocks(paired, [item[0].role for item in listed.items])
+        shown, forms = list(enumerate(paired)), [WHOLE] * len(messages)
+        look_up = partial(self.named, run, listed.epoch)
+        return Sealer(_as_is(listed), None).after(listed.items, messages, shown, forms, look_up)[1]
+
+    def history(self, run: RunContext, listing: Listing) -> list[BaseMessage]:
+        messages = [item.body.message() for item in listing.items]
+        bound = any(map(may_be_bound, messages))
+        return self.as_is(run, listing, messages).messages if bound else messages
+
+    def correction(self, run: RunContext, view: MeasuredView) -> int:
+        """How much more than we do the model provider counts of a list that is sent as it is."""
+        return correction(view, self.as_is(run, view.placed, view.placed.messages).reported)
+
+    def handout(
+        self, run: RunContext, listed: Listing | PlacedMessages, view: SealedView | None = None
+    ) -> Handout:
+        """What lets the answers that follow these items be sealed."""
+        view = view or self.as_is(run, listed, [item.body.message() for item in listed.items])
+        last = listed.items[-1].body if listed.items else None
+        known = self.named(run, listed.epoch, [])
+        return Handout(run.address, last, listed.last_node, view.digests[-1], _as_is(listed), known)

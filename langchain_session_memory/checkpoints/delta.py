@@ -9,15 +9,17 @@ from langgraph.checkpoint.base import DeltaChannelHistory
 from langgraph.constants import START
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
-from langchain_session_memory.checkpoints.channel_values import unpack
-from langchain_session_memory.checkpoints.format import channel_values, data_of, packed_write
+from langchain_session_memory.checkpoints.values import (
+    channel_values,
+    data_of,
+    packed_write,
+    unpack,
+)
 from langchain_session_memory.langgraph_compat import NULL_TASK_ID, get_overwrite
 from langchain_session_memory.messages import OTHER, as_message, id_of
 from langchain_session_memory.storage.codec import digest_of
-from langchain_session_memory.storage.packing import WriteRow
-from langchain_session_memory.storage.tables import checkpoints
-from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link
-from langchain_session_memory.tree.body import DERIVED_ID, Body
+from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link, WriteRow
+from langchain_session_memory.tree.bodies import DERIVED_ID, Body
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import LoadedWindow, Window
 
@@ -40,7 +42,7 @@ def follow(
 
 def written(tree: Tree, ns: str, checkpoint_id: str, channel: str) -> list[Any]:
     """What the step that started at the checkpoint wrote to the messages channel."""
-    rows = checkpoints.writes_at(tree.tx, tree.key, ns, [checkpoint_id], [channel])
+    rows = tree.checkpoints.writes_at(ns, [checkpoint_id], [channel])
     return unpack(tree, ns, [packed_write(tree, row) for row in rows], _coerced)
 
 
@@ -48,7 +50,7 @@ def rebuilt(
     tree: Tree, ns: str, checkpoint_id: str, channel: str, later: Sequence[Any] = ()
 ) -> list[Any]:
     """The checkpoint's list, and `later` writes applied to it, without trusting its window."""
-    found = history(tree, ns, checkpoint_id, [channel], channel)[channel]
+    found = history(tree, ns, checkpoint_id, [channel])[channel]
     seed = found.get("seed")
     messages = list(getattr(seed, "value", seed) or ())
     writes = [*(write[2] for write in found["writes"]), *later]
@@ -135,17 +137,17 @@ def _items_in(found: DeltaChannelHistory) -> Iterator[Any]:
 
 
 def history(
-    tree: Tree, ns: str, checkpoint_id: str | None, channels: Sequence[str], messages_key: str
+    tree: Tree, ns: str, checkpoint_id: str | None, channels: Sequence[str]
 ) -> dict[str, DeltaChannelHistory]:
     result: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
-    target = checkpoints.get(tree.tx, tree.key, ns, checkpoint_id)
+    target = tree.checkpoints.get(ns, checkpoint_id)
     if target is None:
         return result
     links: dict[str, Link] = {}
 
     def parent_of(parent_id: str) -> Link | None:
         if parent_id not in links:
-            page = checkpoints.links_from(tree.tx, tree.key, ns, parent_id, 128 + len(links))
+            page = tree.checkpoints.links_from(ns, parent_id, 128 + len(links))
             links.update((link.id, link) for link in page)
         return links.get(parent_id)
 
@@ -154,12 +156,12 @@ def history(
     counted: dict[str, set[str]] = {}
     for link, unseeded, seeded in replayed(target, channels, parent_of):
         counted[link.id] = unseeded
-        if seeded and (row := checkpoints.get(tree.tx, tree.key, ns, link.id)):
+        if seeded and (row := tree.checkpoints.get(ns, link.id)):
             seeds = {name: v for name, v in data_of(tree, row).values.items() if name in seeded}
             for name, seed in channel_values(tree, row, seeds, remember=False).items():
                 result[name]["seed"] = seed
     age = {link_id: index for index, link_id in enumerate(counted)}
-    rows = checkpoints.writes_at(tree.tx, tree.key, ns, list(counted), list(channels))
+    rows = tree.checkpoints.writes_at(ns, list(counted), list(channels))
     rows = [row for row in rows if row.channel in counted[row.checkpoint]]
     rows.sort(key=lambda row: -age[row.checkpoint])
 
@@ -170,7 +172,7 @@ def history(
     def is_input(row: WriteRow) -> bool:
         # A node's write stays as it is, since the reducer may keep dicts that are no messages.
         # A wrapper may pass no task paths, so the checkpoints' sources are asked too.
-        return row.channel == messages_key and (
+        return row.channel == tree.messages_key and (
             row.checkpoint in given or row.task_id == NULL_TASK_ID or row.task_path.endswith(START)
         )
 

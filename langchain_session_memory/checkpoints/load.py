@@ -1,25 +1,31 @@
 """Loading checkpoints."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
 from langgraph.checkpoint.serde.types import INTERRUPT
 
-from langchain_session_memory.checkpoints.channel_values import unpack
-from langchain_session_memory.checkpoints.format import channel_values, data_of, packed_write
 from langchain_session_memory.checkpoints.save import Address
+from langchain_session_memory.checkpoints.values import (
+    channel_values,
+    data_of,
+    packed_write,
+    unpack,
+)
 from langchain_session_memory.errors import NoCheckpointError
 from langchain_session_memory.messages import calls_of
-from langchain_session_memory.storage.caller import Caller
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import Link
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.storage.transaction import Transaction
-from langchain_session_memory.store import Store
 from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.unit_of_work import Trees
+
+if TYPE_CHECKING:
+    from langchain_session_memory.runs.state import Caller
 
 
 class ParentId(str):
@@ -43,24 +49,24 @@ def config_of(thread_id: object, ns: str, checkpoint_id: str) -> RunnableConfig:
 
 
 def load_checkpoint(
-    store: Store,
+    trees: Trees,
     session_id: str,
     address: Address,
-    caller: Caller,
+    caller: "Caller",
     where: Mapping[str, Any] | None,
     tx: Transaction,
 ) -> tuple[CheckpointTuple | None, str | None]:
     """The checkpoint, if its metadata has the values in `where`, and the head's id."""
     session, row, has_writes = checkpoints.with_session(tx, session_id, *address)
-    caller.admit(tx, session, store.access)
-    tree = store.tree(tx, session)
+    caller.admit(tx, session, trees.access)
+    tree = trees.tree(tx, session)
     if row is None or (row.pruned and not isinstance(address.id, ParentId)):
         return None, session.checkpoint
     fields, metadata, values = data_of(tree, row)
     if where and any(metadata.get(name) != value for name, value in where.items()):
         return None, session.checkpoint
     channels = channel_values(tree, row, values, remember=True)
-    rows = checkpoints.writes_at(tree.tx, tree.key, row.ns, [row.id]) if has_writes else []
+    rows = tree.checkpoints.writes_at(row.ns, [row.id]) if has_writes else []
     if isinstance(address.id, ParentId) and address.id.has_outside_child:
         rows = [write for write in rows if write.idx < 0]
     writes = unpack(tree, row.ns, [packed_write(tree, write) for write in rows])
@@ -78,7 +84,7 @@ def load_checkpoint(
 
 def checkpoint_at(tree: Tree, node: NodeRow) -> Link:
     """The checkpoint from which a graph answers the node again, or goes on after it."""
-    links = checkpoints.links_at(tree.tx, tree.key, node.seq)
+    links = tree.checkpoints.links_at(node.seq)
     body = tree.bodies.load([node.latest])[node.latest]
     is_question = body.role == "human"
     usable = [link for link in links if link.source != "input"]
@@ -100,12 +106,12 @@ def checkpoint_at(tree: Tree, node: NodeRow) -> Link:
         return steps[-1]
     # The tasks that are pending may be those that someone approved, so start where they were asked.
     asker = _asker_with_open_calls(tree, node)
-    earlier = checkpoints.links_at(tree.tx, tree.key, asker.seq) if asker else steps
+    earlier = tree.checkpoints.links_at(asker.seq) if asker else steps
     for link in earlier:
-        if checkpoints.writes_at(tree.tx, tree.key, "", [link.id], [INTERRUPT]):
+        if tree.checkpoints.writes_at("", [link.id], [INTERRUPT]):
             return link
     first = next((link.parent for link in earlier), None)
-    parent = checkpoints.get(tree.tx, tree.key, "", first) if first else None
+    parent = tree.checkpoints.get("", first) if first else None
     if asker and (not earlier or (first and (parent is None or parent.pruned))):
         raise NoCheckpointError(
             f"The checkpoints before message {body.id!r} were pruned, so its tool calls could run "
@@ -115,7 +121,7 @@ def checkpoint_at(tree: Tree, node: NodeRow) -> Link:
 
 
 def _has_tasks(tree: Tree, link: Link) -> bool:
-    row = checkpoints.get(tree.tx, tree.key, link.ns, link.id)
+    row = tree.checkpoints.get(link.ns, link.id)
     return row is not None and data_of(tree, row).has_tasks
 
 

@@ -1,29 +1,87 @@
-"""Saving checkpoints and pending writes."""
+"""Saving checkpoints and pending writes, for the graph or for a change made outside it.
 
+LangGraph saves in the background, so a quick graph makes several checkpoints while the first is
+being saved. A comparison that began after a checkpoint was made holds for that one too: another
+would only see the same messages later still.
+"""
+
+import time
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from functools import partial
-from typing import Any, NamedTuple
+from operator import is_
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from langchain_core.messages import RemoveMessage
+from langchain_core.messages import BaseMessage, RemoveMessage
 from langgraph.checkpoint.base import WRITES_IDX_MAP
 from langgraph.checkpoint.base.id import uuid6
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, TASKS
 from langgraph.constants import START
 
-from langchain_session_memory.checkpoints import delta, transcript_channel
-from langchain_session_memory.checkpoints.channel_values import Packed, Packer
-from langchain_session_memory.checkpoints.format import AS_LIST, AS_SNAPSHOT, CheckpointData
-from langchain_session_memory.checkpoints.last_look import LastLooks
-from langchain_session_memory.checkpoints.own_edits import OwnEdits, results_first
-from langchain_session_memory.langgraph_compat import COUNTERS, DeltaSnapshot, get_overwrite
-from langchain_session_memory.storage.packing import WriteRow
+from langchain_session_memory.checkpoints import delta
+from langchain_session_memory.checkpoints import values as transcript_channel
+from langchain_session_memory.checkpoints.values import (
+    AS_LIST,
+    AS_SNAPSHOT,
+    CheckpointData,
+    Packed,
+    Packer,
+    data_of,
+    slots_of,
+)
+from langchain_session_memory.errors import InvalidInputError, SessionBusyError
+from langchain_session_memory.langgraph_compat import (
+    CHECKPOINT_FORMAT,
+    COUNTERS,
+    DEEP_SUMMARY,
+    NULL_TASK_ID,
+    TRIGGERS,
+    DeltaSnapshot,
+    get_overwrite,
+)
+from langchain_session_memory.messages import calls_of, id_of
 from langchain_session_memory.storage.tables import checkpoints
-from langchain_session_memory.storage.tables.checkpoints import CheckpointRow
-from langchain_session_memory.storage.times import now
-from langchain_session_memory.tree.recorder import Mode, Recorder
-from langchain_session_memory.tree.rules import Author
+from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, WriteRow
+from langchain_session_memory.tree.recorder import Author, Mode, Recorder
 from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.unit_of_work import NotYetError
 from langchain_session_memory.tree.window import EMPTY, LoadedWindow, Window
 from langchain_session_memory.validation import check_text, storable
+
+if TYPE_CHECKING:
+    from langchain_session_memory.runs.own_edits import OwnEdits
+
+
+class _Look(NamedTuple):
+    began: str
+    """An id of the kind that checkpoints have. Within one process those only ever rise."""
+    messages: Sequence[Any]
+    loaded: LoadedWindow
+
+
+class LastLooks:
+    """For each namespace of one run, the list that was last compared, and the window it gave."""
+
+    def __init__(self) -> None:
+        self._looks: dict[str, _Look] = {}
+
+    def record(
+        self, recorder: Recorder, base: LoadedWindow, messages: list[Any], ns: str, made: str
+    ) -> LoadedWindow:
+        """`Recorder.record`, for the messages of the checkpoint whose id is `made`."""
+        began, kept, messages = str(uuid6()), 0, list(messages)
+        last = self._looks.get(ns)
+        if (
+            last
+            and last.loaded is base
+            and made < last.began
+            and len(last.messages) <= len(messages)
+            and all(map(is_, last.messages, messages))
+        ):
+            began, kept = last.began, len(last.messages)
+        loaded = recorder.record(base, messages, kept)
+        self._looks[ns] = _Look(began, messages, loaded)
+        return loaded
 
 
 class Address(NamedTuple):
@@ -33,31 +91,26 @@ class Address(NamedTuple):
     id: str | None
 
 
-class WritesPendingError(Exception):
-    """The checkpoint overtook its step's writes, and cannot be recorded without them."""
-
-
 def window_of(tree: Tree, address: Address) -> LoadedWindow | None:
     """The window of a checkpoint, if that is stored."""
     if address == ("", tree.session.checkpoint):
         return tree.head()
-    row = checkpoints.get(tree.tx, tree.key, *address) if address.id else None
+    row = tree.checkpoints.get(*address) if address.id else None
     return row and tree.open(Window(row.leaf, row.overlays), row.ns)
 
 
 def save_checkpoint(
     tree: Tree,
-    messages_key: str,
     parent: Address,
     checkpoint: Mapping[str, Any],
     metadata: Mapping[str, Any],
     *,
     can_wait: bool = False,
     looks: LastLooks | None = None,
-    edits: OwnEdits | None = None,
+    edits: "OwnEdits | None" = None,
     is_head: bool | None = None,
 ) -> None:
-    """With `can_wait`, raises `WritesPendingError` where it would otherwise have to guess.
+    """With `can_wait`, waits for the step's writes where it would otherwise have to guess.
 
     `is_head` is as for `save_data`. A run's checkpoint whose state cannot be rebuilt is not kept.
     """
@@ -66,7 +119,7 @@ def save_checkpoint(
     orphan = stored is None and bool(parent.id) and not ns
     before = stored or (tree.head() if orphan else EMPTY)
     channels = transcript_channel.expanded(tree, *parent, checkpoint["channel_values"])
-    value = channels.get(messages_key)
+    value = channels.get(tree.messages_key)
     form = AS_SNAPSHOT if isinstance(value, DeltaSnapshot) else AS_LIST
     items = value.value if isinstance(value, DeltaSnapshot) else value
     if type(items) is not list:
@@ -75,46 +128,46 @@ def save_checkpoint(
         items = delta.with_ids(items, before, checkpoint["id"])
 
     loaded, kept = before, 0
-    if messages_key not in channels and messages_key in checkpoint["channel_versions"]:
-        followed = parent.id and delta.follow(tree, ns, parent.id, messages_key, before)
+    if tree.messages_key not in channels and tree.messages_key in checkpoint["channel_versions"]:
+        followed = parent.id and delta.follow(tree, ns, parent.id, tree.messages_key, before)
         items, kept = followed or (None, 0)
         if parent.id and not ns and not before.leaf.seq and metadata.get("step", 0) > 0:
             # Earlier steps ran under another `messages_key`, so their messages join the tree now.
-            writes = delta.written(tree, ns, parent.id, messages_key)
-            items = delta.rebuilt(tree, ns, parent.id, messages_key, writes)
-    elif items is None and before.items and (ns or messages_key in channels):
+            writes = delta.written(tree, ns, parent.id, tree.messages_key)
+            items = delta.rebuilt(tree, ns, parent.id, tree.messages_key, writes)
+    elif items is None and before.items and (ns or tree.messages_key in channels):
         # A root graph with no messages channel skips this, and so leaves the chat history alone.
         loaded = LoadedWindow.of(before.leaf, ())
-    if edits and (form or messages_key not in channels):
+    if edits and (form or tree.messages_key not in channels):
         held = [item.body for item in before.items] if items is None else items
         items, kept, form = edits.applied(held, checkpoint["id"]), 0, form or AS_LIST
-        channels = {**channels, messages_key: items}
+        channels = {**channels, tree.messages_key: items}
     if items is not None:
         # A subgraph starts from the root's messages, so that it can reuse their nodes.
         base = tree.head() if ns and items and not before.items else before
         author = _author(checkpoint, metadata) if base is stored else Author.UNKNOWN
-        wrote_removal = partial(_wrote_removal, tree, parent, messages_key, can_wait)
+        wrote_removal = partial(_wrote_removal, tree, parent, can_wait)
         recorder = Recorder(tree, Mode.HIDDEN if ns else Mode.VISIBLE, author, wrote_removal)
         if looks and form:
             loaded = looks.record(recorder, base, items, ns, checkpoint["id"])
         else:
             loaded = recorder.record(base, items, kept)
         if edits:
-            loaded = results_first(loaded, edits.added)
+            loaded = edits.after_results(loaded)
             metadata = {**metadata, **edits.marks(loaded)}
     tree.remember(ns, loaded, (items or ()) if form else ())
 
-    packer = Packer(tree, ns, messages_key, checkpoint["id"])
+    packer = Packer(tree, ns, tree.messages_key, checkpoint["id"])
     values: dict[str, Packed | str] = {
-        name: form if form and name == messages_key else packer.pack(name, held)
+        name: form if form and name == tree.messages_key else packer.pack(name, held)
         for name, held in channels.items()
     }
-    if orphan and loaded.items and messages_key not in channels:
+    if orphan and loaded.items and tree.messages_key not in channels:
         # The parent was pruned or cleared during the run, so a DeltaChannel has nothing to replay.
-        values[messages_key] = AS_LIST
+        values[tree.messages_key] = AS_LIST
     fields = {name: v for name, v in checkpoint.items() if name not in ("id", "channel_values")}
     replayed = metadata.get(COUNTERS, {}).keys() & checkpoint["channel_versions"].keys()
-    if orphan and is_head is not None and replayed - {messages_key, *channels}:
+    if orphan and is_head is not None and replayed - {tree.messages_key, *channels}:
         return  # As the head, it would show those DeltaChannels as empty.
     data = CheckpointData(fields, dict(metadata), values)
     save_data(tree, parent, checkpoint["id"], data, loaded, is_head=is_head)
@@ -127,11 +180,11 @@ def _author(checkpoint: Mapping[str, Any], metadata: Mapping[str, Any]) -> Autho
     return Author.NODE if metadata.get("source") == "loop" and not is_input else Author.CALLER
 
 
-def _wrote_removal(tree: Tree, parent: Address, messages_key: str, can_wait: bool) -> bool:
+def _wrote_removal(tree: Tree, parent: Address, can_wait: bool) -> bool:
     """Whether the step asked for messages to go. With no writes to tell, it probably did."""
-    writes = delta.written(tree, parent.ns, str(parent.id), messages_key)
+    writes = delta.written(tree, parent.ns, str(parent.id), tree.messages_key)
     if not writes and can_wait:
-        raise WritesPendingError
+        raise NotYetError(partial(time.sleep, 0.02))
     items = (item for write in writes for item in (write if isinstance(write, list) else [write]))
     return not writes or any(isinstance(i, RemoveMessage) or get_overwrite(i)[0] for i in items)
 
@@ -170,13 +223,11 @@ def save_data(
         data=tree.codec.dump(list(data)),
         era=session.era,
     )
-    checkpoints.put(tree.tx, tree.key, row)
+    tree.checkpoints.put(row)
     if is_head:
         # Two indexes hold updated_at, so a step that leaves the messages alone does not write it.
-        if loaded.window != tree.head_window or source != "loop":
-            session.updated_at = now()
-        session.checkpoint = checkpoint_id
-        tree.move_head(loaded.window, loaded.leaf.depth)
+        is_news = loaded.window != tree.head_window or source != "loop"
+        tree.move_head(checkpoint_id, loaded.leaf, loaded.window.overlays, is_news=is_news)
     elif is_aside:
         make_newest(tree, "", head)
 
@@ -184,7 +235,7 @@ def save_data(
 def make_newest(tree: Tree, ns: str, checkpoint_id: str) -> None:
     """Order a stored checkpoint after all the others, whatever their ids."""
     tree.session.era += 1
-    checkpoints.set_era(tree.tx, tree.key, ns, checkpoint_id, tree.session.era)
+    tree.checkpoints.set_era(ns, checkpoint_id, tree.session.era)
 
 
 def _is_later(parent_id: str | None, checkpoint_id: str, head: str) -> bool:
@@ -194,13 +245,12 @@ def _is_later(parent_id: str | None, checkpoint_id: str, head: str) -> bool:
 
 def save_writes(
     tree: Tree,
-    messages_key: str,
     at: Address,
     writes: Sequence[tuple[str, Any]],
     task_id: str,
     task_path: str,
 ) -> None:
-    packer = Packer(tree, at.ns, messages_key, f"{at.id} {task_id}")
+    packer = Packer(tree, at.ns, tree.messages_key, f"{at.id} {task_id}")
     rows = [
         WriteRow(
             task_path=check_text(task_path, "task path"),
@@ -213,4 +263,118 @@ def save_writes(
         )
         for index, (channel, value) in enumerate(writes)
     ]
-    checkpoints.add_writes(tree.tx, tree.key, rows)
+    tree.checkpoints.add_writes(rows)
+
+
+_UNAPPLIED = "unapplied_writes"
+"""The key, in an update's metadata, of how many writes it holds for the graph to apply."""
+
+
+def next_version(current: Any) -> Any:
+    """A channel's next version. It sorts with the official savers', so imported threads go on."""
+    if isinstance(current, int | float):
+        return current + 1
+    return f"{int((current or '0').partition('.')[0]) + 1:032}"
+
+
+def refuse_if_paused(tree: Tree) -> None:
+    """An update checkpoint would drop the head's pending writes, and with them the pause."""
+    head = tree.session.checkpoint
+    writes = tree.checkpoints.writes_at("", [head]) if head else []
+    failed = {write.task_id for write in writes if write.channel == ERROR}
+    if failed and any(write.idx >= 0 and write.task_id not in failed for write in writes):
+        raise SessionBusyError(
+            f"Session {tree.session.id!r} has a step that failed halfway, whose finished tasks "
+            "would run again. Resume it with invoke(None), or abandon it with session.checkout()."
+        )
+    if any(write.channel == INTERRUPT for write in writes):
+        raise SessionBusyError(
+            f"Session {tree.session.id!r} is paused at an interrupt. Resume it with "
+            "Command(resume=...), or abandon the pause with session.checkout()."
+        )
+
+
+def refuse_if_dispatched(tree: Tree, messages: list[BaseMessage]) -> None:
+    """A pending task has its own copy of its tool call, which no edit of the messages reaches."""
+    items = tree.head().items
+    if not items or items[-1].body.role != "ai" or not tree.session.checkpoint:
+        return
+    asking = items[-1].body.message()
+    ids = {call.get("id") for call in calls_of(asking)}
+    edits = any(m.id == asking.id and calls_of(m) != calls_of(asking) for m in messages)
+    if ids and (edits or any(getattr(m, "tool_call_id", "") in ids for m in messages)):
+        row = tree.checkpoints.get("", tree.session.checkpoint)
+        if row and data_of(tree, row).values.get(TASKS, [[]]) != [[]]:
+            raise SessionBusyError(
+                f"The tool calls of session {tree.session.id!r} are about to run as they stand. "
+                "Change them with the graph's update_state(), or drop them with session.checkout()."
+            )
+
+
+def save_update(
+    tree: Tree,
+    loaded: LoadedWindow,
+    *,
+    keep_tasks: bool,
+    parent: Address | None = None,
+    unapplied: Sequence[WriteRow] = (),
+    aside: str | None = None,
+) -> None:
+    """Make `loaded` current, with the rest of the state as it is at `parent` or the head.
+
+    `unapplied` are writes that belong to that state. Only the graph has the reducers for them, so
+    they are stored as the null task's, which it applies on loading. Later updates pass them on.
+    With `aside`, the checkpoint gets that id and does not become the head.
+    """
+    parent = parent or Address("", tree.session.checkpoint)
+    row = tree.checkpoints.get(*parent) if parent.id else None
+    blank = {"v": CHECKPOINT_FORMAT, "channel_versions": {}, "versions_seen": {}}
+    fields, before, values = data = data_of(tree, row) if row else CheckpointData(blank, {}, {})
+    if row and _is_other_key(tree, row, data):
+        raise InvalidInputError(
+            f"Session {tree.session.id!r} was not saved with messages_key={tree.messages_key!r}, "
+            "so this change would overwrite its graph's messages. Run the graph once first."
+        )
+
+    versions = fields["channel_versions"]
+    versions[tree.messages_key] = next_version(max(versions.values(), default=None))
+    fields.update(ts=datetime.now(UTC).isoformat(), updated_channels=None)
+    values = {name: v for name, v in values.items() if keep_tasks or not name.startswith(TRIGGERS)}
+    values[tree.messages_key] = AS_LIST
+    if row and DEEP_SUMMARY in values:
+        old = [item.seq for item in tree.open(Window(row.leaf, row.overlays), row.ns).items]
+        if old != [item.seq for item in loaded.items[: len(old)]]:
+            values[DEEP_SUMMARY] = [None]
+    parents = before.get("parents", {}) if keep_tasks else {}
+    metadata = {"source": "update", "step": before.get("step", -1) + 1, "parents": parents}
+    if counters := {k: v for k, v in before.get(COUNTERS, {}).items() if k != tree.messages_key}:
+        metadata[COUNTERS] = counters
+    if row and not unapplied and _UNAPPLIED in before:
+        writes = tree.checkpoints.writes_at(row.ns, [row.id])
+        held = range(before[_UNAPPLIED])
+        unapplied = [w for w in writes if w.task_id == NULL_TASK_ID and w.idx in held]
+    if unapplied:
+        metadata[_UNAPPLIED] = len(unapplied)
+
+    checkpoint_id = aside or str(uuid6(clock_seq=metadata["step"]))
+    data = CheckpointData(fields, metadata, values)
+    save_data(tree, parent, checkpoint_id, data, loaded, outside=True, is_head=not aside)
+    tree.remember(parent.ns, loaded)
+    moved = [
+        write._replace(checkpoint=checkpoint_id, task_id=NULL_TASK_ID, task_path="", idx=index)
+        for index, write in enumerate(unapplied)
+    ]
+    tree.checkpoints.add_writes(moved)
+
+
+def _is_other_key(tree: Tree, row: CheckpointRow, data: CheckpointData) -> bool:
+    """Whether the checkpoint's window is not its messages, because `messages_key` has changed."""
+    if any(isinstance(v, str) for name, v in data.values.items() if name != tree.messages_key):
+        return True
+    value = data.values.get(tree.messages_key)
+    if value is not None or tree.messages_key not in data.fields["channel_versions"]:
+        return isinstance(value, list) and bool(slots_of(value))
+    # A DeltaChannel's window follows its writes, so one from another key differs at its start.
+    held = delta.rebuilt(tree, row.ns, row.id, tree.messages_key)
+    shown = tree.open(Window(row.leaf, row.overlays), row.ns).items
+    return bool(held) and not (shown and id_of(held[0]) == shown[0].body.id)

@@ -6,10 +6,8 @@ Such a subgraph goes on from its own newest checkpoint, so a change of branch mu
 from collections.abc import Iterator
 from itertools import takewhile
 
-from langchain_session_memory.checkpoints.save import Address, window_of
-from langchain_session_memory.checkpoints.update import save_update
+from langchain_session_memory.checkpoints.save import Address, save_update, window_of
 from langchain_session_memory.langgraph_compat import NS_END
-from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import Link
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import EMPTY, LoadedWindow
@@ -22,8 +20,8 @@ def is_lasting(ns: str) -> bool:
 
 def lasting(tree: Tree) -> Iterator[list[Link]]:
     """Each such subgraph's checkpoints, oldest first."""
-    names = list(filter(is_lasting, checkpoints.subgraphs(tree.tx, tree.key)))
-    links = checkpoints.links(tree.tx, tree.key) if names else []
+    names = list(filter(is_lasting, tree.checkpoints.subgraphs()))
+    links = tree.checkpoints.links() if names else []
     for ns in names:
         if own := [link for link in links if link.ns == ns and not link.pruned]:
             yield own
@@ -55,26 +53,26 @@ def as_left(tree: Tree, root: Link) -> Iterator[tuple[Link, Link | None]]:
 
 def _until_next(tree: Tree, links: list[Link], root: Link) -> list[Link]:
     """Those of a subgraph's checkpoints that precede the root's next one after `root`."""
-    roots = (link for link in checkpoints.links(tree.tx, tree.key) if not link.ns)
+    roots = (link for link in tree.checkpoints.links() if not link.ns)
     following = next((link for link in roots if link.order > root.order), None)
     return [link for link in links if not following or link.order < following.order]
 
 
-def rewind(tree: Tree, messages_key: str, leaf: int) -> None:
+def rewind(tree: Tree, leaf: int) -> None:
     """Give each such subgraph the messages that it had when the graph first reached `leaf`."""
     for links in lasting(tree):
-        reached = (k for k in checkpoints.links_at(tree.tx, tree.key, leaf) if not k.outside)
+        reached = (k for k in tree.checkpoints.links_at(leaf) if not k.outside)
         moment = next(reached, None)
-        set_messages(tree, messages_key, links[-1], moment and before(links, moment), leaf)
+        set_messages(tree, links[-1], moment and before(links, moment), leaf)
 
 
-def set_messages(tree: Tree, messages_key: str, newest: Link, to: Link | None, leaf: int) -> None:
+def set_messages(tree: Tree, newest: Link, to: Link | None, leaf: int) -> None:
     """With no checkpoint to take them from, cut the messages where they leave `leaf`'s branch."""
     current = window(tree, newest)
     loaded = window(tree, to) if to else _cut(tree, current, leaf)
     if loaded.window != current.window:
         parent = Address(newest.ns, newest.id)
-        save_update(tree, messages_key, loaded, keep_tasks=False, parent=parent)
+        save_update(tree, loaded, keep_tasks=False, parent=parent)
 
 
 def _cut(tree: Tree, loaded: LoadedWindow, leaf: int) -> LoadedWindow:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from langchain_session_memory.cli import inspection, maintenance, transfer, user
+from langchain_session_memory.cli import inspection, maintenance, transfer
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "list": inspection.list_sessions,
@@ -13,7 +13,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "tree": inspection.draw_tree,
     "search": inspection.search,
     "blocks": inspection.show_blocks,
-    "user": user.user,
+    "user": maintenance.user,
     "stats": inspection.stats,
     "export": transfer.export,
     "import": transfer.import_,

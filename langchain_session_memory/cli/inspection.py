@@ -7,25 +7,28 @@ from typing import Annotated, Any
 import typer
 from langchain_core.messages import BaseMessage, message_to_dict
 
-from langchain_session_memory.cli import output
+from langchain_session_memory.calls.reports import ModelCall, recorded_calls, view_of
+from langchain_session_memory.cli import options, page
 from langchain_session_memory.cli.options import (
     Db,
     Json,
     Schema,
     SessionId,
-    User,
+    UserOption,
+    counted,
+    one_line,
     opened,
     read_session,
+    say,
+    say_indented,
+    say_json,
 )
-from langchain_session_memory.cli.output import counted, one_line, say, say_indented, say_json
-from langchain_session_memory.inspection import blocks
-from langchain_session_memory.inspection.outline import conversation, outline
 from langchain_session_memory.messages import readable, speaker
+from langchain_session_memory.search.corpus import Scope
 from langchain_session_memory.search.searcher import Searcher
-from langchain_session_memory.search.shelves import Scope
-from langchain_session_memory.session.calls import ModelCall, calls_of, view_of
-from langchain_session_memory.session.results import newest_sessions
+from langchain_session_memory.session.records import newest_sessions
 from langchain_session_memory.storage import inventory, migrations
+from langchain_session_memory.tree.outline import conversation, outline
 from langchain_session_memory.tree.summaries import window_at
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import check_user
@@ -41,21 +44,21 @@ _CALL_HEADINGS = ("Call", "Time", "For", "Model", "Counted", "Input", "Cached", 
 def list_sessions(
     db: Db,
     schema: Schema = None,
-    user: User = None,
+    user: UserOption = None,
     limit: Limit = 50,
     before: Annotated[str | None, typer.Option(help="Go on after this session.")] = None,
     as_json: Json = False,
 ) -> None:
     """List the sessions that changed last."""
-    with opened(db, schema) as store:
-        found = newest_sessions(store, check_user(user) or ..., limit + 1, before)
+    with opened(db, schema) as trees:
+        found = newest_sessions(trees, check_user(user) or ..., limit + 1, before)
     shown = found[:limit]
     if as_json:
         return say_json([asdict(info) for info in shown])
-    output.say_table(
+    options.say_table(
         ("Session", "User", "Messages", "Updated", "Title"),
         (
-            (s.id, s.user_id, s.message_count, output.local_time(s.updated_at), s.title)
+            (s.id, s.user_id, s.message_count, options.local_time(s.updated_at), s.title)
             for s in shown
         ),
     )
@@ -96,8 +99,8 @@ def show(
         newest = islice(found, limit)
         return [(tree.node_id(seq) if seq else None, body.message()) for seq, body in newest][::-1]
 
-    with opened(db, schema) as store:
-        messages = read_session(store, session, work)
+    with opened(db, schema) as trees:
+        messages = read_session(trees, session, work)
     if as_json:
         return say_json([{"node_id": n, "message": message_to_dict(m)} for n, m in messages])
     for node_id, message in messages:
@@ -116,12 +119,12 @@ def list_calls(
     as_json: Json = False,
 ) -> None:
     """List a session's model calls: their tokens, and what changed the prefix."""
-    with opened(db, schema) as store:
-        calls = read_session(store, session, lambda tree: calls_of(tree, limit, before))
+    with opened(db, schema) as trees:
+        calls = read_session(trees, session, lambda tree: recorded_calls(tree, limit, before))
     if as_json:
         say_json([asdict(call) for call in calls])
     elif calls:
-        output.say_table(_CALL_HEADINGS, map(_call_row, calls))
+        options.say_table(_CALL_HEADINGS, map(_call_row, calls))
     else:
         say("No call is on record. The middleware and prompt() record them.", err=True)
 
@@ -132,7 +135,7 @@ def _call_row(call: ModelCall) -> list[str | None]:
         cached = usage.get("input_token_details", {}).get("cache_read")
         counts[1:] = usage["input_tokens"], cached, usage["output_tokens"]
     figures = ("-" if count is None else f"{count:,}" for count in counts)
-    time = output.local_time(call.created_at)
+    time = options.local_time(call.created_at)
     return [call.id, time, call.purpose, call.model, *figures, call.prefix_change]
 
 
@@ -166,8 +169,8 @@ def draw_tree(
             for row, message in zip(rows, messages, strict=True)
         ]
 
-    with opened(db, schema) as store:
-        items = read_session(store, session, work)
+    with opened(db, schema) as trees:
+        items = read_session(trees, session, work)
     if as_json:
         return say_json(items)
     for item in items:
@@ -187,18 +190,18 @@ def search(
     db: Db,
     schema: Schema = None,
     session: Annotated[str | None, typer.Option(help="Only this session.")] = None,
-    user: User = None,
+    user: UserOption = None,
     limit: Limit = 10,
     as_json: Json = False,
 ) -> None:
     """Find messages, on every branch."""
     query, owner = " ".join(words), check_user(user)
-    with opened(db, schema) as store:
+    with opened(db, schema) as trees:
         scope: Scope = owner or ...
         if session is not None:
-            row = read_session(store, session, lambda tree: tree.session)
+            row = read_session(trees, session, lambda tree: tree.session)
             scope = [row.key] if owner in (None, row.user_id) else []
-        hits = Searcher(store).messages(scope, query, limit)
+        hits = Searcher(trees).messages(scope, query, limit)
     if as_json:
         say_json([{**vars(hit), "message": message_to_dict(hit.message)} for hit in hits])
     elif hits:
@@ -206,7 +209,7 @@ def search(
             (h.session_id, h.node_id, "current" if h.on_branch else "other", h.snippet)
             for h in hits
         )
-        output.say_table(("Session", "Node", "Branch", "Text"), rows)
+        options.say_table(("Session", "Node", "Branch", "Text"), rows)
     else:
         say("No message matches.", err=True)
 
@@ -221,11 +224,11 @@ def show_blocks(
     as_json: Json = False,
 ) -> None:
     """Print the blocks in the database that a session sees."""
-    with opened(db, schema) as store:
+    with opened(db, schema) as trees:
         if session is None:
-            found = store.read("", blocks.shared)
+            found = trees.read("", page.shared)
         else:
-            found = read_session(store, session, blocks.seen_by)
+            found = read_session(trees, session, page.seen_by)
     if as_json:
         return say_json([block._asdict() for block in found])
     for block in found:
@@ -240,8 +243,8 @@ def show_blocks(
 
 def stats(db: Db, schema: Schema = None, as_json: Json = False) -> None:
     """Count what the database holds, and its bytes."""
-    with opened(db, schema) as store:
-        figures = store.database.read(
+    with opened(db, schema) as trees:
+        figures = trees.database.read(
             lambda tx: inventory.counts(tx) | {"bytes": inventory.size(tx)}
         )
     figures["schema_version"] = migrations.LATEST

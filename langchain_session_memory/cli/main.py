@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from typer import Abort
 
         from langchain_session_memory.cli.app import app
-        from langchain_session_memory.cli.output import one_line
+        from langchain_session_memory.cli.options import one_line
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("typer", "rich"):
             raise

@@ -1,28 +1,98 @@
-"""The options that commands share, and opening the database that they name."""
+"""What the commands share: their options, opening the database, and printing.
+
+Stored text is data: it never reaches the terminal as markup or as an escape.
+"""
 
 import os
+import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Annotated, TypeVar
+from datetime import datetime
+from typing import Annotated, Any, TypeVar
 
 import typer
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+from rich.text import Text
 from zstandard import ZstdError
 
+from langchain_session_memory.erasure.erase import erase_again
 from langchain_session_memory.errors import InvalidInputError, NotFoundError, StorageError
+from langchain_session_memory.search.indexing import note_changes
 from langchain_session_memory.storage import inventory, migrations
 from langchain_session_memory.storage.codec import Codec, decompress
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.storage.transaction import Transaction
-from langchain_session_memory.store import Store
+from langchain_session_memory.transfer.export_format import dumps
 from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.unit_of_work import Trees
 from langchain_session_memory.validation import check_id
 
 T = TypeVar("T")
+
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, as `\\x1b`, so that a terminal does not obey them."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, limit: int | None = None) -> str:
+    line = " ".join(printable(text if limit is None else text[: 8 * limit]).split())
+    return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
+
+
+def say(text: str = "", **style: Any) -> None:
+    typer.secho(printable(text), **style)
+
+
+def say_indented(text: str) -> None:
+    """Indent every line, so that stored text cannot pass for a heading."""
+    say("  " + text.replace("\n", "\n  "))
+
+
+def say_json(value: Any) -> None:
+    typer.echo(dumps(value).encode())
+
+
+def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(one_line("" if cell is None else str(cell))) for cell in row))
+    # In a pipe, a row is one line however long.
+    Console(width=None if Console().is_terminal else 10_000).print(table)
+
+
+def confirm(question: str, yes: bool) -> None:
+    if not yes:
+        typer.confirm(one_line(question), abort=True)
+
+
+def local_time(moment: datetime) -> str:
+    return moment.astimezone().strftime("%Y-%m-%d %H:%M")
+
+
+def counted(number: int, plural: str) -> str:
+    return f"{number:,} {plural.removesuffix('s') if number == 1 else plural}"
+
+
+def progress(items: Iterable[T], label: str = "Sessions") -> Iterator[T]:
+    """Yield the items, with a progress bar on standard error if that is a terminal."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        items = track(items, label, console=console, transient=True)
+    yield from items
+
 
 Db = Annotated[
     str, typer.Option("--db", envvar="SESSION_MEMORY_DB", help="A SQLite file or a database URL.")
@@ -32,7 +102,7 @@ Schema = Annotated[
     typer.Option("--schema", envvar="SESSION_MEMORY_SCHEMA", help="The PostgreSQL schema."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-User = Annotated[str | None, typer.Option("--user", help="Only this user's sessions.")]
+UserOption = Annotated[str | None, typer.Option("--user", help="Only this user's sessions.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 SessionId = Annotated[str, typer.Argument(metavar="SESSION", help="A session's (thread's) id.")]
 
@@ -44,33 +114,35 @@ _MAX_MESSAGE_BYTES = 10**9
 @contextmanager
 def opened(
     location: str, schema: str | None, *, create: bool = False, messages_key: str = "messages"
-) -> Iterator[Store]:
+) -> Iterator[Trees]:
     """Unless `create` is set, the database must exist and be up to date."""
     with closing(Database(location, schema)) as database, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This database holds the threads")
-        store = Store(
+        trees = Trees(
             database,
             _serde(),
             messages_key=check_id(messages_key, "messages key"),
             max_message_bytes=_MAX_MESSAGE_BYTES,
             cache_bytes=64 * 2**20,
+            erase_again=erase_again,
+            index=note_changes,
         )
         version = inventory.version(database)
         if not create:
             inventory.require_file(database.engine.url)
             _require_latest(version)
         if version:
-            _require_same_key(store.codec, database.inspect(inventory.newest_data))
-        yield store
+            _require_same_key(trees.codec, database.inspect(inventory.newest_data))
+        yield trees
 
 
-def read_session(store: Store, session_id: str, work: Callable[[Tree], T]) -> T:
+def read_session(trees: Trees, session_id: str, work: Callable[[Tree], T]) -> T:
     def run(tx: Transaction) -> T:
         if (row := sessions.find(tx, check_id(session_id, "session id"))) is None:
             raise NotFoundError(f"There is no session {session_id!r}. See `session-memory list`.")
-        return work(store.tree(tx, row))
+        return work(trees.tree(tx, row))
 
-    return store.database.read(run, snapshot=True)
+    return trees.database.read(run, snapshot=True)
 
 
 def _require_latest(version: int) -> None:

@@ -9,17 +9,26 @@ from typing import Annotated
 
 import typer
 
-from langchain_session_memory.cli.options import Db, Schema, User, opened, read_session
-from langchain_session_memory.cli.output import counted, one_line, progress, say
-from langchain_session_memory.inspection.page import page
+from langchain_session_memory.cli.options import (
+    Db,
+    Schema,
+    UserOption,
+    counted,
+    one_line,
+    opened,
+    progress,
+    read_session,
+    say,
+)
+from langchain_session_memory.cli.page import page
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.transfer.export import (
     export_sessions,
     export_shared_blocks,
     write_export,
 )
-from langchain_session_memory.transfer.export_reader import MAX_LINE_MIB
-from langchain_session_memory.transfer.owners_file import read_owners
+from langchain_session_memory.transfer.report import read_owners
+from langchain_session_memory.transfer.restore import MAX_LINE_MIB
 from langchain_session_memory.transfer.sources import import_source
 from langchain_session_memory.validation import check_user
 
@@ -36,7 +45,7 @@ def export(
         typer.Argument(metavar="[SESSION]...", help="With none, all, and the shared blocks."),
     ] = None,
     schema: Schema = None,
-    user: User = None,
+    user: UserOption = None,
     path: Annotated[
         Path | None, typer.Option("--output", "-o", help="A file, in place of standard output.")
     ] = None,
@@ -51,15 +60,15 @@ def export(
         raise typer.BadParameter("An HTML page shows one session. Name it.")
     if names and user is not None:
         raise typer.BadParameter("Name sessions or pass --user, not both.")
-    with opened(db, schema) as store:
+    with opened(db, schema) as trees:
         if names and is_html:
-            return _write([read_session(store, names[0], page)], path)
+            return _write([read_session(trees, names[0], page)], path)
         owner = check_user(user)
-        ids = [read_session(store, name, lambda tree: tree.session.id) for name in names or ()]
-        ids = ids or store.database.read(lambda tx: sessions.ids(tx, owner or ...))
-        shared = () if names else export_shared_blocks(store, owner)
+        ids = [read_session(trees, name, lambda tree: tree.session.id) for name in names or ()]
+        ids = ids or trees.database.read(lambda tx: sessions.ids(tx, owner or ...))
+        shared = () if names else export_shared_blocks(trees, owner)
         # A progress bar would be drawn over lines that go to the terminal.
-        return _write(chain(export_sessions(store, progress(ids) if path else ids), shared), path)
+        return _write(chain(export_sessions(trees, progress(ids) if path else ids), shared), path)
 
 
 def _write(texts: Iterable[str], path: Path | None) -> None:
@@ -88,9 +97,9 @@ def import_(
 ) -> None:
     """Import from SqliteSaver, PostgresSaver, SQLChatMessageHistory or an export."""
     owner = read_owners(owners).get if owners else None
-    with opened(db, schema, create=True, messages_key=messages_key) as store:
+    with opened(db, schema, create=True, messages_key=messages_key) as trees:
         reports = list(
-            import_source(store, source, source_schema, table, owner, max_line_mib, progress)
+            import_source(trees, source, source_schema, table, owner, max_line_mib, progress)
         )
     for report in reports:
         say(

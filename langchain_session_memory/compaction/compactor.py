@@ -1,35 +1,149 @@
 """One compaction, from the decision to the stored summary. No lock is held while a model runs."""
 
 import math
+import uuid
 from asyncio import CancelledError
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
 from functools import partial
 from inspect import iscoroutinefunction
+from itertools import accumulate
+from typing import NamedTuple
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, HumanMessage
 from langgraph.errors import GraphBubbleUp
 
-from langchain_session_memory.calls.summaries import OUTDATED, SummaryCalls
-from langchain_session_memory.compaction import summary as stored
 from langchain_session_memory.compaction.events import report, report_failure
 from langchain_session_memory.compaction.flights import Flights
-from langchain_session_memory.compaction.ranges import Range, choose, saves_enough
 from langchain_session_memory.compaction.settings import Compaction, Fitted, fitted
-from langchain_session_memory.compaction.summarizer import Said, summarise
-from langchain_session_memory.compaction.summary import Summary
-from langchain_session_memory.days import ZoneOf, in_zone
+from langchain_session_memory.compaction.summarizer import OUTDATED, Said, SummaryCalls, summarise
 from langchain_session_memory.errors import CompactionError, SessionMemoryError
-from langchain_session_memory.messages import SummaryMark
-from langchain_session_memory.run import PlacedMessages, RunContext
-from langchain_session_memory.storage.tables import nodes
-from langchain_session_memory.storage.times import to_datetime
-from langchain_session_memory.store import Store
+from langchain_session_memory.messages import SUMMARY, SUMMARY_KEY, SummaryMark, content_text
+from langchain_session_memory.runs.context import PlacedMessages, RunContext
+from langchain_session_memory.storage.tables.summaries import SummaryRow
+from langchain_session_memory.times import ZoneOf, in_zone, now, to_datetime
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.view.model_rules.target import OF_THE_LIMIT
+from langchain_session_memory.tree.unit_of_work import Trees
+from langchain_session_memory.view.model_rules.models import OF_THE_LIMIT
 from langchain_session_memory.view.tokens import Tokens
+from langchain_session_memory.view.tool_pairs import LOAD_TOOL
 from langchain_session_memory.view.view import MeasuredView
+
+
+class Range(NamedTuple):
+    """The messages to summarise, as indexes into a view."""
+
+    start: int
+    stop: int
+    pinned: int | None
+    """The latest human message, which stays verbatim, if the range holds it."""
+    fresh_tokens: int
+    """What the range costs now, without the previous summary and the pinned message."""
+
+
+def choose(view: MeasuredView, settings: Fitted) -> Range | None:
+    roles, cuts = view.roles, view.cuts()
+    if summary := view.placed.summary:
+        start = summary[0]
+    else:
+        systems = next((i for i, role in enumerate(roles) if role != "system"), len(roles))
+        start = next(
+            (cut for cut in cuts if cut >= max(settings.protect_head, systems)), len(roles)
+        )
+
+    # The tail is measured at full size, because a summary undoes the truncation of what follows.
+    before = [0, *accumulate(view.shown.full_tokens)]
+    allowed = [cut for cut in cuts if len(roles) - cut >= settings.min_tail_messages]
+    fitting = (cut for cut in allowed if before[-1] - before[cut] <= settings.tail_tokens)
+    stop = next(fitting, allowed[-1] if allowed else 0)
+
+    human = next((i for i in reversed(range(len(roles))) if roles[i] == "human"), -1)
+    if human == stop - 1:
+        stop -= 1
+    pinned = human if start <= human < stop else None
+    covered = summary[1].last if summary else 0
+    fresh = [
+        index
+        for index in range(start, stop)
+        if roles[index] != SUMMARY
+        and index != pinned
+        and not (summary and index == start + 1 and 0 < view.placed.items[index].seq <= covered)
+    ]
+    if not fresh:
+        return None
+    return Range(start, stop, pinned, sum(view.shown.tokens[index] for index in fresh))
+
+
+def saves_enough(chosen: Range, view: MeasuredView, overhead: int, settings: Fitted) -> bool:
+    """Require a minimum saving, or a large protected part would cause a summary at every step."""
+    total = view.tokens + overhead
+    if total - chosen.fresh_tokens >= settings.after_tokens:
+        return chosen.fresh_tokens >= max(view.tokens // 3, total // 8)
+    return chosen.fresh_tokens >= settings.after_tokens // 10
+
+
+_OPENING = "[Summary of earlier messages in this conversation. It is background, not a new request."
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A stored summary of the nodes from `first_id` through `last_id`."""
+
+    text: str
+    message: BaseMessage
+    """The summary as a model reads it."""
+    first_id: str
+    last_id: str
+    message_count: int
+    created_at: datetime
+
+
+def text_of(message: BaseMessage) -> str:
+    return content_text(message.content).split("\n\n", 1)[-1]
+
+
+def _store_summary(tree: Tree, text: str, mark: SummaryMark) -> Summary:
+    """If the range already has a summary, that one stays."""
+    same_end = tree.summaries.ending_between(mark.last, mark.last)
+    row = next((row for row in same_end if row.first == mark.first), None)
+    if row is None:
+        opening = _OPENING
+        if mark.skills:
+            names = ", ".join(f"{key!r} of {block!r}" for block, key in mark.skills)
+            opening += f" No longer loaded: {names}. Call {LOAD_TOOL} again if needed."
+        message = HumanMessage(
+            f"{opening}]\n\n{text}",
+            id=f"summary-{uuid.uuid4()}",
+            additional_kwargs={SUMMARY_KEY: asdict(mark)},
+        )
+        width = tree.width(mark.first, mark.last)
+        digest = tree.bodies.keep(tree.bodies.encode(message)).digest
+        row = SummaryRow(mark.last, mark.first, width, digest, now())
+        tree.summaries.add(row)
+    return described(tree, [row])[0]
+
+
+def all_summaries(tree: Tree) -> list[Summary]:
+    rows = tree.summaries.ending_between(0, tree.session.last_node)
+    return described(tree, sorted(rows, key=lambda row: row.created_at))
+
+
+def described(tree: Tree, rows: Sequence[SummaryRow]) -> list[Summary]:
+    bodies = tree.bodies.load(row.body for row in rows)
+    return [
+        Summary(
+            text_of(message := bodies[row.body].message()),
+            message,
+            tree.node_id(row.first),
+            tree.node_id(row.last),
+            row.width,
+            to_datetime(row.created_at),
+        )
+        for row in rows
+    ]
+
 
 Messages = Sequence[BaseMessage] | None
 """The messages at hand. None stands for the head."""
@@ -42,7 +156,7 @@ _PLACE_SECONDS = 30
 class Compactor:
     def __init__(
         self,
-        store: Store,
+        trees: Trees,
         settings: Compaction,
         tokens: Tokens,
         flights: Flights,
@@ -50,7 +164,7 @@ class Compactor:
         zone_of: ZoneOf,
     ) -> None:
         """`measured_view` decides what counts: a truncated view, or the messages as they are."""
-        self._store = store
+        self._trees = trees
         self.settings = settings
         self._tokens = tokens
         self._flights = flights
@@ -140,7 +254,7 @@ class Compactor:
         """Choose the range. `is_due` is asked again, since another summary may have been stored."""
         if messages is not None:
             messages = list(messages)
-            run.record(self._store, messages)
+            run.record(self._trees, messages)
         view = self._view(run, messages)
         chosen = choose(view, settings) if is_due(view) else None
         if not chosen or not _mark(view, chosen):
@@ -169,7 +283,7 @@ class Compactor:
                 raise CompactionError(f"The summary failed: {error!r}") from error
             finally:
                 if is_closed():  # Storing a late summary has opened a connection again.
-                    self._store.database.close()
+                    self._trees.database.close()
             self._pauses.succeeded(run.session_id)
             report("end", run.session_id, tokens_before=before, tokens_after=after)
             return summary
@@ -177,7 +291,7 @@ class Compactor:
         return job
 
     def _view(self, run: RunContext, messages: Messages) -> MeasuredView:
-        return self.measured_view(run.read(self._store, messages))
+        return self.measured_view(run.read(self._trees, messages))
 
     def _summarise(
         self,
@@ -191,15 +305,15 @@ class Compactor:
         """If a part fails, the summary of the parts before it is stored, for a shorter range."""
         items = view.placed.items[chosen.start : chosen.stop]
         said = self._said(run, view, chosen)
-        previous = stored.text_of(said.pop(0).message) if view.placed.summary else ""
-        calls = SummaryCalls(self._store, run, view.placed, items, self._tokens)
-        cache = self._store.caches.windows
+        previous = text_of(said.pop(0).message) if view.placed.summary else ""
+        calls = SummaryCalls(self._trees, run, view.placed, items, self._tokens)
+        cache = self._trees.caches.windows
         text, mark = "", None
 
         def save(tree: Tree) -> Summary | None:
             if mark is None or tree.session.epoch != view.placed.epoch:
                 return None
-            return stored.save(tree, text, replace(mark, newest=tree.session.last_node))
+            return _store_summary(tree, text, replace(mark, newest=tree.session.last_node))
 
         try:
             for stop, so_far in summarise(
@@ -221,8 +335,8 @@ class Compactor:
     def _said(self, run: RunContext, view: MeasuredView, chosen: Range) -> list[Said]:
         # Read the tree's messages, because a run that began before an erasure holds erased text.
         items = view.placed.items[chosen.start : chosen.stop]
-        rows = self._store.read(
-            run.session_id, lambda t: nodes.get(t.tx, t.key, (i.seq for i in items)), run.caller
+        rows = self._trees.read(
+            run.session_id, lambda t: t.nodes.get(i.seq for i in items), run.caller
         )
         zone = self._zone_of(run.user_id or view.placed.owner)
         times = {row.seq: in_zone(to_datetime(row.created_at), zone) for row in rows}

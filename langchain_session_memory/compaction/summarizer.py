@@ -4,16 +4,20 @@ import hashlib
 import re
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langgraph.constants import TAG_NOSTREAM
 
-from langchain_session_memory.calls.summaries import SummaryCalls
+from langchain_session_memory.calls.format import Call, frame_of, line_of
+from langchain_session_memory.calls.pending import Watcher, pending_of, watching
+from langchain_session_memory.checkpoints.save import Address
 from langchain_session_memory.compaction.settings import Compaction, Fitted
 from langchain_session_memory.concurrency import callers_loop, resolved, within
 from langchain_session_memory.errors import CompactionError
@@ -25,11 +29,69 @@ from langchain_session_memory.messages import (
     readable_call,
     speaker,
 )
+from langchain_session_memory.runs.context import PlacedMessages, RunContext
+from langchain_session_memory.times import now
 from langchain_session_memory.tree.cache import Cache
-from langchain_session_memory.view.model_rules.answers import declines, flaw_of, without_thinking
-from langchain_session_memory.view.model_rules.overflow import is_overflow
-from langchain_session_memory.view.model_rules.target import target_of
+from langchain_session_memory.tree.unit_of_work import Trees
+from langchain_session_memory.tree.window import WindowItem
+from langchain_session_memory.view.model_rules.models import (
+    declines,
+    flaw_of,
+    is_overflow,
+    target_of,
+    without_thinking,
+)
 from langchain_session_memory.view.tokens import Tokens
+
+T = TypeVar("T")
+
+
+OUTDATED = "Messages were erased or cleared while they were summarised."
+
+
+class SummaryCalls:
+    """The calls that make one summary, of these items among the placed messages."""
+
+    def __init__(
+        self,
+        trees: Trees,
+        run: RunContext,
+        placed: PlacedMessages,
+        items: Sequence[WindowItem],
+        tokens: Tokens,
+    ) -> None:
+        self._trees = trees
+        self._run, self._tokens, self._pending = run, tokens, pending_of(run.caller)
+        bodies, line = [item.body for item in items], line_of(run.address.ns, placed.items)
+        self._call = Call("summary", line, placed.epoch, placed.last_node, bodies, [], "")
+
+    @contextmanager
+    def asking(self, prompt: str, previous: str, model: str | None) -> Iterator[Watcher]:
+        """Record what happens inside: a call for each answer of a model, or one with none."""
+        # A long range takes several calls, and none may be sent what was erased in the meantime.
+        epoch = self._trees.read(self._run.session_id, lambda tree: tree.session.epoch)
+        if epoch != self._call.epoch:
+            raise CompactionError(OUTDATED)
+        summary = self._tokens.text(previous)
+        call = replace(
+            self._call,
+            prompt=frame_of(prompt, [body.message() for body in self._call.bodies]),
+            tokens=[0, 0, summary, max(self._tokens.text(prompt) - summary, 0)],
+            asked=model,
+            created_at=now(),
+        )
+        with watching() as seen:
+            try:
+                yield seen
+            finally:
+                for answer in seen.answers or (None,):
+                    self._pending.add(replace(call, answer=answer), self._run.address.ns)
+
+    def save_with(self, work: Callable[..., T]) -> T | None:
+        """Run `work` on the session if it is still stored, and save the records in that commit."""
+        run, due = self._run, self._pending.due(Address(self._run.address.ns, ""))
+        return self._trees.write(run.session_id, work, run.caller, create=False, calls=due)
+
 
 _PROMPT = """\
 Write the summary that will stand in for the conversation below. An assistant will carry on from \

@@ -8,8 +8,8 @@ from functools import cache, reduce
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
-from langchain_session_memory.index.segment import ITEM, Segment
-from langchain_session_memory.search.query import Query
+from langchain_session_memory.search.index import ITEM, Segment
+from langchain_session_memory.search.terms import Query
 
 ALL_TERMS, EXACT_TERMS, PHRASE = 1, 2, 1000
 """The tiers: an item has all of the query's terms, those of a phrase or a code, or a phrase."""

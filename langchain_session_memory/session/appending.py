@@ -1,50 +1,85 @@
 """Appending to a session from outside a graph, with the compaction that a graph's turn would do."""
 
-from collections.abc import Sequence
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import (
+    BaseMessage,
+    MessageLikeRepresentation,
+    RemoveMessage,
+    convert_to_messages,
+    message_chunk_to_message,
+)
+from langchain_core.prompt_values import PromptValue
 
-from langchain_session_memory.calls.known_seals import Listing
-from langchain_session_memory.calls.pending import Work, pending_of
+from langchain_session_memory.calls.pending import Listing, pending_of
 from langchain_session_memory.checkpoints import edits
 from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.messages import is_summary
-from langchain_session_memory.run import RunContext
-from langchain_session_memory.session.inputs import Messages, to_messages
-from langchain_session_memory.session.leased_run import edit
-from langchain_session_memory.session.own_step import OwnStep
-from langchain_session_memory.session.pages import Node, nodes_of
+from langchain_session_memory.runs.context import RunContext
+from langchain_session_memory.runs.run import OwnStep, edit_messages
 from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.storage.times import to_micros
-from langchain_session_memory.store import Store
+from langchain_session_memory.session.records import Node, nodes_of
+from langchain_session_memory.times import to_micros
 from langchain_session_memory.tree.summaries import window_at
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.view.model_rules.thinking import may_be_bound
+from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
+from langchain_session_memory.tree.unit_of_work import Trees
+from langchain_session_memory.validation import check_id
+from langchain_session_memory.view.model_rules.content import may_be_bound
 
 T = TypeVar("T")
 
 
-def listing_at(store: Store, run: RunContext, leaf: str | None) -> Listing:
+Messages = MessageLikeRepresentation | Iterable[MessageLikeRepresentation] | PromptValue
+
+_ROLES = ("human", "user", "ai", "assistant", "system", "developer")
+
+
+def to_message(item: Any) -> BaseMessage:
+    try:
+        message = message_chunk_to_message(convert_to_messages([item])[0])
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:300]
+        raise InvalidInputError(f"{item!r:.80} is not a message: {cause}") from error
+    if isinstance(message, RemoveMessage):
+        raise InvalidInputError(
+            "A RemoveMessage only works in a graph. Use checkout() to rewind, or erase()."
+        )
+    if message.id and check_id(message.id, "message id").startswith(NODE_PREFIX):
+        raise InvalidInputError(f"The id {message.id!r} has the reserved prefix {NODE_PREFIX!r}.")
+    return message
+
+
+def to_messages(given: Any) -> list[BaseMessage]:
+    """A message with no id gets one on a copy, so that the caller's object does not change."""
+    if isinstance(given, PromptValue):
+        given = given.to_messages()
+    is_pair = isinstance(given, tuple) and len(given) == 2 and given[0] in _ROLES
+    if is_pair or isinstance(given, str | BaseMessage | Mapping) or not isinstance(given, Iterable):
+        given = [given]
+    return [
+        message if message.id else message.model_copy(update={"id": str(uuid.uuid4())})
+        for message in map(to_message, given)
+    ]
+
+
+def listing_at(trees: Trees, run: RunContext, leaf: str | None) -> Listing:
     def work(tree: Tree) -> Listing:
         return Listing.of(tree, window_at(tree, None if leaf is None else tree.find(leaf)))
 
-    return store.read(run.session_id, work, run.caller)
+    return trees.read(run.session_id, work, run.caller)
 
 
-def update(store: Store, run: RunContext, message: BaseMessage) -> None:
-    key, step = store.messages_key, OwnStep.of(store, run)
+def update(trees: Trees, run: RunContext, message: BaseMessage) -> None:
+    step = OwnStep.of(trees, run)
 
     def work(tree: Tree) -> None:
-        edits.update(tree, key, tree.find(str(message.id)), message, inside=bool(step))
+        edits.update(tree, tree.find(str(message.id)), message, inside=bool(step))
 
-    _edit(store, run, step, work)
-
-
-def _edit(store: Store, run: RunContext, step: OwnStep | None, work: Work[T]) -> T:
-    return step.edit(work) if step else edit(store, run, work)
+    edit_messages(trees, run, step, work)
 
 
 def append(
@@ -61,22 +96,22 @@ def append(
     given = [message for message in to_messages(messages) if not is_summary(message)]
     if not given:
         return []
-    store, pending, compactor = parts.store, pending_of(run.caller), parts.state_compactor
-    step = OwnStep.of(store, run)
+    trees, pending, compactor = parts.trees, pending_of(run.caller), parts.state_compactor
+    step = OwnStep.of(trees, run)
 
     def work(tree: Tree) -> tuple[list[Node], str | None]:
         under = None if parent is None else tree.find(parent)
         time = to_micros(created_at) if created_at else None
-        seqs = edits.append(tree, store.messages_key, given, under, time, inside=bool(step))
+        seqs = edits.append(tree, given, under, time, inside=bool(step))
         return nodes_of(tree, seqs), tree.session.checkpoint
 
     if any(_needs_seal(message, compactor) for message in given):
-        listing = listed[0] if listed else listing_at(store, run, parent)
+        listing = listed[0] if listed else listing_at(trees, run, parent)
         pending.hand_out(parts.seals.handout(run, listing))
-    added, saved = pending.carried(work, lambda both: _edit(store, run, step, both))
+    added, saved = edit_messages(trees, run, step, work, pending.due())
     # The run that is calling compacts by itself, and a fold would overtake it.
     if compactor and not step and _has_new_summary(parts, compactor, run):
-        store.write_existing(run.session_id, lambda t: edits.fold(t, store.messages_key, saved))
+        trees.write(run.session_id, lambda tree: edits.store_fold(tree, saved), create=False)
     return added
 
 
@@ -87,6 +122,6 @@ def _needs_seal(message: BaseMessage, compactor: Compactor | None) -> bool:
 
 def _has_new_summary(parts: Parts, compactor: Compactor, run: RunContext) -> bool:
     """Compacts if due. A summary may also have arrived from the background."""
-    view = compactor.measured_view(run.read(parts.store, None))
+    view = compactor.measured_view(run.read(parts.trees, None))
     made = compactor.if_due(run, None, view, parts.seals.correction(run, view))
     return bool(made or (compactor.settings.background and view.placed.folds))

@@ -2,13 +2,11 @@
 
 from abc import ABC, abstractmethod
 
-from langchain_session_memory.blocks.changes import Action, Change
-from langchain_session_memory.blocks.entries import Entry, StoredEntries
-from langchain_session_memory.blocks.revisions import BlockRevision
-from langchain_session_memory.blocks.sources import Source
+from langchain_session_memory.blocks.revisions import Action, BlockRevision, Change
+from langchain_session_memory.blocks.sources import Entry, Source, StoredEntries
 from langchain_session_memory.concurrency import twin
+from langchain_session_memory.erasure.blocks import erase_block
 from langchain_session_memory.errors import InvalidInputError, RefusedError
-from langchain_session_memory.session.erase_block import erase_block
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.validation import check_count, check_id
 

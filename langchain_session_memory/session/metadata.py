@@ -7,7 +7,6 @@ from typing import Any
 
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.tables import metadata
 from langchain_session_memory.tree.private_copy import is_plain
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import check_depth
@@ -37,7 +36,7 @@ def read(codec: Codec, data: bytes | None) -> dict[str, Any]:
 def merge(tree: Tree, seq: int, values: Mapping[str, Any]) -> None:
     """Merge checked values into a node's metadata, or with `seq` 0 into the session's."""
     session = tree.session
-    old = metadata.of_nodes(tree.tx, tree.key, [seq]).get(seq) if seq else session.metadata
+    old = tree.metadata.of_nodes([seq]).get(seq) if seq else session.metadata
     merged = {k: v for k, v in {**read(tree.codec, old), **values}.items() if v is not None}
     compact = json.dumps(merged, ensure_ascii=False, separators=(",", ":"))
     if (size := len(compact.encode(errors="surrogatepass"))) > MAX_BYTES:
@@ -49,11 +48,11 @@ def merge(tree: Tree, seq: int, values: Mapping[str, Any]) -> None:
     data = tree.codec.dump(json.dumps(merged)) if merged else None
     if not seq:
         session.metadata = data
-        metadata.set_tags(tree.tx, tree.key, tags_of(merged, tree.codec.opaque))
+        tree.metadata.set_tags(tags_of(merged, tree.codec.opaque))
     elif data:
-        metadata.put(tree.tx, tree.key, {seq: data})
+        tree.metadata.put({seq: data})
     else:
-        metadata.remove(tree.tx, tree.key, [seq])
+        tree.metadata.remove([seq])
 
 
 def tags_of(values: Mapping[str, Any], opaque: bool) -> set[int]:

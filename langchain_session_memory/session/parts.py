@@ -8,27 +8,26 @@ from langchain_core.tools import StructuredTool
 from langchain_session_memory.blocks.block import Block, Can
 from langchain_session_memory.blocks.catalog import Catalog
 from langchain_session_memory.blocks.frozen_prompt import Prompts
-from langchain_session_memory.calls.known_seals import KnownSeals
+from langchain_session_memory.calls.pending import KnownSeals
 from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.compaction.flights import Flights
 from langchain_session_memory.compaction.settings import Compaction
-from langchain_session_memory.days import Timezone, zones
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.run import RunContext
+from langchain_session_memory.runs.context import RunContext
 from langchain_session_memory.search.searcher import Searcher
-from langchain_session_memory.store import Store
+from langchain_session_memory.times import Timezone, zones
 from langchain_session_memory.tools.blocks import BlockTools
 from langchain_session_memory.tools.recall import Recall, RecallTools
-from langchain_session_memory.view.earlier import Earlier
+from langchain_session_memory.tree.unit_of_work import Trees
+from langchain_session_memory.view.forms import Truncation
 from langchain_session_memory.view.tokens import Tokens
-from langchain_session_memory.view.truncation import Truncation
-from langchain_session_memory.view.view import measured_view
+from langchain_session_memory.view.view import Earlier, measured_view
 
 
 class Parts:
     def __init__(
         self,
-        store: Store,
+        trees: Trees,
         searcher: Searcher,
         session_of: Callable[[str, str | None], object],
         *,
@@ -46,28 +45,28 @@ class Parts:
             raise InvalidInputError("truncation must be Truncation(), or None.")
         if recall not in ("session", "user", None):
             raise InvalidInputError(f"recall is 'session', 'user' or None, not {recall!r}.")
-        self.store = store
+        self.trees = trees
         self.searcher = searcher
-        self.tokens = Tokens(token_counter, store.caches.views)
+        self.tokens = Tokens(token_counter, trees.caches.views)
         self.catalog = Catalog(
-            blocks, store, searcher, self.tokens.text, session_of, provider_timeout
+            blocks, trees, searcher, self.tokens.text, session_of, provider_timeout
         )
         self.prompts = Prompts(self.catalog)
-        self.seals = KnownSeals(store)
+        self.seals = KnownSeals(trees)
         self.truncation, self.readable = truncation, recall is not None
-        self.earlier = Earlier(store.caches.views)
+        self.earlier = Earlier(trees.caches.views)
         measure = partial(measured_view, tokens=self.tokens, earlier=self.earlier)
         self.measured_view = partial(measure, truncation=truncation, readable=self.readable)
         whole = partial(measure, truncation=None, readable=False)
         self.flights, zone_of = Flights(), zones(timezone)
         self.compactor, self.state_compactor = (
-            Compactor(store, compaction, self.tokens, self.flights, measured, zone_of)
+            Compactor(trees, compaction, self.tokens, self.flights, measured, zone_of)
             if compaction
             else None
             for measured in (self.measured_view, whole)
         )
         """`state_compactor` counts untruncated messages, as a history is sent without a view."""
-        self._recall = recall and RecallTools(store, searcher, recall, zone_of)
+        self._recall = recall and RecallTools(trees, searcher, recall, zone_of)
 
     def tools(
         self, cans: Mapping[str, Can], bound: RunContext | None = None

@@ -1,42 +1,110 @@
-"""The handle on one conversation. Each method hands its work to the module that owns it."""
+"""The handle on one conversation."""
 
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage, MessageLikeRepresentation, UsageMetadata
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import StructuredTool
 
-from langchain_session_memory.blocks.documents import forget_session
+from langchain_session_memory.blocks import stored_prompt
+from langchain_session_memory.blocks.block import is_function
+from langchain_session_memory.blocks.revisions import Branch
 from langchain_session_memory.blocks.sources import Source
-from langchain_session_memory.calls.known_seals import Listing
-from langchain_session_memory.checkpoints import edits, load, switch
-from langchain_session_memory.compaction.summary import Summary, all_summaries
+from langchain_session_memory.blocks.stored_prompt import without_block
+from langchain_session_memory.calls.pending import Listing
+from langchain_session_memory.calls.reports import (
+    ModelCall,
+    recorded_calls,
+    summed,
+    usage_of,
+    view_of,
+)
+from langchain_session_memory.checkpoints import edits, load
+from langchain_session_memory.checkpoints.copy import copy_branch
+from langchain_session_memory.compaction.compactor import Summary, all_summaries
 from langchain_session_memory.concurrency import twin
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.maintenance import delete, erase
-from langchain_session_memory.run import RunContext
-from langchain_session_memory.search.hits import Hit
-from langchain_session_memory.session import leased_run, metadata
-from langchain_session_memory.session.appending import append, listing_at, update
+from langchain_session_memory.erasure import delete, erase
+from langchain_session_memory.erasure.blocks import forget_session
+from langchain_session_memory.erasure.erase import erase_texts
+from langchain_session_memory.erasure.quotes import read_old_sessions
+from langchain_session_memory.errors import InvalidInputError, OwnershipError
+from langchain_session_memory.runs import run
+from langchain_session_memory.runs.context import RunContext
+from langchain_session_memory.runs.run import IfBusy, Run, edit
+from langchain_session_memory.runs.state import Caller
+from langchain_session_memory.search.searcher import Hit
+from langchain_session_memory.session import metadata
+from langchain_session_memory.session.appending import (
+    Messages,
+    append,
+    listing_at,
+    to_message,
+    update,
+)
 from langchain_session_memory.session.block_access import BlockAccess
-from langchain_session_memory.session.calls import ModelCall, calls_of, summed, usage_of, view_of
-from langchain_session_memory.session.forking import fork
-from langchain_session_memory.session.inputs import Messages, to_message
-from langchain_session_memory.session.leased_run import IfBusy, Run
-from langchain_session_memory.session.ownership import set_owner
-from langchain_session_memory.session.pages import Node, children_of, page_of
 from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.session.results import SessionInfo, info_of
-from langchain_session_memory.storage.caller import Caller
+from langchain_session_memory.session.records import (
+    Node,
+    SessionInfo,
+    children_of,
+    info_of,
+    page_of,
+)
 from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
-from langchain_session_memory.store import LockedTree
+from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.tree import titles
 from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.unit_of_work import Trees
 from langchain_session_memory.validation import Id, check_id
 
 T = TypeVar("T")
+
+
+def fork(trees: Trees, source: RunContext, target_id: str, at: str | None) -> None:
+    def work(tree: Tree) -> bool:
+        leaf = None if at is None else tree.find(at)
+        branch = Branch(leaf.seq if leaf else tree.session.leaf)
+        copy_branch(
+            trees,
+            tree,
+            target_id,
+            leaf,
+            lambda row: branch.counts(tree, row.message_id, row.anchor),
+            source.user_id,
+        )
+        return True
+
+    # A fork only reads its source, so it must not create that session or give it an owner.
+    if not trees.write(source.session_id, work, source.caller, create=False):
+        empty = SessionRow(0, source.session_id)
+        trees.database.write(target_id, lambda tx: work(trees.tree(tx, empty)))
+
+
+def set_owner(parts: Parts, run: RunContext, user_id: Id) -> None:
+    """The former owner's blocks do not go along, in the stored prompt or the recorded calls."""
+    owner = check_id(user_id, "user id")
+    blocks = parts.catalog.blocks.values()
+    personal = [b.label for b in blocks if b.scope == "user" or is_function(b.provider)]
+
+    def work(tree: Tree) -> None:
+        if run.user_id and tree.session.user_id not in (None, run.user_id):
+            raise OwnershipError(f"Only the owner of session {run.session_id!r} may give it away.")
+        if tree.session.user_id not in (None, owner):
+            if frozen := stored_prompt.load(tree):
+                stored_prompt.save(tree, frozen._replace(text="", definitions="", seen=()))
+            for label in personal:
+                erase_texts(tree, partial(without_block, label=label, key=None))
+            tree.session.invalidate_caches()
+        tree.session.user_id = owner
+
+    # An erasure finds quotes from before schema version 3 by reading the owner's sessions, so
+    # record those of the former owner while this session is still one of theirs.
+    if former := parts.trees.read(run.session_id, lambda tree: tree.session.user_id, run.caller):
+        read_old_sessions(parts.trees, former)
+    edit(parts.trees, run, work)
 
 
 def _at(tree: Tree, name: str | None) -> NodeRow | None:
@@ -57,7 +125,7 @@ class Session(BlockAccess):
         self.id = check_id(session_id, "session id")
         self.user_id = caller.user_id
         self._parts = parts
-        self._store = parts.store
+        self._trees = parts.trees
         self._run = RunContext(self.id, caller)
         self._last_listing = [] if listing is None else listing
         """Holds the last `history()`, which the answers that are appended next were made from."""
@@ -71,7 +139,7 @@ class Session(BlockAccess):
         If another run has it, "reject" raises `SessionBusyError`, "wait" does after `timeout`
         seconds, and "interrupt" stops that run and waits. `at` starts where `config_at` would.
         """
-        return Run(self._store, self._run, if_busy, at, timeout)
+        return Run(self._trees, self._run, if_busy, at, timeout)
 
     def arun(
         self, *, if_busy: IfBusy = "reject", at: str | None = None, timeout: float = 60
@@ -81,10 +149,10 @@ class Session(BlockAccess):
 
     def stop(self) -> bool:
         """End the run that has the lease, keeping its answer so far. False if there is none."""
-        return leased_run.stop(self._store, self._run)
+        return run.stop(self._trees, self._run)
 
     async def astop(self) -> bool:
-        return await leased_run.astop(self._store, self._run)
+        return await run.astop(self._trees, self._run)
 
     def append(
         self, messages: Messages, parent: str | None = None, created_at: datetime | None = None
@@ -99,7 +167,7 @@ class Session(BlockAccess):
 
     def history(self, leaf: str | None = None) -> list[BaseMessage]:
         """The branch as a model should read it: a compacted range is replaced by its summary."""
-        self._last_listing[:] = [listing := listing_at(self._store, self._run, leaf)]
+        self._last_listing[:] = [listing := listing_at(self._trees, self._run, leaf)]
         return self._parts.seals.history(self._run, listing)
 
     def transcript(
@@ -126,12 +194,11 @@ class Session(BlockAccess):
 
         The rest of the graph's state stays, and a pending task or interrupt is abandoned.
         """
-        key = self._store.messages_key
-        self._edit(lambda tree: edits.checkout(tree, key, _at(tree, at) or ROOT))
+        self._edit(lambda tree: edits.checkout(tree, _at(tree, at) or ROOT))
 
     def switch(self, at: str) -> None:
         """Make the newest branch through a message current, with the graph state that it had."""
-        self._edit(lambda tree: switch.switch(tree, self._store.messages_key, tree.find(at)))
+        self._edit(lambda tree: edits.switch(tree, tree.find(at)))
 
     def config_at(self, at: str) -> RunnableConfig:
         """The config that runs the graph again from a message, with all its state rewound.
@@ -143,7 +210,7 @@ class Session(BlockAccess):
     def fork(self, new_id: Id, at: str | None = None) -> "Session":
         """Copy a branch, with its summaries and session blocks, to a session with a new id."""
         target = Session(self._parts, new_id, Caller(self.user_id))
-        fork(self._store, self._run, target.id, at)
+        fork(self._trees, self._run, target.id, at)
         return target
 
     def update(self, message: MessageLikeRepresentation) -> None:
@@ -151,7 +218,7 @@ class Session(BlockAccess):
         new = to_message(message)
         if not new.id:
             raise InvalidInputError("The message needs the id of the one that it revises.")
-        update(self._store, self._run, new)
+        update(self._trees, self._run, new)
 
     def info(self) -> SessionInfo | None:
         """What `SessionMemory.sessions` lists for this session, or None if it is not stored."""
@@ -192,12 +259,12 @@ class Session(BlockAccess):
 
     def freeze_system_prompt(self) -> str:
         """The stored prompt, rendered on first use. Raises `ProviderError` if that fails."""
-        placed = self._run.read(self._store, None)
+        placed = self._run.read(self._trees, None)
         return self._parts.prompts.current(self._run, placed, "manual").text
 
     def refresh_system_prompt(self) -> str:
         """Render and store the prompt again. On `ProviderError` the stored one stays."""
-        return self._parts.prompts.refreshed(self._run, self._run.read(self._store, None)).text
+        return self._parts.prompts.refreshed(self._run, self._run.read(self._trees, None)).text
 
     def compact(self, instructions: str | None = None) -> Summary | None:
         """Summarise now, whatever the size. Safe while an agent runs on the session.
@@ -216,7 +283,7 @@ class Session(BlockAccess):
         self, limit: int | None = None, before: ModelCall | str | None = None
     ) -> list[ModelCall]:
         """The model calls of all branches, oldest first. `limit` keeps the newest."""
-        return self._read(lambda tree: calls_of(tree, limit, before))
+        return self._read(lambda tree: recorded_calls(tree, limit, before))
 
     def view(self, call: ModelCall | str | None = None) -> list[BaseMessage]:
         """The messages that a call was sent, system message first.
@@ -236,25 +303,25 @@ class Session(BlockAccess):
 
         Name them by `ids`, or take all that hold the exact text `containing`, on any branch.
         """
-        erase.erase_messages(self._store, self.id, ids, self._run.caller, containing)
+        erase.erase_messages(self._trees, self.id, ids, self._run.caller, containing)
 
     def clear(self) -> None:
         """Destroy all messages, summaries and checkpoints. The session and its owner stay."""
-        delete.destroy(self._store, self.id, delete.clear, self._run.caller)
+        delete.destroy(self._trees, self.id, delete.clear, self._run.caller)
 
     def delete(self) -> None:
         """Destroy the session with its session blocks."""
         forget_session(self._parts.catalog, self.id, self._run.caller)
-        delete.destroy(self._store, self.id, delete.delete_session, self._run.caller)
+        delete.destroy(self._trees, self.id, delete.delete_session, self._run.caller)
 
     def _read(self, work: Callable[[Tree], T]) -> T:
-        return self._store.read(self.id, work, self._run.caller)
+        return self._trees.read(self.id, work, self._run.caller)
 
-    def _write(self, work: Callable[[LockedTree], T]) -> T:
-        return self._store.write(self.id, work, self._run.caller)
+    def _write(self, work: Callable[[Tree], T]) -> T:
+        return self._trees.write(self.id, work, self._run.caller)
 
-    def _edit(self, work: Callable[[LockedTree], T]) -> T:
-        return leased_run.edit(self._store, self._run, work)
+    def _edit(self, work: Callable[[Tree], T]) -> T:
+        return run.edit(self._trees, self._run, work)
 
     def _block(self, label: str, *, changes: bool = False) -> Source:
         return self._parts.catalog.open(label, *self._parts.catalog.at_head(self._run))

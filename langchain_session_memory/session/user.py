@@ -11,22 +11,22 @@ from typing import Any
 from langchain_core.messages.ai import UsageMetadata
 
 from langchain_session_memory.blocks.block import is_function
-from langchain_session_memory.blocks.branch import head
-from langchain_session_memory.blocks.documents import forget_user
+from langchain_session_memory.blocks.revisions import head
 from langchain_session_memory.blocks.sources import Source
+from langchain_session_memory.calls.reports import summed, usage_of
 from langchain_session_memory.concurrency import twin
+from langchain_session_memory.erasure.blocks import forget_user
+from langchain_session_memory.erasure.delete import delete_user
+from langchain_session_memory.erasure.erase import erase_containing
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.maintenance.delete import delete_user
-from langchain_session_memory.maintenance.erase import erase_containing
-from langchain_session_memory.run import RunContext
-from langchain_session_memory.search.hits import Hit
+from langchain_session_memory.runs.context import RunContext
+from langchain_session_memory.runs.state import Caller
+from langchain_session_memory.search.searcher import Hit
 from langchain_session_memory.session.block_access import BlockAccess
-from langchain_session_memory.session.calls import summed, usage_of
 from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.session.results import SessionInfo, newest_sessions
-from langchain_session_memory.storage.caller import Caller
+from langchain_session_memory.session.records import SessionInfo, newest_sessions
 from langchain_session_memory.storage.tables import sessions
-from langchain_session_memory.storage.times import time_range
+from langchain_session_memory.times import time_range
 from langchain_session_memory.validation import Id, check_id
 
 
@@ -53,7 +53,7 @@ class User(BlockAccess):
         metadata: Mapping[str, Any] | None = None,
     ) -> list[SessionInfo]:
         """The user's sessions that changed last, as `SessionMemory.sessions` lists them."""
-        return newest_sessions(self._parts.store, self.id, limit, before, metadata)
+        return newest_sessions(self._parts.trees, self.id, limit, before, metadata)
 
     def search(
         self,
@@ -70,9 +70,9 @@ class User(BlockAccess):
         self, since: datetime | None = None, until: datetime | None = None
     ) -> dict[str, UsageMetadata]:
         """The tokens that each model reported for the user's sessions. `until` is exclusive."""
-        store, during = self._parts.store, time_range(since, until)
-        ids = store.database.read(partial(sessions.ids, owner=self.id))
-        found = (store.read(name, lambda tree: list(usage_of(tree, during))) for name in ids)
+        trees, during = self._parts.trees, time_range(since, until)
+        ids = trees.database.read(partial(sessions.ids, owner=self.id))
+        found = (trees.read(name, lambda tree: list(usage_of(tree, during))) for name in ids)
         return summed(chain.from_iterable(found))
 
     def export(self, path: str | os.PathLike[str]) -> int:
@@ -83,13 +83,13 @@ class User(BlockAccess):
 
     def erase(self, *, containing: str) -> None:
         """Erase every message that holds this exact text, in all of the user's sessions."""
-        ids = self._parts.store.database.read(partial(sessions.ids, owner=self.id))
-        erase_containing(self._parts.store, ids, containing, Caller(self.id))
+        ids = self._parts.trees.database.read(partial(sessions.ids, owner=self.id))
+        erase_containing(self._parts.trees, ids, containing, Caller(self.id))
 
     def delete(self) -> None:
         """Destroy the user's sessions and blocks, and what these put into vector stores."""
         forget_user(self._parts.catalog, self.id)
-        delete_user(self._parts.store, self.id)
+        delete_user(self._parts.trees, self.id)
 
     def _block(self, label: str, *, changes: bool = False) -> Source:
         block = self._parts.catalog.block(label)

@@ -22,7 +22,7 @@ from langchain_session_memory.errors import (
     StorageError,
     UnavailableError,
 )
-from langchain_session_memory.storage import migrations, pools, postgres, sqlite, strays
+from langchain_session_memory.storage import engine, migrations, postgres, sqlite, strays
 from langchain_session_memory.storage.drivers import PostgresTransaction, SqliteTransaction
 from langchain_session_memory.storage.engine import Location, open_engine, schema_of
 from langchain_session_memory.storage.forks import gate
@@ -106,6 +106,17 @@ class Database:
             return self._commit(line, [work])[0]
         result: T = self._batcher.run(line, lambda tx: context.run(work, tx), linger)
         return result
+
+    def write_once(self, session_id: str, work: Work[T]) -> T:
+        """`write`, for work in which only one statement changes anything."""
+        if not self.is_sqlite:
+            try:  # It needs no transaction around it, which would cost another round trip.
+                return self.read(work)
+            except StorageError as error:
+                # Where the server's default isolation is stricter than ours, losing a race fails.
+                if getattr(error.__cause__, "sqlstate", None) != "40001":
+                    raise
+        return self.write(session_id, work)
 
     def inspect(self, work: Work[T]) -> T:
         """Read without migrating first, and with a SQLAlchemy `connection`."""
@@ -245,7 +256,7 @@ class Database:
     def _attempt(self, opener: _Opener, work: Work[T]) -> T:
         with gate.transaction() if self.is_sqlite else nullcontext(), self._exclusive:
             if self._owned and not self._one_connection:
-                pools.make_room(self.engine)
+                engine.make_room(self.engine)
             tx, failed = opener(), True
             try:
                 result = work(tx)

@@ -6,8 +6,8 @@ from sqlalchemy import URL, exists, func, inspect, select, text
 
 from langchain_session_memory.errors import NotFoundError
 from langchain_session_memory.storage import migrations, schema, strays
-from langchain_session_memory.storage.conversion import OLD_TABLES
 from langchain_session_memory.storage.database import Database
+from langchain_session_memory.storage.migrations import OLD_TABLES
 from langchain_session_memory.storage.transaction import Transaction
 
 _COUNTED = (

@@ -144,3 +144,21 @@ class Transaction:
 
     def _send(self, compiled: Compiled, rows: Sequence[Mapping[str, Any]]) -> None:
         self.connection.exec_driver_sql(compiled.sql, list(map(compiled.bind, rows)))
+
+
+class SessionTable:
+    """One session's rows of a table. Its statements get the session's key as `session`."""
+
+    __slots__ = ("session", "tx")
+
+    def __init__(self, tx: Transaction, session: int) -> None:
+        self.tx, self.session = tx, session
+
+    def rows(self, statement: ClauseElement, **params: Any) -> Sequence[Any]:
+        return self.tx.rows(statement, session=self.session, **params)
+
+    def column(self, statement: ClauseElement, **params: Any) -> list[Any]:
+        return self.tx.column(statement, session=self.session, **params)
+
+    def execute(self, statement: ClauseElement, **params: Any) -> None:
+        self.tx.execute(statement, session=self.session, **params)

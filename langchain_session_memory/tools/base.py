@@ -13,8 +13,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
 from pydantic import create_model
 
-from langchain_session_memory.blocks.branch import Branch, Locate, head
-from langchain_session_memory.blocks.changes import RefusedWithTextError
+from langchain_session_memory.blocks.revisions import Branch, Locate, RefusedWithTextError, head
 from langchain_session_memory.concurrency import in_worker
 from langchain_session_memory.errors import (
     InvalidInputError,
@@ -23,12 +22,10 @@ from langchain_session_memory.errors import (
     RefusedError,
     SearchUnavailableError,
 )
-from langchain_session_memory.identity import caller_of, field_of
 from langchain_session_memory.langgraph_compat import CHECKPOINT_MAP, CHECKPOINTER, DURABILITY, READ
-from langchain_session_memory.run import RunContext
-from langchain_session_memory.storage.tables import checkpoints
-from langchain_session_memory.store import Store
+from langchain_session_memory.runs.context import RunContext, caller_of, field_of
 from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.unit_of_work import Trees
 
 _SAVE_SECONDS = 2
 
@@ -71,7 +68,7 @@ def make_tool(
     handler: Callable[..., Any],
     description: str,
     fields: dict[str, Any],
-    store: Store,
+    trees: Trees,
     bound: RunContext | None,
     **options: Any,
 ) -> StructuredTool:
@@ -79,7 +76,7 @@ def make_tool(
 
     # LangChain injects `runtime` only under exactly this annotation.
     def run(config: RunnableConfig, runtime: ToolRuntime[Any, Any] = None, **given: Any) -> Any:  # type: ignore[assignment]
-        context = _context(store, bound, ensure_config(config), runtime, given.pop("call_id", None))
+        context = _context(trees, bound, ensure_config(config), runtime, given.pop("call_id", None))
         try:
             return handler(context, **given)
         except RefusedWithTextError as error:
@@ -107,18 +104,18 @@ def make_tool(
 
 
 def _context(
-    store: Store,
+    trees: Trees,
     bound: RunContext | None,
     config: RunnableConfig,
     runtime: Any,
     call_id: str | None,
 ) -> ToolContext:
-    configurable, key = config["configurable"], store.messages_key
+    configurable, key = config["configurable"], trees.messages_key
     session_id = configurable.get("thread_id", configurable.get("session_id"))
     if bound and str(session_id) != bound.session_id:
-        caller = caller_of(config, store, bound.session_id, bound.user_id)
+        caller = caller_of(config, trees, bound.session_id, bound.user_id)
         return ToolContext(RunContext(bound.session_id, caller), call_id)
-    run = RunContext.of(config, store, bound.user_id if bound else None)
+    run = RunContext.of(config, trees, bound.user_id if bound else None)
     messages = messages_in(runtime and runtime.state, key)
     if messages is None:
         # A node that invokes a tool itself, without a ToolNode, hands it no state.
@@ -130,10 +127,10 @@ def _context(
     return ToolContext(run, call_id, messages, elsewhere, root)
 
 
-def branch_of(store: Store, context: ToolContext) -> Locate:
+def branch_of(trees: Trees, context: ToolContext) -> Locate:
     if context.messages is None:
         return head
-    run, root = context.run, _root_leaf(store, context)
+    run, root = context.run, _root_leaf(trees, context)
 
     def locate(tree: Tree) -> Branch:
         ids = {message.id for message in context.messages or ()}
@@ -144,11 +141,11 @@ def branch_of(store: Store, context: ToolContext) -> Locate:
     return locate
 
 
-def _root_leaf(store: Store, context: ToolContext) -> int | None:
+def _root_leaf(trees: Trees, context: ToolContext) -> int | None:
     """The leaf of the root's checkpoint. It is waited for, as LangGraph saves in the background."""
     deadline = time.monotonic() + _SAVE_SECONDS
     while (root := context.root_checkpoint) and time.monotonic() < deadline:
-        row = store.read(context.run.session_id, lambda t: checkpoints.get(t.tx, t.key, "", root))
+        row = trees.read(context.run.session_id, lambda t: t.checkpoints.get("", root))
         if row:
             return row.leaf
         time.sleep(0.01)

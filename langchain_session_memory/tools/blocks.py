@@ -11,19 +11,16 @@ from pydantic import Field, WithJsonSchema
 
 from langchain_session_memory.blocks.block import Can
 from langchain_session_memory.blocks.catalog import Catalog
-from langchain_session_memory.blocks.changes import Action, Change, RefusedWithTextError
-from langchain_session_memory.blocks.entries import StoredEntries
 from langchain_session_memory.blocks.external import External
-from langchain_session_memory.blocks.sources import Source, StoredText
-from langchain_session_memory.blocks.writer import Writer
+from langchain_session_memory.blocks.revisions import Action, Change, RefusedWithTextError
+from langchain_session_memory.blocks.sources import Source, StoredEntries, StoredText, Writer
+from langchain_session_memory.erasure.quotes import note_block_tool
 from langchain_session_memory.errors import RefusedError
-from langchain_session_memory.maintenance.quotes import note_block_tool
 from langchain_session_memory.messages import ERASED, id_of
-from langchain_session_memory.run import RunContext
-from langchain_session_memory.storage.secret import NO_SECRET
+from langchain_session_memory.runs.context import RunContext
+from langchain_session_memory.storage.codec import NO_SECRET
 from langchain_session_memory.tools.base import ToolContext, branch_of, make_tool
-from langchain_session_memory.view.skills import loads
-from langchain_session_memory.view.tool_pairs import pair_up
+from langchain_session_memory.view.tool_pairs import loads, pair_up
 
 _SET = """\
 Save to a context block, to keep something beyond this conversation's window. The system prompt is \
@@ -85,7 +82,7 @@ class BlockTools:
                 block = (choice, Field(description="The block's label."))
                 description = "\n".join([purpose, "Blocks:", *lines])
                 schema = {"block": block, **fields}
-                tools.append(make_tool(handler, description, schema, self._catalog.store, bound))
+                tools.append(make_tool(handler, description, schema, self._catalog.trees, bound))
         return tools
 
     def set_context(self, context: ToolContext, block: str, content: str, **given: Any) -> str:
@@ -109,14 +106,14 @@ class BlockTools:
             own = source.name.scope == "session"
             name = repr((own or run.session_id, message_id, context.id, content, options))
             # The name is stored in the clear, where it must not confirm a guess at the text.
-            store, secret = catalog.store, NO_SECRET
-            if store.codec.opaque:
-                secret = store.read(run.session_id, lambda tree: tree.secret)
+            trees, secret = catalog.trees, NO_SECRET
+            if trees.codec.opaque:
+                secret = trees.read(run.session_id, lambda tree: tree.secret)
             change = replace(change, message_id=message_id, write_id=secret.digest(name.encode()))
         if isinstance(source, StoredText) and source.name.scope == "session":
             if context.messages and context.saved_elsewhere and not run.address.ns:
-                run.record(catalog.store, context.messages)  # A branch needs nodes.
-            source.branch = branch_of(catalog.store, context)
+                run.record(catalog.trees, context.messages)  # A branch needs nodes.
+            source.branch = branch_of(catalog.trees, context)
         return catalog.write(source, change)
 
     def search_context(self, context: ToolContext, block: str, query: str) -> str:
@@ -132,7 +129,7 @@ class BlockTools:
         return text or f"{key!r:.300} is empty."
 
     def unload_context(self, context: ToolContext, block: str, key: str) -> str:
-        messages = context.run.read(self._catalog.store, context.messages).messages
+        messages = context.run.read(self._catalog.trees, context.messages).messages
         loaded = {
             load.key
             for load in loads(messages, pair_up(messages))
@@ -144,12 +141,12 @@ class BlockTools:
 
     def _messages(self, context: ToolContext) -> Sequence[BaseMessage]:
         if context.messages is None and context.id:
-            return context.run.read(self._catalog.store, None).messages
+            return context.run.read(self._catalog.trees, None).messages
         return context.messages or []
 
     def _open(self, context: ToolContext, label: str) -> Source:
         source = self._catalog.open(label, *self._catalog.at_head(context.run))
-        note_block_tool(source.store, context.run.session_id)
+        note_block_tool(source.trees, context.run.session_id)
         return source
 
     def _keyed(self, context: ToolContext, label: str, needs: Can) -> StoredEntries | External:

@@ -8,21 +8,19 @@ from langchain_core.messages import BaseMessage
 from langchain_core.tools import StructuredTool
 from pydantic import Field
 
-from langchain_session_memory.days import ZoneOf, in_zone
+from langchain_session_memory.erasure.quotes import note_quotes, source_of
 from langchain_session_memory.errors import InvalidInputError, RefusedError
-from langchain_session_memory.maintenance.quotes import note_quotes, source_of
 from langchain_session_memory.messages import calls_of, kind_of, readable, speaker
-from langchain_session_memory.run import RunContext
-from langchain_session_memory.search.hits import Asker
-from langchain_session_memory.search.searcher import Searcher
-from langchain_session_memory.search.shelves import Scope
+from langchain_session_memory.runs.context import RunContext
+from langchain_session_memory.search.corpus import Scope
+from langchain_session_memory.search.searcher import Asker, Searcher
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.storage.tables.nodes import NodeRow
-from langchain_session_memory.storage.times import to_datetime
-from langchain_session_memory.store import Store
+from langchain_session_memory.times import ZoneOf, in_zone, to_datetime
 from langchain_session_memory.tools.base import ToolContext, branch_of, make_tool
-from langchain_session_memory.tree.citations import SOURCES
+from langchain_session_memory.tree.bodies import SOURCES
 from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
+from langchain_session_memory.tree.unit_of_work import Trees
 
 Recall = Literal["session", "user"]
 Cited = tuple[str, dict[str, Any] | None]
@@ -39,10 +37,10 @@ message comes a page at a time."""
 
 
 class RecallTools:
-    def __init__(self, store: Store, searcher: Searcher, scope: Recall, zone_of: ZoneOf) -> None:
+    def __init__(self, trees: Trees, searcher: Searcher, scope: Recall, zone_of: ZoneOf) -> None:
         self._zone_of = zone_of
         self._searcher = searcher
-        self._store = store
+        self._trees = trees
         self._scope = scope
 
     def build(self, bound: RunContext | None) -> list[StructuredTool]:
@@ -57,7 +55,7 @@ class RecallTools:
             "offset": (int, Field(0, description="The character to start from.")),
         }
         # Each result names its sources in its artifact, so that an erasure can find it.
-        make = partial(make_tool, store=self._store, bound=bound, response_format=_WITH_SOURCES)
+        make = partial(make_tool, trees=self._trees, bound=bound, response_format=_WITH_SOURCES)
         return [
             make(self.search_history, _SEARCH.format(where), query),
             make(self.read_message, _READ, page),
@@ -66,23 +64,23 @@ class RecallTools:
     def search_history(
         self, call: ToolContext, query: str, since: str | None = None, until: str | None = None
     ) -> Cited:
-        store, run = self._store, call.run
+        trees, run = self._trees, call.run
         if run.foreign and call.messages and (call.saved_elsewhere or self._continues(call)):
-            run.record(store, call.messages)
-        locate = branch_of(store, call)
+            run.record(trees, call.messages)
+        locate = branch_of(trees, call)
 
         def work(tree: Tree) -> tuple[Scope, Asker, str | None]:
             asker = Asker(tree.key, locate(tree).leaf, _asking_turn(tree, call))
             return self._wider_owner(tree, run) or [tree.key], asker, tree.session.user_id
 
-        scope, asker, owner = store.read(run.session_id, work, run.caller)
+        scope, asker, owner = trees.read(run.session_id, work, run.caller)
         try:
             zone = self._zone_of(run.user_id or owner)
             times = _period(since, until, zone)
             hits = self._searcher.messages(scope, query, _MAX_HITS, *times, asker)
         except InvalidInputError as error:
             raise RefusedError(str(error)) from error
-        gone = note_quotes(store, run.session_id, [(h.node_id, h.message) for h in hits])
+        gone = note_quotes(trees, run.session_id, [(h.node_id, h.message) for h in hits])
         hits = [hit for hit in hits if hit.node_id not in gone]
         lines = []
         for hit in hits:
@@ -97,14 +95,14 @@ class RecallTools:
         if offset < 0:  # The schema cannot say so: strict tool use refuses `minimum`.
             raise RefusedError("offset is 0 or more. Correct the arguments and call again.")
         run, name = call.run, id.strip("[] ")
-        locate = branch_of(self._store, call)
+        locate = branch_of(self._trees, call)
 
         def work(tree: Tree) -> tuple[BaseMessage | None, Any]:
             tree.session.leaf = locate(tree).leaf
             return self._find(tree, run, name)
 
-        message, sources = self._store.read(run.session_id, work, run.caller)
-        if message and sources and note_quotes(self._store, run.session_id, [(name, message)]):
+        message, sources = self._trees.read(run.session_id, work, run.caller)
+        if message and sources and note_quotes(self._trees, run.session_id, [(name, message)]):
             message = None
         # Tools can run before the newest messages are stored, so look in the run's state too.
         message = message or next((m for m in reversed(call.messages or []) if m.id == name), None)
@@ -122,7 +120,7 @@ class RecallTools:
 
     def _continues(self, call: ToolContext) -> bool:
         """Whether the run's messages continue the transcript, so recording them hides nothing."""
-        placed = call.run.read(self._store, call.messages)
+        placed = call.run.read(self._trees, call.messages)
         return not placed.leaf or any(item.seq for item in placed.items)
 
     def _wider_owner(self, tree: Tree, run: RunContext) -> str | None:
@@ -135,7 +133,7 @@ class RecallTools:
             owner = self._wider_owner(tree, run)
             for other in sessions.by_keys(tree.tx, [int(key)]):
                 if other.key != tree.key and owner and other.user_id == owner:
-                    tree = self._store.tree(tree.tx, other)
+                    tree = self._trees.tree(tree.tx, other)
         for row, body in tree.with_bodies(_current(tree, name)[-1:]):
             message, time = body.message(), to_datetime(row.created_at)
             return message, {SOURCES: [source_of(tree.node_id(row.seq), time, message)]}

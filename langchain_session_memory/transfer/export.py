@@ -8,47 +8,45 @@ from pathlib import Path
 from langchain_session_memory.blocks.revisions import RevisionData
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.files import replace_file
-from langchain_session_memory.inspection.outline import conversation
-from langchain_session_memory.search.entries import entry_content
+from langchain_session_memory.search.terms import entry_content
 from langchain_session_memory.session import metadata
-from langchain_session_memory.session.results import info_of
+from langchain_session_memory.session.records import info_of
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockRow
-from langchain_session_memory.storage.tables.metadata import of_nodes
-from langchain_session_memory.storage.times import to_datetime
 from langchain_session_memory.storage.transaction import Transaction
-from langchain_session_memory.store import Store
+from langchain_session_memory.times import to_datetime
 from langchain_session_memory.transfer import export_format
-from langchain_session_memory.transfer.export_calls import call_lines
-from langchain_session_memory.transfer.export_format import Line, Message, MessageLine
+from langchain_session_memory.transfer.export_format import Line, Message, MessageLine, call_lines
 from langchain_session_memory.transfer.sources import is_sqlite_file
+from langchain_session_memory.tree.outline import conversation
 from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.unit_of_work import Trees
 
 
-def export_sessions(store: Store, session_ids: Iterable[str]) -> Iterator[str]:
+def export_sessions(trees: Trees, session_ids: Iterable[str]) -> Iterator[str]:
     """The lines of the sessions. Only one session is held in memory at a time."""
 
     def work(session_id: str, tx: Transaction) -> list[str]:
         row = sessions.find(tx, session_id)
-        return list(map(_text, _session(store.tree(tx, row)))) if row else []
+        return list(map(_text, _session(trees.tree(tx, row)))) if row else []
 
     for session_id in session_ids:
-        yield from store.database.read(partial(work, session_id), snapshot=True)
+        yield from trees.database.read(partial(work, session_id), snapshot=True)
 
 
-def export_shared_blocks(store: Store, user_id: str | None) -> Iterator[str]:
+def export_shared_blocks(trees: Trees, user_id: str | None) -> Iterator[str]:
     """One user's blocks, or with None every user's and the global ones."""
     find = partial(blocks.owned_by, scope="user", owner=user_id) if user_id else blocks.every
-    for row in store.database.read(find):
+    for row in trees.database.read(find):
         if row.scope in ("user", "global"):
-            read = partial(_block, codec=store.codec, row=row)
-            yield _text(store.database.read(read, snapshot=True))
+            read = partial(_block, codec=trees.codec, row=row)
+            yield _text(trees.database.read(read, snapshot=True))
 
 
-def export_user(store: Store, user_id: str, path: Path) -> int:
-    ids = store.database.read(partial(sessions.ids, owner=user_id))
-    write_export(chain(export_sessions(store, ids), export_shared_blocks(store, user_id)), path)
+def export_user(trees: Trees, user_id: str, path: Path) -> int:
+    ids = trees.database.read(partial(sessions.ids, owner=user_id))
+    write_export(chain(export_sessions(trees, ids), export_shared_blocks(trees, user_id)), path)
     return len(ids)
 
 
@@ -86,7 +84,7 @@ def _session(tree: Tree) -> Iterator[Line]:
         metadata=info.metadata,
     )
     rows, summaries = conversation(tree)
-    noted = of_nodes(tree.tx, tree.key)
+    noted = tree.metadata.of_nodes()
     for row, body in tree.with_bodies(rows):
         time, message = to_datetime(row.created_at), Message.of(body.message())
         yield MessageLine(

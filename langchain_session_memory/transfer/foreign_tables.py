@@ -10,8 +10,8 @@ from sqlalchemy.exc import SAWarning
 
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.storage.database import Database
+from langchain_session_memory.storage.engine import parse_url
 from langchain_session_memory.storage.inventory import require_file
-from langchain_session_memory.storage.locations import parse_url
 from langchain_session_memory.storage.sql import among, matching
 from langchain_session_memory.storage.transaction import Transaction
 

@@ -6,22 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.storage.locations import parse_url
-from langchain_session_memory.store import Store
+from langchain_session_memory.storage.engine import parse_url
 from langchain_session_memory.transfer import foreign_tables
-from langchain_session_memory.transfer.export_import import restore
-from langchain_session_memory.transfer.export_reader import read_export
 from langchain_session_memory.transfer.foreign_tables import HistoryTable, SaverTables
-from langchain_session_memory.transfer.history_import import import_histories
+from langchain_session_memory.transfer.histories import import_histories
 from langchain_session_memory.transfer.report import Owner, Report
-from langchain_session_memory.transfer.saver_tables import TableThreads
-from langchain_session_memory.transfer.thread_import import import_threads
+from langchain_session_memory.transfer.restore import read_export, restore
+from langchain_session_memory.transfer.savers import TableThreads, import_threads
+from langchain_session_memory.tree.unit_of_work import Trees
 
 _SQLITE_HEADER = b"SQLite format 3\x00"
 
 
 def import_source(
-    store: Store,
+    trees: Trees,
     location: str,
     schema: str | None,
     table: str | None,
@@ -33,7 +31,7 @@ def import_source(
     url = parse_url(location)
     path = Path(url.database or "")
     if url.drivername == "sqlite" and path.is_file() and not is_sqlite_file(path):
-        yield restore(store, progress(read_export(path, max_line_mib)), owner)
+        yield restore(trees, progress(read_export(path, max_line_mib)), owner)
         return
     with closing(foreign_tables.open_source(location, schema)) as source:
         tables = source.inspect(foreign_tables.tables_of)
@@ -56,10 +54,10 @@ def import_source(
                 "--source-schema."
             )
         if saver:
-            threads = TableThreads(source, saver, store.codec.serde)
-            yield import_threads(store, threads, owner, progress)
+            threads = TableThreads(source, saver, trees.codec.serde)
+            yield import_threads(trees, threads, owner, progress)
         for history in histories:
-            yield import_histories(store, source, history, owner, progress)
+            yield import_histories(trees, source, history, owner, progress)
 
 
 def is_sqlite_file(path: Path) -> bool:

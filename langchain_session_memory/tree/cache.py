@@ -117,9 +117,9 @@ class Caches:
         known: Any
         streak, known = self.streaks.get(row.id) or (None, None)
         if not (streak and streak.holds(row, locked=locked)):
-            self._put(streak := Streak(row), SessionRow(**vars(row)))
+            self._put(streak := Streak(row), row.copy())
         elif not locked and row.version == known.version:
-            self._put(streak, SessionRow(**vars(row)))
+            self._put(streak, row.copy())
         return streak
 
     def row(self, session_id: str) -> SessionRow | None:

@@ -19,9 +19,9 @@ from langchain_session_memory.messages import (
     content_text,
     is_dumped,
     role_of,
+    with_content,
 )
 from langchain_session_memory.storage.codec import digest_of
-from langchain_session_memory.tree.body import with_content
 
 NO_TOOL = "erased"
 """The name of every erased call. Under its own name, a replay would run the tool with its default

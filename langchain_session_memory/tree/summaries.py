@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from langchain_session_memory.messages import ERASED, SUMMARY, SummaryMark, is_summary_id, mark_of
-from langchain_session_memory.storage.tables import summaries
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.storage.tables.summaries import SummaryRow
-from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.bodies import Body
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import LoadedWindow, WindowItem
 
@@ -14,7 +13,7 @@ from langchain_session_memory.tree.window import LoadedWindow, WindowItem
 def stored_mark(tree: Tree, body: Body) -> SummaryMark | None:
     """The mark of a summary that this session stores. An erased or foreign one's means nothing."""
     mark = mark_of(body.value) if body.role == SUMMARY else None
-    rows = summaries.ending_between(tree.tx, tree.key, mark.last, mark.last) if mark else []
+    rows = tree.summaries.ending_between(mark.last, mark.last) if mark else []
     return mark if _row_of(body, rows) else None
 
 
@@ -24,7 +23,7 @@ def _row_of(body: Body, rows: list[SummaryRow]) -> SummaryRow | None:
 
 def _stored_with_id(tree: Tree, message_id: str | None) -> Body | None:
     last = tree.session.last_node
-    rows = summaries.ending_between(tree.tx, tree.key, 0, last) if is_summary_id(message_id) else []
+    rows = tree.summaries.ending_between(0, last) if is_summary_id(message_id) else []
     bodies = (tree.bodies.load([row.body])[row.body] for row in reversed(rows))
     return next((body for body in bodies if body.id == message_id), None)
 
@@ -39,7 +38,7 @@ def on_branch(tree: Tree, leaf: int, rows: list[SummaryRow]) -> list[SummaryRow]
 
 def branch(tree: Tree, leaf: NodeRow) -> LoadedWindow:
     """The window of the path to `leaf`. The summarised range is not read."""
-    rows = on_branch(tree, leaf.seq, summaries.ending_between(tree.tx, tree.key, 0, leaf.seq))
+    rows = on_branch(tree, leaf.seq, tree.summaries.ending_between(0, leaf.seq))
     if not rows:
         return LoadedWindow.of(leaf, tree.latest(leaf.seq))
     row = _widest(rows)
@@ -59,7 +58,7 @@ def with_summary(tree: Tree, loaded: LoadedWindow) -> Sequence[WindowItem]:
         if mark := mark_of(body.value):
             ours.append((index, mark))
     index, mark = ours[-1] if ours else (0, None)
-    rows = summaries.ending_between(tree.tx, tree.key, mark.last if mark else 0, leaf)
+    rows = tree.summaries.ending_between(mark.last if mark else 0, leaf)
     current = _row_of(items[index].body, rows) if mark else None
     if current and any(current.first <= item.seq for item in items[:index]):
         # A client sent the summary to a graph that still held its range, so it came last.
@@ -70,7 +69,7 @@ def with_summary(tree: Tree, loaded: LoadedWindow) -> Sequence[WindowItem]:
         return items
     if mark and not current:
         # The window's summary was erased or is another session's, so its range cannot be trusted.
-        rows = summaries.ending_between(tree.tx, tree.key, 0, leaf)
+        rows = tree.summaries.ending_between(0, leaf)
     oldest = min((item.seq for item in items if item.seq), default=0)
     rows = on_branch(tree, leaf, [row for row in rows if row == current or row.last >= oldest])
     erased = mark and not current and items[index].body.value.content == ERASED

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.messages import ERASED, content_text
-from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.bodies import Body
 from langchain_session_memory.tree.tree import Tree
 
 _CHARS = 80
@@ -28,9 +28,9 @@ def rename(tree: Tree, title: str) -> None:
     tree.session.title, tree.session.title_node = tree.codec.dump(title), 0
 
 
-def keep_current(tree: Tree, left: int) -> None:
-    """Update the title after a write that found the head at node `left`. A renamed one stays."""
-    session = tree.session
+def keep_current(tree: Tree) -> None:
+    """Update the title after a write. A renamed one stays."""
+    session, left = tree.session, tree.found.leaf
     if session.title and not session.title_node:
         return
     added: set[int] = set()

@@ -9,14 +9,21 @@ from langchain_core.messages import BaseMessage
 from langchain_core.utils.iter import batch_iterate
 
 from langchain_session_memory.errors import InvalidInputError, MissingRowError, NotFoundError
-from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.secret import Secret
+from langchain_session_memory.storage.codec import Codec, Secret
 from langchain_session_memory.storage.tables import nodes
-from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
+from langchain_session_memory.storage.tables.blobs import Blobs
+from langchain_session_memory.storage.tables.calls import Calls
+from langchain_session_memory.storage.tables.checkpoints import Checkpoints
+from langchain_session_memory.storage.tables.erasures import Erasures
+from langchain_session_memory.storage.tables.metadata import Metadata
+from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow, Nodes
+from langchain_session_memory.storage.tables.pages import Pages
+from langchain_session_memory.storage.tables.quotes import Quotes
 from langchain_session_memory.storage.tables.sessions import SessionRow
+from langchain_session_memory.storage.tables.summaries import Summaries
 from langchain_session_memory.storage.transaction import Transaction
-from langchain_session_memory.tree.body import Body
-from langchain_session_memory.tree.body_store import Bodies
+from langchain_session_memory.times import now
+from langchain_session_memory.tree.bodies import Bodies, Body
 from langchain_session_memory.tree.cache import ENTRY_BYTES, Caches
 from langchain_session_memory.tree.window import (
     EMPTY,
@@ -49,15 +56,34 @@ class Path(NamedTuple):
 
 
 class Tree:
-    locked = False
-
-    def __init__(self, tx: Transaction, session: SessionRow, codec: Codec, caches: Caches) -> None:
+    def __init__(
+        self,
+        tx: Transaction,
+        session: SessionRow,
+        codec: Codec,
+        caches: Caches,
+        messages_key: str,
+        *,
+        locked: bool,
+    ) -> None:
         self.tx = tx
         self.session = session
+        self.found = session.copy() if locked else session
+        """The session's row as it was before this write."""
+        self.messages_key = messages_key
         self.key = session.key
         self.codec = codec
-        self.streak = caches.streak(session, locked=self.locked)
-        self.bodies = Bodies(tx, session, codec, caches, self.streak, locked=self.locked)
+        self.blobs = Blobs(tx, self.key)
+        self.calls = Calls(tx, self.key)
+        self.checkpoints = Checkpoints(tx, self.key)
+        self.erasures = Erasures(tx, self.key)
+        self.metadata = Metadata(tx, self.key)
+        self.nodes = Nodes(tx, self.key)
+        self.quotes = Quotes(tx, self.key)
+        self.summaries = Summaries(tx, self.key)
+        self.pages = Pages(tx, self.key)
+        self.streak = caches.streak(session, locked=locked)
+        self.bodies = Bodies(tx, session, codec, caches, self.streak, locked=locked)
         self.changed_nodes: list[tuple[int, Body]] = []
         """Nodes that joined the conversation or were revised, for the title and the index."""
         self.caches = caches
@@ -78,7 +104,7 @@ class Tree:
             if len(self._nodes) > 8 * _PAGE:
                 self._nodes = {0: ROOT}
             low = seq - _PAGE + 1 if ahead is None else min(ahead, seq)
-            self._nodes.update((row.seq, row) for row in nodes.between(self.tx, self.key, low, seq))
+            self._nodes.update((row.seq, row) for row in self.nodes.between(low, seq))
         if seq not in self._nodes:
             raise MissingRowError(f"Row ({self.key}, {seq}) of sm_nodes is missing.")
         return self._nodes[seq]
@@ -88,11 +114,11 @@ class Tree:
         return self.node(last).depth - self.node(first).depth + 1
 
     def add_nodes(self, rows: list[NodeRow]) -> None:
-        nodes.add(self.tx, self.key, rows)
+        self.nodes.add(rows)
         self._nodes.update((row.seq, row) for row in rows)
 
     def save_nodes(self, rows: list[NodeRow]) -> None:
-        nodes.save(self.tx, self.key, rows)
+        self.nodes.save(rows)
         self._nodes.update((row.seq, row) for row in rows)
 
     def walk(self, leaf: int, stop: int = 0) -> Iterator[NodeRow]:
@@ -104,7 +130,7 @@ class Tree:
 
     def path(self, leaf: int, floor: int = 1) -> Path:
         """The path to `leaf`. It may lack the nodes before `floor`."""
-        return Path(nodes.stretches(self.tx, self.key, leaf, max(floor, 1)) if leaf else [])
+        return Path(self.nodes.stretches(leaf, max(floor, 1)) if leaf else [])
 
     def on_path(self, rows: list[NodeRow], leaf: int) -> list[NodeRow]:
         """Those of the nodes, which are oldest first, that are on the path to `leaf`."""
@@ -114,7 +140,7 @@ class Tree:
         return [row for row in rows if path.holds(row.seq)]
 
     def children(self, seq: int) -> list[NodeRow]:
-        return nodes.children(self.tx, self.key, seq) if seq < self.session.last_node else []
+        return self.nodes.children(seq) if seq < self.session.last_node else []
 
     def with_bodies(self, rows: Iterable[NodeRow]) -> Iterator[tuple[NodeRow, Body]]:
         """Each node with its latest revision, read a page at a time."""
@@ -126,7 +152,7 @@ class Tree:
         """The nodes of each message id that has any, oldest first."""
         wanted = set(filter(None, ids))
         names = {nodes.hash_of(name): name for name in wanted}
-        rows = nodes.by_id_hash(self.tx, self.key, names) if names else []
+        rows = self.nodes.by_id_hash(names) if names else []
         # Long ids are cut before they are hashed, so only their bodies tell them apart.
         cut = (row for row in rows if len(names[row.id_hash]) >= KEY_CHARS)
         whole = {row.seq: body.id for row, body in self.with_bodies(cut)}
@@ -151,7 +177,7 @@ class Tree:
         key, _, seq = name.removeprefix(NODE_PREFIX).partition(":")
         if key != str(self.key) or not seq.isdecimal() or len(seq) > 9:
             return []
-        return [row for row in nodes.get(self.tx, self.key, [int(seq)]) if not row.hidden]
+        return [row for row in self.nodes.get([int(seq)]) if not row.hidden]
 
     def find(self, name: str, leaf: int | None = None) -> NodeRow:
         """The node with this id. Of several, the last on the branch of `leaf` or the head wins."""
@@ -171,9 +197,15 @@ class Tree:
     def head(self) -> LoadedWindow:
         return self.open(self.head_window, remember=True)
 
-    def move_head(self, window: Window, depth: int) -> None:
-        self.session.leaf, self.session.overlays = window
-        self.session.message_count = depth
+    def move_head(
+        self, checkpoint_id: str | None, leaf: NodeRow, overlays: bytes, *, is_news: bool = True
+    ) -> None:
+        """Make a checkpoint and its window current. News moves the session up in a listing."""
+        session = self.session
+        session.checkpoint, session.leaf, session.overlays = checkpoint_id, leaf.seq, overlays
+        session.message_count = leaf.depth
+        if is_news:
+            session.updated_at = now()
 
     def cached(self, ns: str) -> LoadedWindow:
         """The namespace's last window, if it is known to be stored."""
@@ -221,7 +253,7 @@ class Tree:
     def _has(self, node: NodeRow) -> bool:
         """Whether the database has this very node, and not another one with its number."""
         fetched = self._nodes.get(node.seq)
-        rows = [fetched] if fetched else nodes.get(self.tx, self.key, [node.seq])
+        rows = [fetched] if fetched else self.nodes.get([node.seq])
         return any((row.body, row.created_at) == (node.body, node.created_at) for row in rows)
 
     def _read(
@@ -233,7 +265,7 @@ class Tree:
         # The window, newest first: an item, or the digest, node, parent and revision of one.
         found: list[WindowItem | tuple[str, int, int, int]] = []
         revised = [s[0] for o in overlays for s in o.shown if not isinstance(s, str) and s[1]]
-        revisions = {(s, n): body for s, n, body in nodes.revisions_of(self.tx, self.key, revised)}
+        revisions = {(s, n): body for s, n, body in self.nodes.revisions_of(revised)}
         for overlay in reversed([Overlay(0, 0, []), *overlays]):
             row = ROOT
             while leaf > overlay.last:
@@ -264,7 +296,7 @@ class Tree:
     def latest(self, leaf: int, stop: int = 0) -> list[WindowItem]:
         """The path after `stop`, through `leaf`, each node in its latest revision."""
         rows = list(self.walk(leaf, stop))[::-1]
-        revised = nodes.revisions_of(self.tx, self.key, (r.seq for r in rows if r.latest != r.body))
+        revised = self.nodes.revisions_of(r.seq for r in rows if r.latest != r.body)
         numbers = {(seq, body): number for seq, number, body in revised}
         bodies = self.bodies.load((r.latest for r in rows), (i.body for i in self.cached("").items))
         return [

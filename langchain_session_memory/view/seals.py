@@ -14,12 +14,15 @@ from typing import NamedTuple
 from langchain_core.messages import BaseMessage
 
 from langchain_session_memory.messages import ERASED, SUMMARY
-from langchain_session_memory.tree.body import Body
+from langchain_session_memory.tree.bodies import Body
 from langchain_session_memory.tree.window import WindowItem
-from langchain_session_memory.view.digests import digest_of, followed_by, number_of
 from langchain_session_memory.view.forms import STALE, UNBOUND, WAS_ERASED, Style, as_flagged
-from langchain_session_memory.view.model_rules.hosted import counts_request
-from langchain_session_memory.view.model_rules.thinking import unbound, without_reasoning
+from langchain_session_memory.view.model_rules.content import (
+    counts_request,
+    unbound,
+    without_reasoning,
+)
+from langchain_session_memory.view.tokens import followed_by, message_digest, number_of
 from langchain_session_memory.view.view import MeasuredView, Shown
 
 # Beside its seals, an answer may have these facts stored, each under its name plus this number.
@@ -108,7 +111,7 @@ def latest_count(items: Sequence[WindowItem]) -> tuple[int, int] | None:
 
 
 def traits_of(message: BaseMessage) -> Traits:
-    digest, answer = digest_of(message), message.type == "ai"
+    digest, answer = message_digest(message), message.type == "ai"
     free = unbound(message) if answer else message
     bound, reasons = free is not message, answer and without_reasoning(free) is not free
     usage = getattr(message, "usage_metadata", None) or {}
@@ -180,7 +183,9 @@ class Sealer:
         marks = [
             (
                 index,
-                None if index is not None and message is in_forms[index] else digest_of(message),
+                None
+                if index is not None and message is in_forms[index]
+                else message_digest(message),
             )
             for index, message in shown
         ]
@@ -245,10 +250,10 @@ class Sealer:
         if own.bound:
             self._flagged[index] |= UNBOUND
             key, message = (form | UNBOUND, self._style), unbound(message)
-            return digest_of(message) if repaired else _digest(item.body, message, key)
+            return message_digest(message) if repaired else _digest(item.body, message, key)
         return digest
 
 
 def _digest(body: Body, message: BaseMessage, key: tuple[int, Style | None]) -> int:
     known: int | None = body.memo.get(key)
-    return known or body.memo.setdefault(key, digest_of(message))
+    return known or body.memo.setdefault(key, message_digest(message))

@@ -1,6 +1,7 @@
-"""Token counts. Counting never raises or hangs, and each text is counted once."""
+"""Token counts and digests of what a model reads. Counting never raises or hangs."""
 
 import functools
+import hashlib
 import logging
 import re
 import time
@@ -16,14 +17,53 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from langchain_session_memory.concurrency import in_background, new_lock
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.messages import CALL_BLOCKS, attachment_kind, calls_of, to_json
+from langchain_session_memory.messages import (
+    CALL_BLOCKS,
+    attachment_kind,
+    calls_of,
+    kind_of,
+    to_json,
+)
 from langchain_session_memory.tree.cache import Cache
-from langchain_session_memory.view.digests import number_of
-from langchain_session_memory.view.model_rules.hosted import is_deferred
-from langchain_session_memory.view.model_rules.media import MEDIA_TOKENS, media_tokens
-from langchain_session_memory.view.model_rules.pairs import BLANK_IMAGE, is_screenshot
+from langchain_session_memory.view.model_rules.content import (
+    BLANK_IMAGE,
+    MEDIA_TOKENS,
+    is_deferred,
+    is_screenshot,
+    media_tokens,
+)
 
 logger = logging.getLogger(__name__)
+
+
+_MODULUS = 2**61 - 1
+_FACTOR = 0x1F3D_5B79_A1C3_E587
+_NOT_READ = ("cache_control", "index")
+
+
+def number_of(value: Any) -> int:
+    data = to_json(value).encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest()) % _MODULUS
+
+
+def followed_by(digest: int, following: int) -> int:
+    """The digest of a list with one more item. Arithmetic makes this quick for a long list."""
+    return (digest * _FACTOR + following) % _MODULUS
+
+
+def message_digest(message: BaseMessage) -> int:
+    """A message's id, metadata and cache markers do not count, since a model does not read them."""
+    content = message.content
+    blocks = [
+        {k: v for k, v in block.items() if k not in _NOT_READ}
+        if isinstance(block, dict)
+        else {"type": "text", "text": block}
+        for block in ([content] if isinstance(content, str) else content)
+    ]
+    calls = [(call.get("id"), call.get("name"), call.get("args")) for call in calls_of(message)]
+    result = [getattr(message, name, None) for name in ("tool_call_id", "status", "role")]
+    return number_of([kind_of(message), message.name, blocks, calls, result])
+
 
 _MESSAGE_TOKENS = 4
 _CALL_TOKENS = 8

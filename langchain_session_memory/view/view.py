@@ -1,31 +1,85 @@
 """The view: what one model call is sent. It is computed from the messages, and never stored."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
 
-from langchain_core.messages import BaseMessage, HumanMessage
+from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
 
 from langchain_session_memory.messages import SUMMARY, role_of
-from langchain_session_memory.run import PlacedMessages
+from langchain_session_memory.runs.context import PlacedMessages
+from langchain_session_memory.tree.cache import Cache
 from langchain_session_memory.tree.stand_ins import NO_TOOL
 from langchain_session_memory.view import tool_pairs
-from langchain_session_memory.view.earlier import Earlier
-from langchain_session_memory.view.forms import DROPPED, FORM, UNLOADED, Style, shaped, with_note
-from langchain_session_memory.view.model_rules import roles as role_rules
-from langchain_session_memory.view.model_rules.hosted import has_summary
-from langchain_session_memory.view.model_rules.pairs import unusual_blocks
-from langchain_session_memory.view.model_rules.thinking import for_claude
-from langchain_session_memory.view.skills import Load, loads, skill_arguments, unloaded
-from langchain_session_memory.view.tokens import Tokens
-from langchain_session_memory.view.tool_pairs import ToolPair, pair_up
-from langchain_session_memory.view.truncation import (
+from langchain_session_memory.view.forms import (
+    CUT,
+    DROPPED,
+    FORM,
+    UNLOADED,
     Costs,
+    Style,
     Truncated,
     Truncation,
     costs_of,
+    shaped,
     style_of,
     truncated,
+    with_note,
 )
+from langchain_session_memory.view.model_rules import content
+from langchain_session_memory.view.model_rules.content import (
+    for_claude,
+    has_summary,
+    unusual_blocks,
+)
+from langchain_session_memory.view.tokens import Tokens
+from langchain_session_memory.view.tool_pairs import (
+    Load,
+    ToolPair,
+    loads,
+    pair_up,
+    skill_arguments,
+    unloaded,
+)
+
+_LIST_BYTES, _MESSAGE_BYTES = 2000, 450
+
+
+class Earlier:
+    def __init__(self, cache: Cache) -> None:
+        self._lists = cache
+
+    def get(self, key: Hashable, digests: list[str]) -> Any:
+        """What was put for a list that these bodies extend, or None."""
+        known, found = self._lists.get((key, *digests[:1])) or ([], None)
+        return found if digests[: len(known)] == known else None
+
+    def put(self, key: Hashable, digests: list[str], found: Any) -> None:
+        """`found` must hold no message, since its size is taken from the length of the list."""
+        size = _LIST_BYTES + _MESSAGE_BYTES * len(digests)
+        self._lists.put((key, *digests[:1]), (digests, found), size)
+
+
+def with_prompt(
+    own: SystemMessage | None, prompt: str, view: list[BaseMessage]
+) -> tuple[SystemMessage | None, list[BaseMessage]]:
+    """The system message and the messages after it. The user's own may be the first of `view`."""
+    if prompt and own is None and view and isinstance(view[0], SystemMessage):
+        own, view = view[0], view[1:]
+    return _extended(own, prompt) if prompt else own, view
+
+
+def _extended(own: SystemMessage | None, prompt: str) -> SystemMessage:
+    if own is None or not own.content:
+        return SystemMessage(prompt)
+    if isinstance(own.content, str):
+        return own.model_copy(update={"content": f"{own.content}\n\n{prompt}"})
+    # A bare string among content blocks would be dropped by Anthropic's caching middleware.
+    return own.model_copy(update={"content": [*own.content, {"type": "text", "text": prompt}]})
+
 
 _LEFT_OUT = "[Earlier messages of this conversation are left out, to fit the model's limit.]"
 
@@ -127,7 +181,7 @@ def measured_view(
 
 def _is_odd(message: BaseMessage) -> bool:
     """False for a message that needs no repair, wherever it stands and whichever the model."""
-    changed = role_rules.not_empty(message) if role_of(message) == "human" else for_claude(message)
+    changed = content.not_empty(message) if role_of(message) == "human" else for_claude(message)
     return (
         changed is not message or message.type == "system" or bool(unusual_blocks(message.content))
     )
@@ -178,14 +232,14 @@ def repaired(
     for index in range(len(result)) if odd is None else odd:
         result[index] = _repaired(result[index], index, roles, style)
     shown = list(zip(origins, result, strict=True))
-    for place in reversed(role_rules.missing_turns(result, roles, style.wants_turns)):
-        shown.insert(place, (None, role_rules.assistants_turn()))
+    for place in reversed(content.missing_turns(result, roles, style.wants_turns)):
+        shown.insert(place, (None, content.assistants_turn()))
     return shown
 
 
 def _repaired(message: BaseMessage, index: int, roles: list[str], style: Style) -> BaseMessage:
     if roles[index] == "human":
-        return role_rules.not_empty(message)
+        return content.not_empty(message)
     if roles[index] != "system":
         return for_claude(message) if style.is_claude else message
     before, after = (
@@ -193,4 +247,77 @@ def _repaired(message: BaseMessage, index: int, roles: list[str], style: Style) 
         for side in (reversed(roles[:index]), roles[index:])
     )
     takes = style.takes_late_system
-    return role_rules.late_system(message, before, after, takes) if before else message
+    return content.late_system(message, before, after, takes) if before else message
+
+
+_NOTE_TOKENS = 40
+_LEAST_CHARS = 100
+_AFTER_DROP = 0.6
+"""Messages are dropped until this much of the room is used, so that the next requests can grow."""
+
+
+def fitted(
+    measure: Callable[..., MeasuredView],
+    settings: Truncation,
+    style: Style,
+    tokens: Tokens,
+    room: int,
+) -> tuple[MeasuredView, Style]:
+    """The view within `room` tokens if that can be done, and otherwise as small as it gets.
+
+    Old messages are shortened sooner, then very large ones are cut, then the oldest are dropped.
+    A model provider's own summary stays whole, unless nothing fits beside it.
+    """
+    batch = min(settings.batch_tokens, max(room // 8, 0))
+    view = measure(truncation=replace(settings, batch_tokens=batch))
+    if view.tokens <= room:
+        return view, style
+    cap = max(room, 0) * 3 // 4
+    while True:
+        cut = style._replace(cut_chars=max(3 * cap, _LEAST_CHARS))
+        smaller = _without_oldest(_capped(view, cap, cut, tokens), room - _NOTE_TOKENS)
+        if smaller.tokens <= room - _NOTE_TOKENS:
+            return smaller, cut
+        if cut.cut_chars == _LEAST_CHARS:
+            break
+        cap //= 2
+    if view.read_from is None:
+        return smaller, cut
+    return fitted(partial(measure, until=0), settings, style, tokens, room)
+
+
+def _capped(view: MeasuredView, cap: int, style: Style, tokens: Tokens) -> MeasuredView:
+    forms, counts = list(view.shown.forms), list(view.shown.tokens)
+    for index, message in enumerate(view.placed.messages):
+        if counts[index] > cap and index >= view.leading and index != view.read_from:
+            count = tokens.message(shaped(message, CUT, style))
+            if count < counts[index]:
+                forms[index], counts[index] = CUT, count
+    return view._replace(shown=view.shown._replace(forms=forms, tokens=counts))
+
+
+def _without_oldest(view: MeasuredView, room: int) -> MeasuredView:
+    """The cut follows the list as it grew, so it stays where it is for as long as the rest fits.
+
+    Leading system messages, summaries, the latest human message and the latest step all stay.
+    """
+    roles, (forms, _, counts) = view.roles, view.shown
+    kept = {*range(view.leading), *(index for index, role in enumerate(roles) if role == SUMMARY)}
+    places, cut = sorted({*view.cuts(), len(roles)}), 0
+    if view.read_from is not None:  # It stays with the rest of its step.
+        step = bisect_right(places, view.read_from)
+        kept.update(range(places[step - 1], places[step]))
+    room -= sum(counts[index] for index in kept)
+    before = [0, *accumulate(0 if index in kept else n for index, n in enumerate(counts))]
+    pinned = max((index for index, role in enumerate(roles) if role == "human"), default=len(roles))
+
+    def size(first: int, end: int) -> int:
+        return before[end] - before[first] + (counts[pinned] if pinned < first else 0)
+
+    for number, end in enumerate(places):
+        if size(places[cut], end) > room:
+            while cut + 1 < number and size(places[cut], end) > room * _AFTER_DROP:
+                cut += 1
+    for index in set(range(places[cut])) - kept - {pinned}:
+        forms[index], counts[index] = DROPPED, 0
+    return view

@@ -3,7 +3,7 @@
 import pytest
 
 from langchain_session_memory import Block, RefusedError
-from langchain_session_memory.blocks.changes import Change, checked
+from langchain_session_memory.blocks.revisions import Change, checked
 
 
 def words(text):

@@ -4,7 +4,7 @@ import pytest
 
 from langchain_session_memory import Block
 from langchain_session_memory.blocks.block import Can
-from langchain_session_memory.blocks.sections import section
+from langchain_session_memory.blocks.stored_prompt import section
 
 RULE = "═" * 46
 

@@ -2,7 +2,7 @@
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
-from langchain_session_memory.checkpoints.unfinished import ending
+from langchain_session_memory.runs.unfinished import ending
 
 QUESTION = HumanMessage("Hi", id="q")
 ASKING = AIMessage("", id="a", tool_calls=[{"name": "f", "args": {}, "id": id} for id in "xy"])

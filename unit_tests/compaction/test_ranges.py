@@ -6,7 +6,7 @@ import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
 from langchain_session_memory import Compaction
-from langchain_session_memory.compaction.ranges import Range, choose, saves_enough
+from langchain_session_memory.compaction.compactor import Range, choose, saves_enough
 from langchain_session_memory.messages import SUMMARY, SummaryMark
 from langchain_session_memory.view.tool_pairs import cuts, pair_up
 

@@ -1,6 +1,6 @@
 import pytest
 
-from langchain_session_memory.index.analysis import MAX_TERMS, terms, tokens
+from langchain_session_memory.search.terms import MAX_TERMS, terms, tokens
 
 
 def asked(query):

@@ -1,5 +1,5 @@
-from langchain_session_memory.index.analysis import terms
-from langchain_session_memory.index.segment import ITEM, Item, Segment, Text
+from langchain_session_memory.search.index import ITEM, Item, Segment, Text
+from langchain_session_memory.search.terms import terms
 
 TEXTS = [Text(128, "red kettle, red", 100, 7), Text(130, "a kettle", 128, 8), Text(255, "Kettles")]
 

@@ -1,8 +1,8 @@
 import pytest
 
-from langchain_session_memory.index.segment import Segment, Text
-from langchain_session_memory.search.query import Query
+from langchain_session_memory.search.index import Segment, Text
 from langchain_session_memory.search.ranking import by_words, scan
+from langchain_session_memory.search.terms import Query
 
 
 def ranked(text, messages):

@@ -5,7 +5,7 @@ from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langchain_core.prompt_values import ChatPromptValue
 
 from langchain_session_memory import InvalidInputError
-from langchain_session_memory.session.inputs import to_messages
+from langchain_session_memory.session.appending import to_messages
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from importlib.resources import files
 import zstandard
 
 from langchain_session_memory.storage.codec import compress, decompress
-from langchain_session_memory.storage.packing import (
+from langchain_session_memory.storage.tables.checkpoints import (
     WriteRow,
     pack_id,
     pack_writes,

@@ -1,6 +1,6 @@
 import random
 
-from langchain_session_memory.storage.secret import NO_SECRET, Secret
+from langchain_session_memory.storage.codec import NO_SECRET, Secret
 
 NUMBERS = [0, 1, 2**61, 2**62 - 1, *(random.Random(n).getrandbits(61) for n in range(200))]
 

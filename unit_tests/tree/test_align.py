@@ -6,9 +6,15 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables.nodes import ROOT
-from langchain_session_memory.tree.align import align, bodies_of, shared_prefix
-from langchain_session_memory.tree.body import encode
-from langchain_session_memory.tree.window import CHUNK, LoadedWindow, WindowItem
+from langchain_session_memory.tree.bodies import encode
+from langchain_session_memory.tree.window import (
+    CHUNK,
+    LoadedWindow,
+    WindowItem,
+    align,
+    bodies_of,
+    shared_prefix,
+)
 
 CODEC = Codec(JsonPlusSerializer(), 2**20)
 

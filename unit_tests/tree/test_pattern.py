@@ -7,7 +7,7 @@ from datetime import date
 import pytest
 from langchain_core.documents import Document
 
-from langchain_session_memory.tree.pattern import matches, pattern_of
+from langchain_session_memory.tree.private_copy import matches, pattern_of
 
 LONG = "x" * 10_000
 

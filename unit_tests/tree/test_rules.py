@@ -7,7 +7,7 @@ import pytest
 from langchain_core.load import dumpd
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, convert_to_openai_messages
 
-from langchain_session_memory.tree.rules import Author, Change, repeats, takes_back
+from langchain_session_memory.tree.recorder import Author, ListChange, repeats, takes_back
 from langchain_session_memory.tree.titles import title_of
 from unit_tests.tree.test_align import body
 
@@ -83,17 +83,19 @@ ROLES = {"q": "human", "a": "ai", "t": "tool", "s": "system"}
 )
 def test_who_takes_which_messages_back(kept, dropped, by):
     roles = [[ROLES[letter] for letter in letters] for letters in (kept, dropped)]
-    change = Change(*roles, added=["ai"], from_start=not kept)
+    change = ListChange(*roles, added=["ai"], from_start=not kept)
     assert [who.name for who in Author if takes_back(who, change, lambda: True)] == by.split()
 
 
 def test_a_later_question_that_is_replaced_with_all_else_stays():
-    assert not takes_back(Author.NODE, Change([], ["human"], [], from_start=False), lambda: True)
+    assert not takes_back(
+        Author.NODE, ListChange([], ["human"], [], from_start=False), lambda: True
+    )
 
 
 @pytest.mark.parametrize(("added", "leaves"), [(["ai"], False), ([], True), (["human"], True)])
 def test_a_question_that_no_write_removed_stays_if_it_was_answered(added, leaves):
-    change = Change([], ["human"], added, from_start=True)
+    change = ListChange([], ["human"], added, from_start=True)
     assert takes_back(Author.NODE, change, lambda: False) == leaves
 
 

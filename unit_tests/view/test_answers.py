@@ -1,7 +1,7 @@
 import pytest
 from langchain_core.messages import AIMessage
 
-from langchain_session_memory.view.model_rules.answers import declines, flaw_of, without_thinking
+from langchain_session_memory.view.model_rules.models import declines, flaw_of, without_thinking
 
 REFUSAL = {"type": "refusal", "refusal": "No."}
 

@@ -7,7 +7,7 @@ import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
 from langchain_session_memory.view.forms import OLD, PREVIEW, Style, shaped
-from langchain_session_memory.view.model_rules.pairs import another_id
+from langchain_session_memory.view.model_rules.content import another_id
 from unit_tests.view.counting import counting
 
 STYLE = Style(tool_chars=20, text_chars=20, preview_chars=20, readable=True)

@@ -4,8 +4,7 @@ import pytest
 from langchain_core.exceptions import ContextOverflowError
 
 from integration_tests.scripted import Scripted
-from langchain_session_memory.view.model_rules.overflow import is_overflow
-from langchain_session_memory.view.model_rules.target import target_of
+from langchain_session_memory.view.model_rules.models import is_overflow, target_of
 
 
 def failure(text, status=400):

@@ -12,7 +12,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from integration_tests.scripted import Scripted, thread
 from langchain_session_memory import SessionMemory
 from langchain_session_memory.view import tokens
-from langchain_session_memory.view.model_rules.media import MEDIA_TOKENS
+from langchain_session_memory.view.model_rules.content import MEDIA_TOKENS
 from unit_tests.view.counting import counting
 
 DATA = "QUJD" * 100_000

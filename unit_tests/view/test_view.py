@@ -10,14 +10,13 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from integration_tests.compacting import padded, step, words
 from integration_tests.scripted import assert_whole_pairs, texts
 from langchain_session_memory import Truncation
-from langchain_session_memory.run import PlacedMessages
+from langchain_session_memory.runs.context import PlacedMessages
 from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.tree.body import encode
+from langchain_session_memory.tree.bodies import encode
 from langchain_session_memory.tree.cache import Cache
 from langchain_session_memory.tree.window import WindowItem
-from langchain_session_memory.view.earlier import Earlier
-from langchain_session_memory.view.truncation import style_of
-from langchain_session_memory.view.view import in_forms, measured_view, repaired
+from langchain_session_memory.view.forms import style_of
+from langchain_session_memory.view.view import Earlier, in_forms, measured_view, repaired
 from unit_tests.view.counting import counting
 
 CODEC = Codec(JsonPlusSerializer(), 2**24)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from langchain_session_memory.blocks.providers.skill_files import (
+from langchain_session_memory.blocks.providers.skills import (
     Described,
     FileSkills,
     check_key,

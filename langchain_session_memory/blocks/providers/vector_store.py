@@ -9,10 +9,17 @@ from typing import Any, Self
 from langchain_core.documents import Document
 from langchain_core.vectorstores import VectorStore
 
-from langchain_session_memory.blocks.providers import entry_limits as limits
 from langchain_session_memory.errors import InvalidInputError, ProviderError, RefusedError
 from langchain_session_memory.messages import ERASED
-from langchain_session_memory.search.model_calls import sync_or_async
+from langchain_session_memory.search.services import sync_or_async
+
+MAX_RESULTS, MAX_RESULT_CHARS, MAX_KEY_CHARS = 5, 2000, 255
+
+
+def check_entry_key(key: str) -> None:
+    if not key.strip() or not key.isprintable() or len(key) > MAX_KEY_CHARS:
+        raise RefusedError(f"Give a key of 1 to {MAX_KEY_CHARS} characters, on one line.")
+
 
 _KEY_NAMESPACE = uuid.UUID("6f0f4f0e-5b0c-4a55-9d0b-3f2a8c1e7b64")
 _KEY, _USER, _SESSION = "context_key", "context_user", "context_session"
@@ -65,7 +72,7 @@ class VectorStoreSearch:
 
     def set(self, key: str, content: str) -> None:
         """Add an entry, or replace the one with this key. Raises `ProviderError`."""
-        limits.check_entry_key(key)
+        check_entry_key(key)
         if not content.strip():
             raise RefusedError("The content is empty. Give the text to store.")
         document_id = self._id_of(key)
@@ -127,19 +134,19 @@ class VectorStoreSearch:
 
     def _nearest(self, query: str) -> list[Document]:
         """Stores share no syntax for filters, so ask for more until enough of it is visible."""
-        for k in (limits.MAX_RESULTS, 100, 1000):
+        for k in (MAX_RESULTS, 100, 1000):
             found = sync_or_async(self._store, "similarity_search", query, k=k)
-            visible = list(filter(self._visible, found))[: limits.MAX_RESULTS]
-            if len(found) < k or len(visible) == limits.MAX_RESULTS:
+            visible = list(filter(self._visible, found))[:MAX_RESULTS]
+            if len(found) < k or len(visible) == MAX_RESULTS:
                 return visible
         # Other users' documents crowd these out.
-        more = self._filtered(query, limits.MAX_RESULTS, self._visible)
+        more = self._filtered(query, MAX_RESULTS, self._visible)
         if more is None and not visible:
             raise ProviderError(
                 "The nearest 1,000 documents are other users', and the store takes no filter that "
                 "is a dict or a function. Give each user a store of their own."
             )
-        return [*visible, *(d for d in more or () if d not in visible)][: limits.MAX_RESULTS]
+        return [*visible, *(d for d in more or () if d not in visible)][:MAX_RESULTS]
 
     def _filtered(
         self, query: str, k: int, wanted: Callable[[Document], bool]
@@ -193,6 +200,6 @@ def _spare(document_id: str) -> str:
 def _entry(document: Document) -> str:
     key = document.metadata.get(_KEY) or document.id or "no key"
     text = document.page_content
-    if (excess := len(text) - limits.MAX_RESULT_CHARS) > 0:
+    if (excess := len(text) - MAX_RESULT_CHARS) > 0:
         text = f"{text[:-excess]}… ({excess} more characters)"
-    return f"[{key!s:.{limits.MAX_KEY_CHARS}}]\n{text}"
+    return f"[{key!s:.{MAX_KEY_CHARS}}]\n{text}"

@@ -9,7 +9,7 @@ from langchain_session_memory.errors import MissingRowError
 from langchain_session_memory.storage import strays
 from langchain_session_memory.storage.schema import blobs
 from langchain_session_memory.storage.sql import among, each, insert_new, matching
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.transaction import SessionTable
 
 CONTENT, VALUE = "content", "value"
 """The kinds that are not bodies. A body's kind is its role."""
@@ -53,59 +53,47 @@ _LABELS = select(*blobs.c[BodyLabel._fields]).where(
 )
 
 
-def add(tx: Transaction, session: int, rows: Iterable[BlobRow]) -> None:
-    tx.execute_many(_INSERT, ({"session": session, **row._asdict()} for row in rows))
-
-
-def get(tx: Transaction, session: int, digests: Iterable[str]) -> dict[str, BlobRow]:
-    wanted = list(set(digests))
-    rows = tx.rows(_GET, session=session, digests=wanted) if wanted else []
-    found = {row[0]: BlobRow(*row) for row in rows}
-    _require(session, wanted, found)
-    return found
-
-
-def with_content(
-    tx: Transaction, session: int, digests: list[str]
-) -> list[tuple[BlobRow, bytes | None]]:
-    """Each body, and the data of its content."""
-    found = [
-        (BlobRow(*row[:-1]), row[-1])
-        for row in tx.rows(_WITH_CONTENT, session=session, digests=digests)
-    ]
-    _require(session, digests, {row.digest for row, _ in found})
-    _require(session, [row.content for row, data in found if row.content and not data], ())
-    return found
-
-
 def _require(session: int, wanted: Iterable[str], found: Container[str]) -> None:
     if missing := [digest for digest in wanted if digest not in found]:
         raise MissingRowError(f"Row ({session}, {missing[0]!r}) of {blobs.name} is missing.")
 
 
-def present(tx: Transaction, session: int, digests: list[str]) -> set[str]:
-    return set(tx.column(_PRESENT, session=session, digests=digests))
+class Blobs(SessionTable):
+    def add(self, rows: Iterable[BlobRow]) -> None:
+        self.tx.execute_many(_INSERT, ({"session": self.session, **row._asdict()} for row in rows))
 
+    def get(self, digests: Iterable[str]) -> dict[str, BlobRow]:
+        wanted = list(set(digests))
+        rows = self.rows(_GET, digests=wanted) if wanted else []
+        found = {row[0]: BlobRow(*row) for row in rows}
+        _require(self.session, wanted, found)
+        return found
 
-def has_any(tx: Transaction, session: int) -> bool:
-    return bool(tx.rows(_ANY, session=session))
+    def with_content(self, digests: list[str]) -> list[tuple[BlobRow, bytes | None]]:
+        """Each body, and the data of its content."""
+        found = [(BlobRow(*row[:-1]), row[-1]) for row in self.rows(_WITH_CONTENT, digests=digests)]
+        _require(self.session, digests, {row.digest for row, _ in found})
+        _require(self.session, [row.content for row, data in found if row.content and not data], ())
+        return found
 
+    def present(self, digests: list[str]) -> set[str]:
+        return set(self.column(_PRESENT, digests=digests))
 
-def of_kind(tx: Transaction, session: int, kind: str) -> set[str]:
-    return set(tx.column(_OF_KIND, session=session, kind=kind))
+    def has_any(self) -> bool:
+        return bool(self.rows(_ANY))
 
+    def of_kind(self, kind: str) -> set[str]:
+        return set(self.column(_OF_KIND, kind=kind))
 
-def labels(tx: Transaction, session: int) -> list[BodyLabel]:
-    """Every body of the session, without its data."""
-    return [BodyLabel(*row) for row in tx.rows(_LABELS, session=session)]
+    def labels(self) -> list[BodyLabel]:
+        """Every body of the session, without its data."""
+        return [BodyLabel(*row) for row in self.rows(_LABELS)]
 
+    def remove(self, digests: Iterable[str]) -> None:
+        if unwanted := list(digests):
+            self.execute(_REMOVE[self.tx.dialect], digests=unwanted)
+            strays.purge_blanks(self.tx)
 
-def remove(tx: Transaction, session: int, digests: Iterable[str]) -> None:
-    if unwanted := list(digests):
-        tx.execute(_REMOVE[tx.dialect], session=session, digests=unwanted)
-        strays.purge_blanks(tx)
-
-
-def remove_all(tx: Transaction, session: int) -> None:
-    tx.execute(_REMOVE_ALL[tx.dialect], session=session)
-    strays.purge_blanks(tx)
+    def remove_all(self) -> None:
+        self.execute(_REMOVE_ALL[self.tx.dialect])
+        strays.purge_blanks(self.tx)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, select
 
+from langchain_session_memory.storage.codec import NO_SECRET, Secret
 from langchain_session_memory.storage.schema import call_parts, calls, seals
-from langchain_session_memory.storage.secret import NO_SECRET, Secret
 from langchain_session_memory.storage.sql import each, matching, upsert
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.transaction import SessionTable
 
 
 class CallRow(NamedTuple):
@@ -32,39 +32,35 @@ _ALL_SEALS = select(seals.c.answer, seals.c.digest).where(*matching(seals, "sess
 _SEALS = each(_ALL_SEALS, seals.c.answer, "answers")
 
 
-def add(tx: Transaction, session: int, row: CallRow) -> None:
-    tx.execute(_ADD, session=session, **row._asdict())
+class Calls(SessionTable):
+    def add(self, row: CallRow) -> None:
+        self.execute(_ADD, **row._asdict())
 
+    def between(self, low: int, high: int) -> list[CallRow]:
+        return [CallRow(*row) for row in self.rows(_BETWEEN, low=low, high=high)]
 
-def between(tx: Transaction, session: int, low: int, high: int) -> list[CallRow]:
-    return [CallRow(*row) for row in tx.rows(_BETWEEN, session=session, low=low, high=high)]
+    def put_parts(self, parts: Mapping[int, bytes], secret: Secret = NO_SECRET) -> None:
+        rows = (
+            {"session": self.session, "digest": secret.hide(d), "data": parts[d]} for d in parts
+        )
+        self.tx.execute_many(_PUT_PART, rows)
 
+    def parts(
+        self, digests: Iterable[int] | None = None, secret: Secret = NO_SECRET
+    ) -> dict[int, bytes]:
+        query, wanted = _ALL_PARTS if digests is None else _PARTS, map(secret.hide, digests or ())
+        rows = self.rows(query, digests=list(wanted))
+        return {secret.reveal(digest): data for digest, data in rows}
 
-def put_parts(
-    tx: Transaction, session: int, parts: Mapping[int, bytes], secret: Secret = NO_SECRET
-) -> None:
-    rows = ({"session": session, "digest": secret.hide(d), "data": parts[d]} for d in parts)
-    tx.execute_many(_PUT_PART, rows)
+    def put_seals(self, new: Mapping[int, int], secret: Secret = NO_SECRET) -> None:
+        hidden = (map(secret.hide, seal) for seal in new.items())
+        self.tx.execute_many(
+            _PUT_SEAL, ({"session": self.session, "answer": a, "digest": d} for a, d in hidden)
+        )
 
-
-def parts(
-    tx: Transaction, session: int, digests: Iterable[int] | None = None, secret: Secret = NO_SECRET
-) -> dict[int, bytes]:
-    query, wanted = _ALL_PARTS if digests is None else _PARTS, map(secret.hide, digests or ())
-    rows = tx.rows(query, session=session, digests=list(wanted))
-    return {secret.reveal(digest): data for digest, data in rows}
-
-
-def put_seals(
-    tx: Transaction, session: int, new: Mapping[int, int], secret: Secret = NO_SECRET
-) -> None:
-    hidden = (map(secret.hide, seal) for seal in new.items())
-    tx.execute_many(_PUT_SEAL, ({"session": session, "answer": a, "digest": d} for a, d in hidden))
-
-
-def seals_of(
-    tx: Transaction, session: int, answers: Iterable[int] | None = None, secret: Secret = NO_SECRET
-) -> dict[int, int]:
-    query, wanted = _ALL_SEALS if answers is None else _SEALS, map(secret.hide, answers or ())
-    rows = tx.rows(query, session=session, answers=list(wanted))
-    return {secret.reveal(answer): secret.reveal(digest) for answer, digest in rows}
+    def seals_of(
+        self, answers: Iterable[int] | None = None, secret: Secret = NO_SECRET
+    ) -> dict[int, int]:
+        query, wanted = _ALL_SEALS if answers is None else _SEALS, map(secret.hide, answers or ())
+        rows = self.rows(query, answers=list(wanted))
+        return {secret.reveal(answer): secret.reveal(digest) for answer, digest in rows}

@@ -1,9 +1,13 @@
 """SQL for checkpoints and their pending writes."""
 
 import json
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
+import ormsgpack
 from langgraph.checkpoint.base import WRITES_IDX_MAP
 from sqlalchemy import (
     ColumnElement,
@@ -23,18 +27,81 @@ from sqlalchemy import (
     update,
 )
 
+from langchain_session_memory.errors import StorageError
 from langchain_session_memory.langgraph_compat import TRIGGERS
-from langchain_session_memory.storage.packing import (
-    WriteRow,
-    pack_id,
-    pack_writes,
-    unpack_id,
-    unpack_writes,
-)
+from langchain_session_memory.storage.codec import compress, decompress
 from langchain_session_memory.storage.schema import checkpoints, sessions, writes
 from langchain_session_memory.storage.sql import among, matching, upsert
 from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.transaction import SessionTable, Transaction
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+class WriteRow(NamedTuple):
+    # The first three fields are the order in which LangGraph applies a step's writes.
+    task_path: str
+    task_id: str
+    idx: int
+    ns: str
+    checkpoint: str
+    channel: str
+    data: bytes
+
+
+def pack_id(text: str) -> bytes:
+    """A UUID as its 16 bytes. Ids sort as their text does, whatever their form."""
+    return bytes.fromhex(text.replace("-", "")) if _UUID.fullmatch(text) else _pack_other(text)
+
+
+@lru_cache(maxsize=256)
+def _pack_other(text: str) -> bytes:
+    """The last UUID that sorts before the text, then a NUL and the text."""
+    number = 0
+    for bit in reversed(range(128)):
+        if unpack_id((number | 1 << bit).to_bytes(16)) <= text:
+            number |= 1 << bit
+    return number.to_bytes(16) + b"\x00" + text.encode(errors="surrogatepass")
+
+
+def unpack_id(data: bytes) -> str:
+    if len(data) > 16:
+        return data[17:].decode(errors="surrogatepass")
+    digits = data.hex()
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+
+def pack_writes(session: int, writes: Iterable[WriteRow]) -> Iterator[dict[str, Any]]:
+    """The rows of sm_task_writes: one for a task's output, and one for each special write."""
+    for (ns, checkpoint, task_id, _), group in groupby(
+        writes, lambda write: (write.ns, write.checkpoint, write.task_id, min(write.idx, 0))
+    ):
+        own = list(group)
+        parts = [own[0].task_path, *((write.idx, write.channel, write.data) for write in own)]
+        yield {
+            "session": session,
+            "ns": ns,
+            "checkpoint": pack_id(checkpoint),
+            "task_id": pack_id(task_id),
+            "idx": own[-1].idx,
+            "data": compress(ormsgpack.packb(parts), least=0),
+        }
+
+
+def unpack_writes(rows: Iterable[Any]) -> list[WriteRow]:
+    """The writes of these rows, in order. Of two with one index, the first saved counts."""
+    found: dict[tuple[str, bytes, bytes, int], WriteRow] = {}
+    for ns, checkpoint, task, _, data in sorted(map(tuple, rows)):
+        checkpoint_id, task_id = unpack_id(checkpoint), unpack_id(task)
+        try:
+            path, *parts = ormsgpack.unpackb(decompress(data))
+            for idx, channel, value in parts:
+                write = WriteRow(path, task_id, idx, ns, checkpoint_id, channel, value)
+                found.setdefault((ns, checkpoint, task, idx), write)
+        except Exception as error:
+            where = f"row ({ns!r}, {checkpoint_id!r}, {task_id!r}) of sm_task_writes"
+            raise StorageError(f"Cannot decode {where}: {error!r}. It is damaged.") from error
+    return sorted(found.values())
 
 
 class CheckpointRow(NamedTuple):
@@ -173,17 +240,6 @@ def _unpacked(row: Sequence[Any]) -> tuple[Any, ...]:
     return row[0], unpack_id(row[1]), row[2] and unpack_id(row[2]), *row[3:]
 
 
-def put(tx: Transaction, session: int, row: CheckpointRow) -> None:
-    tx.execute(_PUT, **pack_row(session, row))
-
-
-def get(tx: Transaction, session: int, ns: str, checkpoint_id: str | None) -> CheckpointRow | None:
-    """The checkpoint with that id, even if pruned; with no id, the newest."""
-    wanted = checkpoint_id and pack_id(checkpoint_id)
-    rows = tx.rows(_GET if wanted else _NEWEST, session=session, ns=ns, id=wanted)
-    return CheckpointRow(*_unpacked(rows[0])) if rows else None
-
-
 def with_session(
     tx: Transaction, session_id: str, ns: str, checkpoint_id: str | None
 ) -> tuple[SessionRow, CheckpointRow | None, bool]:
@@ -196,34 +252,6 @@ def with_session(
         found = CheckpointRow(*_unpacked(row[:width])) if row[1] else None
         return SessionRow(*row[width + 1 :]), found, row[width] is not None
     return SessionRow(0, session_id), None, False
-
-
-def links(tx: Transaction, session: int) -> list[Link]:
-    """All of the session's checkpoints, oldest first within each namespace."""
-    return [Link(*_unpacked(row)) for row in tx.rows(_LINKS, session=session)]
-
-
-def links_at(tx: Transaction, session: int, leaf: int) -> list[Link]:
-    """The root checkpoints that end at a node, oldest first."""
-    return [Link(*_unpacked(row)) for row in tx.rows(_LINKS_AT, session=session, ns="", leaf=leaf)]
-
-
-def links_from(tx: Transaction, session: int, ns: str, newest: str, limit: int) -> list[Link]:
-    rows = tx.rows(_LINKS_FROM, session=session, ns=ns, id=pack_id(newest), limit=limit)
-    return [Link(*_unpacked(row)) for row in rows]
-
-
-def subgraphs(tx: Transaction, session: int) -> list[str]:
-    """The namespaces other than the root's."""
-    return tx.column(_SUBGRAPHS, session=session)
-
-
-def set_era(tx: Transaction, session: int, ns: str, checkpoint_id: str, era: int) -> None:
-    tx.execute(_SET_ERA, of=session, within=ns, at=pack_id(checkpoint_id), to=era)
-
-
-def windows(tx: Transaction, session: int) -> list[tuple[int, bytes]]:
-    return [(leaf, overlays) for leaf, overlays in tx.rows(_OVERLAYS, session=session)]
 
 
 def addresses(
@@ -260,44 +288,79 @@ def sessions_of_runs(tx: Transaction, run_ids: list[str]) -> list[str]:
     return tx.column(_OF_RUNS, runs=run_ids)
 
 
-def remove(tx: Transaction, session: int, ns: str, ids: list[str]) -> None:
-    keys = list(map(pack_id, ids))
-    tx.execute_many(_DELETE, ({"of": session, "within": ns, "at": key} for key in keys))
-    tx.execute_many(_DELETE_WRITES, ({"session": session, "ns": ns, "checkpoint": k} for k in keys))
-
-
-def mark_pruned(tx: Transaction, session: int, ns: str, ids: list[str]) -> None:
-    tx.execute_many(_MARK_PRUNED, ({"of": session, "within": ns, "at": pack_id(i)} for i in ids))
-
-
-def add_writes(
-    tx: Transaction, session: int, rows: list[WriteRow], *, replace: bool = False
-) -> None:
-    """One task's writes. Its errors, interrupts and resume values always replace those before."""
-    if replace:
-        task = next(pack_writes(session, rows))
-        kept = {write.idx: write for write in (*unpack_writes(tx.rows(_OF_TASK, **task)), *rows)}
-        rows = list(kept.values())
-        tx.execute(_DELETE_TASK, **task)
-    for packed in pack_writes(session, sorted(rows, key=lambda row: row.idx)):
-        tx.execute(_ADD_OUTPUT if packed["idx"] >= 0 else _REPLACE_WRITES, **packed)
-
-
-def writes_at(
-    tx: Transaction, session: int, ns: str, ids: list[str], channels: list[str] | None = None
-) -> list[WriteRow]:
-    """The writes of these checkpoints. Those of all that sort between them are fetched too."""
-    if not (keys := set(map(pack_id, ids))):
-        return []
-    rows = tx.rows(_WRITES, session=session, ns=ns, low=min(keys), high=max(keys))
-    found = unpack_writes(row for row in rows if row[1] in keys)
-    return found if channels is None else [row for row in found if row.channel in channels]
-
-
-def all_writes(tx: Transaction, session: int) -> list[WriteRow]:
-    return unpack_writes(tx.rows(_writes, session=session))
-
-
 def heads_with_write(tx: Transaction, keys: list[int], channel: str) -> set[int]:
     """Those of the sessions whose head has a pending error, interrupt or other special write."""
     return set(tx.column(_SESSIONS_WITH_WRITE, keys=keys, ns="", idx=WRITES_IDX_MAP[channel]))
+
+
+class Checkpoints(SessionTable):
+    def put(self, row: CheckpointRow) -> None:
+        self.tx.execute(_PUT, **pack_row(self.session, row))
+
+    def get(self, ns: str, checkpoint_id: str | None) -> CheckpointRow | None:
+        """The checkpoint with that id, even if pruned; with no id, the newest."""
+        wanted = checkpoint_id and pack_id(checkpoint_id)
+        rows = self.rows(_GET if wanted else _NEWEST, ns=ns, id=wanted)
+        return CheckpointRow(*_unpacked(rows[0])) if rows else None
+
+    def links(self) -> list[Link]:
+        """All of the session's checkpoints, oldest first within each namespace."""
+        return [Link(*_unpacked(row)) for row in self.rows(_LINKS)]
+
+    def links_at(self, leaf: int) -> list[Link]:
+        """The root checkpoints that end at a node, oldest first."""
+        return [Link(*_unpacked(row)) for row in self.rows(_LINKS_AT, ns="", leaf=leaf)]
+
+    def links_from(self, ns: str, newest: str, limit: int) -> list[Link]:
+        rows = self.rows(_LINKS_FROM, ns=ns, id=pack_id(newest), limit=limit)
+        return [Link(*_unpacked(row)) for row in rows]
+
+    def subgraphs(self) -> list[str]:
+        """The namespaces other than the root's."""
+        return self.column(_SUBGRAPHS)
+
+    def set_era(self, ns: str, checkpoint_id: str, era: int) -> None:
+        self.tx.execute(_SET_ERA, of=self.session, within=ns, at=pack_id(checkpoint_id), to=era)
+
+    def windows(self) -> list[tuple[int, bytes]]:
+        return [(leaf, overlays) for leaf, overlays in self.rows(_OVERLAYS)]
+
+    def remove(self, ns: str, ids: list[str]) -> None:
+        keys = list(map(pack_id, ids))
+        self.tx.execute_many(
+            _DELETE, ({"of": self.session, "within": ns, "at": key} for key in keys)
+        )
+        self.tx.execute_many(
+            _DELETE_WRITES, ({"session": self.session, "ns": ns, "checkpoint": k} for k in keys)
+        )
+
+    def mark_pruned(self, ns: str, ids: list[str]) -> None:
+        self.tx.execute_many(
+            _MARK_PRUNED, ({"of": self.session, "within": ns, "at": pack_id(i)} for i in ids)
+        )
+
+    def add_writes(self, rows: list[WriteRow], *, replace: bool = False) -> None:
+        """One task's writes. Its errors, interrupts and resume values replace those before."""
+        if replace:
+            task = next(pack_writes(self.session, rows))
+            kept = {
+                write.idx: write
+                for write in (*unpack_writes(self.tx.rows(_OF_TASK, **task)), *rows)
+            }
+            rows = list(kept.values())
+            self.tx.execute(_DELETE_TASK, **task)
+        for packed in pack_writes(self.session, sorted(rows, key=lambda row: row.idx)):
+            self.tx.execute(_ADD_OUTPUT if packed["idx"] >= 0 else _REPLACE_WRITES, **packed)
+
+    def writes_at(
+        self, ns: str, ids: list[str], channels: list[str] | None = None
+    ) -> list[WriteRow]:
+        """The writes of these checkpoints. Those of all that sort between them are fetched too."""
+        if not (keys := set(map(pack_id, ids))):
+            return []
+        rows = self.rows(_WRITES, ns=ns, low=min(keys), high=max(keys))
+        found = unpack_writes(row for row in rows if row[1] in keys)
+        return found if channels is None else [row for row in found if row.channel in channels]
+
+    def all_writes(self) -> list[WriteRow]:
+        return unpack_writes(self.rows(_writes))

@@ -4,7 +4,7 @@ from sqlalchemy import bindparam, delete, select
 
 from langchain_session_memory.storage.schema import erasures
 from langchain_session_memory.storage.sql import insert_new, matching
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.transaction import SessionTable
 
 _ADD = insert_new(erasures)
 _REMOVE = delete(erasures).where(*matching(erasures, "session"))
@@ -13,13 +13,12 @@ _SINCE = select(erasures.c.data).where(
 )
 
 
-def add(tx: Transaction, session: int, number: int, data: bytes) -> None:
-    tx.execute(_ADD, session=session, number=number, data=data)
+class Erasures(SessionTable):
+    def add(self, number: int, data: bytes) -> None:
+        self.execute(_ADD, number=number, data=data)
 
+    def remove(self) -> None:
+        self.execute(_REMOVE)
 
-def remove(tx: Transaction, session: int) -> None:
-    tx.execute(_REMOVE, session=session)
-
-
-def since(tx: Transaction, session: int, after: int) -> list[bytes]:
-    return tx.column(_SINCE, session=session, after=after)
+    def since(self, after: int) -> list[bytes]:
+        return self.column(_SINCE, after=after)

@@ -6,7 +6,7 @@ from sqlalchemy import ColumnElement, bindparam, delete, func, select
 
 from langchain_session_memory.storage.schema import node_metadata, sessions, tags
 from langchain_session_memory.storage.sql import among, each, insert_new, matching, upsert
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.transaction import SessionTable, Transaction
 
 _FEW = 5000
 """Up to this many sessions with a tag are fetched by key. With more, a scan soon fills a page."""
@@ -20,29 +20,6 @@ _TAGS = select(tags.c.tag).where(*matching(tags, "session"))
 _TAG = insert_new(tags)
 _UNTAG = delete(tags).where(*matching(tags, "session"))
 _TAGGED = select(tags.c.session).where(*matching(tags, "tag")).limit(_FEW)
-
-
-def of_nodes(tx: Transaction, session: int, seqs: Iterable[int] | None = None) -> dict[int, bytes]:
-    """The encoded metadata of those of the nodes, or of all nodes, that have any."""
-    rows = tx.rows(_ALL if seqs is None else _GET, session=session, seqs=list(seqs or ()))
-    return dict(map(tuple, rows))
-
-
-def put(tx: Transaction, session: int, data: dict[int, bytes]) -> None:
-    tx.execute_many(_PUT, ({"session": session, "seq": n, "data": v} for n, v in data.items()))
-
-
-def remove(tx: Transaction, session: int, seqs: Iterable[int]) -> None:
-    tx.execute(_REMOVE, session=session, seqs=list(seqs))
-
-
-def tags_of(tx: Transaction, session: int) -> set[int]:
-    return set(tx.column(_TAGS, session=session))
-
-
-def set_tags(tx: Transaction, session: int, new: Iterable[int]) -> None:
-    tx.execute(_UNTAG, session=session)
-    tx.execute_many(_TAG, ({"session": session, "tag": tag} for tag in new))
 
 
 def tagged(tx: Transaction, wanted: dict[int, bool]) -> list[ColumnElement[bool]]:
@@ -62,3 +39,25 @@ def tagged(tx: Transaction, wanted: dict[int, bool]) -> list[ColumnElement[bool]
     if found:
         conditions.append(among(sessions.c.key, list(set.intersection(*found))))
     return conditions
+
+
+class Metadata(SessionTable):
+    def of_nodes(self, seqs: Iterable[int] | None = None) -> dict[int, bytes]:
+        """The encoded metadata of those of the nodes, or of all nodes, that have any."""
+        rows = self.rows(_ALL if seqs is None else _GET, seqs=list(seqs or ()))
+        return dict(map(tuple, rows))
+
+    def put(self, data: dict[int, bytes]) -> None:
+        self.tx.execute_many(
+            _PUT, ({"session": self.session, "seq": n, "data": v} for n, v in data.items())
+        )
+
+    def remove(self, seqs: Iterable[int]) -> None:
+        self.execute(_REMOVE, seqs=list(seqs))
+
+    def tags_of(self) -> set[int]:
+        return set(self.column(_TAGS))
+
+    def set_tags(self, new: Iterable[int]) -> None:
+        self.execute(_UNTAG)
+        self.tx.execute_many(_TAG, ({"session": self.session, "tag": tag} for tag in new))

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Integer, bindparam, cast, func, select, up
 
 from langchain_session_memory.storage.schema import nodes, revisions
 from langchain_session_memory.storage.sql import among, each, insert_new, matching
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.transaction import SessionTable, Transaction
 from langchain_session_memory.validation import storable
 
 _BACKDATE = (
@@ -114,26 +114,6 @@ def pack_row(session: int, row: NodeRow) -> dict[str, Any]:
     }
 
 
-def add(tx: Transaction, session: int, rows: Iterable[NodeRow]) -> None:
-    tx.execute_many(_INSERT, (pack_row(session, row) for row in rows))
-
-
-def save(tx: Transaction, session: int, rows: Iterable[NodeRow]) -> None:
-    """Write what can change: the latest revision, and whether the node is hidden."""
-    tx.execute_many(
-        _UPDATE, ({"of": session, "at": row.seq, **pack_row(session, row)} for row in rows)
-    )
-
-
-def get(tx: Transaction, session: int, seqs: Iterable[int]) -> list[NodeRow]:
-    wanted = list(seqs)
-    return [NodeRow(*row) for row in tx.rows(_GET, session=session, seqs=wanted)] if wanted else []
-
-
-def between(tx: Transaction, session: int, low: int, high: int) -> list[NodeRow]:
-    return [NodeRow(*row) for row in tx.rows(_BETWEEN, session=session, low=low, high=high)]
-
-
 def nodes_in_range(
     tx: Transaction, keys: list[int], low: int, high: int
 ) -> list[tuple[int, NodeRow]]:
@@ -143,32 +123,47 @@ def nodes_in_range(
     ]
 
 
-def by_id_hash(tx: Transaction, session: int, ids: Iterable[int | None]) -> list[NodeRow]:
-    """The visible nodes that have one of these hashes of an id, oldest first."""
-    rows = get(tx, session, tx.column(_BY_MESSAGE, session=session, ids=list(ids)))
-    return sorted(row for row in rows if not row.hidden)
+class Nodes(SessionTable):
+    def add(self, rows: Iterable[NodeRow]) -> None:
+        self.tx.execute_many(_INSERT, (pack_row(self.session, row) for row in rows))
 
+    def save(self, rows: Iterable[NodeRow]) -> None:
+        """Write what can change: the latest revision, and whether the node is hidden."""
+        self.tx.execute_many(
+            _UPDATE,
+            ({"of": self.session, "at": row.seq, **pack_row(self.session, row)} for row in rows),
+        )
 
-def children(tx: Transaction, session: int, parent: int) -> list[NodeRow]:
-    seqs = {parent + 1, *tx.column(_BRANCHES, session=session, parent=parent)}
-    return sorted(row for row in get(tx, session, seqs) if row.parent == parent)
+    def get(self, seqs: Iterable[int]) -> list[NodeRow]:
+        wanted = list(seqs)
+        return [NodeRow(*row) for row in self.rows(_GET, seqs=wanted)] if wanted else []
 
+    def between(self, low: int, high: int) -> list[NodeRow]:
+        return [NodeRow(*row) for row in self.rows(_BETWEEN, low=low, high=high)]
 
-def stretches(tx: Transaction, session: int, leaf: int, floor: int) -> list[tuple[int, int]]:
-    """The path to `leaf` as ascending (first, last) stretches, at least from node `floor` on."""
-    rows = tx.rows(_STRETCHES, session=session, leaf=leaf, floor=floor)
-    return sorted((first, last) for first, last in rows if first)
+    def by_id_hash(self, ids: Iterable[int | None]) -> list[NodeRow]:
+        """The visible nodes that have one of these hashes of an id, oldest first."""
+        rows = self.get(self.column(_BY_MESSAGE, ids=list(ids)))
+        return sorted(row for row in rows if not row.hidden)
 
+    def children(self, parent: int) -> list[NodeRow]:
+        seqs = {parent + 1, *self.column(_BRANCHES, parent=parent)}
+        return sorted(row for row in self.get(seqs) if row.parent == parent)
 
-def add_revisions(tx: Transaction, session: int, rows: Iterable[RevisionRow]) -> None:
-    tx.execute_many(_ADD_REVISION, ({"session": session, **row._asdict()} for row in rows))
+    def stretches(self, leaf: int, floor: int) -> list[tuple[int, int]]:
+        """The path to `leaf` as ascending (first, last) stretches, at least from `floor` on."""
+        rows = self.rows(_STRETCHES, leaf=leaf, floor=floor)
+        return sorted((first, last) for first, last in rows if first)
 
+    def add_revisions(self, rows: Iterable[RevisionRow]) -> None:
+        self.tx.execute_many(
+            _ADD_REVISION, ({"session": self.session, **row._asdict()} for row in rows)
+        )
 
-def revisions_of(tx: Transaction, session: int, seqs: Iterable[int]) -> list[RevisionRow]:
-    wanted = list(seqs)
-    rows = tx.rows(_REVISIONS, session=session, seqs=wanted) if wanted else []
-    return sorted(RevisionRow(*row) for row in rows)
+    def revisions_of(self, seqs: Iterable[int]) -> list[RevisionRow]:
+        wanted = list(seqs)
+        rows = self.rows(_REVISIONS, seqs=wanted) if wanted else []
+        return sorted(RevisionRow(*row) for row in rows)
 
-
-def backdate_nodes(tx: Transaction, session: int, after: int, time: int) -> None:
-    tx.execute(_BACKDATE, of=session, after=after, time=time)
+    def backdate(self, after: int, time: int) -> None:
+        self.tx.execute(_BACKDATE, of=self.session, after=after, time=time)

@@ -25,7 +25,7 @@ from sqlalchemy.sql.functions import FunctionElement
 from langchain_session_memory.storage.schema import node_metadata, nodes
 from langchain_session_memory.storage.sql import each, matching
 from langchain_session_memory.storage.tables.nodes import column_of, hash_of
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.transaction import SessionTable
 
 Name = int | str | None
 """A node's number, a message id, or neither."""
@@ -124,25 +124,22 @@ def _row(found: Any) -> DescribedRow:
     return DescribedRow(seq, parent, latest, created_at, metadata, sorted(siblings))
 
 
-def listed(tx: Transaction, session: int, seqs: Iterable[int]) -> dict[int, DescribedRow]:
-    return {row[0]: _row(row) for row in tx.rows(_LISTED, session=session, seqs=list(seqs))}
+class Pages(SessionTable):
+    def listed(self, seqs: Iterable[int]) -> dict[int, DescribedRow]:
+        return {row[0]: _row(row) for row in self.rows(_LISTED, seqs=list(seqs))}
 
+    def siblings(self, seqs: list[int]) -> list[DescribedRow]:
+        """`seqs` are all the visible children of one parent, so the rows share that list."""
+        rows = self.rows(_ALONE, seqs=seqs)
+        return sorted(DescribedRow._make([*row, seqs]) for row in rows)
 
-def siblings(tx: Transaction, session: int, seqs: list[int]) -> list[DescribedRow]:
-    """`seqs` are all the visible children of one parent, so the rows share that list."""
-    rows = tx.rows(_ALONE, session=session, seqs=seqs)
-    return sorted(DescribedRow._make([*row, seqs]) for row in rows)
-
-
-def page(
-    tx: Transaction, session: int, head: int, leaf: Name, before: Name, limit: int
-) -> list[DescribedRow] | None:
-    """The last nodes of a branch, oldest first. None if a name or a parent leads to no node."""
-    params: dict[str, Any] = {"default": head if leaf is None else None}
-    for key, name in (("leaf", leaf), ("before", before)):
-        params[f"{key}_id"] = hash_of(name) if isinstance(name, str) else None
-        params[f"{key}_seq"] = name if isinstance(name, int) else None
-    rows = tx.rows(_PAGES[before is not None], session=session, head=head, limit=limit, **params)
-    if any(seq is None or (seq and parent is None) for seq, parent, *_ in rows):
-        return None
-    return sorted(_row(row) for row in rows if row[0] and limit)
+    def page(self, head: int, leaf: Name, before: Name, limit: int) -> list[DescribedRow] | None:
+        """The last nodes of a branch, oldest first. None if a name or a parent leads to no node."""
+        params: dict[str, Any] = {"default": head if leaf is None else None}
+        for key, name in (("leaf", leaf), ("before", before)):
+            params[f"{key}_id"] = hash_of(name) if isinstance(name, str) else None
+            params[f"{key}_seq"] = name if isinstance(name, int) else None
+        rows = self.rows(_PAGES[before is not None], head=head, limit=limit, **params)
+        if any(seq is None or (seq and parent is None) for seq, parent, *_ in rows):
+            return None
+        return sorted(_row(row) for row in rows if row[0] and limit)

@@ -6,7 +6,7 @@ from sqlalchemy import bindparam, delete, exists, func, or_, select
 
 from langchain_session_memory.storage.schema import UNRECORDED, nodes, prompts, quotes, sessions
 from langchain_session_memory.storage.sql import among, each, insert_new, matching
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.transaction import SessionTable, Transaction
 
 BLOCK_TOOLS = "block tools"
 """The source of every call and result of a block's tool."""
@@ -30,22 +30,6 @@ _HOLDING = _owned.where(
     == bindparam("time")
 )
 _LOCK = select(func.pg_advisory_xact_lock(func.hashtextextended(bindparam("name"), 0)))
-
-
-def add(tx: Transaction, session: int, sources: Iterable[str]) -> None:
-    tx.execute_many(_ADD, ({"session": session, "source": source} for source in sources))
-
-
-def remove(tx: Transaction, session: int, sources: Iterable[str]) -> None:
-    tx.execute(_REMOVE, session=session, sources=list(sources))
-
-
-def of_session(tx: Transaction, session: int) -> list[str]:
-    return tx.column(_OF, session=session)
-
-
-def has(tx: Transaction, session: int, source: str) -> bool:
-    return bool(tx.rows(_HAS, session=session, source=source))
 
 
 def quoting(tx: Transaction, sources: Iterable[str]) -> Sequence[tuple[str, str | None, str]]:
@@ -81,3 +65,19 @@ def lock(tx: Transaction, owner: str) -> None:
     """Wait for the owner's other erasures and deletions. Take it before any session's lock."""
     if tx.dialect != "sqlite":
         tx.rows(_LOCK, name=f"sm_quotes {tx.schema} {owner}")
+
+
+class Quotes(SessionTable):
+    def add(self, sources: Iterable[str]) -> None:
+        self.tx.execute_many(
+            _ADD, ({"session": self.session, "source": source} for source in sources)
+        )
+
+    def remove(self, sources: Iterable[str]) -> None:
+        self.execute(_REMOVE, sources=list(sources))
+
+    def of_session(self) -> list[str]:
+        return self.column(_OF)
+
+    def has(self, source: str) -> bool:
+        return bool(self.rows(_HAS, source=source))

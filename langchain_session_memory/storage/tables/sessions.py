@@ -17,9 +17,9 @@ from langchain_session_memory.storage.schema import (
     sessions,
 )
 from langchain_session_memory.storage.sql import among, insert_new, matching
-from langchain_session_memory.storage.tables import blobs
-from langchain_session_memory.storage.times import now
+from langchain_session_memory.storage.tables.blobs import Blobs
 from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.times import now
 
 Owner = str | None | EllipsisType
 """A user's id, None for no owner, or ... for everyone."""
@@ -53,6 +53,9 @@ class SessionRow:
     last_call: int = 0
     secret: bytes | None = None
     quotes_recorded: bool = True
+
+    def copy(self) -> "SessionRow":
+        return SessionRow(*vars(self).values())
 
     def invalidate_caches(self) -> None:
         # The epoch is random, so that a database restored from a backup cannot repeat an epoch.
@@ -90,10 +93,13 @@ def find(tx: Transaction, session_id: str, *, lock: bool = False) -> SessionRow 
     return row
 
 
-def lock_unchanged(tx: Transaction, row: SessionRow) -> None:
+def assume(tx: Transaction, row: SessionRow) -> None:
     """Lock a row that was read earlier. If it has changed, the transaction fails as stale."""
-    tx.require(_UNCHANGED, owner=row.user_id or "", **vars(row))
-    tx.locked[row.id] = SessionRow(**vars(row))
+    if (
+        row.key and row.id not in tx.locked and tx.dialect != "sqlite"
+    ):  # There, reading is as quick.
+        tx.require(_UNCHANGED, owner=row.user_id or "", **vars(row))
+        tx.locked[row.id] = row.copy()
 
 
 def by_keys(tx: Transaction, keys: list[int]) -> list[SessionRow]:
@@ -128,15 +134,16 @@ def _update(names: tuple[str, ...]) -> Any:
     return update(sessions).where(sessions.c.key == bindparam("at")).values(values)
 
 
-def save(tx: Transaction, row: SessionRow, before: dict[str, Any]) -> None:
+def save(tx: Transaction, row: SessionRow, before: SessionRow) -> None:
     """Write the fields that differ from `before`."""
-    changed = {name: value for name, value in vars(row).items() if value != before[name]}
+    old = vars(before)
+    changed = {name: value for name, value in vars(row).items() if value != old[name]}
     tx.execute(_update(tuple(changed)), at=row.key, **changed)
 
 
 def empty(tx: Transaction, key: int) -> None:
     """Delete the session's rows in every table that is keyed by session."""
-    blobs.remove_all(tx, key)
+    Blobs(tx, key).remove_all()
     for statement in _EMPTY:
         tx.execute(statement, session=key)
 

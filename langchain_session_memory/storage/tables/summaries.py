@@ -6,7 +6,7 @@ from sqlalchemy import bindparam, delete, select
 
 from langchain_session_memory.storage.schema import summaries
 from langchain_session_memory.storage.sql import insert_new, matching
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.transaction import SessionTable
 
 
 class SummaryRow(NamedTuple):
@@ -28,13 +28,12 @@ _ENDING = (
 )
 
 
-def add(tx: Transaction, session: int, row: SummaryRow) -> None:
-    tx.execute(_INSERT, session=session, **row._asdict())
+class Summaries(SessionTable):
+    def add(self, row: SummaryRow) -> None:
+        self.execute(_INSERT, **row._asdict())
 
+    def ending_between(self, low: int, high: int) -> list[SummaryRow]:
+        return [SummaryRow(*row) for row in self.rows(_ENDING, low=low, high=high)]
 
-def ending_between(tx: Transaction, session: int, low: int, high: int) -> list[SummaryRow]:
-    return [SummaryRow(*row) for row in tx.rows(_ENDING, session=session, low=low, high=high)]
-
-
-def remove(tx: Transaction, session: int, row: SummaryRow) -> None:
-    tx.execute(_DELETE, session=session, last=row.last, first=row.first)
+    def remove(self, row: SummaryRow) -> None:
+        self.execute(_DELETE, last=row.last, first=row.first)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from langchain_session_memory.blocks.providers.directory import DirectorySkills
+from langchain_session_memory.blocks.providers.skills import DirectorySkills
 from langchain_session_memory.errors import InvalidInputError, ProviderError, RefusedError
 
 

@@ -1,9 +1,10 @@
 import pytest
 
-from langchain_session_memory.blocks.providers.front_matter import describe, with_description
-from langchain_session_memory.blocks.providers.skill_files import (
+from langchain_session_memory.blocks.providers.skills import (
     check_key,
+    describe,
     listing,
+    with_description,
 )
 from langchain_session_memory.errors import RefusedError
 

@@ -1,0 +1,107 @@
+"""Dropping checkpoints. Messages stay, and so does what the remaining checkpoints need."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from langchain_session_memory.checkpoints.delta import replayed
+from langchain_session_memory.checkpoints.values import (
+    CheckpointData,
+    blob_of,
+    data_of,
+    packed_write,
+)
+from langchain_session_memory.langgraph_compat import COUNTERS, TRIGGERS
+from langchain_session_memory.storage import schema, strays
+from langchain_session_memory.storage.tables import blobs
+from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.window import EMPTY
+
+Choice = Callable[[list[Link]], list[Link]]
+"""Takes one namespace's checkpoints, oldest first, and returns those to drop."""
+
+
+def chosen(tree: Tree, choose: Choice) -> Iterator[tuple[str, dict[str, Link], set[str]]]:
+    """For each namespace with something to drop: its name, all its links, and the ids to drop."""
+    spaces: dict[str, dict[str, Link]] = defaultdict(dict)
+    for link in tree.checkpoints.links():
+        spaces[link.ns][link.id] = link
+    for ns, links in spaces.items():
+        if dropped := {link.id for link in choose([k for k in links.values() if not k.pruned])}:
+            yield ns, links, dropped
+
+
+def drop(tree: Tree, choose: Choice, *, roll_back: bool = False) -> int:
+    """Drop checkpoints and count them. If none is left, only `roll_back` empties the head."""
+    count = 0
+    for ns, links, dropped in list(chosen(tree, choose)):
+        count += len(dropped)
+        gone = dropped | {link.id for link in links.values() if link.pruned}
+        needed: set[str] = set()
+        continued = {link.parent for link in links.values() if not link.outside}
+        tips = set() if roll_back else dropped - continued
+        for link in links.values():
+            if link.id not in gone and link.parent in gone:
+                needed |= _replayed_by(tree, link, links)
+            elif link.id in tips and _may_be_in_use(tree, link):
+                needed |= {link.id} | _replayed_by(tree, link, links)
+        tree.checkpoints.remove(ns, list(gone - needed))
+        tree.checkpoints.mark_pruned(ns, list(dropped & needed))
+        if not ns and tree.session.checkpoint in dropped:
+            newest = tree.checkpoints.get("", None)
+            left = EMPTY.window if roll_back else tree.head_window
+            leaf, overlays = (newest.leaf, newest.overlays) if newest else left
+            tree.move_head(newest.id if newest else None, tree.node(leaf), overlays, is_news=False)
+    if count:
+        drop_unused_values(tree)
+        # A later erasure cannot tell what these rows held.
+        strays.mark(tree.tx, schema.checkpoints, schema.writes)
+    return count
+
+
+def _may_be_in_use(tree: Tree, link: Link) -> bool:
+    """Whether a run may be about to build on the checkpoint's DeltaChannels.
+
+    Such a checkpoint is hidden now, and goes with the next pruning.
+    """
+    row = tree.checkpoints.get(link.ns, link.id)
+    data = row and data_of(tree, row)
+    return bool(data and COUNTERS in data.metadata and (data.has_tasks or tree.session.lease))
+
+
+def _replayed_by(tree: Tree, link: Link, links: dict[str, Link]) -> set[str]:
+    """The ids of the ancestors from which a DeltaChannel rebuilds its value at this checkpoint."""
+    row = tree.checkpoints.get(link.ns, link.id)
+    assert row is not None
+    fields, _, values = data_of(tree, row)
+    absent = [
+        n for n in fields["channel_versions"] if n not in values and not n.startswith(TRIGGERS)
+    ]
+    ancestors = list(replayed(link, absent, links.get))
+    ids = [ancestor.id for ancestor, _, _ in ancestors]
+    writes = tree.checkpoints.writes_at(link.ns, ids, absent)
+    written = {(write.checkpoint, write.channel) for write in writes}
+    while ancestors:
+        oldest, counted, seeded = ancestors[-1]
+        if seeded or any((oldest.id, channel) in written for channel in counted):
+            break
+        ancestors.pop()
+    return set(ids[: len(ancestors)])
+
+
+def all_checkpoints(tree: Tree) -> Iterator[tuple[CheckpointRow, CheckpointData]]:
+    """Every checkpoint of the session, pruned or not."""
+    for link in tree.checkpoints.links():
+        if row := tree.checkpoints.get(link.ns, link.id):
+            yield row, data_of(tree, row)
+
+
+def drop_unused_values(tree: Tree) -> None:
+    tree.bodies.flush()
+    unused: set[str | None] = {*tree.blobs.of_kind(blobs.VALUE)}
+    if not unused:
+        return
+    for _, data in all_checkpoints(tree):
+        unused -= {blob_of(v) for v in data.values.values() if not isinstance(v, str)}
+    unused -= {blob_of(packed_write(tree, w)) for w in tree.checkpoints.all_writes()}
+    tree.bodies.remove_values(filter(None, unused))

@@ -1,0 +1,123 @@
+"""A session as one HTML page. The page gets JSON, and puts text only into text nodes."""
+
+import base64
+import hashlib
+import json
+from importlib.resources import files
+from string import Template
+from typing import Any, NamedTuple, TypeVar
+
+from langchain_core.messages import BaseMessage
+
+from langchain_session_memory.blocks import revisions
+from langchain_session_memory.blocks.revisions import Branch
+from langchain_session_memory.calls.reports import every_view
+from langchain_session_memory.compaction.compactor import described
+from langchain_session_memory.messages import readable, role_of, speaker
+from langchain_session_memory.search.terms import entry_content
+from langchain_session_memory.session.records import info_of
+from langchain_session_memory.storage.tables import blocks
+from langchain_session_memory.storage.tables.blocks import BlockRow
+from langchain_session_memory.tree.outline import conversation
+from langchain_session_memory.tree.tree import Tree
+
+T = TypeVar("T")
+
+
+class StoredBlock(NamedTuple):
+    label: str
+    scope: str
+    owner: str
+    text: str
+    """The block's text on the session's current branch."""
+    entries: dict[str, str]
+
+
+def seen_by(tree: Tree) -> list[StoredBlock]:
+    """The session's blocks, its owner's and the global ones."""
+    owners = {"session": tree.session.id, "user": tree.session.user_id, "global": ""}
+    return [
+        _read(tree, row)
+        for scope, owner in owners.items()
+        if owner is not None
+        for row in blocks.owned_by(tree.tx, scope, owner)
+    ]
+
+
+def of_user(tree: Tree, user_id: str) -> list[StoredBlock]:
+    return [_read(tree, row) for row in blocks.owned_by(tree.tx, "user", user_id)]
+
+
+def shared(tree: Tree) -> list[StoredBlock]:
+    """Every user's blocks and the global ones. They follow no branch, so any tree will do."""
+    return [_read(tree, row) for row in blocks.every(tree.tx) if row.scope in ("user", "global")]
+
+
+def _read(tree: Tree, row: BlockRow) -> StoredBlock:
+    text, _ = revisions.current(tree, row.key, Branch(tree.session.leaf))
+    entries = {e.key: entry_content(tree.codec, e) for e in blocks.all_entries(tree.tx, row.key)}
+    return StoredBlock(row.label, row.scope, row.owner, text, entries)
+
+
+class Numbered(dict[T, int]):
+    """Gives each distinct value a number, which is its place in `list(self)`."""
+
+    def __missing__(self, value: T) -> int:
+        return self.setdefault(value, len(self))
+
+
+def calls_and_views(tree: Tree, texts: Numbered[str]) -> dict[str, Any]:
+    """Each view is a chain of `links`, so views that start alike share those links.
+
+    A link has the number of the link before it, or -1, and a message's role, speaker and text.
+    """
+    links, calls = Numbered[tuple[int, str | None, str, int]](), []
+    last: list[tuple[BaseMessage, tuple[str | None, str, int]]] = []
+    for call, view in every_view(tree):
+        # Most messages are the very objects of the view before, and need not be read again.
+        known = {id(message): shown for message, shown in last}
+        last = [(m, known.get(id(m)) or (role_of(m), speaker(m), texts[readable(m)])) for m in view]
+        # The system message is a chain of its own, so a new prompt does not repeat the rest.
+        split = int(bool(view) and view[0].type == "system")
+        ends = []
+        for chain in (last[:split], last[split:]):
+            link = -1
+            for _, shown in chain:
+                link = links[link, *shown]
+            ends.append(link)
+        calls.append(vars(call) | {"created_at": call.created_at.isoformat(), "ends": ends})
+    return {"calls": calls, "links": list(links)}
+
+
+_FILES = ("page.html", "page.js", "chart.js")
+
+
+def page(tree: Tree) -> str:
+    info = info_of(tree)
+    rows, summaries = conversation(tree)
+    messages = ((row, body.role, body.message()) for row, body in tree.with_bodies(rows))
+    texts = Numbered[str]()
+    data = {
+        "id": info.id,
+        "title": info.title,
+        "user": info.user_id,
+        "head": tree.session.leaf,
+        "nodes": [
+            [row.seq, row.parent, role, speaker(m), texts[readable(m)], row.created_at // 1000]
+            for row, role, m in messages
+        ],
+        "summaries": [
+            {"first": row.first, "last": row.last, "width": row.width, "text": summary.text}
+            for row, summary in zip(summaries, described(tree, summaries), strict=True)
+        ],
+        "blocks": [block._asdict() for block in seen_by(tree)],
+        **calls_and_views(tree, texts),
+        "texts": list(texts),
+    }
+    html, *scripts = ((files(__package__) / name).read_text(encoding="utf-8") for name in _FILES)
+    script = "".join(scripts)
+    return Template(html).substitute(
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )

@@ -1,0 +1,1 @@
+"""Destroying text, with every copy of it: messages, blocks, sessions and users."""

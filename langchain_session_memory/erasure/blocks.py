@@ -1,0 +1,240 @@
+"""Destroying a block's text, with its copies in sessions and in vector stores.
+
+A block's revisions are the record of its keys, so this comes before they are deleted.
+"""
+
+from collections.abc import Container, Iterable, Mapping
+from functools import partial
+from itertools import islice
+
+from langchain_session_memory.blocks import revisions, stored_prompt
+from langchain_session_memory.blocks.block import Block, Can, is_function
+from langchain_session_memory.blocks.catalog import Catalog
+from langchain_session_memory.blocks.external import External
+from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
+from langchain_session_memory.blocks.revisions import RevisionData, head
+from langchain_session_memory.blocks.sources import Source
+from langchain_session_memory.blocks.stored_prompt import is_watched, without_block
+from langchain_session_memory.erasure.erase import erase, erase_texts, with_quotes
+from langchain_session_memory.erasure.finders import ANY_LISTING, BlockCalls, Trail, record
+from langchain_session_memory.erasure.quotes import Quoted, record_quotes, unless_damaged
+from langchain_session_memory.erasure.scan import Scan
+from langchain_session_memory.errors import (
+    InvalidInputError,
+    OwnershipError,
+    ProviderError,
+    StorageError,
+)
+from langchain_session_memory.runs.context import RunContext
+from langchain_session_memory.runs.state import OPERATOR, Caller
+from langchain_session_memory.search.index import ENTRIES
+from langchain_session_memory.storage import schema, strays
+from langchain_session_memory.storage.tables import blocks, quotes, sessions
+from langchain_session_memory.storage.tables.blocks import BlockName
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.unit_of_work import Trees
+
+
+def forget_session(catalog: Catalog, session_id: str, caller: Caller = OPERATOR) -> None:
+    for label, writes in _of_session(catalog.trees, session_id, caller, catalog.blocks).items():
+        source = catalog.open(label, *catalog.at_head(RunContext(session_id, caller)))
+        _remove(source, (write.key for write in writes), session_id)
+
+
+def require_none(trees: Trees, session_id: str) -> None:
+    """In place of `forget_session`, for a program that defines no blocks."""
+    _of_session(trees, session_id, OPERATOR, {})
+
+
+def forget_user(catalog: Catalog, user_id: str) -> None:
+    trees = catalog.trees
+    found = trees.read("", lambda tree: _documents(tree, "user", user_id, catalog.blocks))
+    for session_id in trees.database.read(lambda tx: sessions.ids(tx, user_id)):
+        forget_session(catalog, session_id)
+    for label, block in catalog.blocks.items():
+        fixed = block.scope == "user" and isinstance(block.provider, VectorStoreSearch)
+        keys: dict[str, list[str | None]] = {"": []} if fixed else {}
+        for write in found.get(label, ()):
+            # A function may give each session another store.
+            keys.setdefault("" if fixed else write.session_id, []).append(write.key)
+        for session_id, known in keys.items():
+            source = catalog.open(label, RunContext(session_id, Caller(user_id)), head)
+            _remove(source, known)
+            # The store is asked too, since a write that timed out has left no revision.
+            tried: set[str] = set()
+            while isinstance(source, External) and source.vectors:
+                if not (more := set(source.call(source.vectors.some_keys)) - tried):
+                    break
+                _remove(source, more)
+                tried |= more
+
+
+def forget_block(source: Source, names: Iterable[BlockName], key: str | None) -> None:
+    """`names` are the blocks that hold its revisions. With no key, all entries go."""
+
+    def written(tree: Tree) -> list[RevisionData]:
+        rows = filter(None, (blocks.find(tree.tx, name) for name in names))
+        found = (data for row in rows for _, data in revisions.stored(tree.tx, tree.codec, row.key))
+        return [data for data in found if data.key and key in (None, data.key)]
+
+    writes = source.trees.read("", written)
+    if not isinstance(source, External) and any(w.kept_by == "vector store" for w in writes):
+        raise _out_of_reach(source.name.label)
+    _remove(source, [key] if key else (write.key for write in writes))
+
+
+def _remove(source: Source, keys: Iterable[str | None], session_id: str | None = None) -> None:
+    """Does nothing unless the block is a vector store."""
+    if isinstance(source, External) and source.vectors:
+        for key in set(keys):
+            source.call(source.vectors.remove, key, session_id)
+
+
+def _of_session(
+    trees: Trees, session_id: str, caller: Caller, defined: Mapping[str, Block]
+) -> dict[str, list[RevisionData]]:
+    return trees.read(session_id, lambda t: _documents(t, "session", session_id, defined), caller)
+
+
+def _documents(
+    tree: Tree, scope: str, owner: str, defined: Mapping[str, Block]
+) -> dict[str, list[RevisionData]]:
+    """By label, the writes to vector stores that go with a user or a session.
+
+    Raises if there is one to a block that is not `defined`, as no record of it would be left.
+    """
+    found: dict[str, list[RevisionData]] = {}
+    for row in blocks.owned_by(tree.tx, scope, owner):
+        provider = block.provider if (block := defined.get(row.label)) else None
+        if block and not (isinstance(provider, VectorStoreSearch) or is_function(provider)):
+            continue
+        for revision, data in revisions.stored(tree.tx, tree.codec, row.key):
+            # A fork has copies of its source's revisions. What the program wrote in a session
+            # with no owner was meant for everyone.
+            own = data.session_id == owner and (tree.session.user_id or revision.message_id)
+            if not (data.key and data.kept_by != "provider" and (own or scope == "user")):
+                continue
+            if block is None and data.kept_by:
+                raise _out_of_reach(row.label, f"The {scope} {owner!r} stays. ")
+            # A global block whose provider is a function keeps its revisions with their writer.
+            if block and block.scope == scope:
+                found.setdefault(row.label, []).append(data)
+    return found
+
+
+def _out_of_reach(label: str, outcome: str = "") -> InvalidInputError:
+    return InvalidInputError(
+        f"{outcome}The documents that block {label!r} put into a vector store must be deleted "
+        "first. Use a SessionMemory in which this block has its VectorStoreSearch."
+    )
+
+
+def erase_block(catalog: Catalog, source: Source, key: str | None) -> None:
+    """Each session has a transaction of its own. After a failure, erasing again finishes."""
+    trees, label = source.trees, source.name.label
+    ids, names, spared = _reach(catalog, source)
+    forget_block(source, names, key)
+    for name in names:
+        trees.database.write(repr(name), partial(_destroy, source, name, key, spared))
+    # Only our own providers list their entries in a form from which one can be taken out.
+    opaque = isinstance(source, External) and not (source.lists_skills or source.vectors)
+
+    def work(tree: Tree, quoted: Quoted) -> None:
+        frozen = stored_prompt.load(tree)
+        if frozen and label in frozen.cans and (opaque or is_watched(frozen.cans[label])):
+            # The versions stay, so that a write which is under way is known to be stale.
+            seen = [item._replace(digest="", note="") for item in frozen.seen]
+            stored_prompt.save(tree, frozen._replace(text="", definitions="", seen=seen))
+        erase_texts(tree, partial(without_block, label=label, key=None if opaque else key))
+        calls = BlockCalls({(label, key), (label, ANY_LISTING if opaque and key else key)})
+        record_quotes(tree)
+        if tree.quotes.has(quotes.BLOCK_TOOLS):
+            return erase(Scan(tree), Trail(blocks=calls), quoted)
+        # No stored message has the text, but a run that is under way may yet save one.
+        return record(tree, set(), Trail(blocks=calls), set(), set())
+
+    # A model that was only told of the block may be writing the text to it just now.
+    shown = opaque or is_function(source.block.provider) or is_watched(source.can)
+    prompted = shown or Can.WRITE in source.model_can
+    failures: list[StorageError] = []
+    for session_id in trees.database.read(partial(quotes.using_blocks, ids=ids, prompted=prompted)):
+        with unless_damaged(session_id, failures):
+            failures += with_quotes(trees, session_id, work) or ()
+    trees.database.wipe(whole=False)
+    if failures:
+        raise failures[0]
+
+
+def _reach(catalog: Catalog, source: Source) -> tuple[list[str], set[BlockName], set[str]]:
+    """The sessions that could show the text, the blocks with its history, and other sessions."""
+    trees, (scope, owner, label) = source.trees, source.name
+    by_function = isinstance(source, External) and is_function(source.block.provider)
+    if scope == "session" and isinstance(source, External):
+        # A provider is not divided by that scope. A function is taken to divide it by user.
+        scope, owner = "global", ""
+        if by_function:
+            user_id = source.run.user_id
+            scope, owner = ("user", user_id) if user_id else source.name[:2]
+    if scope == "session":
+        ids = [owner] if trees.read(owner, lambda tree: tree.key) else []
+        return ids, {source.name} if ids else set(), set()
+    ids = trees.database.read(partial(sessions.ids, owner=owner or ...))
+    names = {source.name} if source.name.scope != "session" else set()
+    if not by_function or source.name.scope == "user":
+        own = ids if source.name.scope == "session" else []
+        return ids, names | {BlockName("session", name, label) for name in own}, set()
+
+    runs = [catalog.at_head(RunContext(name, OPERATOR))[0] for name in ids]
+    if source.name.scope == "global":  # A user's revisions outlive their sessions.
+        runs += trees.read("", partial(_writers, label=label))
+    stored, reached, text = set(ids), set(), source.get()
+    for run in runs:
+        # Sessions that share a provider's text read the same, unless it has just changed.
+        if _reads(catalog, label, run) in (None, text) or text != (text := source.get()):
+            reached.add(run.session_id)
+            if run.session_id in stored:
+                names.add(BlockName("session", run.session_id, label))
+            if run.user_id and source.name.scope == "global":
+                names.add(BlockName("user", run.user_id, label))
+    return [name for name in ids if name in reached], names, stored - reached
+
+
+def _writers(tree: Tree, label: str) -> list[RunContext]:
+    """Each user who has revisions of the block, in the session of their latest."""
+    return [
+        RunContext(data.session_id, Caller(row.owner))
+        for row in blocks.every(tree.tx)
+        if (row.scope, row.label) == ("user", label)
+        for _, data in islice(revisions.stored(tree.tx, tree.codec, row.key), 1)
+        if data.session_id
+    ]
+
+
+def _reads(catalog: Catalog, label: str, run: RunContext) -> str | None:
+    """None if the function fails for the session, as it may for a user who has left."""
+    try:
+        source = catalog.open(label, run, head)
+    except (ProviderError, OwnershipError):
+        return None
+    return source.get()
+
+
+def _destroy(
+    source: Source, name: BlockName, key: str | None, spared: Container[str], tx: Transaction
+) -> None:
+    if isinstance(source, External) and name.scope == source.name.scope:
+        blocks.lock_or_create(tx, name)  # Its count stops a prompt that is being rendered now.
+    if (row := blocks.find(tx, name, lock=True)) is None:
+        return
+    blocks.save(tx, row._replace(erasures=row.erasures + 1))
+    strays.mark(tx, schema.block_revisions, schema.entries, schema.prompts, schema.call_parts)
+    revisions.remove(tx, source.trees.codec, row.key, key, spared if name.scope == "global" else ())
+    if key is None:
+        blocks.remove_entries(
+            tx, row.key, [entry.number for entry in blocks.all_entries(tx, row.key)]
+        )
+        ENTRIES.erase(tx, row.key)
+    elif entry := blocks.entry(tx, row.key, key):
+        blocks.remove_entries(tx, row.key, [entry.number])
+        ENTRIES.erase(tx, row.key, [entry.number])

@@ -1,1 +1,0 @@
-"""Turns text into terms and keeps them."""

@@ -1,1 +1,0 @@
-"""Shows and checks a database without changing it."""

@@ -1,1 +1,0 @@
-"""Copies, prunes and destroys stored data."""

@@ -1,0 +1,346 @@
+"""`Run`: one turn under the session's lease, and who may change the session meanwhile."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import partial
+from math import inf
+from typing import Any, Literal, Self, TypeVar, cast, get_args
+from weakref import ref
+
+from langchain_core.runnables import RunnableConfig, ensure_config
+
+from langchain_session_memory.checkpoints.edits import rewind_to
+from langchain_session_memory.checkpoints.save import refuse_if_paused, save_update
+from langchain_session_memory.concurrency import in_background, in_worker
+from langchain_session_memory.errors import InvalidInputError, NotFoundError, SessionBusyError
+from langchain_session_memory.langgraph_compat import CHECKPOINT_MAP, NS_SEP, READ, root_state
+from langchain_session_memory.runs import lease
+from langchain_session_memory.runs.context import RunContext, lease_key, require_user, state_of
+from langchain_session_memory.runs.model_call import HaltedError, StoppedError, install
+from langchain_session_memory.runs.overtaking import RunHeads
+from langchain_session_memory.runs.own_edits import OwnEdits
+from langchain_session_memory.runs.progress import LeaseCheck, RunProgress
+from langchain_session_memory.runs.state import Caller, RunState
+from langchain_session_memory.runs.unfinished import save_unfinished
+from langchain_session_memory.tree.recorder import Recorder
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.unit_of_work import NotYetError, PendingCalls, Trees, Work
+
+T = TypeVar("T")
+
+
+IfBusy = Literal["reject", "wait", "interrupt"]
+Steps = Generator[float, None, T]
+"""Work that waits: it yields the seconds to sleep, so that a waiter holds no worker thread."""
+
+_LONGEST_SLEEP = 0.5
+_SETTLE_SECONDS = 1
+"""How long an abandoned graph gets to finish the saves that it has under way."""
+
+_entered: ContextVar[tuple["ref[Run]", ...]] = ContextVar("entered", default=())
+
+
+class Run:
+    """A turn that has the session to itself. Get it from `Session.run`, and use it in `with`.
+
+    Pass `config` to the graph. `stopped` says whether `Session.stop` has reached this run.
+    """
+
+    def __init__(
+        self, trees: Trees, handle: RunContext, if_busy: IfBusy, at: str | None, timeout: float
+    ) -> None:
+        if if_busy not in get_args(IfBusy):
+            raise InvalidInputError(f"if_busy is 'reject', 'wait' or 'interrupt', not {if_busy!r}.")
+        if type(timeout) not in (int, float) or not 0 <= timeout < float("inf"):
+            raise InvalidInputError(f"timeout is a number of seconds, 0 or more, not {timeout!r}.")
+        name, user_id = handle.session_id, require_user(trees, handle.user_id)
+        self._trees, self._handle, self._used = trees, handle, False
+        self._if_busy, self._at, self._timeout = if_busy, at, timeout
+        self._lease = lease.Lease(trees, name, user_id)
+        self._progress = RunProgress(trees.messages_key, self._check, self._save)
+        self._leaving = False
+        self._undo_rewind: Callable[[Tree], None] | None = None
+        install()
+        configurable = {"thread_id": name, lease_key(trees, name): self._lease.token}
+        self.config: RunnableConfig = {
+            "configurable": configurable | ({"user_id": user_id} if user_id else {}),
+            "callbacks": [self._progress, LeaseCheck(self._lease.refresh, self._progress)],
+        }
+
+    @property
+    def stopped(self) -> bool:
+        return self._lease.stopped_at < inf
+
+    def __enter__(self) -> Self:
+        _complete(self._start())
+        return self._enter()
+
+    async def __aenter__(self) -> Self:
+        await _acomplete(
+            self._start(), f"{self._handle.session_id} waiters", undo=self._lease.release
+        )
+        return self._enter()
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        self._leave()
+        return self._end(error)
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> bool:
+        self._leave()
+        # A server cancels a request again at every await, and the answer must be saved even so.
+        return await asyncio.shield(in_worker(lambda: self._end(error)))
+
+    def _start(self) -> Steps[None]:
+        if self._used:
+            raise InvalidInputError("A Run is for one `with` block. Call session.run() again.")
+        self._used = True
+        trees, name, caller = self._trees, self._handle.session_id, self._handle.caller
+        deadline, sleep = time.monotonic() + self._timeout, 0.02
+        if self._at is not None:
+            trees.read(name, lambda tree: tree.find(str(self._at)), caller)
+        while not self._lease.take():
+            while token := (yield from lease.holder(trees, name, caller)):
+                if self._if_busy == "interrupt":
+                    yield from lease.stop(trees, name, token)
+                if self._if_busy == "reject" or time.monotonic() >= deadline:
+                    raise SessionBusyError(
+                        f"Session {name!r} has another run under way. Try again later, or pass "
+                        "if_busy='wait' or 'interrupt' with a timeout that is long enough."
+                    )
+                sleep = min(sleep * 1.5, _LONGEST_SLEEP)
+                yield min(random.uniform(sleep / 2, sleep), deadline - time.monotonic())
+            if caller.user_id:  # A session with no owner becomes the caller's, if they are let in.
+                trees.write(name, lambda _: None, caller)
+        if (at := self._at) is not None:
+            try:
+                self._undo_rewind = self._write(lambda tree: rewind_to(tree, tree.find(at)))
+            except BaseException:
+                self._lease.release()
+                raise
+
+    def _enter(self) -> Self:
+        runs: list[Run] = [*_open_runs(), self]
+        _entered.set(tuple(map(ref, runs)))
+        return self
+
+    def _leave(self) -> None:
+        # No token is reset, as a generator may leave the block in another context than it entered.
+        self._leaving = True
+        _entered.set(tuple(map(ref, _open_runs())))
+
+    def _check(self, patience: float) -> None:
+        name = self._handle.session_id
+        if self._leaving:
+            raise HaltedError(f"The run of session {name!r} has left its `with` block.")
+        if not self._lease.is_held:
+            raise HaltedError(
+                f"This run does not have the lease of session {name!r}: it was never taken, it "
+                "expired, or the session was cleared or deleted."
+            )
+        if time.monotonic() >= self._lease.stopped_at + patience:
+            raise StoppedError(f"The run of session {name!r} was stopped.")
+
+    def _end(self, error: BaseException | None) -> bool:
+        """Returns whether `error` is only the stop that was asked for."""
+        try:
+            self._progress.idle.wait(_SETTLE_SECONDS)
+            self._save()
+            if self._undo_rewind and not self._progress.has_paused:
+                with suppress(SessionBusyError, NotFoundError):
+                    self._write(self._undo_rewind)
+        finally:
+            self._lease.release()
+        is_stop = isinstance(error, HaltedError) or error is self._progress.halt
+        return self.stopped and is_stop
+
+    def _save(self) -> None:
+        """Save what the graph left unsaved, with all that a save of its own would do."""
+        seen, state = self._progress.unfinished(), self._lease.run_state
+        pending, drafts = state.pending if state else None, self._progress.unfinished_calls()
+        had_open_calls = pending and pending.note_stop(drafts if seen else ())
+        if seen or had_open_calls:
+            # A run that has lost its lease or its session may save nothing.
+            with suppress(SessionBusyError, NotFoundError):
+                work = partial(save_unfinished, seen=seen) if seen else lambda _: None
+                self._write(work, pending.due() if pending else None)
+
+    def _write(self, work: Work[T], calls: PendingCalls | None = None) -> T:
+        return self._trees.write(self._handle.session_id, work, self._caller(), calls=calls)
+
+    def _caller(self) -> Caller:
+        token = lease.presented(self._lease.token)
+        return replace(self._handle.caller, lease=token, run_state=self._lease.run_state)
+
+
+def _open_runs() -> list[Run]:
+    """The runs whose `with` blocks the caller is in."""
+    return [run for held in _entered.get() if (run := held()) and not run._leaving]
+
+
+def _own_runs(handle: RunContext) -> list[Run]:
+    """The open runs that were started on this same `Session` object."""
+    return [run for run in _open_runs() if run._handle is handle]
+
+
+def streaming_state(handle: RunContext) -> RunState | None:
+    """The stamp of a graph that is still running in one of this session's `with` blocks."""
+    running = (run for run in _own_runs(handle) if not run._progress.idle.is_set())
+    return next((run._lease.run_state for run in running), None)
+
+
+def _stopping(trees: Trees, handle: RunContext) -> Steps[bool]:
+    if token := (yield from lease.holder(trees, handle.session_id, handle.caller)):
+        yield from lease.stop(trees, handle.session_id, token)
+    return bool(token)
+
+
+def stop(trees: Trees, handle: RunContext) -> bool:
+    return _complete(_stopping(trees, handle))
+
+
+async def astop(trees: Trees, handle: RunContext) -> bool:
+    return await _acomplete(_stopping(trees, handle))
+
+
+def edit(trees: Trees, handle: RunContext, work: Work[T], calls: PendingCalls | None = None) -> T:
+    """Change the conversation, which only the run that has the lease may do meanwhile."""
+    name, token = handle.session_id, _token_inside(trees, handle)
+    caller, waits = replace(handle.caller, lease=token), list[int]()
+
+    def guarded(tree: Tree) -> T:
+        if tree.session.lease == token:
+            return work(tree)
+        if not waits and not lease.is_live(tree):
+            # The lease has expired. `holder` revokes it, unless its run is still there.
+            raise NotYetError(lambda: waits.append(_complete(lease.holder(trees, name, caller))))
+        raise SessionBusyError(
+            f"Session {name!r} is running. Wait for the run to end, or call session.stop()."
+        )
+
+    return trees.write(name, guarded, caller, calls=calls)
+
+
+def edit_messages(
+    trees: Trees,
+    handle: RunContext,
+    step: "OwnStep | None",
+    work: Work[T],
+    calls: PendingCalls | None = None,
+) -> T:
+    return step.edit(work, calls) if step else edit(trees, handle, work, calls)
+
+
+def _token_inside(trees: Trees, handle: RunContext) -> int:
+    """The lease's token if the caller is inside a run of the session, else 0.
+
+    Inside are the run's nodes and tools, and the `with` block when it uses the same `Session`.
+    """
+    ambient: int = ensure_config()["configurable"].get(lease_key(trees, handle.session_id), 0)
+    return lease.presented(ambient or next((run._lease.token for run in _own_runs(handle)), 0))
+
+
+def _advance(steps: Steps[T]) -> float | StopIteration:
+    """The seconds to sleep next, or the end of the steps, which has their result."""
+    try:
+        return max(next(steps), 0)
+    except StopIteration as end:
+        return end
+
+
+def _complete(steps: Steps[T]) -> T:
+    while not isinstance(step := _advance(steps), StopIteration):
+        time.sleep(step)
+    return cast("T", step.value)
+
+
+async def _acomplete(
+    steps: Steps[T], queue: str | None = None, undo: Callable[[], Any] = lambda: None
+) -> T:
+    """A step that has begun cannot be cancelled, so on cancellation `undo` runs after it.
+
+    The steps of one `queue` share a few workers, however many there are.
+    """
+    while True:
+        working = asyncio.ensure_future(in_worker(lambda: _advance(steps), session=queue))
+        try:
+            step = await asyncio.shield(working)
+        except asyncio.CancelledError:
+            working.add_done_callback(lambda _: in_background(undo))
+            raise
+        if isinstance(step, StopIteration):
+            return cast("T", step.value)
+        await asyncio.sleep(step)
+
+
+@dataclass
+class OwnStep:
+    trees: Trees
+    run: RunContext
+    heads: RunHeads
+    edits: OwnEdits
+    step: str
+    """The root checkpoint that the running step started from."""
+    state: Any
+    """The root graph's messages at that checkpoint, if they can be had."""
+
+    @classmethod
+    def of(cls, trees: Trees, run: RunContext) -> "OwnStep | None":
+        """None unless the caller is inside a run whose graph's state this session holds.
+
+        That is in one of its nodes, or in its `with` block while the graph streams.
+        """
+        config, key = ensure_config(), trees.messages_key
+        configurable = config["configurable"]
+        in_node = CHECKPOINT_MAP in configurable and state_of(config, trees, run.session_id)
+        run_state = in_node or streaming_state(run)
+        if not run_state or not (heads := run_state.heads).ids:
+            return None
+        step, state = root_state(heads.loop and heads.loop(), key)
+        if in_node and (own := configurable[CHECKPOINT_MAP][""]) != step:
+            step, state = own, None  # The loop is not known, or has gone on without this node.
+            if NS_SEP not in configurable["checkpoint_ns"]:
+                with suppress(KeyError):
+                    state = configurable[READ]([key])[key]
+        return cls(trees, run, heads, run_state.edits, step, state)
+
+    def edit(self, work: Work[T], calls: PendingCalls | None) -> T:
+        """Make the change, so that the run keeps it and is not overtaken by it."""
+        step, made = self.step, []
+
+        def change(tree: Tree) -> T:
+            if self.heads.is_overtaken(tree):
+                refuse_if_paused(tree)
+                return work(tree)
+            self._catch_up(tree)
+            before, head, result = tree.head(), tree.session.checkpoint, work(tree)
+            if not tree.path(tree.session.leaf, before.leaf.seq).holds(before.leaf.seq):
+                raise SessionBusyError(
+                    f"A run of session {self.run.session_id!r} cannot start another branch from "
+                    "one of its own nodes. Append with no parent, or after the run."
+                )
+            if tree.session.checkpoint != head:
+                made.append(tree.session.checkpoint)
+                self.heads.ids.add(tree.session.checkpoint)
+                self.edits.note(tree, before, step)
+            self.edits.keep_resumable(tree, max(step, self.heads.last))
+            return result
+
+        try:
+            return edit(self.trees, self.run, change, calls)
+        except Exception:
+            for checkpoint_id in made:
+                self.edits.made.pop(checkpoint_id, None)
+            raise
+
+    def _catch_up(self, tree: Tree) -> None:
+        """Store the step's messages, which LangGraph saves later, or only as the run ends."""
+        step, state = self.step, self.state
+        if isinstance(state, list) and step not in self.heads.ids and step > self.heads.last:
+            loaded = Recorder(tree).record(tree.head(), self.edits.applied(state, step))
+            save_update(tree, loaded, keep_tasks=True)
+            self.heads.ids.add(tree.session.checkpoint)

@@ -1,0 +1,166 @@
+"""What a caller is told about sessions and their nodes, a page at a time."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+from langchain_core.messages import BaseMessage
+from langgraph.checkpoint.serde.types import INTERRUPT
+
+from langchain_session_memory.errors import MissingRowError, NotFoundError
+from langchain_session_memory.session import metadata
+from langchain_session_memory.storage.codec import Codec
+from langchain_session_memory.storage.tables import checkpoints, leases, sessions
+from langchain_session_memory.storage.tables.metadata import tagged
+from langchain_session_memory.storage.tables.nodes import NodeRow
+from langchain_session_memory.storage.tables.pages import DescribedRow, Name
+from langchain_session_memory.storage.tables.sessions import Owner, SessionRow
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.times import to_datetime, to_micros
+from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
+from langchain_session_memory.tree.unit_of_work import Trees
+from langchain_session_memory.validation import KEY_CHARS, check_count, check_id
+
+
+@dataclass(frozen=True)
+class Node:
+    """A message in its latest revision, and its place in the tree."""
+
+    id: str
+    parent_id: str | None
+    message: BaseMessage
+    created_at: datetime
+    # A node that gains a sibling or a thumbs-up still equals the one that `append` returned.
+    sibling_ids: tuple[str, ...] = field(compare=False)
+    """The children of its parent, itself included, oldest first."""
+    metadata: dict[str, Any] = field(compare=False)
+
+
+def nodes_of(tree: Tree, seqs: Sequence[int]) -> list[Node]:
+    rows = tree.pages.listed(seqs)
+    return _nodes(tree, [rows[seq] for seq in seqs])
+
+
+def children_of(tree: Tree, parent: NodeRow) -> list[Node]:
+    seqs = sorted(row.seq for row in tree.children(parent.seq) if not row.hidden)
+    return _nodes(tree, tree.pages.siblings(seqs))
+
+
+def page_of(
+    tree: Tree, leaf: str | None, limit: int | None, before: Node | str | None
+) -> list[Node]:
+    """The newest `limit` nodes of a branch, or those that precede `before`, oldest first."""
+    session, bound = tree.session, before.id if isinstance(before, Node) else before
+    if limit is not None:
+        check_count(limit, "limit", 0)
+    count = session.last_node if limit is None else min(limit, session.last_node)
+    rows = tree.pages.page(session.leaf, _name(tree, leaf), _name(tree, bound), count)
+    if rows is None:
+        for name in (leaf, bound):
+            if name is not None:
+                tree.find(name)
+        raise MissingRowError(f"A row of sm_nodes of session {session.id!r} is missing.")
+    return _nodes(tree, rows)
+
+
+def _name(tree: Tree, name: str | None) -> Name:
+    """The name as the page's statement takes it. Only an unusual one costs a look-up first."""
+    if isinstance(name, str) and len(name) < KEY_CHARS and not name.startswith(NODE_PREFIX):
+        return name
+    own = re.fullmatch(rf"{NODE_PREFIX}{tree.key}:([0-9]{{1,9}})", str(name))
+    return None if name is None else int(own[1]) if own else tree.find(name).seq
+
+
+def _nodes(tree: Tree, rows: list[DescribedRow]) -> list[Node]:
+    bodies = tree.bodies.load(row.latest for row in rows)
+    # Siblings share one tuple, so that many branches take linear memory.
+    families = {row.parent: row.siblings for row in rows}
+    ids = {parent: tuple(map(tree.node_id, seqs)) for parent, seqs in families.items()}
+    return [
+        Node(
+            tree.node_id(row.seq),
+            tree.node_id(row.parent) if row.parent else None,
+            bodies[row.latest].message(),
+            to_datetime(row.created_at),
+            ids[row.parent],
+            metadata.read(tree.codec, row.metadata),
+        )
+        for row in rows
+    ]
+
+
+Status = Literal["idle", "running", "paused"]
+
+_PAGE = 256
+
+
+@dataclass(frozen=True)
+class SessionInfo:
+    id: str
+    user_id: str | None
+    title: str | None
+    created_at: datetime
+    updated_at: datetime
+    message_count: int
+    """The number of messages on the current branch."""
+    metadata: dict[str, Any] = field(hash=False)
+    status: Status
+    """Running while a run has the lease, else paused while the graph waits in `interrupt()`."""
+
+
+def newest_sessions(
+    trees: Trees, owner: Owner, limit: int, before: object, having: Mapping[str, Any] | None = None
+) -> list[SessionInfo]:
+    check_count(limit, "limit", 0)
+    codec, wanted = trees.codec, {} if having is None else metadata.checked(having)
+
+    def work(tx: Transaction) -> list[SessionInfo]:
+        where, bound = tagged(tx, metadata.wanted_tags(wanted, codec.opaque)), _bound(tx, before)
+        if not (codec.opaque and wanted):
+            return _infos(tx, codec, sessions.newest(tx, owner, limit, bound, where))
+        found: list[SessionRow] = []
+        while len(found) < limit and (rows := sessions.newest(tx, owner, _PAGE, bound, where)):
+            found += [r for r in rows if metadata.holds(metadata.read(codec, r.metadata), wanted)]
+            bound = rows[-1].updated_at, rows[-1].key
+        return _infos(tx, codec, found[:limit])
+
+    return trees.database.read(work)
+
+
+def _bound(tx: Transaction, before: object) -> tuple[int, int] | None:
+    if before is None:
+        return None
+    if isinstance(before, datetime):
+        return to_micros(before), 0
+    known = before if isinstance(before, SessionInfo) else None
+    row = sessions.find(tx, known.id if known else check_id(before, "session id"))
+    if known:
+        # The session may have changed or gone since it was listed.
+        return to_micros(known.updated_at), row.key if row else 0
+    if row is None:
+        raise NotFoundError(f"There is no session {before!r}.")
+    return row.updated_at, row.key
+
+
+def info_of(tree: Tree) -> SessionInfo:
+    return _infos(tree.tx, tree.codec, [tree.session])[0]
+
+
+def _infos(tx: Transaction, codec: Codec, rows: list[SessionRow]) -> list[SessionInfo]:
+    paused = checkpoints.heads_with_write(tx, [row.key for row in rows], INTERRUPT)
+    running = leases.running(tx, rows)
+    return [
+        SessionInfo(
+            row.id,
+            row.user_id,
+            codec.load(row.title, f"the title of session {row.id!r}") if row.title else None,
+            to_datetime(row.created_at),
+            to_datetime(row.updated_at),
+            row.message_count,
+            metadata.read(codec, row.metadata),
+            "running" if row.key in running else "paused" if row.key in paused else "idle",
+        )
+        for row in rows
+    ]
