@@ -8,12 +8,13 @@ import asyncio
 import contextvars
 import functools
 import inspect
+import math
 import os
 import sched
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from importlib import import_module
@@ -193,6 +194,18 @@ def finishes(future: "Future[Any]", seconds: float | None) -> bool:
     return bool(done)
 
 
+def polling(every: float, seconds: float = math.inf) -> Iterator[None]:
+    """For a loop that tries at once, and then after each pause until the time is up.
+
+    Raises `CancelledError` if this thread's caller gives up.
+    """
+    deadline = time.monotonic() + seconds
+    yield
+    while time.monotonic() < deadline:
+        finishes(Future(), every)
+        yield
+
+
 def require_wanted() -> None:
     """Raise `CancelledError` if this thread's caller has given up. For the steps of long work."""
     if _thread.given_up and _thread.given_up.done():
@@ -280,3 +293,11 @@ def resolved(value: T | Awaitable[T]) -> T:
     if future.cancelled():
         raise asyncio.CancelledError
     return future.result()
+
+
+def sync_or_async(target: object, method: str, *arguments: object, **options: object) -> Any:
+    """Call a LangChain object's method, or its async twin if the object has only that."""
+    try:
+        return getattr(target, method)(*arguments, **options)
+    except (NotImplementedError, AssertionError):  # PGVector in async mode asserts.
+        return resolved(getattr(target, f"a{method}")(*arguments, **options))

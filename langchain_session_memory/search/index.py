@@ -11,16 +11,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Table, bindparam, delete, select, text, update
+from sqlalchemy import ColumnElement, Table, bindparam, delete, select, update
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.schema import CreateTable
 from zstandard import ZstdError
 
 from langchain_session_memory.errors import SearchUnavailableError
 from langchain_session_memory.search.terms import terms
 from langchain_session_memory.storage import schema
 from langchain_session_memory.storage.codec import Codec, compress, decompress
-from langchain_session_memory.storage.migrations import quoted_prefix
+from langchain_session_memory.storage.migrations import quoted_prefix, repair
 from langchain_session_memory.storage.sql import among, insert_new, matching, upsert
 from langchain_session_memory.storage.transaction import Transaction
 
@@ -102,10 +101,6 @@ def first_of(item: int) -> int:
 
 _MODELS = select(schema.embedding_models).order_by(schema.embedding_models.c.key)
 _ADD_MODEL = insert_new(schema.embedding_models)
-_COLUMNS = {
-    "sqlite": text("SELECT name FROM pragma_table_info(:name)"),
-    "postgresql": text("SELECT attname FROM pg_attribute WHERE attrelid = to_regclass(:name)"),
-}
 
 
 class Claim(NamedTuple):
@@ -236,7 +231,7 @@ class Index:
         for table, only in ((self._vectors, ""), (self._claims, " AND failures > 0")):
             name, rest = prefix + table.name, ", ".join(f'"{c.name}"' for c in list(table.c)[1:])
             rows = f"SELECT {target:d}, {rest} FROM {name} WHERE {copied}{only}"
-            _attempt(tx, f"INSERT INTO {name} (shelf, {rest}) {rows}", otherwise=None)
+            tx.attempt(f"INSERT INTO {name} (shelf, {rest}) {rows}")
 
     def outdate(self, tx: Transaction, shelf: int, items: Iterable[int]) -> None:
         """Remove what the index holds of items whose text has changed. This never fails a save.
@@ -246,12 +241,12 @@ class Index:
         shelves = quoted_prefix(tx.schema) + self._shelves.name
         mark = f"UPDATE {shelves} SET {self._shelves.c.unindexed.name} = TRUE WHERE key = {shelf:d}"
         for statement in self._removals(tx, shelf, items):
-            _attempt(tx, statement, otherwise=mark)
+            tx.attempt(statement, otherwise=mark)
 
     def erase(self, tx: Transaction, shelf: int, items: Iterable[int] | None = None) -> None:
         """Remove every trace of these items, or of the whole shelf. The shelf must be locked."""
         for statement in self._removals(tx, shelf, items):
-            _attempt(tx, statement, otherwise=None)
+            tx.attempt(statement)
 
     def reset(self, tx: Transaction, shelves: list[int]) -> None:
         """Empty the index of shelves that are marked `unindexed`, and remove the mark."""
@@ -266,15 +261,7 @@ class Index:
     def repair(self, tx: Transaction) -> None:
         """Put back a table or a column that is missing. A sound index needs no right to run DDL."""
         for table in (self._segments, self._vectors, self._claims, schema.embedding_models):
-            name = quoted_prefix(tx.schema) + table.name
-            if not (found := tx.column(_COLUMNS[tx.dialect], name=name)):
-                tx.execute(CreateTable(table, if_not_exists=True))
-                continue
-            for column in (column for column in table.c if column.name not in found):
-                kind = "BYTEA" if column.type.python_type is bytes else "BIGINT"
-                kind = kind if tx.dialect == "postgresql" else str(column.type)
-                tx.execute(delete(table))
-                tx.script(f'ALTER TABLE {name} ADD COLUMN "{column.name}" {kind}')
+            repair(tx, table)
 
     def _removals(self, tx: Transaction, shelf: int, items: Iterable[int] | None) -> list[str]:
         segments, *by_item = (
@@ -295,25 +282,6 @@ class Index:
 def _of_segment(table: Table) -> list[ColumnElement[bool]]:
     within = table.c.item.between(bindparam("first"), bindparam("last"))
     return [*matching(table, "shelf", "model"), within]
-
-
-def _attempt(tx: Transaction, statement: str, otherwise: str | None) -> None:
-    """Run `otherwise` if the statement fails. Without it, only a missing table is forgiven."""
-    if tx.dialect == "postgresql":
-        # The server handles the error, so the transaction survives and no round trip is added.
-        handler = f"OTHERS THEN {otherwise}" if otherwise else "undefined_table THEN NULL"
-        block = f"BEGIN {statement}; EXCEPTION WHEN {handler}; END"
-        tx.script("DO '{}'".format(block.replace("'", "''")))
-        return
-    try:
-        tx.script(statement)
-    except DBAPIError as error:
-        # After a full disk or an I/O error SQLite may have rolled the transaction back.
-        reason = str(error.orig)
-        if "no such table" not in reason and (not otherwise or "disk" in reason):
-            raise
-        if otherwise:
-            tx.script(otherwise)
 
 
 MESSAGES = Index(

@@ -113,7 +113,7 @@ class Backlog:
                 Context().run(self.start, self._run)
 
     def _run(self) -> None:
-        threading.current_thread().name = __name__
+        threading.current_thread().name = "session-memory-backlog"
         leave_loop()
         while batches := self._next():
             while batches and self._attempt(*batches[0]):
@@ -195,7 +195,7 @@ def segments(
     storing = True
     for built in _built(trees, shelves, behind):
         try:
-            write = partial(_trees, trees, shelves, built)
+            write = partial(_store, trees, shelves, built)
             if storing and (done := within(_STORE_SECONDS, write, id(trees.database))):
                 done.result()
             else:
@@ -218,7 +218,7 @@ def catch_up(trees: Trees, shelves: Shelves, scope: Scope) -> tuple[bool, list[E
     any_read, errors = False, []
     for built in _built(trees, shelves, behind):
         require_wanted()
-        _trees(trees, shelves, built)
+        _store(trees, shelves, built)
         any_read = any_read or any(any(segment.items) for segment, _ in built)
         errors += [error for _, rows in built for error in rows.errors]
     return any_read, errors
@@ -278,7 +278,7 @@ def _built(
                 yield built
 
 
-def _trees(trees: Trees, shelves: Shelves, built: list[tuple[Segment, Rows]]) -> None:
+def _store(trees: Trees, shelves: Shelves, built: list[tuple[Segment, Rows]]) -> None:
     def write(tx: Transaction) -> None:
         # A shelf that a save has locked is skipped, so that it holds up no search.
         now = shelves.rows(tx, [s.shelf for s, _ in built], built[0][0].first, lock="skip")

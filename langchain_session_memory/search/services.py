@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from langchain_session_memory.backoff import Backoff, Fault, fault_of
-from langchain_session_memory.concurrency import resolved, within
+from langchain_session_memory.concurrency import sync_or_async, within
 
 PIECE_CHARS, MAX_PIECES = 1000, 16
 """Small models read only some 250 tokens, so a longer text gets a vector for each piece."""
@@ -103,11 +103,3 @@ class ModelCalls:
             if fault_of(error) is not unless:
                 self.backoff.failed(error)
             raise
-
-
-def sync_or_async(target: object, method: str, *arguments: object, **options: object) -> Any:
-    """Call a LangChain object's method, or its async twin if the object has only that."""
-    try:
-        return getattr(target, method)(*arguments, **options)
-    except (NotImplementedError, AssertionError):  # PGVector in async mode asserts.
-        return resolved(getattr(target, f"a{method}")(*arguments, **options))

@@ -33,6 +33,7 @@ from sqlalchemy import (
     tuple_,
 )
 from sqlalchemy.exc import DBAPIError
+from sqlalchemy.schema import CreateTable
 from zstandard import ZstdError
 
 from langchain_session_memory.errors import StorageError
@@ -198,6 +199,28 @@ def warn_of_official_tables(tx: Transaction) -> None:
             "left untouched, and are not visible until you run `session-memory import`.",
             stacklevel=2,
         )
+
+
+_COLUMNS = {
+    "sqlite": text("SELECT name FROM pragma_table_info(:name)"),
+    "postgresql": text("SELECT attname FROM pg_attribute WHERE attrelid = to_regclass(:name)"),
+}
+
+
+def repair(tx: Transaction, table: Table) -> None:
+    """Put back a table of the search index that is missing, or a column, which empties the table.
+
+    A sound table needs no right to run DDL.
+    """
+    name = quoted_prefix(tx.schema) + table.name
+    if not (found := tx.column(_COLUMNS[tx.dialect], name=name)):
+        tx.execute(CreateTable(table, if_not_exists=True))
+        return
+    for column in (column for column in table.c if column.name not in found):
+        kind = "BYTEA" if column.type.python_type is bytes else "BIGINT"
+        kind = kind if tx.dialect == "postgresql" else str(column.type)
+        tx.execute(delete(table))
+        tx.script(f'ALTER TABLE {name} ADD COLUMN "{column.name}" {kind}')
 
 
 def _locked(work: Callable[[Transaction], Any], tx: Transaction) -> Any:

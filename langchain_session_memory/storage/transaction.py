@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import ClauseElement, Connection, Engine, TextClause
+from sqlalchemy.exc import DBAPIError
 
 from langchain_session_memory.errors import StaleRowError
 from langchain_session_memory.storage.silence import Watch
@@ -102,6 +103,24 @@ class Transaction:
     def script(self, sql: str) -> None:
         """Run one statement that has no parameters."""
         self.connection.exec_driver_sql(sql, execution_options={"no_parameters": True})
+
+    def attempt(self, sql: str, otherwise: str | None = None) -> None:
+        """`script`, but a failure runs `otherwise`. Without it, only a missing table is ignored."""
+        if self.dialect == "postgresql":
+            # The server handles the error, so the transaction survives and no round trip is added.
+            handler = f"OTHERS THEN {otherwise}" if otherwise else "undefined_table THEN NULL"
+            block = f"BEGIN {sql}; EXCEPTION WHEN {handler}; END"
+            self.script("DO '{}'".format(block.replace("'", "''")))
+            return
+        try:
+            self.script(sql)
+        except DBAPIError as error:
+            # After a full disk or an I/O error SQLite may have rolled the transaction back.
+            reason = str(error.orig)
+            if "no such table" not in reason and (not otherwise or "disk" in reason):
+                raise
+            if otherwise:
+                self.script(otherwise)
 
     def close(self, *, failed: bool) -> None:
         self._closing.close()

@@ -28,7 +28,7 @@ from langchain_session_memory.checkpoints.save import (
     save_checkpoint,
     save_writes,
 )
-from langchain_session_memory.concurrency import resolved
+from langchain_session_memory.concurrency import resolved, sync_or_async
 from langchain_session_memory.errors import InvalidInputError, StorageError
 from langchain_session_memory.langgraph_compat import TranscriptRef
 from langchain_session_memory.runs.context import user_in
@@ -180,13 +180,15 @@ class SaverThreads:
     def load(self, thread_id: str, place: Place) -> Saved | None:
         checkpoint_id, ns = place
         config = config_of(self._given_as[thread_id], ns, checkpoint_id)
-        item: CheckpointTuple | None = self._call("get_tuple", config)
+        item: CheckpointTuple | None = sync_or_async(self._saver, "get_tuple", config)
         if item is None:
             return None
         values = item.checkpoint["channel_values"]
         for name, value in values.items():
             if isinstance(value, TranscriptRef):
-                entries = self._call("get_transcript", config=config, ref=value).entries
+                entries = sync_or_async(
+                    self._saver, "get_transcript", config=config, ref=value
+                ).entries
                 values[name] = [entry.value for entry in entries]
         # A saver gives writes in order but with no task paths, so made-up paths keep that order.
         paths: dict[str, str] = {}
@@ -196,12 +198,6 @@ class SaverThreads:
         ]
         parent = get_checkpoint_id(item.parent_config) if item.parent_config else None
         return Saved(Address(ns, parent), item.checkpoint, item.metadata, writes)
-
-    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return getattr(self._saver, method)(*args, **kwargs)
-        except NotImplementedError:
-            return resolved(getattr(self._saver, f"a{method}")(*args, **kwargs))
 
     def _list(self, config: RunnableConfig | None) -> None:
         async def list_async() -> None:
