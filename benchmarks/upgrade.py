@@ -6,7 +6,7 @@ from contextlib import closing
 from benchmarks.harness import apart, databases, milliseconds, options, table
 from integration_tests.lists import connected
 from integration_tests.released.v1 import application as app
-from langchain_session_memory.storage.database import Database
+from langchain_session_memory.storage.locations import open_database
 
 MOVED = ("sm_nodes", "sm_checkpoints", "sm_writes")
 
@@ -33,7 +33,7 @@ def fill(location, messages):
 
 def upgrade(location):
     before = resource.getrusage(resource.RUSAGE_SELF)
-    with closing(Database(location)) as database:
+    with closing(open_database(location)) as database:
         seconds = milliseconds(database.migrate) / 1000
     after = resource.getrusage(resource.RUSAGE_SELF)
     return seconds, after.ru_utime - before.ru_utime, (after.ru_maxrss - before.ru_maxrss) / 1024

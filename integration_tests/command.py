@@ -13,7 +13,7 @@ from sqlalchemy import text
 from integration_tests.scripted import Scripted, agent_of, thread
 from langchain_session_memory import Block, Compaction, DatabaseSearch, DatabaseSkills
 from langchain_session_memory.cli.main import main
-from langchain_session_memory.storage.engine import open_engine
+from langchain_session_memory.storage.locations import open_database
 
 SETTINGS = {
     "blocks": [
@@ -64,7 +64,7 @@ def run(*arguments, answer="", **variables):
 
 
 def sql(url, statement, **params):
-    engine = open_engine(url)
+    engine = open_database(url).engine
     try:
         with engine.connect() as connection:
             result = connection.execute(text(statement), params)

@@ -7,7 +7,7 @@ from sqlalchemy import create_engine, inspect, text
 from zstandard import ZstdError
 
 from langchain_session_memory.storage.codec import decompress
-from langchain_session_memory.storage.engine import parse_url
+from langchain_session_memory.storage.locations import parse_url
 from langchain_session_memory.storage.tables.checkpoints import unpack_writes
 
 

@@ -18,7 +18,7 @@ from integration_tests.command import run
 from integration_tests.lists import put, sql
 from integration_tests.scripted import Scripted, agent_of, texts, thread
 from langchain_session_memory import SessionMemory
-from langchain_session_memory.storage.engine import parse_url
+from langchain_session_memory.storage.locations import parse_url
 
 
 class Counting(JsonPlusSerializer):

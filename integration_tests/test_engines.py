@@ -17,7 +17,7 @@ from integration_tests.relay import Relay
 from integration_tests.running import PATIENCE
 from integration_tests.scripted import Scripted, agent_of, texts, thread
 from langchain_session_memory import InvalidInputError, SessionMemory, StorageError
-from langchain_session_memory.storage.engine import parse_url
+from langchain_session_memory.storage.locations import parse_url
 
 needs_autocommit = pytest.mark.skipif(sys.version_info < (3, 12), reason="It came in Python 3.12")
 
@@ -190,7 +190,7 @@ def test_a_long_statement_is_told_from_silence_however_the_role_is_set_up(postgr
 
 
 def test_the_wait_ends_though_the_server_refuses_every_question(postgres_url, monkeypatch):
-    monkeypatch.setattr("langchain_session_memory.storage.silence._MOST_REFUSALS", 2)
+    monkeypatch.setattr("langchain_session_memory.storage.wire._MOST_REFUSALS", 2)
     login = new_role(postgres_url)
     with Relay(postgres_url) as relay:
         url = make_url(f"{relay.url}?tcp_user_timeout=500").set(username=login)
@@ -236,7 +236,7 @@ def test_a_read_that_a_deletion_tears_is_made_again_on_a_snapshot(postgres_url):
 
 
 def test_discarding_plans_does_not_disturb_a_snapshot(postgres_url, monkeypatch):
-    monkeypatch.setattr("langchain_session_memory.storage.pipeline._REPLAN_EVERY", 1)
+    monkeypatch.setattr("langchain_session_memory.storage.wire._REPLAN_EVERY", 1)
     level = text("SHOW transaction_isolation")
     with SessionMemory(postgres_url) as memory:
         read = memory._trees.database.read

@@ -20,7 +20,7 @@ from langchain_session_memory import (
     NotFoundError,
     SessionMemory,
 )
-from langchain_session_memory.storage.engine import parse_url
+from langchain_session_memory.storage.locations import parse_url
 
 OPTIONS = {
     "recall": "user",

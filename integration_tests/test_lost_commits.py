@@ -7,7 +7,7 @@ from integration_tests.lists import get, put
 from integration_tests.relay import Relay
 from integration_tests.scripted import Scripted, agent_of, texts, thread
 from langchain_session_memory import Block, SessionMemory, StorageError
-from langchain_session_memory.storage.engine import parse_url
+from langchain_session_memory.storage.locations import parse_url
 
 
 @pytest.mark.parametrize("lost", ["request", "answer"])

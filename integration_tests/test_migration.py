@@ -17,7 +17,7 @@ from integration_tests.test_processes import processes
 from integration_tests.test_released_data import Copy, assert_reads_as_recorded, assert_sound
 from langchain_session_memory import SessionMemory, StorageError
 from langchain_session_memory.storage import migrations, schema
-from langchain_session_memory.storage.database import Database
+from langchain_session_memory.storage.locations import open_database
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def migrate(url, barrier=None, pages=None):
     migrations.OldTable.move_page = move_page
     if barrier:
         barrier.wait()
-    with closing(Database(url)) as database:
+    with closing(open_database(url)) as database:
         database.migrate()
 
 

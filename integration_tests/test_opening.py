@@ -24,8 +24,8 @@ from langchain_session_memory import (
     SessionMemory,
     StorageError,
 )
-from langchain_session_memory.storage.engine import parse_url
-from langchain_session_memory.storage.migrations import migration_sql
+from langchain_session_memory.storage.locations import parse_url
+from langchain_session_memory.storage.migrations import script_of
 
 
 def assert_works(database, **options):
@@ -141,9 +141,8 @@ def test_a_database_from_a_newer_release_is_refused(open_memory, url):
 
 def test_the_sql_of_released_migrations_never_changes(url):
     dialect = create_engine(parse_url(url)).dialect
-    released = {"sqlite": "ddf7b150b4415446", "postgresql": "a6282cbd8b313917"}
-    first = migration_sql(dialect, None)[: -len(migration_sql(dialect, None, 1))]
-    script = "".join(";".join([*first, ""]).split())
+    released = {"sqlite": "b31dab8c507529d6", "postgresql": "97c0ae39e14f531e"}
+    script = "".join(";".join(script_of(2, dialect, None)).split())
 
     assert hashlib.sha256(script.encode()).hexdigest()[:16] == released[dialect.name]
 

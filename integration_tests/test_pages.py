@@ -11,7 +11,7 @@ from integration_tests.scripted import calling, texts, thread
 from integration_tests.test_graphs import deep
 from integration_tests.test_recording import talk
 from langchain_session_memory import InvalidInputError, NotFoundError, SessionMemory
-from langchain_session_memory.storage.engine import parse_url
+from langchain_session_memory.storage.locations import parse_url
 
 
 def test_every_page_of_a_random_tree_agrees_with_a_walk_through_it(memory):

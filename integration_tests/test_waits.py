@@ -17,7 +17,7 @@ from integration_tests.lists import sql
 from integration_tests.relay import Relay
 from integration_tests.scripted import agent_of, texts, thread
 from langchain_session_memory import SessionMemory, StorageError
-from langchain_session_memory.storage.engine import parse_url
+from langchain_session_memory.storage.locations import parse_url
 
 IMPATIENT = "?tcp_user_timeout=1000"
 
@@ -94,7 +94,7 @@ async def test_more_locked_sessions_than_connections_leave_some_for_others(postg
 
 
 def test_a_write_gives_up_behind_one_that_is_stuck(open_memory, monkeypatch):
-    monkeypatch.setattr("langchain_session_memory.storage.database._STUCK_SECONDS", 0.2)
+    monkeypatch.setattr("langchain_session_memory.storage.group_commit._STUCK_SECONDS", 0.2)
     memory, stuck, freed = open_memory(), threading.Event(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(memory._trees.database.write, "t", lambda tx: stuck.set() or freed.wait(60))
@@ -176,8 +176,7 @@ def test_writes_that_share_a_commit_keep_their_own_contexts(open_memory):
         pool.submit(database.write, "t", lambda tx: holds.set() or queued.wait(60))
         assert holds.wait(60)
         writes = [pool.submit(write, number) for number in range(4)]
-        (line,) = database._batcher._lines.values()
-        while len(line.waiting) < 4:
+        while sum(map(len, list(database._queue._waiting.values()))) < 4:
             queued.wait(0.01)
         queued.set()
     assert [write.result() for write in writes] == [None] * 4

@@ -14,20 +14,24 @@ import sched
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, Concatenate, ParamSpec, TypeVar
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from langchain_core.runnables.config import var_child_runnable_config
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_WORKERS = 128
-_WORKERS_FOR_A_SESSION = 16
+_WORKERS = 16
+"""More threads than this only take the interpreter from each other, unless they are blocked."""
+_STALL_SECONDS = 0.05
+_WORKER_LIFE_SECONDS = 10
+_WORKERS_FOR_A_SESSION = 8
 _MOST_HUNG = 16
 _HUNG_SECONDS = 60
 """A hung call holds back new ones only for so long, since its service may have recovered."""
@@ -43,16 +47,92 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _is_awaited = contextvars.ContextVar("is_awaited", default=False)
-"""Whether a thread of ours waits for this coroutine."""
+"""Whether a worker waits for this coroutine, which then must not wait for the session's share."""
 _shares: "WeakValueDictionary[Hashable, asyncio.Semaphore]" = WeakValueDictionary()
+_resets: "WeakKeyDictionary[object, Callable[[Any], object]]" = WeakKeyDictionary()
 
 
-@functools.cache
-def _workers(_pid: int, _slow: bool, _is_awaited: bool) -> ThreadPoolExecutor:
-    # Each process has its own workers, because threads do not survive a fork. Slow work, such as
-    # a search or an import, is kept apart so that it cannot starve the checkpointer. So are the
-    # calls of an async provider or summariser, for which every other worker may be waiting.
-    return ThreadPoolExecutor(_WORKERS, thread_name_prefix="session-memory")
+def reset_after_fork(owner: T, reset: Callable[[T], object]) -> None:
+    """Call `reset(owner)` in the child of each fork, where the parent's threads do not exist."""
+    _resets[owner] = reset
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: [reset(o) for o, reset in list(_resets.items())])
+
+
+def new_lock() -> threading.Lock:
+    """A lock that is free in the child of a fork."""
+    lock = threading.Lock()
+    reset_after_fork(lock, lambda lock: lock.release() if lock.locked() else None)
+    return lock
+
+
+class _Workers:
+    """A few threads, and more only while none of them gets anything done.
+
+    A fixed pool would either be large, or let the calls that wait for a summary, a provider or a
+    locked session hold up everyone else's.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._jobs: deque[Callable[[], object]] = deque()
+        self._threads = self._idle = self._finished = 0
+        self._is_watched = False
+
+    def submit(self, job: Callable[[], object]) -> None:
+        with self._changed:
+            self._jobs.append(job)
+            self._changed.notify()
+            if len(self._jobs) <= self._idle:
+                return
+            if self._threads < _WORKERS:
+                self._add_thread()
+            elif not self._is_watched:
+                self._is_watched = True
+                threading.Thread(target=self._watch, daemon=True).start()
+
+    def _add_thread(self) -> None:
+        threading.Thread(target=self._work, name="session-memory", daemon=True).start()
+        self._threads += 1
+
+    def _work(self) -> None:
+        # Every thread retires in time, which brings their number down again after a stall.
+        end = time.monotonic() + _WORKER_LIFE_SECONDS
+        while job := self._next_job(end):
+            job()
+            self._finished += 1
+            del job  # So that an idle thread keeps no memory alive.
+
+    def _next_job(self, end: float) -> Callable[[], object] | None:
+        with self._changed:
+            self._idle += 1
+            self._changed.wait_for(lambda: self._jobs, end - time.monotonic())
+            self._idle -= 1
+            if self._jobs and (time.monotonic() < end or self._threads <= _WORKERS):
+                return self._jobs.popleft()
+            self._threads -= 1
+            if self._jobs:
+                self.submit(self._jobs.pop())  # The job may have counted on this thread.
+            return None
+
+    def _watch(self) -> None:
+        """While jobs are queued, add threads whenever none has finished: 1, then 2, then 4."""
+        more = 1
+        while self._is_watched:
+            finished = self._finished
+            time.sleep(_STALL_SECONDS)
+            with self._changed:
+                self._is_watched = bool(self._jobs)
+                is_stalled = self._finished == finished
+                for _ in range(min(more, len(self._jobs)) if is_stalled else 0):
+                    self._add_thread()
+                more = 2 * more if is_stalled else 1
+
+
+workers = _Workers()
+reset_after_fork(workers, _Workers.__init__)
 
 
 def _job(
@@ -82,18 +162,19 @@ def _session_in(config: object) -> object:
     return config.get("configurable", {}).get("thread_id") if isinstance(config, Mapping) else None
 
 
-async def in_worker(call: Callable[[], T], *, slow: bool = True, session: object = None) -> T:
+async def in_worker(call: Callable[[], T], *, session: object = None) -> T:
     """Cancelling this ends the call's wait for a summariser or a provider, but not a write.
 
     The calls of one session, by default that of the current run, get only a share of the workers.
     So one whose row is locked holds up no other. A call that waits for its turn has no thread.
     """
     given_up: Future[None] = Future()
-    loop, workers = asyncio.get_running_loop(), _workers(os.getpid(), slow, _is_awaited.get())
+    loop = asyncio.get_running_loop()
     job, future = _job(call, loop, given_up)
-    if session := session or _session_in(var_child_runnable_config.get()):
+    session = session or _session_in(var_child_runnable_config.get())
+    if session and not _is_awaited.get():
         share = asyncio.Semaphore(_WORKERS_FOR_A_SESSION)
-        share = _shares.setdefault((loop, workers, str(session)), share)
+        share = _shares.setdefault((loop, str(session)), share)
         await share.acquire()
         future.add_done_callback(lambda _: _call_soon(loop, share.release))
     workers.submit(job)
@@ -105,7 +186,7 @@ async def in_worker(call: Callable[[], T], *, slow: bool = True, session: object
 
 
 def twin(
-    method: Callable[Concatenate[Any, P], T], *, slow: bool = True
+    method: Callable[Concatenate[Any, P], T],
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
     """The async twin of a method. It honours a subclass's override of that method."""
 
@@ -114,7 +195,7 @@ def twin(
         call = functools.partial(getattr(self, method.__name__), *args, **kwargs)
         # A `Session` has an id, and the methods of the checkpointer take a config first.
         session = getattr(self, "id", None) or _session_in(next(iter(args), None))
-        result: T = await in_worker(call, slow=slow, session=session)
+        result: T = await in_worker(call, session=session)
         return result
 
     run.__name__ = f"a{method.__name__}"
@@ -132,17 +213,6 @@ def told_of_forks(after: Callable[[T], None]) -> "WeakSet[T]":
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=tell)
     return members
-
-
-_locks: "WeakSet[threading.Lock]" = told_of_forks(
-    after=lambda lock: lock.release() if lock.locked() else None
-)
-
-
-def new_lock() -> threading.Lock:
-    """A lock that is free in the child of a fork, where the thread that held it does not exist."""
-    _locks.add(lock := threading.Lock())
-    return lock
 
 
 def callers_loop() -> asyncio.AbstractEventLoop | None:

@@ -35,8 +35,7 @@ from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.records import SessionInfo, newest_sessions
 from langchain_session_memory.session.session import Session
 from langchain_session_memory.session.user import User
-from langchain_session_memory.storage.database import Database
-from langchain_session_memory.storage.engine import Location
+from langchain_session_memory.storage.locations import Location, open_database
 from langchain_session_memory.storage.tables.sessions import Owner
 from langchain_session_memory.times import Timezone
 from langchain_session_memory.tools.recall import Recall
@@ -113,7 +112,7 @@ class SessionMemory:
         check_count(max_message_bytes, "max_message_bytes")
         check_count(cache_bytes, "cache_bytes", 0)
         self._trees = Trees(
-            Database(database, schema),
+            open_database(database, schema),
             maybe_add_typed_methods(serde or JsonPlusSerializer()),
             messages_key=check_id(messages_key, "messages_key"),
             max_message_bytes=max_message_bytes,

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,22 +14,29 @@ from langchain_session_memory.concurrency import in_worker, later, resolved, wit
 
 async def test_workers_that_wait_for_the_event_loop_leave_room_for_others():
     everyone = asyncio.Barrier(30)
-    waits = (in_worker(lambda: resolved(everyone.wait()), slow=False) for _ in range(30))
+    waits = (in_worker(lambda: resolved(everyone.wait())) for _ in range(30))
     assert sorted(await asyncio.wait_for(asyncio.gather(*waits), 60)) == list(range(30))
 
 
-async def test_more_waiting_calls_than_workers_queue_without_a_thread():
-    freed, threads = threading.Event(), set()
-
-    def wait():
-        threads.add(threading.get_ident())
-        return freed.wait(60)
-
-    calls = [asyncio.ensure_future(in_worker(wait)) for _ in range(3 * concurrency._WORKERS)]
+async def test_calls_that_block_every_worker_hold_up_no_other():
+    freed = threading.Event()
+    calls = [in_worker(lambda: freed.wait(60)) for _ in range(8 * concurrency._WORKERS)]
+    blocked = asyncio.gather(*calls)
     await asyncio.sleep(0)
-    assert await in_worker(lambda: "served", slow=False) == "served"
+    assert await in_worker(lambda: "served") == "served"
+    assert not blocked.done()
     freed.set()
-    assert all(await asyncio.gather(*calls))
+    assert all(await blocked)
+
+
+def test_calls_that_get_done_share_a_few_threads(monkeypatch):
+    monkeypatch.setattr(concurrency, "_STALL_SECONDS", 60)
+    workers, threads, done = concurrency._Workers(), set(), threading.Semaphore(0)
+    for _ in range(500):
+        workers.submit(
+            lambda: (threads.add(threading.get_ident()), time.sleep(0.001), done.release())
+        )
+    assert all(done.acquire(timeout=60) for _ in range(500))
     assert len(threads) <= concurrency._WORKERS
 
 

@@ -139,7 +139,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         # The worker's stack will not show who is calling.
         configurable = {**(config.get("configurable") or {}), _LOOP: starting_loop()}
         load = partial(self.get_tuple, {**config, "configurable": configurable})
-        return await in_worker(load, slow=False)
+        return await in_worker(load)
 
     def list(
         self,
@@ -178,7 +178,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
         items = self.list(config, filter=filter, before=before, limit=limit)
-        while page := await in_worker(lambda: builtins.list(islice(items, 8)), slow=False):
+        while page := await in_worker(lambda: builtins.list(islice(items, 8))):
             for item in page:
                 yield item
 
@@ -351,9 +351,9 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         """LangGraph's server lets a client make a thread with any id, and then delete it."""
         return Caller(server_user() or None)
 
-    aput = twin(put, slow=False)
-    aput_writes = twin(put_writes, slow=False)
-    aget_delta_channel_history = twin(get_delta_channel_history, slow=False)
+    aput = twin(put)
+    aput_writes = twin(put_writes)
+    aget_delta_channel_history = twin(get_delta_channel_history)
     adelete_thread = twin(delete_thread)
     acopy_thread = twin(copy_thread)
     aprune = twin(prune)

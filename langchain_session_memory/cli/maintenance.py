@@ -39,7 +39,7 @@ from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.session.retention import prune_checkpoints, prune_sessions
 from langchain_session_memory.session.user import User
 from langchain_session_memory.storage import inventory
-from langchain_session_memory.storage.database import Database
+from langchain_session_memory.storage.locations import open_database
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.tree.unit_of_work import Trees
 from langchain_session_memory.validation import check_id
@@ -181,12 +181,12 @@ def migrate(
 ) -> None:
     """Create the tables, or bring them up to date."""
     if sql:
-        with closing(Database(db, schema)) as database:
+        with closing(open_database(db, schema)) as database:
             statements = inventory.pending_sql(database)
         script = ";\n\n".join(["BEGIN", *statements, "COMMIT;"])
         typer.echo(script if statements else "-- The schema is up to date.")
     else:
-        with closing(Database(db, schema)) as database:
+        with closing(open_database(db, schema)) as database:
             database.migrate(lambda pages: progress(pages, "Converting"))
             say(f"The schema is at version {inventory.version(database)}.")
 

@@ -26,7 +26,7 @@ from langchain_session_memory.errors import InvalidInputError, NotFoundError, St
 from langchain_session_memory.search.indexing import note_changes
 from langchain_session_memory.storage import inventory, migrations
 from langchain_session_memory.storage.codec import Codec, decompress
-from langchain_session_memory.storage.database import Database
+from langchain_session_memory.storage.locations import open_database
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.transfer.export_format import dumps
@@ -116,7 +116,7 @@ def opened(
     location: str, schema: str | None, *, create: bool = False, messages_key: str = "messages"
 ) -> Iterator[Trees]:
     """Unless `create` is set, the database must exist and be up to date."""
-    with closing(Database(location, schema)) as database, warnings.catch_warnings():
+    with closing(open_database(location, schema)) as database, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This database holds the threads")
         trees = Trees(
             database,

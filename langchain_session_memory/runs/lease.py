@@ -11,7 +11,7 @@ from functools import partial
 from math import inf
 from weakref import WeakValueDictionary
 
-from langchain_session_memory.concurrency import told_of_forks
+from langchain_session_memory.concurrency import reset_after_fork
 from langchain_session_memory.errors import StaleRowError, StorageError
 from langchain_session_memory.runs.state import Caller, RunState
 from langchain_session_memory.storage.database import Database
@@ -168,8 +168,7 @@ def _renew(database: Database, due: list[Lease], stopped: set[int], queue: str =
 
 _keeper = _Keeper()
 # A forked child has no keeper thread, and its parent goes on renewing the leases.
-_keepers = told_of_forks(after=_Keeper.reset)
-_keepers.add(_keeper)
+reset_after_fork(_keeper, _Keeper.reset)
 
 
 def presented(token: int) -> int:

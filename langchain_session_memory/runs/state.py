@@ -101,4 +101,4 @@ def store_new_session(trees: Trees, session_id: str, caller: Caller) -> None:
         caller.admit(tx, row, trees.access)
         trees.caches.streak(row, locked=False)
 
-    trees.database.write_once(session_id, insert)
+    trees.database.write_lightly(session_id, insert)

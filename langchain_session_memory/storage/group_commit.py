@@ -1,101 +1,167 @@
 """Group commit: writes that arrive while one is committing share the next commit."""
 
+import asyncio
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from concurrent.futures import Future, wait
+from contextvars import copy_context
+from functools import partial
+from typing import Any
 
+from langchain_session_memory.concurrency import workers
 from langchain_session_memory.errors import UnavailableError
-
-W = TypeVar("W")
 
 _USUAL_SECONDS = 0.1
 """A commit that takes longer is probably waiting for a lock."""
+_STUCK_SECONDS = 120
+"""A write waits no longer behind one that is stuck, as in a serde that never returns."""
+BRIEF_SECONDS = 1
 
 
-class _Job(Generic[W]):
-    def __init__(self, work: W) -> None:
-        self.work = work
-        self.done = False
-        self.committed: threading.Event | None = None
+class _Job:
+    def __init__(self, work: Callable[..., Any]) -> None:
+        # Another caller's thread may run the work, and a serde may take its key from the context.
+        self.context = copy_context()
+        self.work = partial(self.context.run, work)
+        self.is_due = False
+        """Whether it has stopped lingering."""
+        self.is_alone = False
+        """Whether it was in a batch that failed, and so must be tried by itself."""
+        self.done: Future[None] = Future()
         self.result: Any = None
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
+
+    def outcome(self) -> Any:
+        if self.error:
+            raise self.error
+        return self.result
 
 
-class _Line(Generic[W]):
-    def __init__(self) -> None:
-        self.turn = threading.Lock()
-        self.waiting: list[_Job[W]] = []
-        self.users: set[_Job[W]] = set()
+class CommitQueue:
+    """Queues work in named lines, and commits each line in batches, one at a time.
 
-
-class Batcher(Generic[W]):
-    """Queues work by name, and commits each queue in batches on the thread of one caller."""
+    A sync caller that finds its line free commits on its own thread. An async one hands that to a
+    worker, and holds no thread while it waits.
+    """
 
     def __init__(
-        self, commit: Callable[[Hashable, Sequence[W]], list[Any]], seconds: float = -1
+        self, commit: Callable[[Sequence[Any], bool], list[Any]], is_shared: Callable[[], bool]
     ) -> None:
-        """`seconds` is how long work may wait for its turn. The default is no limit."""
-        self._commit, self._seconds = commit, seconds
+        """`commit` takes a batch, and whether it is to wait only briefly for locks."""
+        self._commit, self._is_shared = commit, is_shared
         self._lock = threading.Lock()
-        self._lines: dict[Hashable, _Line[W]] = {}
+        self._waiting: dict[Hashable, list[_Job]] = {}
+        self._leading: dict[Hashable, _Job] = {}
+        """For each line that is being committed, the first job of its batch."""
+        self._timed_out: dict[Hashable, float] = {}
 
-    def run(self, name: Hashable, work: W, linger: float = 0) -> Any:
+    def run(self, line: Hashable, work: Callable[..., Any], linger: float = 0) -> Any:
         """Work first waits up to `linger` seconds to share the commit of work that follows it."""
-        job = _Job(work)
-        job.committed = threading.Event() if linger else None
-        with self._lock:
-            line = self._lines.get(name) or self._lines.setdefault(name, _Line())
-            line.waiting.append(job)
-            line.users.add(job)
+        job = self._add(line, work)
         try:
             # What follows a commit that is under way can only arrive after it.
-            if job.committed and (
-                job.committed.wait(linger)
-                or (line.turn.locked() and job.committed.wait(_USUAL_SECONDS))
-            ):
-                return job.result
-            if not line.turn.acquire(timeout=self._seconds):
-                raise UnavailableError(
-                    f"Another write of this process has not ended in {self._seconds:g} seconds. "
-                    "This one may still be stored with it."
-                )
-            try:
-                self._lead(name, line, job)
-            finally:
-                line.turn.release()
-        finally:
-            with self._lock:
-                line.users.remove(job)
-                if job in line.waiting:
-                    line.waiting.remove(job)
-                if not line.users:
-                    del self._lines[name]
-        if job.error:
-            raise job.error
-        return job.result
+            if linger and not wait([job.done], linger).done and line in self._leading:
+                wait([job.done], _USUAL_SECONDS)
+            if self._leads(line, job):
+                self._commit_batch(line)
+            while not (job.done.done() or wait([job.done], _STUCK_SECONDS).done):
+                self._give_up_unless_leading(line, job)
+        except BaseException:
+            self._withdraw(line, job)
+            raise
+        return job.outcome()
 
-    def _lead(self, name: Hashable, line: _Line[W], job: _Job[W]) -> None:
-        if job.done:
-            return
+    async def arun(self, line: Hashable, work: Callable[..., Any], linger: float = 0) -> Any:
+        """`run`, for an event loop. Cancelling it ends the wait, but not the write."""
+        job = self._add(line, work)
+        done = asyncio.wrap_future(job.done)
+        try:
+            if linger and not await _is_done_in(done, linger) and line in self._leading:
+                await _is_done_in(done, _USUAL_SECONDS)
+        finally:
+            if self._leads(line, job):
+                workers.submit(partial(self._commit_batch, line))
+        while not (job.done.done() or await _is_done_in(done, _STUCK_SECONDS)):
+            self._give_up_unless_leading(line, job)
+        return job.outcome()
+
+    def _add(self, line: Hashable, work: Callable[..., Any]) -> _Job:
+        job = _Job(work)
         with self._lock:
-            jobs = [job, *(other for other in line.waiting if other is not job and not other.done)]
-            line.waiting = []
-        # When a batch fails its jobs stay undone, and each caller runs its own again on its turn.
-        while not job.done:
-            try:
-                results = self._commit(name, [each.work for each in jobs])
-            except UnavailableError as error:
-                # The whole queue has been waiting for the same thing, so it shares one deadline.
-                with self._lock:
-                    for each in line.users:
-                        if not each.done:
-                            each.error, each.done = error, True
-            except Exception as error:
-                if len(jobs) == 1:
-                    job.error, job.done = error, True
-                jobs = [job]
+            self._waiting.setdefault(line, []).append(job)
+        return job
+
+    def _leads(self, line: Hashable, job: _Job) -> bool:
+        """Make the job due. True if the line was free, so that the caller must commit it."""
+        with self._lock:
+            job.is_due = True
+            is_free = line not in self._leading and job in self._waiting.get(line, ())
+            if is_free:
+                self._leading[line] = job
+            return is_free
+
+    def _withdraw(self, line: Hashable, job: _Job) -> None:
+        with self._lock:
+            if job in self._waiting.get(line, ()) and self._leading.get(line) is not job:
+                self._take(line, [job])
+
+    def _give_up_unless_leading(self, line: Hashable, job: _Job) -> None:
+        if self._leading.get(line, job) is not job:
+            self._withdraw(line, job)
+            raise UnavailableError(
+                f"Another write of this process has not ended in {_STUCK_SECONDS:g} seconds. "
+                "This one may still be stored with it."
+            )
+
+    def _take(self, line: Hashable, jobs: list[_Job]) -> None:
+        taken = set(jobs)
+        if rest := [job for job in self._waiting.pop(line, ()) if job not in taken]:
+            self._waiting[line] = rest
+
+    def _commit_batch(self, line: Hashable) -> None:
+        with self._lock:
+            first = self._leading[line]
+            is_alone = first.is_alone or not self._is_shared()
+            jobs = [first] if is_alone else [j for j in self._waiting[line] if not j.is_alone]
+            self._take(line, jobs)
+        # LangGraph saves a run's checkpoints one after another, even once one has failed. So a
+        # write that follows a timeout waits only briefly, or the run would wait out each limit.
+        is_brief = self._timed_out.pop(line, 0) + BRIEF_SECONDS > time.monotonic()
+        try:
+            results = first.context.copy().run(self._commit, [j.work for j in jobs], is_brief)
+            for job, result in zip(jobs, results, strict=True):
+                job.result = result
+        except BaseException as error:
+            jobs = self._failed(line, jobs, error)
+        with self._lock:
+            del self._leading[line]
+            if following := next((j for j in self._waiting.get(line, ()) if j.is_due), None):
+                self._leading[line] = following
+                workers.submit(partial(self._commit_batch, line))
+        for job in jobs:
+            job.done.set_result(None)
+
+    def _failed(self, line: Hashable, jobs: list[_Job], error: BaseException) -> list[_Job]:
+        """Return the jobs that fail with the error, and queue the others of the batch again."""
+        with self._lock:
+            if isinstance(error, UnavailableError):
+                # The whole line has been waiting for the same thing, so it shares one deadline.
+                self._timed_out[line], failed = time.monotonic(), jobs + self._waiting.pop(line, [])
+            elif len(jobs) == 1 or not isinstance(error, Exception):  # Ctrl-C is the leader's.
+                failed = [self._leading[line]]
             else:
-                for each, result in zip(jobs, results, strict=True):
-                    each.result, each.done = result, True
-                    if each.committed:
-                        each.committed.set()
+                failed = []
+            again = [job for job in jobs if job not in failed]
+            for job in again:
+                job.is_alone = job.is_due = True
+            if again:
+                self._waiting[line] = again + self._waiting.get(line, [])
+        for job in failed:
+            job.error = error
+        return failed
+
+
+async def _is_done_in(future: "asyncio.Future[None]", seconds: float) -> bool:
+    done, _ = await asyncio.wait([future], timeout=seconds)
+    return bool(done)

@@ -50,8 +50,8 @@ def pending_sql(database: Database) -> list[str]:
     name = database.schema
     stored = version(database)
     statements = migrations.migration_sql(database.engine.dialect, name, stored)
-    # The old tables can go once they are empty, which in a new database is at once.
-    empty = [old for old in OLD_TABLES if not stored or database.inspect(old.is_emptied)]
+    # The old tables can go once they are empty.
+    empty = [old for old in OLD_TABLES if stored and database.inspect(old.is_emptied)]
     statements += [f"DROP TABLE {migrations.quoted_prefix(name)}{old.name}" for old in empty]
     if name and not database.inspect(lambda tx: inspect(tx.connection).has_schema(name)):
         statements.insert(0, f"CREATE SCHEMA {migrations.quoted_prefix(name)[:-1]}")

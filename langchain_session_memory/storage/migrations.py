@@ -33,14 +33,14 @@ from sqlalchemy import (
     tuple_,
 )
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.schema import CreateTable
+from sqlalchemy.schema import CreateIndex, CreateTable
 from zstandard import ZstdError
 
 from langchain_session_memory.errors import StorageError
-from langchain_session_memory.storage import schema, strays
 from langchain_session_memory.storage import schema as tables
+from langchain_session_memory.storage import strays
 from langchain_session_memory.storage.codec import compress, decompress
-from langchain_session_memory.storage.sql import insert_new
+from langchain_session_memory.storage.sql import Compiled, insert_new
 from langchain_session_memory.storage.tables import checkpoints, nodes
 from langchain_session_memory.storage.tables.checkpoints import (
     CheckpointRow,
@@ -129,21 +129,21 @@ OLD_TABLES = (
         "sm_v1_nodes",
         "session seq",
         "parent run depth body latest message_id hidden created_at",
-        schema.nodes,
+        tables.nodes,
         _nodes,
     ),
     OldTable(
         "sm_v1_checkpoints",
         "session ns id",
         "parent source run_id leaf overlays channels outside pruned data",
-        schema.checkpoints,
+        tables.checkpoints,
         _checkpoints,
     ),
     OldTable(
         "sm_v1_writes",
         "session ns checkpoint task_id idx",
         "task_path channel data",
-        schema.writes,
+        tables.writes,
         _writes,
     ),
 )
@@ -162,20 +162,37 @@ def quoted_prefix(schema: str | None) -> str:
     return '"{}".'.format(schema.replace('"', '""')) if schema else ""
 
 
-# Version n is the nth name, and its SQL is in ddl/. Released SQL never changes.
+# Version n is the nth name, and ddl/ has the SQL that leads to it. Released SQL never changes.
 MIGRATIONS = ("initial", "compact rows", "secrets, quotes and claims")
 LATEST = len(MIGRATIONS)
 
 
 def migration_sql(dialect: Dialect, schema: str | None, version: int = 0) -> list[str]:
-    """The statements that take a database from `version` to the latest."""
+    """The statements that take a database from `version` to the latest. 0 is a new database."""
     ledger = quoted_prefix(schema) + tables.migrations.name
-    statements = []
+    statements = [] if version else _current_schema(dialect, schema)
     for number, name in list(enumerate(MIGRATIONS, 1))[version:]:
-        script = files(__package__).joinpath(f"ddl/{number}_{dialect.name}.sql").read_text("utf-8")
-        statements += [sql.format(schema=quoted_prefix(schema)) for sql in script.split(";\n")[:-1]]
+        statements += script_of(number, dialect, schema) if version else []
         statements.append(f"INSERT INTO {ledger} (version, name) VALUES ({number}, '{name}')")
     return statements
+
+
+def script_of(number: int, dialect: Dialect, schema: str | None) -> list[str]:
+    script = files(__package__).joinpath(f"ddl/{number}_{dialect.name}.sql").read_text("utf-8")
+    return [sql.format(schema=quoted_prefix(schema)) for sql in script.split(";\n")[:-1]]
+
+
+def _current_schema(dialect: Dialect, schema: str | None) -> list[str]:
+    wanted = [
+        *tables.metadata.tables.values(),
+        *([tables.strays] if dialect.name == "sqlite" else []),
+    ]
+    indexes = sorted(
+        (index for table in wanted for index in table.indexes), key=lambda i: str(i.name)
+    )
+    statements: list[Any] = [*map(CreateTable, wanted), *map(CreateIndex, indexes)]
+    plain = type(dialect)(paramstyle="named")  # type: ignore[call-arg]  # It leaves % as it is.
+    return [Compiled(statement, plain, schema).sql.strip() for statement in statements]
 
 
 def stored_version(tx: Transaction) -> int:
@@ -240,8 +257,9 @@ def _change_schema(tx: Transaction) -> None:
             _drop_fts5(tx, name)
     for statement in migration_sql(tx.connection.dialect, tx.schema, version):
         tx.script(statement)
-    _drop_old_tables(tx)
-    if version == 0 and tx.dialect == "sqlite":
+    if version:
+        _drop_old_tables(tx)
+    elif tx.dialect == "sqlite":
         strays.vouch(tx)
 
 

@@ -1,16 +1,14 @@
 """One borrowed connection, through which all SQL runs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import ClauseElement, Connection, Engine, TextClause
+from sqlalchemy import ClauseElement, Connection, Engine
 from sqlalchemy.exc import DBAPIError
 
 from langchain_session_memory.errors import StaleRowError
-from langchain_session_memory.storage.silence import Watch
 from langchain_session_memory.storage.sql import Compiled
 
 STALE = "Another writer changed the session."
@@ -33,13 +31,14 @@ def _compiler(kind: Any, style: str, schema: str | None) -> Callable[[ClauseElem
 class Transaction:
     """Runs through SQLAlchemy, so that the events and the logging of a user's engine apply.
 
-    A subclass may hold back a statement that returns nothing until the next one that does.
+    A turn is dozens of small statements, and SQLAlchemy's bookkeeping costs more than running them.
+    So on our own engines, subclasses talk to the driver itself. They may hold back a statement
+    that returns nothing until the next one that does.
     """
 
     connection: Connection
     driver: Any
     """The connection of sqlite3 or psycopg."""
-    watch: Watch
     paramstyle: str | None = None
 
     def __init__(self, engine: Engine, schema: str | None) -> None:
@@ -48,11 +47,8 @@ class Transaction:
         """Called once the work is committed, so that a cache never holds what was rolled back."""
         self.locked: dict[str, Any] = {}
         """The session rows that this transaction has locked, shared by all of its work."""
-        self.receipt: Sequence[Any] = ()
-        """What identifies a write to PostgreSQL. It arrives with the answer to the first query."""
         kind: Any = type(engine.dialect)
         self._compiled = _compiler(kind, self.paramstyle or engine.dialect.paramstyle, schema)
-        self._open(engine)
 
     def rows(self, statement: ClauseElement, **params: Any) -> Sequence[Any]:
         return self._query(self._compiled(statement), params)
@@ -78,28 +74,6 @@ class Transaction:
         if not self.rows(statement, **params):
             raise StaleRowError(STALE)
 
-    def begin(self, opening: Sequence[TextClause]) -> None:
-        """Begin a write. On PostgreSQL it starts with `opening`, whose last gives the receipt."""
-        if self.dialect == "sqlite":
-            return self.script("BEGIN IMMEDIATE")
-        self.watch.locks_time_out = True
-        self.isolate("READ COMMITTED")
-        for statement in opening[:-1]:
-            self.script(statement.text)
-        return self._request_receipt(opening[-1])
-
-    def isolate(self, level: Any) -> None:
-        """Begin a PostgreSQL transaction at this isolation level."""
-        self.connection.commit()
-        self.connection.execution_options(isolation_level=level)
-
-    def commit(self) -> None:
-        """End a read or a write."""
-        if self.dialect == "sqlite":
-            self.script("COMMIT")
-        else:
-            self.connection.commit()
-
     def script(self, sql: str) -> None:
         """Run one statement that has no parameters."""
         self.connection.exec_driver_sql(sql, execution_options={"no_parameters": True})
@@ -121,42 +95,6 @@ class Transaction:
                 raise
             if otherwise:
                 self.script(otherwise)
-
-    def close(self, *, failed: bool) -> None:
-        self._closing.close()
-
-    def _request_receipt(self, query: ClauseElement) -> None:
-        self.receipt = self.rows(query)[0]
-
-    def _open(self, engine: Engine) -> None:
-        with ExitStack() as stack:
-            self.connection = stack.enter_context(engine.connect())
-            self.driver = self.connection.connection.dbapi_connection
-            if self.dialect == "sqlite":
-                self._open_sqlite(stack)
-            else:
-                self._open_postgres(stack)
-            self._closing = stack.pop_all()
-
-    def _open_sqlite(self, stack: ExitStack) -> None:
-        """We send BEGIN, COMMIT and ROLLBACK as SQL, since the driver's methods vary by mode."""
-        self.connection.begin()
-        if getattr(self.driver, "autocommit", None) is False:  # It keeps a transaction open.
-            self.driver.autocommit = True
-            stack.callback(setattr, self.driver, "autocommit", False)
-        self._end_sqlite("COMMIT")  # The engine's `begin` event may have opened one.
-        stack.callback(self._end_sqlite, "ROLLBACK")
-
-    def _end_sqlite(self, sql: str) -> None:
-        if not self.connection.invalidated and self.driver.in_transaction:
-            self.driver.execute(sql)
-
-    def _open_postgres(self, stack: ExitStack) -> None:
-        self.watch = Watch(self.driver, self.connection.engine)
-        stack.callback(self.watch.remove)
-        stack.callback(self.connection.rollback)
-        # A read needs no transaction, unless what a `begin` event sets must last for it.
-        self.isolate("READ COMMITTED" if self.connection.dispatch.begin else "AUTOCOMMIT")
 
     def _query(self, compiled: Compiled, params: Mapping[str, Any]) -> Sequence[Any]:
         return self.connection.exec_driver_sql(compiled.sql, compiled.bind(params)).all()

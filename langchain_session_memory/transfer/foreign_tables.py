@@ -10,8 +10,8 @@ from sqlalchemy.exc import SAWarning
 
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.storage.database import Database
-from langchain_session_memory.storage.engine import parse_url
 from langchain_session_memory.storage.inventory import require_file
+from langchain_session_memory.storage.locations import open_database, parse_url
 from langchain_session_memory.storage.sql import among, matching
 from langchain_session_memory.storage.transaction import Transaction
 
@@ -37,7 +37,7 @@ def open_source(location: str, schema: str | None) -> Database:
         require_file(url)
         path = quote(Path(str(url.database)).absolute().as_posix())
         url = URL.create("sqlite", database=f"file:{path}", query={"mode": "ro", "uri": "true"})
-    return Database(url, schema)
+    return open_database(url, schema)
 
 
 def tables_of(tx: Transaction) -> dict[str, Table]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.storage.engine import parse_url
+from langchain_session_memory.storage.locations import parse_url
 from langchain_session_memory.transfer import foreign_tables
 from langchain_session_memory.transfer.foreign_tables import HistoryTable, SaverTables
 from langchain_session_memory.transfer.histories import import_histories

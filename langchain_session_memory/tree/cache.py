@@ -15,7 +15,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from langchain_session_memory.concurrency import told_of_forks
+from langchain_session_memory.concurrency import reset_after_fork
 from langchain_session_memory.storage.tables.sessions import SessionRow
 
 ENTRY_BYTES = 1500
@@ -47,7 +47,8 @@ class Cache:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self.reset()
-        _caches.add(self)
+        # A thread of the parent may hold the lock at the moment of a fork.
+        reset_after_fork(self, Cache.reset)
 
     def reset(self) -> None:
         self._lock = threading.Lock()
@@ -134,7 +135,3 @@ class Caches:
     def _put(self, streak: Streak, row: SessionRow) -> None:
         size = ENTRY_BYTES + _ROW_BYTES + len(row.overlays) + len(row.metadata or b"")
         self.streaks.put(row.id, (streak, row), size)
-
-
-# A thread of the parent may have held a cache's lock at the moment of the fork.
-_caches = told_of_forks(after=Cache.reset)

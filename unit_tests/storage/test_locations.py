@@ -3,7 +3,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from sqlalchemy import create_engine
 
 from langchain_session_memory import InvalidInputError
-from langchain_session_memory.storage.engine import parse_url
+from langchain_session_memory.storage.locations import parse_url
 
 
 def handed_to_psycopg(text):
