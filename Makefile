@@ -2,7 +2,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-INSTALL := "$(BIN)/python" -m pip install --quiet
+# With UV=uv, that program installs in place of pip.
+PIP := $(if $(UV),"$(UV)" pip install --python "$(BIN)/python","$(BIN)/python" -m pip install)
+INSTALL := $(PIP) --quiet
+# More than there are cores, since many tests wait for a server or a time limit.
+WORKERS ?= 3
+# Each worker, and each process that a test starts, would compile the same files again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo chat unit test lint bench
 
@@ -16,7 +22,7 @@ unit: $(VENV)/.has-group-test
 	"$(BIN)/python" -m pytest unit_tests $(ARGS)
 
 test: $(VENV)/.has-group-test
-	"$(BIN)/python" -m pytest -n 2 $(ARGS)
+	"$(BIN)/python" -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-group-lint
 	"$(BIN)/ruff" check .

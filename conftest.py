@@ -1,5 +1,6 @@
-"""Keeps the tests, and the processes that they start, off the network."""
+"""Keeps the tests, and the processes that they start, off the network, and collections cheap."""
 
+import gc
 import os
 
 # tiktoken downloads its vocabulary with `requests`, which refuses an HTTPS request before any
@@ -8,3 +9,11 @@ import os
 os.environ["REQUESTS_CA_BUNDLE"] = "/tests-never-download"
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+# Imports make a million objects that live to the end, and that each collection would walk.
+gc.set_threshold(20_000)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()

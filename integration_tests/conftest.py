@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import uuid
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -9,23 +10,34 @@ from pathlib import Path
 import pytest
 
 from integration_tests.running import PATIENCE
-from integration_tests.servers import Minio, NotInstalledError, PgBouncer, Postgres
+from integration_tests.servers import Minio, NotInstalledError, PgBouncer, VolatilePostgres
 from langchain_session_memory import SessionMemory
 
-LIMITS = (
-    "runs.lease._STOP_SECONDS",
-    "search.indexing._CLOSE_SECONDS",
-    "search.vectors._QUERY_SECONDS",
-    "search.indexing._STORE_SECONDS",
-    "view.tokens._LOAD_SECONDS",
-)
+BRIEF_WAITS = {
+    "_STOP_SECONDS",
+    "_CLOSE_SECONDS",
+    "_QUERY_SECONDS",
+    "_STORE_SECONDS",
+    "_LOAD_SECONDS",
+}
+"""After these few seconds the package goes on without a result, as on a loaded machine."""
+
+
+@pytest.fixture(scope="session")
+def brief_waits():
+    """Each module that defines one of BRIEF_WAITS, with the name."""
+    return [
+        (module, name)
+        for path, module in list(sys.modules.items())
+        if path.startswith("langchain_session_memory.")
+        for name in BRIEF_WAITS & vars(module).keys()
+    ]
 
 
 @pytest.fixture(autouse=True)
-def patient(monkeypatch):
-    """After these few seconds the package goes on without a result, as on a loaded machine."""
-    for limit in LIMITS:
-        monkeypatch.setattr(f"langchain_session_memory.{limit}", PATIENCE)
+def patient(monkeypatch, brief_waits):
+    for module, name in brief_waits:
+        monkeypatch.setattr(module, name, PATIENCE)
 
 
 @pytest.fixture
@@ -47,7 +59,7 @@ def running(server):
 
 @pytest.fixture(scope="session")
 def postgres():
-    yield from running(Postgres())
+    yield from running(VolatilePostgres())
 
 
 @pytest.fixture(scope="session")
@@ -68,12 +80,29 @@ def postgres_url(postgres):
     postgres.drop_database(url)
 
 
+@pytest.fixture(scope="session")
+def postgres_template(postgres):
+    url = postgres.create_database()
+    with SessionMemory(url) as memory:
+        memory.sessions()
+    return url
+
+
+@pytest.fixture
+def migrated_postgres_url(postgres, postgres_template):
+    """The URL of a new PostgreSQL database that has our tables, and no data."""
+    url = postgres.create_database(postgres_template)
+    yield url
+    postgres.drop_database(url)
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
 def url(request, tmp_path):
-    """The URL of a new, empty database of each kind."""
+    """The URL of a new database of each kind, with no data."""
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path / 'memory.db'}"
-    return request.getfixturevalue("postgres_url")
+    is_empty = request.node.get_closest_marker("unmigrated")
+    return request.getfixturevalue("postgres_url" if is_empty else "migrated_postgres_url")
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 HOST = "127.0.0.1"
 START_SECONDS = 60
+MEMORY = "/dev/shm"
 
 
 class NotInstalledError(RuntimeError):
@@ -40,11 +41,13 @@ class Server:
     """A free port and a scratch folder. Leaving the context undoes all that `_start` did."""
 
     refuses_root = True
+    parent_folder = None
 
     def __enter__(self):
         with ExitStack() as self._cleanup:
             self.port = free_port()
-            self.folder = Path(tempfile.mkdtemp(prefix=f"{type(self).__name__.lower()}-"))
+            prefix = f"{type(self).__name__.lower()}-"
+            self.folder = Path(tempfile.mkdtemp(prefix=prefix, dir=self.parent_folder))
             self._cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
             self._log = self.folder / "log"
             self._output = self._cleanup.enter_context(self._log.open("ab"))
@@ -86,21 +89,22 @@ class Server:
 class Postgres(Server):
     """A new UTF-8 cluster with default durability, which trusts every local user."""
 
+    settings = ""
+
     def _start(self):
         self.url = self._url("postgres")
         self._create()
         with (self.folder / "data" / "postgresql.conf").open("a") as settings:
             settings.write(
                 f"listen_addresses = '{HOST}'\nport = {self.port}\n"
-                "unix_socket_directories = ''\nmax_connections = 200\n"
+                f"unix_socket_directories = ''\nmax_connections = 200\n{self.settings}"
             )
         self._control("start")
         self._cleanup.callback(self.kill)
 
     def _create(self):
-        self._run(
-            "initdb", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale"
-        )
+        options = "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"
+        self._run("initdb", "-D", "data", *options)
 
     def kill(self):
         """Stop as in a crash: with no checkpoint, and without waiting for a standby."""
@@ -111,10 +115,11 @@ class Postgres(Server):
         """Close every connection, and return once the server accepts new ones."""
         self._control("restart", "--mode=fast")
 
-    def create_database(self):
-        """Return the URL of a new, empty database."""
+    def create_database(self, template=None):
+        """Return the URL of a new database: an empty one, or a copy of the one at `template`."""
         name = f"db_{uuid.uuid4().hex}"
-        self._execute(f"CREATE DATABASE {name}")
+        source = urlsplit(template).path[1:] if template else "template1"
+        self._execute(f"CREATE DATABASE {name} TEMPLATE {source}")
         return self._url(name)
 
     def drop_database(self, url):
@@ -142,6 +147,19 @@ class Postgres(Server):
         while not self._execute(query):
             assert time.monotonic() < deadline, query
             time.sleep(0.05)
+
+
+class VolatilePostgres(Postgres):
+    """A cluster that would not survive a power cut. Its files are in memory, if there is room."""
+
+    settings = (
+        "fsync = off\nfull_page_writes = off\nwal_level = minimal\nmax_wal_senders = 0\n"
+        "max_wal_size = 128MB\nshared_buffers = 32MB\n"
+    )
+
+    def __init__(self):
+        if os.path.isdir(MEMORY) and shutil.disk_usage(MEMORY).free > 2 << 30:
+            self.parent_folder = MEMORY
 
 
 class Standby(Postgres):

@@ -131,6 +131,7 @@ def test_a_missing_file_is_not_created(tmp_path, command):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.unmigrated
 def test_a_database_without_our_tables_is_not_given_them(url):
     sql(url, "CREATE TABLE theirs (id INTEGER)")
 
@@ -208,6 +209,7 @@ def test_reindex_restores_a_dropped_index(url, session):
     assert "go by boat" in run("search", "boat", "--db", url).ok
 
 
+@pytest.mark.unmigrated
 def test_migrate_creates_the_tables(url):
     assert "version 3" in run("migrate", "--db", url).ok
     assert run("list", "--db", url, "--json").json == []

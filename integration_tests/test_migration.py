@@ -19,6 +19,8 @@ from langchain_session_memory import SessionMemory, StorageError
 from langchain_session_memory.storage import migrations, schema
 from langchain_session_memory.storage.locations import open_database
 
+pytestmark = pytest.mark.unmigrated
+
 
 @pytest.fixture
 def old(url, tmp_path, monkeypatch):

@@ -27,6 +27,8 @@ from langchain_session_memory import (
 from langchain_session_memory.storage.locations import parse_url
 from langchain_session_memory.storage.migrations import script_of
 
+pytestmark = pytest.mark.unmigrated
+
 
 def assert_works(database, **options):
     with SessionMemory(database, **options) as memory:

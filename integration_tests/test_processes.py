@@ -81,6 +81,7 @@ def run_all(target, arguments):
     assert [process.exitcode for process in started] == [0] * len(started)
 
 
+@pytest.mark.unmigrated
 def test_eight_processes_open_a_new_database_and_write_at_once(url, open_memory):
     barrier = processes.Barrier(8)
     run_all(write_turns, [(url, f"p{n}", barrier) for n in range(8)])

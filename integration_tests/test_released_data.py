@@ -17,6 +17,8 @@ from integration_tests.scripted import Scripted, assert_whole_pairs, texts, thre
 from langchain_session_memory import SessionMemory
 from langchain_session_memory.view.model_rules.content import assistants_turn
 
+pytestmark = pytest.mark.unmigrated
+
 RELEASES = {"v1": app, "v2": v2}
 V2 = ["v2-plain", "v2-encrypted", "v2-postgres"]
 NOTE = "\n\n[A note from the application"
