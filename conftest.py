@@ -3,6 +3,8 @@
 import gc
 import os
 
+import pytest
+
 # tiktoken downloads its vocabulary with `requests`, which refuses an HTTPS request before any
 # look-up or connection when this file is missing. A copy in TIKTOKEN_CACHE_DIR is still used;
 # without one, tokens are estimated.
@@ -14,6 +16,8 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 gc.set_threshold(20_000)
 
 
-def pytest_collection_finish():
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """What is still alive between two test files is left out of all later collections."""
     gc.collect()
     gc.freeze()

@@ -2,13 +2,15 @@
 
 import gc
 import os
-import sys
+import pkgutil
 import uuid
 from contextlib import ExitStack, closing
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
+import langchain_session_memory as package
 from integration_tests.running import PATIENCE
 from integration_tests.servers import Minio, NotInstalledError, PgBouncer, VolatilePostgres
 from langchain_session_memory import SessionMemory
@@ -26,12 +28,9 @@ BRIEF_WAITS = {
 @pytest.fixture(scope="session")
 def brief_waits():
     """Each module that defines one of BRIEF_WAITS, with the name."""
-    return [
-        (module, name)
-        for path, module in list(sys.modules.items())
-        if path.startswith("langchain_session_memory.")
-        for name in BRIEF_WAITS & vars(module).keys()
-    ]
+    found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    modules = [import_module(info.name) for info in found]
+    return [(module, name) for module in modules for name in BRIEF_WAITS & vars(module).keys()]
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +95,7 @@ def migrated_postgres_url(postgres, postgres_template):
     postgres.drop_database(url)
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.repeat_on_postgres)])
 def url(request, tmp_path):
     """The URL of a new database of each kind, with no data."""
     if request.param == "sqlite":

@@ -92,9 +92,9 @@ def ainvoke(session, agent, given, **options):
     return asyncio.run(main())
 
 
-def until(condition):
+def until(condition, pause=0.01):
     deadline = time.monotonic() + PATIENCE
     while not (found := condition()):
         assert time.monotonic() < deadline
-        time.sleep(0.01)
+        time.sleep(pause)
     return found

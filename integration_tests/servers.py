@@ -89,7 +89,7 @@ class Server:
 class Postgres(Server):
     """A new UTF-8 cluster with default durability, which trusts every local user."""
 
-    settings = ""
+    settings = _copying = ""
 
     def _start(self):
         self.url = self._url("postgres")
@@ -119,7 +119,7 @@ class Postgres(Server):
         """Return the URL of a new database: an empty one, or a copy of the one at `template`."""
         name = f"db_{uuid.uuid4().hex}"
         source = urlsplit(template).path[1:] if template else "template1"
-        self._execute(f"CREATE DATABASE {name} TEMPLATE {source}")
+        self._execute(f"CREATE DATABASE {name} TEMPLATE {source} {self._copying}")
         return self._url(name)
 
     def drop_database(self, url):
@@ -160,6 +160,11 @@ class VolatilePostgres(Postgres):
     def __init__(self):
         if os.path.isdir(MEMORY) and shutil.disk_usage(MEMORY).free > 2 << 30:
             self.parent_folder = MEMORY
+
+    def _start(self):
+        super()._start()
+        if int(self._execute("SHOW server_version_num")) >= 150000:
+            self._copying = "STRATEGY FILE_COPY"  # It takes checkpoints, which cost nothing here.
 
 
 class Standby(Postgres):

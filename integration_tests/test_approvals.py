@@ -22,6 +22,7 @@ from integration_tests.scripted import (
     texts,
     thread,
 )
+from integration_tests.writing import one_database
 from langchain_session_memory import NoCheckpointError, SessionBusyError, SessionMemory
 
 APPROVAL = {"decisions": [{"type": "approve"}]}
@@ -116,6 +117,7 @@ def test_regenerating_asks_again(lite, build, again):
     assert paid == [1, 1] and texts(session.transcript()) == ["Pay", "", "pay done", "Done"]
 
 
+@one_database
 @pytest.mark.parametrize("build", FLAT)
 def test_no_other_way_back_to_an_approved_call_runs_it(memory, build):
     (graph, _, paid), session = paused(memory, build), memory.session("t")
@@ -140,6 +142,7 @@ def test_a_call_whose_question_was_pruned_is_not_run_again(lite):
     assert paid == [1]
 
 
+@one_database
 @pytest.mark.parametrize("durability", ["async", "exit"])
 @pytest.mark.parametrize("build", [*FLAT, nested])
 async def test_a_send_during_an_approval_says_that_the_call_was_not_run(memory, build, durability):

@@ -27,6 +27,7 @@ from integration_tests.compacting import (
     working,
 )
 from integration_tests.scripted import Scripted, agent_of, assert_whole_pairs, calling, thread
+from integration_tests.writing import one_database
 from langchain_session_memory import Block, Compaction, is_summary
 
 
@@ -40,6 +41,7 @@ def invoke(request):
     return run
 
 
+@one_database
 @pytest.mark.parametrize("durability", ["sync", "async", "exit"])
 def test_state_is_folded_between_turns_and_the_transcript_stays_whole(open_memory, durability):
     model = answering()
@@ -53,6 +55,7 @@ def test_state_is_folded_between_turns_and_the_transcript_stays_whole(open_memor
     assert labels(memory.session("t").transcript()) == said(12)
 
 
+@one_database
 async def test_a_long_turn_is_cut_inside_and_its_request_stays_verbatim(open_memory, invoke):
     summariser, model = Summariser(), working(60)
     memory = open_memory(**compacting(summariser, after_tokens=1000))
@@ -68,6 +71,7 @@ async def test_a_long_turn_is_cut_inside_and_its_request_stays_verbatim(open_mem
     assert len(memory.session("t").transcript()) == 4 + 1 + 120 + 1
 
 
+@one_database
 @pytest.mark.parametrize("durability", ["sync", "async", "exit"])
 def test_a_summary_from_inside_a_turn_serves_the_next_turn(open_memory, durability):
     summariser, model = Summariser(), working(6)
@@ -82,6 +86,7 @@ def test_a_summary_from_inside_a_turn_serves_the_next_turn(open_memory, durabili
     assert len(memory.session("t").transcript()) == 16
 
 
+@one_database
 def test_a_protected_part_above_the_threshold_is_not_summarised_at_every_step(open_memory):
     summariser = Summariser()
     memory = open_memory(**compacting(summariser))
@@ -90,6 +95,7 @@ def test_a_protected_part_above_the_threshold_is_not_summarised_at_every_step(op
     assert 1 <= len(summariser.prompts) <= 3
 
 
+@one_database
 def test_the_default_tail_gives_way_to_a_small_threshold_and_a_chosen_one_holds(open_memory):
     for name, tail, compacts in [("default", {}, True), ("chosen", {"tail_tokens": 5000}, False)]:
         compaction = Compaction(Summariser(), after_tokens=600, **tail)
@@ -98,6 +104,7 @@ def test_the_default_tail_gives_way_to_a_small_threshold_and_a_chosen_one_holds(
         assert bool(memory.session(name).summaries()) is compacts
 
 
+@one_database
 @pytest.mark.parametrize("part", ["nothing", "tools", "system prompt", "blocks"])
 def test_the_whole_request_counts_towards_the_threshold(open_memory, part):
     large = padded("large", 30_000)
@@ -111,6 +118,7 @@ def test_the_whole_request_counts_towards_the_threshold(open_memory, part):
     assert bool(memory.session("t").summaries()) is (part != "nothing")
 
 
+@one_database
 @pytest.mark.parametrize("error", [ContextOverflowError("no"), ValueError("prompt is too long")])
 async def test_an_overflow_is_compacted_and_retried(open_memory, invoke, error):
     model = Scripted(replies=[error, "fits"])
@@ -123,6 +131,7 @@ async def test_an_overflow_is_compacted_and_retried(open_memory, invoke, error):
     assert size(model.requests[1]) < size(model.requests[0]) / 2
 
 
+@one_database
 @pytest.mark.parametrize(
     ("error", "turns", "calls"),
     [(ContextOverflowError("no"), 10, 4), (ContextOverflowError("no"), 0, 1), (OSError(), 10, 1)],
@@ -140,6 +149,7 @@ async def test_the_models_error_is_raised_when_a_retry_cannot_help(
     assert len(model.requests) == calls
 
 
+@one_database
 @pytest.mark.parametrize("saver", [InMemorySaver, lambda: None], ids=["another", "none"])
 def test_without_our_checkpointer_the_originals_are_saved_before_folding(open_memory, saver):
     model, memory = answering(), open_memory(**compacting())
@@ -170,6 +180,7 @@ def test_under_another_checkpointer_an_edit_to_an_unsaved_message_is_counted(ope
     assert labels(model.requests[-1]) == ["q0", "a0", "summary 1", "a11", "q12"]
 
 
+@one_database
 def test_an_agent_that_is_a_subgraph_compacts_its_view_and_reuses_the_summary(open_memory):
     summariser, model = Summariser(), answering()
     memory = open_memory(**compacting(summariser))
@@ -183,6 +194,7 @@ def test_an_agent_that_is_a_subgraph_compacts_its_view_and_reuses_the_summary(op
     assert labels(state["messages"]) == labels(memory.session("t").transcript()) == said(12)
 
 
+@one_database
 def test_a_subagents_summary_stays_out_of_the_conversation(open_memory):
     memory, inner = open_memory(**compacting()), working(20)
     subagent = create_agent(inner, [work], middleware=[memory.middleware()])
@@ -202,6 +214,7 @@ def test_a_subagents_summary_stays_out_of_the_conversation(open_memory):
     assert session.history() == session.transcript()
 
 
+@one_database
 def test_a_deep_agent_is_compacted(open_memory):
     model = answering()
     for turn in range(3):
@@ -217,6 +230,7 @@ def test_a_deep_agent_is_compacted(open_memory):
     assert labels(memory.session("t").transcript()) == said(9)
 
 
+@one_database
 @pytest.mark.parametrize("appended", [[], ["extra"]])
 def test_folding_does_not_shift_the_list_under_a_deep_agents_own_summary(open_memory, appended):
     memory, model = open_memory(**on_demand()), answering()

@@ -24,6 +24,7 @@ from integration_tests.compacting import (
     talk,
 )
 from integration_tests.scripted import thread
+from integration_tests.writing import one_database
 from langchain_session_memory import Block, InvalidInputError, is_summary
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(RunnableWithMessageHistory|ChatMessageHistory)")
@@ -50,6 +51,7 @@ def node(memory, model, key="messages"):
     return memory.prompt() | model | (lambda answer: {key: [answer]})
 
 
+@one_database
 @pytest.mark.parametrize("schema", [MessagesState, Added, Validated, Data])
 @pytest.mark.parametrize("form", [lambda text: ("user", text), lambda text: text])
 async def test_the_node_folds_any_kind_of_state(open_memory, schema, form):
@@ -66,6 +68,7 @@ async def test_the_node_folds_any_kind_of_state(open_memory, schema, form):
     assert labels(memory.session("t").transcript()) == said(10)
 
 
+@one_database
 def test_the_node_folds_state_that_has_no_reducer_and_streams_only_answers(open_memory):
     memory, model = open_memory(**compacting()), answering()
 
@@ -109,6 +112,7 @@ def test_the_node_can_end_a_turn_and_use_another_key(open_memory):
     assert labels(state["chat"]) == ["q0", "a0", "summary 1", "q3", "a3"]
 
 
+@one_database
 @pytest.mark.parametrize("durability", ["sync", "async", "exit"])
 def test_the_prompt_alone_compacts_the_view_and_leaves_the_state(open_memory, durability):
     summariser, model = Summariser(), answering()
@@ -124,6 +128,7 @@ def test_the_prompt_alone_compacts_the_view_and_leaves_the_state(open_memory, du
     assert all("Be kind." in request[0].text for request in model.requests)
 
 
+@one_database
 @pytest.mark.parametrize("templated", [False, True])
 async def test_a_chain_with_history_gets_the_prompt_and_stays_small(open_memory, templated):
     summariser, model = Summariser(), answering()

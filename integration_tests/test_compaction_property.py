@@ -10,6 +10,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from integration_tests.compacting import Summariser, padded, words
 from integration_tests.scripted import Scripted, assert_whole_pairs, thread
+from integration_tests.writing import one_database
 from langchain_session_memory import Compaction, Truncation, is_summary
 
 
@@ -53,6 +54,7 @@ def random_answer(rng, may_cancel):
     return AIMessage(text, tool_calls=calls)
 
 
+@one_database
 @pytest.mark.parametrize("seed", range(12))
 def test_views_are_valid_the_transcript_only_grows_and_compaction_ends(open_memory, seed):
     rng, summariser = random.Random(seed), Summariser()
@@ -99,6 +101,7 @@ def test_views_are_valid_the_transcript_only_grows_and_compaction_ends(open_memo
         assert kept == [message for message in after if message in kept]
 
 
+@one_database
 @pytest.mark.parametrize("seed", range(4))
 def test_under_another_checkpointer_every_message_is_in_the_state_or_saved(open_memory, seed):
     rng = random.Random(seed)

@@ -21,6 +21,7 @@ from integration_tests.compacting import (
     working,
 )
 from integration_tests.scripted import Scripted, agent_of, calling, thread
+from integration_tests.writing import one_database
 from langchain_session_memory import CompactionError
 
 STREAMING = FakeListChatModel(responses=["SECRET"])
@@ -49,6 +50,7 @@ def stream(request):
     return run
 
 
+@one_database
 @pytest.mark.parametrize(
     "summariser",
     [STREAMING, lambda prompt: STREAMING.invoke(prompt).text, awaiting],
@@ -68,6 +70,7 @@ async def test_only_new_answers_are_streamed(open_memory, stream, summariser, ki
     assert "SECRET" in labels(graph.get_state(thread()).values["messages"])
 
 
+@one_database
 async def test_start_and_end_are_streamed_and_logged_with_counts(open_memory, stream, caplog):
     caplog.set_level(logging.INFO, "langchain_session_memory")
     agent = agent_of(open_memory(**compacting()), working(6), [work])
@@ -80,6 +83,7 @@ async def test_start_and_end_are_streamed_and_logged_with_counts(open_memory, st
     assert f"'tokens_after': {end['tokens_after']}" in caplog.text
 
 
+@one_database
 @pytest.mark.parametrize("reply", FAILURES.values(), ids=FAILURES)
 async def test_a_failed_summary_is_reported_and_the_turn_goes_on(open_memory, caplog, reply):
     errors = []

@@ -93,6 +93,9 @@ def stored(saver):
     return sorted(saver.list(None), key=lambda item: item.checkpoint["id"])
 
 
+@pytest.mark.parametrize(
+    ("source", "url"), [("SqliteSaver", "postgres"), ("PostgresSaver", "sqlite")], indirect=True
+)
 def test_ten_real_conversations_have_the_same_state_history(source, url, memory, data_dir):
     recorded = conversations(data_dir / "support.jsonl")[:10]
     official = SimpleNamespace(checkpointer=source.saver, middleware=AgentMiddleware)

@@ -16,7 +16,7 @@ from langchain_session_memory import SessionBusyError, SessionMemory
 
 # Children of a fresh server process: they start at once, and inherit none of the test's threads.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload([__name__])
+processes.set_forkserver_preload([__name__, "integration_tests.preloaded"])
 
 
 def write_turns(url, name, barrier):

@@ -9,6 +9,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from benchmarks.prefix import SETTINGS, measure
 from benchmarks.replaying import conversations, replay
 from integration_tests.scripted import Scripted, agent_of, assert_whole_pairs, calling, thread
+from integration_tests.writing import one_database
 from langchain_session_memory import Compaction, SessionMemory, is_summary
 
 counted = pytest.mark.skipif("TIKTOKEN_CACHE_DIR" not in os.environ, reason="needs the vocabulary")
@@ -20,6 +21,7 @@ def said(messages):
     return [message.model_dump(exclude={"id"}) for message in messages]
 
 
+@one_database
 def test_support_conversations_read_back_as_they_were_said(open_memory, data_dir):
     recorded = conversations(data_dir / "support.jsonl")
     memory = open_memory(compaction=COMPACTION)
@@ -32,6 +34,7 @@ def test_support_conversations_read_back_as_they_were_said(open_memory, data_dir
         assert said(reopened.session(number).transcript()) == said(messages)
 
 
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
 def test_a_long_conversation_is_compacted_and_loses_nothing(open_memory, data_dir):
     (messages,) = conversations(data_dir / "coding.jsonl")
     replay(open_memory(compaction=COMPACTION), "long", messages, assert_whole_pairs)

@@ -29,6 +29,7 @@ class Ollama(Scripted):
     num_ctx: int = 4096
 
 
+@one_database
 @pytest.mark.parametrize("build", [agent_of, graph_of])
 @pytest.mark.parametrize("caches_prompt", [False, True])
 def test_a_count_above_ours_keeps_requests_within_num_ctx(open_memory, build, caches_prompt):
@@ -57,6 +58,7 @@ def test_what_a_chat_template_adds_is_not_taken_for_a_finer_tokenizer(open_memor
     assert model.requests[-1][-1].text == text
 
 
+@one_database
 @pytest.mark.parametrize("way", ["invoke", "stream", "ainvoke", "astream"])
 @pytest.mark.parametrize("retried", [False, True])
 async def test_a_piped_prompt_asks_again_with_a_smaller_request(memory, way, retried):
@@ -137,6 +139,7 @@ def test_thinking_is_kept_within_a_turn_with_no_cache(open_memory):
     assert model.requests[-1][1].content == thought
 
 
+@one_database
 def test_what_is_kept_between_calls_stays_within_cache_bytes(open_memory):
     def ask(name):
         messages = [counted(f"{name} {n}", 9) if n % 2 else f"{name} {n}" for n in range(101)]

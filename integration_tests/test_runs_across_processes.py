@@ -24,7 +24,7 @@ HI = {"messages": "Hi"}
 def url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path / 'memory.db'}"
-    direct = request.getfixturevalue("postgres_url")
+    direct = request.getfixturevalue("migrated_postgres_url")
     return request.getfixturevalue("pgbouncer").url_for(direct) if " " in request.param else direct
 
 

@@ -69,7 +69,7 @@ def test_a_run_that_was_dropped_unfinished_keeps_nothing_alive(url, memory, monk
     keepers = [t for t in set(threading.enumerate()) - before if "_keep" in t.name]
     store = weakref.ref(dropped._trees)
     del dropped
-    until(lambda: (gc.collect(), store() is None)[1])
+    until(lambda: (gc.collect(), store() is None)[1], pause=0.3)
     until(lambda: keepers and not any(keeper.is_alive() for keeper in keepers))
     session = memory.session("t")
     until(lambda: session.info().status != "running")
