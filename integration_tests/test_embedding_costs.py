@@ -11,7 +11,7 @@ from integration_tests.running import Gate, until
 from integration_tests.test_meaning import CHAT, Topics, best, vectors
 from integration_tests.writing import named, one_database
 from langchain_session_memory import Block, DatabaseSearch, ProviderError, SessionMemory, backoff
-from langchain_session_memory.search import embeddings, searcher
+from langchain_session_memory.search import searcher
 
 
 class HttpError(Exception):
@@ -168,7 +168,7 @@ def test_reindex_waits_out_a_throttle_and_pays_for_each_text_once(open_memory, u
 def test_reindex_raises_if_a_throttle_lasts_and_later_goes_on_from_there(
     open_memory, short_pauses, monkeypatch
 ):
-    monkeypatch.setattr(embeddings, "_MIDWAY_SECONDS", 0)
+    monkeypatch.setattr("langchain_session_memory.search.vectors._MIDWAY_SECONDS", 0)
     open_memory().session("t").append(notes(30))
     model = Service(refusing("note 25", HttpError(429, "Slow down.")))
     with pytest.raises(ProviderError, match="Slow down"):
@@ -222,7 +222,7 @@ def test_a_second_worker_waits_for_the_texts_that_the_first_has_sent(open_memory
 
 @one_database
 def test_the_claim_of_a_worker_that_never_answers_runs_out(open_memory, monkeypatch):
-    monkeypatch.setattr(embeddings, "_CLAIM_SECONDS", 1)
+    monkeypatch.setattr("langchain_session_memory.search.vectors._CLAIM_SECONDS", 1)
     gate = Gate()
     open_memory().session("t").append(CHAT)
     stuck = open_memory(embeddings=Service(lambda texts: "Good" in texts and gate()))

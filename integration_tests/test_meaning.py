@@ -27,7 +27,7 @@ from langchain_session_memory import (
 )
 from langchain_session_memory.cli import maintenance
 from langchain_session_memory.search import indexing, searcher
-from langchain_session_memory.search.services import MAX_PIECES, PIECE_CHARS
+from langchain_session_memory.search.models import MAX_PIECES, PIECE_CHARS
 
 SYNONYMS = {"volvo": "car", "beagle": "dog"}
 CHAT = ["Tea or coffee", "Tea please", "Sold the Volvo", "Good", "Rain today", "Fed the beagle"]

@@ -34,7 +34,7 @@ from langchain_session_memory.errors import (
 from langchain_session_memory.memory import SessionMemory
 from langchain_session_memory.messages import is_summary
 from langchain_session_memory.runs.run import Run
-from langchain_session_memory.search.searcher import Hit
+from langchain_session_memory.search.corpus import Hit
 from langchain_session_memory.session.records import Node, SessionInfo
 from langchain_session_memory.session.session import Session
 from langchain_session_memory.session.user import User

@@ -28,8 +28,9 @@ from langchain_session_memory.erasure.blocks import forget_session
 from langchain_session_memory.erasure.erase import erase_again
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.runs.state import Caller
+from langchain_session_memory.search.corpus import Hit
 from langchain_session_memory.search.indexing import note_changes
-from langchain_session_memory.search.searcher import Hit, Searcher
+from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.session import retention
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.records import SessionInfo, newest_sessions

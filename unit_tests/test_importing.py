@@ -4,7 +4,7 @@ import subprocess
 import sys
 from textwrap import dedent
 
-EXTRAS = ["boto3", "botocore", "numpy", "psycopg", "rich", "typer"]
+EXTRAS = ["boto3", "botocore", "psycopg", "rich", "typer"]
 
 
 def run(code, *, without=()):
@@ -50,12 +50,10 @@ def test_an_agent_needs_no_extra_and_not_langchains_chat_history_module():
 
 def test_a_missing_extra_is_named_in_the_error():
     code = """
-        from langchain_core.embeddings import FakeEmbeddings
         from langchain_session_memory import MissingExtraError, S3Skills, S3Text, SessionMemory
 
         for use in (
             lambda: SessionMemory("postgresql:///unused"),
-            lambda: SessionMemory(":memory:", embeddings=FakeEmbeddings(size=1)),
             lambda: S3Skills("unused").get(),
             lambda: S3Text("unused", "key").get(),
         ):
@@ -66,5 +64,5 @@ def test_a_missing_extra_is_named_in_the_error():
     """
     done = run(code, without=EXTRAS)
     assert done.stdout.split() == [
-        f"'langchain-session-memory[{extra}]'" for extra in ("postgres", "embeddings", "s3", "s3")
+        f"'langchain-session-memory[{extra}]'" for extra in ("postgres", "s3", "s3")
     ], done.stderr

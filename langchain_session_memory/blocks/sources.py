@@ -55,7 +55,7 @@ def shown(text: str, can: Can) -> tuple[str, Can]:
 def search_skills(searcher: Searcher, skills: Described, query: str) -> str | None:
     """Return the lines of the listing that match best."""
     lines = [skill_files.line(*skill) for skill in skills]
-    return "\n".join(lines[n] for n in searcher.texts(lines, query, _MAX_RESULTS)) or None
+    return "\n".join(searcher.texts(lines, query, _MAX_RESULTS)) or None
 
 
 class StaleWriteError(RefusedWithTextError):
@@ -338,7 +338,7 @@ class StoredEntries(Source):
             blocks.put_entry(tx, row.key, entry)
             ENTRIES.outdate(tx, row.key, [entry.number])
             if not is_skill:
-                tx.on_success.append(lambda: self.searcher.written(ENTRIES, row.key, False))
+                tx.on_success.append(partial(self.searcher.written, ENTRIES, row.key))
             self._add(tree, row, change)
             return text
 

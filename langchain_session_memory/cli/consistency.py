@@ -14,8 +14,7 @@ from langchain_session_memory.checkpoints.values import (
 )
 from langchain_session_memory.errors import StorageError
 from langchain_session_memory.messages import ERASED
-from langchain_session_memory.search.corpus import BLOCKS, SESSIONS
-from langchain_session_memory.search.index import damaged
+from langchain_session_memory.search.index import ENTRIES, MESSAGES, damaged
 from langchain_session_memory.session.metadata import tags_of
 from langchain_session_memory.session.records import info_of
 from langchain_session_memory.storage import inventory
@@ -69,9 +68,9 @@ def _orphans(tx: Transaction) -> Iterator[str]:
 
 def _index(codec: Codec, tx: Transaction) -> Iterator[str]:
     if not codec.opaque:
-        for shelves in (SESSIONS, BLOCKS):
-            shelves.index.watermarks(tx, [0])
-            if any(unindexed for _, _, unindexed in shelves.within(tx, ...)):
+        for index in (MESSAGES, ENTRIES):
+            _, unindexed = index.due(tx, ...)
+            if unindexed:
                 yield str(damaged("a change could not be written to it"))
 
 

@@ -24,7 +24,7 @@ from langchain_session_memory.cli.options import (
     say_json,
 )
 from langchain_session_memory.messages import readable, speaker
-from langchain_session_memory.search.corpus import Scope
+from langchain_session_memory.search.index import Scope
 from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.session.records import newest_sessions
 from langchain_session_memory.storage import inventory, migrations

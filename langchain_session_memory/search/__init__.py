@@ -1,1 +1,1 @@
-"""Answers queries."""
+"""Search by words and by meaning, and the index behind it."""

@@ -1,67 +1,101 @@
-"""The two kinds of shelf that are searched: a session of nodes, and a block of entries."""
+"""The kinds of corpus: sessions of messages, and blocks of entries.
 
+A new kind needs an `Index` and a subclass of `Corpora`. Indexing, embedding and ranking follow.
+"""
+
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Set
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from sqlalchemy import Table, func, select
+from langchain_core.messages import BaseMessage
+from sqlalchemy import Select
+from sqlalchemy.exc import DBAPIError
 
+from langchain_session_memory.errors import StorageError, UnavailableError
 from langchain_session_memory.search.index import ENTRIES, MESSAGES, SIZE, Index, Text
-from langchain_session_memory.search.terms import entry_text, read_each, searchable_text
-from langchain_session_memory.storage.schema import blocks, entries, sessions
-from langchain_session_memory.storage.sql import among
-from langchain_session_memory.storage.tables.blocks import entries_in_range
-from langchain_session_memory.storage.tables.nodes import NodeRow, nodes_in_range
-from langchain_session_memory.storage.tables.sessions import Owner, SessionRow, owned_by
+from langchain_session_memory.search.ranking import Found, Rank
+from langchain_session_memory.search.terms import entry_text, searchable_text
+from langchain_session_memory.storage.tables import blocks, nodes, sessions
+from langchain_session_memory.storage.tables.blocks import EntryRow
+from langchain_session_memory.storage.tables.nodes import NodeRow
+from langchain_session_memory.storage.tables.sessions import SessionRow
 from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.times import to_datetime
 from langchain_session_memory.tree.bodies import Body
+from langchain_session_memory.tree.tree import Path, Tree
 from langchain_session_memory.tree.unit_of_work import Trees
 
-Scope = list[int] | Owner
-"""The keys of some shelves, or the owner of sessions."""
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Hit:
+    """A message that a search found."""
+
+    session_id: str
+    node_id: str
+    message: BaseMessage
+    snippet: str
+    score: float
+    """Higher is better. Comparable only within one search."""
+    on_branch: bool
+    """Whether the message is on its session's current branch."""
+    created_at: datetime
+    """When the message was first saved, in UTC."""
+
+
+class Asker(NamedTuple):
+    """The run for which a model searches. It sees only current branches."""
+
+    session: int
+    leaf: int
+    """The run's branch, which its session's head may lag behind."""
+    turn: Set[int]
+    """The nodes of the turn that is asking, which would otherwise be the best matches."""
 
 
 class Rows(NamedTuple):
-    """A shelf's row, and by number the rows of its items in one segment."""
+    """A corpus's row, and by number the rows of its items in one segment."""
 
-    shelf: Any
+    corpus: Any
     items: dict[int, Any]
     errors: list[Exception]
     """One for each item whose text could not be read."""
 
+    def numbered(self, numbers: Iterable[int]) -> list[Any]:
+        return [self.items[number] for number in numbers if number in self.items]
 
-class Shelves(ABC):
+
+class Corpora(ABC, Generic[T]):
+    """The corpora of one kind in a database. A search of them gives values of type `T`."""
+
     index: Index
+    in_range: Callable[[Transaction, list[int], int, int], Iterable[tuple[int, Any]]]
+    """Reads the items of some corpora between two numbers. A row starts with its number."""
 
-    def __init__(self, shelves: Table, last: Any, in_range: Callable[..., list[Any]]) -> None:
-        """`last` is the SQL for a shelf's highest item number, and `in_range` reads items."""
-        self._in_range = in_range
-        self._all = select(shelves.c.key, func.coalesce(last, 0), shelves.c.unindexed)
-        self._some = self._all.where(among(shelves.c.key, "keys"))
-        rows = select(shelves).where(among(shelves.c.key, "keys"))
-        self._rows = {
-            None: rows,
-            "wait": rows.with_for_update(),
-            "skip": rows.with_for_update(skip_locked=True),
-        }
+    def __init__(self, trees: Trees) -> None:
+        self.trees = trees
 
-    def within(self, tx: Transaction, scope: Scope) -> list[tuple[int, int, bool]]:
-        """Return each shelf's key, its last item's number, and whether it is marked `unindexed`."""
-        if isinstance(scope, list):
-            return list(tx.rows(self._some, keys=scope))
-        return list(tx.rows(self._all.where(*owned_by(scope))))
+    @abstractmethod
+    def texts(self, tx: Transaction, rows: Rows, numbers: Iterable[int]) -> Iterable[Text]:
+        """Read the text of those of the items that a search may find."""
+
+    @abstractmethod
+    def read(self, ranks: list[Rank]) -> Iterable[Found[T]]:
+        """Read those of the ranked items that still exist."""
 
     def rows(
-        self,
-        tx: Transaction,
-        keys: list[int],
-        first: int,
-        *,
-        lock: Literal["wait", "skip"] | None = None,
+        self, tx: Transaction, keys: list[int], first: int, lock: Select[Any] | None = None
     ) -> dict[int, Rows]:
-        """Read the segment that starts at `first` of each of these shelves that still exists."""
-        found = {row[0]: Rows(row, {}, []) for row in tx.rows(self._rows[lock], keys=keys)}
-        for key, row in self._in_range(tx, list(found), first, first + SIZE - 1):
+        """Read the segment that starts at `first` of each of these corpora that still exists."""
+        query = self.index.read_rows if lock is None else lock
+        found = {row[0]: Rows(row, {}, []) for row in tx.rows(query, keys=keys)}
+        for key, row in self.in_range(tx, list(found), first, first + SIZE - 1):
             found[key].items[row[0]] = row
         return found
 
@@ -69,46 +103,85 @@ class Shelves(ABC):
         """Whether what was made of these items may be stored: none was changed or erased since."""
         return now is not None and all(before.items.get(n) == now.items.get(n) for n in numbers)
 
-    @abstractmethod
-    def texts(
-        self, trees: Trees, tx: Transaction, rows: Rows, numbers: Iterable[int]
-    ) -> Iterator[Text]:
-        """Read the text of those of the items that search may find."""
 
-
-class _Sessions(Shelves):
+class Sessions(Corpora[Hit]):
     index = MESSAGES
+    in_range = staticmethod(nodes.nodes_in_range)
 
-    def unchanged(self, before: Rows, now: Rows | None, numbers: Iterable[int]) -> bool:
-        # Erasure leaves a node's row as it was, and changes the session's epoch.
-        epochs = {SessionRow(*rows.shelf).epoch for rows in (before, now) if rows}
-        return len(epochs) == 1 and super().unchanged(before, now, numbers)
-
-    def texts(
-        self, trees: Trees, tx: Transaction, rows: Rows, numbers: Iterable[int]
-    ) -> Iterator[Text]:
-        tree = trees.tree(tx, SessionRow(*rows.shelf))
-        wanted = (rows.items[number] for number in numbers if number in rows.items)
-
+    def texts(self, tx: Transaction, rows: Rows, numbers: Iterable[int]) -> Iterable[Text]:
         def text(row: NodeRow, body: Body) -> Text:
             return Text(row.seq, searchable_text(body), row.parent, row.created_at)
 
-        return iter(read_each(tree, (row for row in wanted if not row.hidden), text, rows.errors))
+        visible = [row for row in rows.numbered(numbers) if not row.hidden]
+        return _each(self.trees.tree(tx, SessionRow(*rows.corpus)), visible, text, rows.errors)
+
+    def read(self, ranks: list[Rank], asker: Asker | None = None) -> list[Found[Hit]]:
+        """The hits have no snippet and no score yet."""
+        by_session: dict[int, dict[int, Rank]] = defaultdict(dict)
+        for rank in ranks:
+            by_session[rank.corpus][rank.item] = rank
+
+        def work(tx: Transaction) -> list[Found[Hit]]:
+            trees = (self.trees.tree(tx, row) for row in sessions.by_keys(tx, list(by_session)))
+            return [hit for tree in trees for hit in _hits(tree, by_session[tree.key], asker)]
+
+        return self.trees.database.read(work, snapshot=True)
+
+    def unchanged(self, before: Rows, now: Rows | None, numbers: Iterable[int]) -> bool:
+        # Erasure leaves a node's row as it was, and changes the session's epoch.
+        epochs = {SessionRow(*rows.corpus).epoch for rows in (before, now) if rows}
+        return len(epochs) == 1 and super().unchanged(before, now, numbers)
 
 
-class _Blocks(Shelves):
+class Blocks(Corpora[EntryRow]):
     index = ENTRIES
+    in_range = staticmethod(blocks.entries_in_range)
 
-    def texts(
-        self, trees: Trees, tx: Transaction, rows: Rows, numbers: Iterable[int]
-    ) -> Iterator[Text]:
-        for entry in (rows.items[number] for number in numbers if number in rows.items):
-            yield Text(entry.number, entry_text(trees.codec, entry))
+    def texts(self, tx: Transaction, rows: Rows, numbers: Iterable[int]) -> Iterable[Text]:
+        return (Text(e.number, entry_text(self.trees.codec, e)) for e in rows.numbered(numbers))
+
+    def read(self, ranks: list[Rank]) -> Iterator[Found[EntryRow]]:
+        """A search covers one block, so the ranks are all of the same."""
+        block, numbers = ranks[0].corpus, [rank.item for rank in ranks]
+        entries = self.trees.database.read(lambda tx: blocks.numbered_entries(tx, block, numbers))
+        for rank in ranks:
+            if entry := entries.get(rank.item):
+                yield Found(rank, entry_text(self.trees.codec, entry), entry)
 
 
-SESSIONS = _Sessions(sessions, sessions.c.last_node, nodes_in_range)
-BLOCKS = _Blocks(
-    blocks,
-    select(func.max(entries.c.number)).where(entries.c.block == blocks.c.key).scalar_subquery(),
-    entries_in_range,
-)
+def _hits(tree: Tree, ranks: dict[int, Rank], asker: Asker | None) -> list[Found[Hit]]:
+    session = tree.session
+    leaf = asker.leaf if asker and asker.session == tree.key else session.leaf
+    # A head as deep as its number has every earlier node on its path, which saves a query.
+    path = Path([(1, leaf)]) if leaf == session.leaf == session.message_count else tree.path(leaf)
+
+    def read(row: NodeRow, body: Body) -> Found[Hit]:
+        node_id, when = tree.node_id(row.seq), to_datetime(row.created_at)
+        hit = Hit(session.id, node_id, body.message(), "", 0, path.holds(row.seq), when)
+        return Found(ranks[row.seq], searchable_text(body), hit)
+
+    wanted = [seq for seq in ranks if not asker or path.holds(seq)]
+    rows = list(tree.nodes.get(wanted)) if wanted else []
+    # A message that was erased since the ranking has no text.
+    return [found for found in _each(tree, rows, read, []) if found.text]
+
+
+def _each(
+    tree: Tree, rows: list[NodeRow], read: Callable[[NodeRow, Body], T], errors: list[Exception]
+) -> list[T]:
+    """Apply `read` to each node's message. One that cannot be read only adds to `errors`.
+
+    The transaction needs a snapshot, or a message that is being deleted would count as unreadable.
+    """
+    try:
+        return [read(row, body) for row, body in tree.with_bodies(rows)]
+    except (DBAPIError, UnavailableError):
+        raise
+    except Exception as error:
+        if len(rows) > 1:
+            return [found for row in rows for found in _each(tree, [row], read, errors)]
+        node = tree.node_id(rows[0].seq)
+        problem = f"Search cannot read {node} of session {tree.session.id!r}: {error!r:.300}"
+        logger.warning(problem)
+        errors.append(StorageError(problem))
+        return []

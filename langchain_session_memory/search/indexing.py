@@ -1,4 +1,4 @@
-"""Catching the index up with what was written, in the background after the commit.
+"""Catching the index up with what was written: in a search, or in the background after a commit.
 
 Text is read and analysed with no lock held. A segment is then stored only if its items are still
 as they were, so that nothing which was revised or erased meanwhile gets into the index.
@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextvars import Context
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from itertools import dropwhile
+from typing import Any, TypeVar
 from weakref import WeakMethod
 
 from langchain_core.utils.iter import batch_iterate
@@ -29,24 +30,146 @@ from langchain_session_memory.concurrency import (
     within,
 )
 from langchain_session_memory.errors import StorageError
-from langchain_session_memory.search.corpus import Rows, Scope, Shelves
-from langchain_session_memory.search.index import MESSAGES, SIZE, Index, Segment, damaged, first_of
+from langchain_session_memory.search.corpus import Corpora, Rows
+from langchain_session_memory.search.index import (
+    MESSAGES,
+    SIZE,
+    Due,
+    Index,
+    Scope,
+    Segment,
+    damaged,
+)
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+_Built = list[tuple[Segment, Rows]]
+"""New segments that start at the same number, each with the rows that it was made from."""
 
-
-_Batch = tuple[Index, list[int]]
-
-_BATCH = 32
+_READ_BATCH, _BATCH = 256, 32
+"""How many segments are read in one transaction, and how many are built."""
+_STORE_SECONDS = 3
+"""A search waits no longer for SQLite's write lock, since it can answer without storing."""
 _CLOSE_SECONDS = 2
 
 
+def note_changes(tree: Tree, written: Callable[[Index, int, bool], None] | None = None) -> None:
+    """The index's part in a write. `written` learns of it after the commit."""
+    before = tree.found.last_node
+    if revised := {seq for seq, _ in tree.changed_nodes if seq <= before}:
+        MESSAGES.outdate(tree.tx, tree.key, revised)
+    if written:
+        filled_a_segment = tree.session.last_node // SIZE > before // SIZE
+        tree.tx.on_success.append(partial(written, MESSAGES, tree.key, filled_a_segment))
+
+
+def segments(corpora: Corpora[Any], scope: Scope) -> Iterator[Segment]:
+    """Yield segments that cover all that was saved in the scope, also if none can be stored."""
+    database, cache = corpora.trees.database, corpora.trees.caches.windows
+
+    def cached(segment: Segment) -> Segment:
+        if not segment.error:
+            size = 700 + len(segment.items) + len(segment.terms)
+            cache.put((Segment, segment.version), segment, size)
+        return segment
+
+    behind, uncached = [], []
+    for due in _due(corpora, scope):
+        if due.is_behind:
+            behind.append(due)
+        elif segment := cache.get((Segment, due.version)):
+            yield segment
+        else:
+            uncached.append(due)
+    for batch in batch_iterate(_READ_BATCH, uncached):
+        found = database.read(partial(corpora.index.get, batch))
+        behind += (due for due in batch if (due.corpus, due.first) not in found)
+        yield from map(cached, found.values())
+    can_store = True
+    for built in _built(corpora, behind):
+        can_store = can_store and _try_storing(corpora, built)
+        yield from (cached(segment) for segment, _ in built)
+
+
+def catch_up(corpora: Corpora[Any], keys: list[int]) -> None:
+    """Index all that was saved in these corpora. Raises if the index cannot be written."""
+    for built in _built(corpora, [due for due in _due(corpora, keys) if due.is_behind]):
+        _store(corpora, built)
+
+
+def rebuild(corpora: Corpora[Any], key: int) -> Iterator[Segment]:
+    """Index a corpus anew, and yield each segment once it is stored."""
+    corpora.trees.database.write(f"index {key}", partial(corpora.index.start_over, key))
+    for built in _built(corpora, _due(corpora, [key])):
+        _store(corpora, built)
+        yield from (segment for segment, _ in built)
+
+
+def _due(corpora: Corpora[Any], scope: Scope) -> list[Due]:
+    require_wanted()
+    due, unindexed = corpora.trees.database.read(lambda tx: corpora.index.due(tx, scope))
+    if unindexed:
+        try:
+            corpora.trees.database.write(None, partial(corpora.index.reset, unindexed))
+        except StorageError as error:
+            raise damaged(error) from error
+    return due
+
+
+def _built(corpora: Corpora[Any], behind: list[Due]) -> Iterator[_Built]:
+    def build(batch: list[Due], tx: Transaction) -> _Built:
+        # The rows are read first: a segment that is still stored after that agrees with them.
+        rows = corpora.rows(tx, [due.corpus for due in batch], batch[0].first)
+        stored, built = corpora.index.get(batch, tx), []
+        for key, first, last, _, _ in (due for due in batch if due.corpus in rows):
+            old = stored.get((key, first)) or Segment(key, first)
+            new = old.extended(corpora.texts(tx, rows[key], range(old.last + 1, last + 1)), last)
+            built.append((new._replace(error=next(iter(rows[key].errors), None)), rows[key]))
+        return built
+
+    by_first = defaultdict(list)
+    for due in behind:
+        by_first[due.first].append(due)
+    for alike in by_first.values():
+        for batch in batch_iterate(_BATCH, alike):
+            require_wanted()
+            if built := corpora.trees.database.read(partial(build, batch), snapshot=True):
+                yield built
+
+
+def _store(corpora: Corpora[Any], built: _Built) -> None:
+    keys, first = [segment.corpus for segment, _ in built], built[0][0].first
+
+    def write(tx: Transaction) -> None:
+        # A corpus that a save has locked is skipped, so that it holds up no search.
+        now = corpora.rows(tx, keys, first, corpora.index.lock_free_rows)
+        sound = (
+            new
+            for new, rows in built
+            if not new.error
+            and corpora.unchanged(rows, now.get(new.corpus), range(first, new.last + 1))
+        )
+        corpora.index.put(tx, sound)
+
+    require_wanted()
+    corpora.trees.database.write(f"index {keys[0]}", write)
+
+
+def _try_storing(corpora: Corpora[Any], built: _Built) -> bool:
+    done = within(_STORE_SECONDS, partial(_store, corpora, built), id(corpora.trees.database))
+    try:
+        if done:
+            done.result()
+    except StorageError as error:
+        logger.warning("The search index cannot be written, so searches are slower. %s", error)
+        return False
+    return done is not None
+
+
 class Backlog:
-    """Calls `work` with batches of shelves, `delay` seconds after the first write to each.
+    """Calls `work` with batches of corpora, `delay` seconds after the first write to each.
 
     Nothing here is stored. What a process leaves undone, the next search or write finds again.
     """
@@ -64,15 +187,14 @@ class Backlog:
         self._due: dict[tuple[Index, int], float] = {}
         self._threads: set[Future[Any]] = set()
         self._given_up: Future[None] = Future()
-        self._working = self._closing = False
         self._wakes_at = math.inf
+        """When the next round begins. It is in the past during one, so that no second begins."""
 
-    def add(self, index: Index, shelf: int, delay: float | None = None) -> None:
+    def add(self, index: Index, key: int, delay: float | None = None) -> None:
         due = time.monotonic() + (self._delay if delay is None else delay)
         with self._lock:
-            if not self._closing:
-                self._due[index, shelf] = min(due, self._due.get((index, shelf), due))
-                self._wake_at(due)
+            self._due[index, key] = min(due, self._due.get((index, key), due))
+            self._wake_at(due)
 
     def start(self, call: Callable[[], T]) -> "Future[T]":
         """Run on a thread that goes on when its caller has left, and ends with the backlog."""
@@ -84,8 +206,9 @@ class Backlog:
     def close(self) -> None:
         """Give the threads a moment to work off the backlog, and then end them."""
         with self._lock:
-            self._due, self._closing = dict.fromkeys(self._due, 0), True
-            self._wake(self._wakes_at)
+            if self._due and not self._backoff.left():
+                # The thread serves every caller, so it must not inherit this one's context.
+                Context().run(self.start, partial(self._work_off, math.inf))
             threads = self._threads.copy()
         wait(threads, _CLOSE_SECONDS)
         self.abandon()
@@ -94,59 +217,50 @@ class Backlog:
     def abandon(self) -> None:
         """Drop the backlog. The threads stop waiting for a model, and start no further step."""
         with self._lock:
-            given_up, self._given_up, self._due = self._given_up, Future(), {}
-            self._working, self._closing, self._wakes_at = False, False, math.inf
+            given_up, self._given_up = self._given_up, Future()
+            self._due, self._wakes_at = {}, math.inf
             given_up.set_result(None)
 
     def _wake_at(self, due: float) -> None:
         """No thread waits for the time, since a process may have many memories."""
         due = max(due, time.monotonic() + self._backoff.left())
-        if not self._working and due < self._wakes_at:
-            self._wakes_at, wake = due, WeakMethod(self._wake)
-            later(due - time.monotonic(), lambda: (alive := wake()) and alive(due))
+        if due < self._wakes_at:
+            self._wakes_at = due
+            later(due - time.monotonic(), partial(self._wake, due))
 
     def _wake(self, due: float) -> None:
         with self._lock:
-            if due == self._wakes_at and self._due and not self._working:
-                self._working, self._wakes_at = True, math.inf
-                # The thread serves every caller, so it must not inherit this one's context.
-                Context().run(self.start, self._run)
+            if due == self._wakes_at:
+                # Corpora that are nearly due come along, so that they share the statements.
+                self.start(partial(self._work_off, time.monotonic() + self._delay / 4))
 
-    def _run(self) -> None:
+    def _work_off(self, until: float) -> None:
+        """One round, of the corpora that are due by then. A failure ends it."""
         threading.current_thread().name = "session-memory-backlog"
         leave_loop()
-        while batches := self._next():
-            while batches and self._attempt(*batches[0]):
-                del batches[0]
-            left = [(index, shelf) for index, shelves in batches for shelf in shelves]
-            # Another shelf goes first next time, so that one bad shelf holds up no other.
-            for index, shelf in left[1:] + left[:1]:
-                self.add(index, shelf, 0)
-
-    def _next(self) -> list[_Batch]:
+        together = defaultdict(list)
+        with self._lock:
+            for index, key in [job for job, due in self._due.items() if due <= until]:
+                del self._due[index, key]
+                together[index].append(key)
+        batches = [(i, keys) for i in together for keys in batch_iterate(_BATCH, together[i])]
+        failed = dropwhile(lambda batch: self._attempt(*batch), batches)
+        left = [(index, key) for index, keys in failed for key in keys]
         with self._lock:
             require_wanted()
-            now, together = time.monotonic(), defaultdict(list)
-            if (soonest := min(self._due.values(), default=math.inf)) > now or self._backoff.left():
-                self._working = False
-                self._wake_at(soonest)
-                return []
-            # Shelves that are nearly due come along, so that they share the statements.
-            for (index, shelf), due in list(self._due.items()):
-                if due <= now + self._delay / 4:
-                    del self._due[index, shelf]
-                    together[index].append(shelf)
-        return [(i, batch) for i in together for batch in batch_iterate(_BATCH, together[i])]
+            # Another corpus goes first next time, so that a bad one holds up no other.
+            self._due |= dict.fromkeys(left[1:] + left[:1], 0)
+            self._wakes_at = math.inf
+            self._wake_at(min(self._due.values(), default=math.inf))
 
-    def _attempt(self, index: Index, shelves: list[int]) -> bool:
+    def _attempt(self, index: Index, keys: list[int]) -> bool:
         try:
             if work := self._work():
-                work(index, shelves)
+                work(index, keys)
         except (Exception, CancelledError) as error:  # An async model may cancel its own call.
             require_wanted()
-            logger.warning(
-                "Indexing failed, and will be tried again. No message is lost. %s", str(error)
-            )
+            message = "Indexing failed, and will be tried again. No message is lost. %s"
+            logger.warning(message, repr(error))
             self._backoff.failed(error)
             return False
         self._backoff.succeeded()
@@ -155,158 +269,3 @@ class Backlog:
 
 # A forked child has no thread, and leaves its parent's backlog to its parent.
 _backlogs = told_of_forks(after=Backlog._reset)
-
-
-_READ_TOGETHER, _BUILT_TOGETHER = 256, 32
-_STORE_SECONDS = 3
-"""A search waits no longer for SQLite's write lock, since it can answer without storing."""
-
-
-class _Place(NamedTuple):
-    """Where a segment is due."""
-
-    shelf: int
-    first: int
-    last: int
-    stamp: int | None
-    """The stamp of the stored segment, if there is one."""
-    behind: bool
-
-
-def segments(
-    trees: Trees, shelves: Shelves, scope: Scope, errors: list[Exception] | None = None
-) -> Iterator[Segment]:
-    """Yield segments that cover all that was saved in the scope, also if none can be stored.
-
-    Items that cannot be read are left out, and add to `errors`.
-    """
-    cache, behind, missing = trees.caches.windows, [], []
-    for place in _places(trees, shelves, scope):
-        if place.behind:
-            behind.append(place)
-        elif cached := cache.get((Segment, place.stamp)):
-            yield cached
-        else:
-            missing.append(place)
-    for batch in batch_iterate(_READ_TOGETHER, missing):
-        found = trees.database.read(partial(_stored, shelves, batch))
-        behind += (place for place in batch if (place.shelf, place.first) not in found)
-        yield from (_cached(trees, segment) for segment in found.values())
-    storing = True
-    for built in _built(trees, shelves, behind):
-        try:
-            write = partial(_store, trees, shelves, built)
-            if storing and (done := within(_STORE_SECONDS, write, id(trees.database))):
-                done.result()
-            else:
-                storing = False
-        except StorageError as error:
-            storing = False
-            logger.warning("The search index cannot be written, so searches are slower. %s", error)
-        for segment, rows in built:
-            if errors is not None:
-                errors += rows.errors
-            yield segment if rows.errors else _cached(trees, segment)
-
-
-def catch_up(trees: Trees, shelves: Shelves, scope: Scope) -> tuple[bool, list[Exception]]:
-    """Index all that was saved in the scope. Raises if the index cannot be written.
-
-    Returns whether any item was read, and the errors of those that could not be.
-    """
-    behind = [place for place in _places(trees, shelves, scope) if place.behind]
-    any_read, errors = False, []
-    for built in _built(trees, shelves, behind):
-        require_wanted()
-        _store(trees, shelves, built)
-        any_read = any_read or any(any(segment.items) for segment, _ in built)
-        errors += [error for _, rows in built for error in rows.errors]
-    return any_read, errors
-
-
-def _places(trees: Trees, shelves: Shelves, scope: Scope) -> list[_Place]:
-    def read(tx: Transaction) -> tuple[list[_Place], list[int]]:
-        found, places = shelves.within(tx, scope), []
-        watermarks = shelves.index.watermarks(tx, [key for key, _, _ in found])
-        for key, end, unindexed in found:
-            for first in range(0, end + 1 if end else 0, SIZE):
-                last = min(end, first + SIZE - 1)
-                reached, stamp = (not unindexed and watermarks.get((key, first))) or (-1, None)
-                places.append(_Place(key, first, last, stamp, reached < last))
-        return places, [key for key, _, unindexed in found if unindexed]
-
-    require_wanted()
-    places, unindexed = trees.database.read(read)
-    if unindexed:
-        try:
-            trees.database.write(None, lambda tx: shelves.index.reset(tx, unindexed))
-        except StorageError as error:
-            raise damaged(error) from error
-    return places
-
-
-def _stored(
-    shelves: Shelves, places: list[_Place], tx: Transaction
-) -> dict[tuple[int, int], Segment]:
-    stamps = [place.stamp for place in places if place.stamp is not None]
-    found = shelves.index.get(tx, (place.shelf for place in places), stamps)
-    return {(segment.shelf, segment.first): segment for segment in found}
-
-
-def _built(
-    trees: Trees, shelves: Shelves, places: list[_Place]
-) -> Iterator[list[tuple[Segment, Rows]]]:
-    """Yield batches of new segments that start at one number, each with the rows behind it."""
-
-    def build(batch: list[_Place], tx: Transaction) -> list[tuple[Segment, Rows]]:
-        # The rows are read first: a segment that is still stored after that agrees with them.
-        rows = shelves.rows(tx, [place.shelf for place in batch], batch[0].first)
-        stored, built = _stored(shelves, batch, tx), []
-        for shelf, first, last, _, _ in (place for place in batch if place.shelf in rows):
-            old = stored.get((shelf, first)) or Segment(shelf, first)
-            texts = shelves.texts(trees, tx, rows[shelf], range(old.last + 1, last + 1))
-            built.append((old.extended(texts, last), rows[shelf]))
-        return built
-
-    by_first = defaultdict(list)
-    for place in places:
-        by_first[place.first].append(place)
-    for alike in by_first.values():
-        for batch in batch_iterate(_BUILT_TOGETHER, alike):
-            require_wanted()
-            if built := trees.database.read(partial(build, batch), snapshot=True):
-                yield built
-
-
-def _store(trees: Trees, shelves: Shelves, built: list[tuple[Segment, Rows]]) -> None:
-    def write(tx: Transaction) -> None:
-        # A shelf that a save has locked is skipped, so that it holds up no search.
-        now = shelves.rows(tx, [s.shelf for s, _ in built], built[0][0].first, lock="skip")
-        # A segment with an unreadable item stays due, as another process may have its serde.
-        sound = (
-            segment
-            for segment, rows in built
-            if not rows.errors
-            and shelves.unchanged(
-                rows, now.get(segment.shelf), range(segment.first, segment.last + 1)
-            )
-        )
-        shelves.index.put(tx, sound)
-
-    trees.database.write(f"index {built[0][0].shelf}", write)
-
-
-def _cached(trees: Trees, segment: Segment) -> Segment:
-    size = 700 + len(segment.items) + len(segment.terms)
-    trees.caches.windows.put((Segment, segment.stamp), segment, size)
-    return segment
-
-
-def note_changes(tree: Tree, written: Callable[[Index, int, bool], None] | None = None) -> None:
-    """The index's part in a write. `written` learns of it after the commit."""
-    before = tree.found.last_node
-    if revised := {seq for seq, _ in tree.changed_nodes if seq <= before}:
-        MESSAGES.outdate(tree.tx, tree.key, revised)
-    if written:
-        filled_a_segment = first_of(tree.session.last_node) > before
-        tree.tx.on_success.append(partial(written, MESSAGES, tree.key, filled_a_segment))

@@ -1,139 +1,157 @@
-"""BM25, plus a share of the neighbours' scores: an answer seldom repeats its question's words."""
+"""Ordering items by BM25 and, if there are vectors, by meaning."""
 
 import math
-from bisect import bisect
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, reduce
-from itertools import accumulate, islice
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from langchain_session_memory.search.index import ITEM, Segment
 from langchain_session_memory.search.terms import Query
+
+T = TypeVar("T")
+Array = NDArray[Any]
 
 ALL_TERMS, EXACT_TERMS, PHRASE = 1, 2, 1000
 """The tiers: an item has all of the query's terms, those of a phrase or a code, or a phrase."""
 
 _K1, _B = 1.2, 0.5
-_NEIGHBOUR_SHARE = 0.3
-_ALL_UP_TO = 5000
-_PER_TERM = 1000
-"""Past `_ALL_UP_TO` matches, only this many of the newest are ranked for each term."""
+_SHARES_BY_WORDS, _SHARES_BY_MEANING = (0.3, 0.3, 0.3), (0.5, 0.2, 0.3)
+"""How much an item gets of the score of the previous item, of the next, and of those two away."""
+_MEANING = 0.2
+"""What one standard deviation of similarity is worth, where the best match of words has 1."""
+_LENGTH, _LENGTH_CAP = 0.15, 400
+"""A longer message more often holds a fact, but a tool's long output is no better than a short."""
+_BEST = 1.5
+"""The item that matches best by itself gets this, or its neighbours would often outrank it."""
 
 
-class Scanned(NamedTuple):
-    """A segment as one query sees it."""
-
-    segment: Segment
-    """Without its terms, so that a search over everyone does not hold the whole index."""
-    offsets: list[bytes]
-    """For each term of the query, where it occurs."""
-    excluded: bytes
-    """The offsets of the items that this search must not find."""
-
-
-class Ranked(NamedTuple):
+class Rank(NamedTuple):
     """An item's rank. No score, whether from neighbours or from a model, makes up for a tier."""
 
     tier: int
     """The sum of `ALL_TERMS`, `EXACT_TERMS` and `PHRASE`, as far as the item has them."""
     score: float
-    shelf: int
+    corpus: int
     item: int
 
-    def lifted(self, phrases: int) -> "Ranked":
-        """Return the rank of an item whose text turned out to hold so many of the phrases."""
-        return self._replace(tier=self.tier + PHRASE * phrases)
+
+class Found(NamedTuple, Generic[T]):
+    """An item that was ranked and then read."""
+
+    rank: Rank
+    text: str
+    value: T
 
 
-def scan(query: Query, segment: Segment, excluded: bytes = b"") -> Scanned:
-    offsets = segment.offsets(query.terms)
-    if excluded:
-        offsets = [found.translate(None, excluded) for found in offsets]
-    return Scanned(Segment(*segment[:4]), offsets, excluded)
+class Ranking:
+    """The items of some segments, as one query sees them.
 
-
-def rarity(having: int, total: int) -> float:
-    return math.log(1 + (total - having + 0.5) / (having + 0.5))
-
-
-def saturated(count: Any, length: Any) -> Any:
-    """BM25's weight for a term's count, at a length relative to the average. Arrays work too."""
-    return count * (_K1 + 1) / (count + _K1 * (1 - _B + _B * length))
-
-
-def by_words(query: Query, scanned: Sequence[Scanned]) -> Iterator[Ranked]:
-    """Return the items that have any of the query's terms, best first.
-
-    The segments must be in order of shelf and number. An item is known here by its position among
-    all their items, so its parent is `to_parent` positions before it.
+    An item is known here by its position among all of them. Each corpus's items stand together,
+    in order, so an item's parent is `to_parent` positions before it.
     """
-    segments = [s.segment for s in scanned]
-    items = b"".join(segment.items for segment in segments)
-    starts = starts_of(segments)
-    counts = [_counts(scanned, starts, term) for term in range(len(query.terms))]
-    if not any(counts):
-        return iter(())
-    having_all, chosen = _having(counts), set[int]().union(*counts)
-    exact = [
-        _having([counts[n] for n in terms]) if terms else None for terms in query.exact_terms()
-    ]
-    if len(chosen) > _ALL_UP_TO:
-        newest = (islice(reversed(having), _PER_TERM) for having in counts)
-        may_quote = (sorted(having)[-_ALL_UP_TO:] for having in exact if having)
-        chosen = set(sorted(having_all)[-_PER_TERM:]).union(*newest, *may_quote)
 
-    facts = {position: ITEM.unpack_from(items, position * ITEM.size) for position in chosen}
-    average = sum(terms for _, _, terms, _ in facts.values()) / len(facts)
-    # Few items differ in both their count and their length, so each weight is worked out once.
-    weight_of = cache(lambda count, terms: saturated(count, terms / average))
-    total = starts[-1] - sum(segment.first == 0 for segment in segments)  # No item is number 0.
-    own = dict.fromkeys(chosen, 0.0)
-    for having in counts:
-        weight = rarity(len(having), total)
-        for position in having.keys() & chosen:
-            own[position] += weight * weight_of(having[position], facts[position][2])
+    def __init__(self, query: Query, segments: Iterable[Segment]) -> None:
+        # The terms are dropped as they arrive, so that a wide search never holds the whole index.
+        scanned = [(s._replace(terms=b""), s.offsets(query.terms)) for s in segments]
+        scanned.sort(key=lambda pair: pair[0][:2])
+        self.query = query
+        self.segments = [segment for segment, _ in scanned]
+        self.items = np.frombuffer(b"".join(s.items for s in self.segments), ITEM)
+        sizes = np.array([len(s.items) // ITEM.itemsize for s in self.segments], int)
+        self._starts = sizes.cumsum() - sizes
+        self._allowed = self.items["chars"] > 0
+        by_term = zip(*(offsets for _, offsets in scanned), strict=True)
+        self._occurrences = list(map(self.positions, by_term))
 
-    scores = dict(own)
-    for position, (to_parent, _, _, _) in facts.items():
-        if not 0 < to_parent <= position:
-            continue
-        parent = position - to_parent
-        step = (facts.get(parent) or ITEM.unpack_from(items, parent * ITEM.size))[0]
-        for before in (parent, parent - step) if step else (parent,):
-            if before in own:
-                scores[position] += _NEIGHBOUR_SHARE * own[before]
-                scores[before] += _NEIGHBOUR_SHARE * own[position]
+    def positions(self, offsets: Sequence[bytes]) -> Array:
+        """Turn some offsets in each segment into positions."""
+        shifts = np.repeat(self._starts, list(map(len, offsets)))
+        found: Array = shifts + np.frombuffer(b"".join(offsets), np.uint8)
+        return found
 
-    tiers = dict.fromkeys(having_all, ALL_TERMS)
-    for matches in exact:  # Any item may hold a phrase of only common words.
-        for position in chosen if matches is None else matches & chosen:
-            tiers[position] = tiers.get(position, 0) + EXACT_TERMS
-    order = [(tiers.get(position, 0), score, position) for position, score in scores.items()]
-    return located(sorted(order, reverse=True), segments, starts)
+    def keep_within(self, times: range) -> None:
+        created_at = self.items["created_at"]
+        self._allowed &= (times.start <= created_at) & (created_at < times.stop)
+
+    def leave_out(self, corpus: int, items: Collection[int]) -> None:
+        for segment, start in zip(self.segments, self._starts, strict=True):
+            if segment.corpus == corpus:
+                own = (n for n in items if segment.first <= n <= segment.last)
+                self._allowed[[start + n - segment.first for n in own]] = False
+
+    def best(self, cosines: Array | None = None) -> Iterator[Rank]:
+        """Yield the items that have a term of the query, or a cosine with it, best first."""
+        words, tiers = self._by_words()
+        if cosines is None:
+            found = np.flatnonzero(words)
+            scores = words + self._from_neighbours(words, *_SHARES_BY_WORDS)
+        else:
+            embedded = self._allowed & ~np.isnan(cosines)
+            found = np.flatnonzero(embedded | (words > 0))
+            scores = self._with_meaning(words, cosines, embedded)
+        # The sort is stable, so that of two equal items the newer comes first.
+        order = np.argsort(scores[found] + tiers[found] * scores.max(initial=0), kind="stable")
+        for position in found[order[::-1]]:
+            index = self._starts.searchsorted(position, "right") - 1
+            corpus, first = self.segments[index][:2]
+            item = first + int(position - self._starts[index])
+            yield Rank(int(tiers[position]), float(scores[position]), corpus, item)
+
+    def _by_words(self) -> tuple[Array, Array]:
+        """Return each item's BM25 as a share of the best, and its tier."""
+        lengths, scores = self.items["terms"], np.zeros(len(self.items))
+        matches = [np.unique(at[self._allowed[at]], return_counts=True) for at in self._occurrences]
+
+        def count_of(terms: Iterable[int]) -> Array:
+            """How many of these terms each item has."""
+            chosen = [np.zeros(0, int), *(matches[term][0] for term in terms)]
+            return np.bincount(np.concatenate(chosen), minlength=len(lengths))
+
+        matched = count_of(range(len(matches)))
+        if not matched.any():
+            return scores, matched
+        average, total = lengths[matched > 0].mean(), np.count_nonzero(self.items["chars"])
+        for where, counts in matches:
+            rarity = math.log(1 + (total - len(where) + 0.5) / (len(where) + 0.5))
+            damping = _K1 * (1 - _B + _B * lengths[where] / average)
+            scores[where] += rarity * counts * (_K1 + 1) / (counts + damping)
+        tiers = ALL_TERMS * (matched == len(matches))
+        for terms in self.query.exact_terms():
+            tiers += EXACT_TERMS * (count_of(terms) == len(terms))
+        return scores / scores.max(), tiers
+
+    def _with_meaning(self, words: Array, cosines: Array, embedded: Array) -> Array:
+        own = words.copy()
+        if embedded.any():
+            own[embedded] += _MEANING * standardised(cosines[embedded])
+        scores: Array = own + self._from_neighbours(own, *_SHARES_BY_MEANING)
+        if self.items["to_parent"].any():
+            scores += _LENGTH * np.log(np.clip(self.items["chars"], 1, _LENGTH_CAP))
+        scores[own.argmax()] += _BEST
+        scores += 1 - scores.min()
+        return scores
+
+    def _from_neighbours(self, own: Array, previous: float, later: float, two_away: float) -> Array:
+        """An answer seldom repeats its question's words, so an item gains from those near it."""
+        gained, here = np.zeros(len(own)), np.arange(len(own))
+        parents = np.maximum(here - self.items["to_parent"], 0)
+        children = np.flatnonzero(parents < here)
+        grandchildren = children[parents[parents[children]] < parents[children]]
+        for below, above, down, up in (
+            (children, parents[children], previous, later),
+            (grandchildren, parents[parents[grandchildren]], two_away, two_away),
+        ):
+            gained[below] += down * own[above]
+            gained[above] += up * own[below]  # Of several branches, only the newest counts.
+        return gained
 
 
-def starts_of(segments: Sequence[Segment]) -> list[int]:
-    """Return each segment's first position among all their items, and where the last ends."""
-    return list(accumulate((len(segment.items) // ITEM.size for segment in segments), initial=0))
+def best_first(found: Iterable[Found[T]]) -> list[Found[T]]:
+    return sorted(found, key=lambda item: item.rank, reverse=True)
 
 
-def located(
-    order: Iterable[tuple[int, float, int]], segments: Sequence[Segment], starts: list[int]
-) -> Iterator[Ranked]:
-    """Turn each tier, score and position into a rank, only as far as they are asked for."""
-    for tier, score, position in order:
-        shelf, first = segments[index := bisect(starts, position) - 1][:2]
-        yield Ranked(int(tier), float(score), shelf, first + int(position) - starts[index])
-
-
-def _counts(scanned: Sequence[Scanned], starts: list[int], term: int) -> Counter[int]:
-    """Return how often a term occurs in each item that has it, oldest item first."""
-    found = zip(starts, (s.offsets[term] for s in scanned), strict=False)
-    return Counter([start + offset for start, offsets in found for offset in offsets])
-
-
-def _having(counts: Sequence[Counter[int]]) -> set[int]:
-    """Return the items that have all of these terms."""
-    rarest, *others = sorted(counts, key=len)
-    return reduce(lambda found, having: having.keys() & found, others, set(rarest))
+def standardised(values: Array) -> Array:
+    result: Array = (values - values.mean()) / max(values.std(), 1e-6)
+    return result

@@ -1,31 +1,23 @@
 """From a message, an entry or a query to the terms that search compares."""
 
 import hashlib
-import logging
 import re
 import unicodedata
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice, pairwise
-from typing import TypeVar
 
 import Stemmer
 from langchain_core.messages import BaseMessage
-from sqlalchemy.exc import DBAPIError
 
-from langchain_session_memory.errors import InvalidInputError, StorageError, UnavailableError
+from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.messages import ERASED, calls_of, kind_of, readable
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables.blocks import EntryRow
-from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.tree.bodies import Body
-from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
-
-logger = logging.getLogger(__name__)
-T = TypeVar("T")
-
+from langchain_session_memory.tree.tree import NODE_PREFIX
 
 _ENGLISH = """
 a about after again all also am an and any are as at be because been before being both but by can
@@ -69,26 +61,21 @@ _LANGUAGES = {"LATIN": "english", "CYRILLIC": "russian", "GREEK": "greek", "ARAB
 # Threads can share a stemmer that has no cache, because stemming is one call that holds the GIL.
 _STEMMERS = {script: Stemmer.Stemmer(name, 0) for script, name in _LANGUAGES.items()}
 
+MAX_QUERY_CHARS = 10_000
+MAX_QUERY_TERMS = 64
+SNIPPET_CHARS = 240
+# An order number or an error code, but not a year, an ordinal or an amount such as 5pm or 10k.
+_CODE = re.compile(
+    r"(?<![^\W_])(?!(?:(?:19|20)\d\ds?|\d{1,3}[a-z]{0,2})\b)(?=[A-Za-z]*\d)[A-Za-z\d]{3,}(?![^\W_])"
+)
+# A word with all that is joined to it, so that ORD-48151, OPS-17 or a UUID is one code.
+_JOINED = re.compile(r"[A-Za-z\d]+(?:[-_./:][A-Za-z\d]+)*")
+_NUMBERED = re.compile(r"[A-Za-z][-_]\d")
+_PHRASE = re.compile('["“„«]([^"“”„«»]+)["”“»]')
 
-def normalise(text: str) -> str:
-    """Return the text in lower case and without accents."""
-    if text.isascii():
-        return text.lower()
-    bare = _ACCENT.sub("", unicodedata.normalize("NFKD", text).casefold())
-    return unicodedata.normalize("NFC", bare).translate(_UNACCENTED)
-
-
-@lru_cache(maxsize=2048)  # It is outside `cache_bytes`, so it holds only the commonest words.
-def _term(word: str) -> tuple[bytes, bool]:
-    """The word's term, and whether it is a stop word.
-
-    A term is a hash of the stem, in six bytes above 127, so the index holds no text.
-    """
-    stem = plain = normalise(word)
-    if stemmer := _STEMMERS.get(unicodedata.name(plain[:1] or " ", "").split(" ")[0]):
-        stem = stemmer.stemWord(plain)
-    digest = hashlib.blake2b(stem.encode(), digest_size=6).digest()
-    return digest.translate(_HIGH_BYTES), plain in STOP_WORDS
+RECALL_TOOLS = ("search_history", "read_message")
+"""The calls and results of these tools only repeat other messages, so they are not indexed."""
+_RECALLED = re.compile(rf"(Today is .*\n)?\[{NODE_PREFIX}\d+:\d+\] ")
 
 
 def tokens(text: str, *, query: bool = False) -> Iterator[tuple[bytes, bool, int]]:
@@ -106,45 +93,12 @@ def tokens(text: str, *, query: bool = False) -> Iterator[tuple[bytes, bool, int
             yield from ((*_term(char), start + offset) for offset, char in enumerate(stretch))
 
 
-def wording(text: str) -> str:
-    """Return the text's words, not stemmed, with one space before and after each."""
-    found = _WORD.finditer(normalise(text[:MAX_CHARS]))
-    return " {} ".format(" ".join(" ".join(word[0]) if word[1] else word[0] for word in found))
-
-
 def terms(text: str) -> list[bytes]:
     """Return the terms that a text is indexed by, in order and without stop words."""
     if text.isascii():
         words = _ASCII_WORD.findall(text[:MAX_CHARS].lower())
         return [term for term, stop in map(_term, words) if not stop][:MAX_TERMS]
     return list(islice((term for term, stop, _ in tokens(text) if not stop), MAX_TERMS))
-
-
-RECALL_TOOLS = ("search_history", "read_message")
-"""The calls and results of these tools only repeat other messages, so they are not indexed."""
-_RECALLED = re.compile(rf"(Today is .*\n)?\[{NODE_PREFIX}\d+:\d+\] ")
-
-
-def read_each(
-    tree: Tree, rows: Iterable[NodeRow], read: Callable[[NodeRow, Body], T], errors: list[Exception]
-) -> list[T]:
-    """Apply `read` to each node's message. One that cannot be read only adds to `errors`.
-
-    The transaction needs a snapshot, or a message that is being deleted would count as unreadable.
-    """
-    rows = list(rows)
-    try:
-        return [read(row, body) for row, body in tree.with_bodies(rows)]
-    except (DBAPIError, UnavailableError):
-        raise
-    except Exception as error:
-        if len(rows) > 1:
-            return [found for row in rows for found in read_each(tree, [row], read, errors)]
-        node = tree.node_id(rows[0].seq)
-        problem = f"Search cannot read {node} of session {tree.session.id!r}: {error!r:.300}"
-        logger.warning(problem)
-        errors.append(StorageError(problem))
-        return []
 
 
 def searchable_text(body: Body) -> str:
@@ -168,19 +122,6 @@ def entry_text(codec: Codec, entry: EntryRow) -> str:
     return f"{entry.key}\n{entry_content(codec, entry)}"
 
 
-MAX_QUERY_CHARS = 10_000
-MAX_QUERY_TERMS = 64
-SNIPPET_CHARS = 240
-# An order number or an error code, but not a year, an ordinal or an amount such as 5pm or 10k.
-_CODE = re.compile(
-    r"(?<![^\W_])(?!(?:(?:19|20)\d\ds?|\d{1,3}[a-z]{0,2})\b)(?=[A-Za-z]*\d)[A-Za-z\d]{3,}(?![^\W_])"
-)
-# A word with all that is joined to it, so that ORD-48151, OPS-17 or a UUID is one code.
-_JOINED = re.compile(r"[A-Za-z\d]+(?:[-_./:][A-Za-z\d]+)*")
-_NUMBERED = re.compile(r"[A-Za-z][-_]\d")
-_PHRASE = re.compile('["“„«]([^"“”„«»]+)["”“»]')
-
-
 @dataclass(frozen=True)
 class Query:
     text: str
@@ -197,9 +138,9 @@ class Query:
         phrases, rest = _PHRASE.findall(text), _PHRASE.sub(" ", text)
         codes = [word for word in _JOINED.findall(rest) if _is_code(word)]
         rest = _JOINED.sub(lambda word: " " if word[0] in codes else word[0], rest)
-        is_exact = bool(phrases or codes) and not _terms(rest)
+        is_exact = bool(phrases or codes) and not _query_terms(rest)
         exact = list(dict.fromkeys(phrases + codes if is_exact else phrases))
-        return cls(text, _terms(text), exact[:MAX_QUERY_TERMS], is_exact)
+        return cls(text, _query_terms(text), exact[:MAX_QUERY_TERMS], is_exact)
 
     def exact_terms(self) -> list[set[int]]:
         """For each phrase and each code, which must match exactly, its positions in `terms`."""
@@ -209,10 +150,10 @@ class Query:
 
     def exact_matches(self, text: str) -> int:
         """How many of the phrases the text holds word for word."""
-        whole = wording(text) if self.phrases else ""
+        whole = _wording(text) if self.phrases else ""
         # A phrase of signs or emoji has no words, and is looked for as it is.
         return sum(
-            words in whole if (words := wording(phrase)).strip() else phrase in text
+            words in whole if (words := _wording(phrase)).strip() else phrase in text
             for phrase in self.phrases
         )
 
@@ -239,7 +180,34 @@ class Query:
         return "…" * (start > 0) + line + "…" * (start + size < len(text))
 
 
-def _terms(text: str) -> list[bytes]:
+def _normalised(text: str) -> str:
+    """Return the text in lower case and without accents."""
+    if text.isascii():
+        return text.lower()
+    bare = _ACCENT.sub("", unicodedata.normalize("NFKD", text).casefold())
+    return unicodedata.normalize("NFC", bare).translate(_UNACCENTED)
+
+
+def _wording(text: str) -> str:
+    """Return the text's words, not stemmed, with one space before and after each."""
+    found = _WORD.finditer(_normalised(text[:MAX_CHARS]))
+    return " {} ".format(" ".join(" ".join(word[0]) if word[1] else word[0] for word in found))
+
+
+@lru_cache(maxsize=2048)  # It is outside `cache_bytes`, so it holds only the commonest words.
+def _term(word: str) -> tuple[bytes, bool]:
+    """The word's term, and whether it is a stop word.
+
+    A term is a hash of the stem, in six bytes above 127, so the index holds no text.
+    """
+    stem = plain = _normalised(word)
+    if stemmer := _STEMMERS.get(unicodedata.name(plain[:1] or " ", "").split(" ")[0]):
+        stem = stemmer.stemWord(plain)
+    digest = hashlib.blake2b(stem.encode(), digest_size=6).digest()
+    return digest.translate(_HIGH_BYTES), plain in STOP_WORDS
+
+
+def _query_terms(text: str) -> list[bytes]:
     terms = dict.fromkeys(term for term, stop, _ in tokens(text, query=True) if not stop)
     return list(terms)[:MAX_QUERY_TERMS]
 

@@ -1,120 +1,55 @@
-"""Ranking by words and by meaning together, over the vectors of a scope."""
+"""Comparing a query with the items' vectors, and making those that are missing.
+
+No text is paid for twice. A worker claims a few items in the database, sends them with no lock
+held, and stores the answer. An item that the model fails on keeps its claim, for longer each time.
+"""
 
 import logging
 import time
 from asyncio import CancelledError
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from langchain_core.embeddings import Embeddings
-from numpy.typing import NDArray
+from langchain_core.utils.iter import batch_iterate
 
-from langchain_session_memory.backoff import Fault
-from langchain_session_memory.concurrency import finishes
-from langchain_session_memory.search import ranking
-from langchain_session_memory.search.corpus import Shelves
-from langchain_session_memory.search.embeddings import Embedder, Filler, Floats, Made, as_rows
-from langchain_session_memory.search.index import Segment
+from langchain_session_memory.backoff import Fault, fault_of
+from langchain_session_memory.concurrency import finishes, polling, require_wanted
+from langchain_session_memory.errors import ProviderError, SessionMemoryError
+from langchain_session_memory.search import indexing
+from langchain_session_memory.search.corpus import Corpora, Rows
+from langchain_session_memory.search.index import Claim, Segment
 from langchain_session_memory.search.indexing import Backlog
-from langchain_session_memory.search.ranking import Ranked, Scanned, by_words, located, starts_of
-from langchain_session_memory.search.terms import Query
+from langchain_session_memory.search.models import (
+    BATCH,
+    MAX_PIECES,
+    PIECE_CHARS,
+    Embedder,
+    Floats,
+    Made,
+    PausedError,
+)
+from langchain_session_memory.search.ranking import Array, Ranking
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.times import now
 from langchain_session_memory.tree.unit_of_work import Trees
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-
-_MEANING = 0.2
-"""What one standard deviation of similarity is worth, where the best match of words has 1."""
-_PREVIOUS, _NEXT, _TWO_AWAY = 0.5, 0.2, 0.3
-_LENGTH, _LENGTH_CAP = 0.15, 400
-"""A longer message more often holds a fact, but a tool's long output is no better than a short."""
-_BEST = 1.5
-"""The item that matches best by itself gets this, or its neighbours would often outrank it."""
-
-_ITEM = np.dtype([("to_parent", "<i4"), ("created_at", "<i8"), ("terms", "<i4"), ("chars", "<i4")])
-
-Array = NDArray[Any]
-
-
-def positions(starts: list[int], offsets: Sequence[bytes]) -> Array:
-    """Turn each segment's offsets into positions in the array of all items."""
-    shifts = np.repeat(starts[:-1], list(map(len, offsets)))
-    found: Array = shifts + np.frombuffer(b"".join(offsets), np.uint8)
-    return found
-
-
-def by_meaning(query: Query, scanned: Sequence[Scanned], cosines: Array) -> Iterator[Ranked]:
-    """Return the items, best first. Each shelf's segments must stand together, in order."""
-    segments = [s.segment for s in scanned]
-    starts, items = starts_of(segments), np.frombuffer(b"".join(s.items for s in segments), _ITEM)
-    allowed = items["chars"] > 0
-    allowed[positions(starts, [s.excluded for s in scanned])] = False
-    words, tiers = _words(query, scanned, starts, items["terms"])
-    embedded = allowed & ~np.isnan(cosines)
-    own = words.copy()
-    if embedded.any():
-        similar = cosines[embedded]
-        own[embedded] += _MEANING * (similar - similar.mean()) / max(similar.std(), 1e-6)
-    scores = own + _from_neighbours(own, items["to_parent"])
-    if items["to_parent"].any():
-        scores += _LENGTH * np.log(np.clip(items["chars"], 1, _LENGTH_CAP))
-
-    scores[own.argmax()] += _BEST
-
-    found = np.flatnonzero(embedded | (words > 0))
-    scores += 1 - scores.min()
-    order = found[np.argsort(-(scores[found] + tiers[found] * scores.max()))]
-    return located(zip(tiers[order], scores[order], order, strict=True), segments, starts)
-
-
-def _words(
-    query: Query, scanned: Sequence[Scanned], starts: list[int], lengths: Array
-) -> tuple[Array, Array]:
-    """Return each item's BM25 as a share of the best, and its tier."""
-    scores, matches = np.zeros(len(lengths)), []
-    for term in range(len(query.terms)):
-        found = positions(starts, [s.offsets[term] for s in scanned])
-        firsts = np.flatnonzero(np.diff(found, prepend=-1))
-        matches.append((found[firsts], np.diff(firsts, append=len(found))))
-
-    def having(terms: Any) -> Array:
-        chosen = [np.zeros(0, int), *(matches[term][0] for term in terms)]
-        return np.bincount(np.concatenate(chosen), minlength=len(lengths))
-
-    every = having(range(len(matches)))
-    if not every.any():
-        return scores, every
-    average = lengths[every > 0].mean()
-    for where, counts in matches:
-        weight = ranking.rarity(len(where), len(lengths))
-        scores[where] += weight * ranking.saturated(counts, lengths[where] / average)
-    tiers = ranking.ALL_TERMS * (every == len(matches))
-    for terms in query.exact_terms():
-        tiers += ranking.EXACT_TERMS * (having(terms) == len(terms))
-    return scores / scores.max(), tiers
-
-
-def _from_neighbours(own: Array, to_parent: Array) -> Array:
-    """An answer seldom repeats its question's words, so each item gets a share of those near it."""
-    gained, here = np.zeros(len(own)), np.arange(len(own))
-    parents = np.maximum(here - to_parent, 0)
-    children = np.flatnonzero(parents < here)
-    grandchildren = children[parents[parents[children]] < parents[children]]
-    for below, above, down, up in (
-        (children, parents[children], _PREVIOUS, _NEXT),
-        (grandchildren, parents[parents[grandchildren]], _TWO_AWAY, _TWO_AWAY),
-    ):
-        gained[below] += down * own[above]
-        gained[above] += up * own[below]  # Of several branches, only the newest counts.
-    return gained
-
-
-_BEHIND = "Some texts are searched by words alone, until they can be embedded: %s"
 _QUERY_SECONDS = 5
-_ROWS_TOGETHER = 512
+_COMPARED_TOGETHER = 16
+_SECOND = 10**6
+_CLAIM_SECONDS = 30
+"""After so long, other workers take it that the one with the claim has died."""
+_POLL_SECONDS = 0.1
+_FOR_GOOD = 16
+_WEIGHTS = {Fault.CRASH: 1, Fault.UNKNOWN: 3, Fault.TEXT: _FOR_GOOD}
+"""As how many failures a fault counts. After n of them, a text rests for 4**n seconds."""
+_OUTAGE_SECONDS, _THROTTLE_SECONDS, _MIDWAY_SECONDS = 5, 35, 100
+"""For how long `reindex` tries again. It is most patient once the model has taken some texts."""
 
 
 class _Matrix(NamedTuple):
@@ -127,122 +62,220 @@ class _Matrix(NamedTuple):
 
 
 class Vectors:
-    def __init__(
-        self, trees: Trees, embeddings: Embeddings, backlog: Backlog, timeout: float
-    ) -> None:
+    def __init__(self, trees: Trees, model: Embeddings, backlog: Backlog, timeout: float) -> None:
         self._trees = trees
         self._cache = trees.caches.windows
-        self._embedder = Embedder(embeddings, self._cache)
+        self._embedder = Embedder(model, self._cache)
         self._backlog = backlog
         self._timeout = timeout
         self._identity = object()
-        self.filler = Filler(trees, self._embedder, backlog)
 
-    def ranked(
-        self, query: Query, scanned: Sequence[Scanned], source: Shelves | Sequence[str]
-    ) -> Iterator[Ranked]:
-        """Rank by words and meaning, or by words alone if the embedding model fails.
+    def cosines(self, ranking: Ranking, source: Corpora[Any] | Sequence[str]) -> Array | None:
+        """Return each item's cosine with the query, or None if the embedding model fails.
 
-        `source` has the items: shelves, or texts that are stored nowhere, numbered from 1. Their
-        missing vectors are made first, as far as the time allows.
+        `source` has the items: corpora, or texts that are stored nowhere, numbered from 0. Their
+        missing vectors are made first, as far as the time allows. The other items get NaN.
         """
-        deadline, segments = time.monotonic() + self._timeout, [s.segment for s in scanned]
-        embedder = self._embedder
+        embedder, deadline = self._embedder, time.monotonic() + self._timeout
         try:
-            embedder.calls.require_awake()
+            embedder.service.require_awake()
             soon = min(deadline, time.monotonic() + _QUERY_SECONDS)
-            vector = self._awaited(partial(embedder.query, query.text), soon)
-            if isinstance(source, Shelves):
+            query = self._awaited(partial(embedder.query, ranking.query.text), soon)
+            if isinstance(source, Corpora):
                 model = embedder.key(self._trees.database)
-                matrices = self._of_shelves(source, segments, model, len(vector), deadline)
+                matrices = self._of_corpora(source, ranking.segments, model, deadline)
             else:
                 known = self._of_texts(source, deadline)
-                matrices = (_matrix(segment, known, len(vector)) for segment in segments)
+                matrices = (self._matrix(segment, known) for segment in ranking.segments)
         except Exception as error:
-            logger.warning(
-                "Searching by words alone, as the embedding model failed: %s", repr(error)
+            logger.warning("Searching by words alone, as the model failed: %s", repr(error))
+            return None
+        return _closest(query, ranking, matrices)
+
+    def catch_up(self, corpora: Corpora[Any], keys: list[int]) -> None:
+        """Embed what these corpora lack and nobody has claimed."""
+        for segment in indexing.segments(corpora, keys):
+            if not self._cache.get(done := (self._identity, "done", segment.version)):
+                self._cache.put(done, not self._fill(corpora, segment, waits_below=0), 500)
+
+    def complete(self, segments: Iterable[tuple[Corpora[Any], Segment]]) -> None:
+        """Embed all that the segments lack, or raise `ProviderError`."""
+        at_first = self._embedder.accepted
+        if refused := sum(self._fill_patiently(*pair, at_first) for pair in segments):
+            raise ProviderError(
+                f"The embedding model refused {refused} of the texts, which are found by their "
+                "words alone. All else is indexed."
             )
-            return by_words(query, scanned)
-        return by_meaning(query, scanned, _compared(vector, segments, matrices))
 
     def _awaited(self, call: Callable[[], T], deadline: float) -> T:
         """A call that takes too long goes on without the search, so what it pays for is kept."""
         if time.monotonic() >= deadline:
             raise TimeoutError("the search's time is up")
-        calls, running = self._embedder.calls, self._backlog.start(call)
+        service, running = self._embedder.service, self._backlog.start(call)
         if not finishes(running, deadline - time.monotonic()):
-            error = calls.too_slow()
-            running.add_done_callback(lambda done: None if done.exception() else calls.caught_up())
+            error = service.too_slow()
+            running.add_done_callback(lambda f: None if f.exception() else service.caught_up())
             raise error
-        if isinstance(running.exception(), CancelledError):  # As by `close()`. The search answers.
+        if isinstance(running.exception(), CancelledError):  # `close()` must not fail the search.
             raise TimeoutError("the call was cancelled")
         return running.result()
 
-    def _of_shelves(
-        self,
-        shelves: Shelves,
-        segments: Sequence[Segment],
-        model: int,
-        dimensions: int,
-        deadline: float,
+    def _succeeds(self, embed: Callable[[], object], deadline: float) -> bool:
+        try:
+            self._awaited(embed, deadline)
+        except Exception as error:
+            logger.warning("Some texts are searched by words alone for now: %s", repr(error))
+            return False
+        return True
+
+    def _of_corpora(
+        self, corpora: Corpora[Any], segments: Sequence[Segment], model: int, deadline: float
     ) -> Iterator[_Matrix]:
-        working, read = True, self._trees.database.read
+        working = True
         for segment in segments:
-            if cached := self._cache.get(key := (self._identity, segment.stamp)):
+            if cached := self._cache.get(key := (self._identity, segment.version)):
                 yield cached
                 continue
-            vectors = partial(shelves.index.vectors, segment=segment, model=model)
-            stored, wanted = read(vectors), set(segment.with_text())
+            read = partial(corpora.index.vectors, segment, model)
+            stored, wanted = self._trees.database.read(read), set(segment.with_text())
             if working and not wanted <= stored.keys():
-                try:
-                    self._awaited(partial(self.filler.fill, shelves, segment), deadline)
-                except Exception as error:
-                    working = False
-                    logger.warning(_BEHIND, repr(error))
-                stored = read(vectors)
-            matrix = _matrix(segment, stored, dimensions)
+                working = self._succeeds(partial(self._fill, corpora, segment), deadline)
+                stored = self._trees.database.read(read)
+            matrix = self._matrix(segment, stored)
             if wanted <= stored.keys():
                 self._cache.put(key, matrix, 700 + sum(map(len, matrix)))
             elif not working:
-                self._backlog.add(shelves.index, segment.shelf)
+                self._backlog.add(corpora.index, segment.corpus)
             yield matrix
 
     def _of_texts(self, texts: Sequence[str], deadline: float) -> dict[int, bytes]:
         """These texts have no row to claim, so only this process knows which were refused."""
-        keys = {n: (self._identity, "refused", hash(text)) for n, text in enumerate(texts, 1)}
-        wanted = {n: texts[n - 1] for n in keys if not self._cache.get(keys[n])}
+        keys = [(self._identity, "refused", hash(text)) for text in texts]
+        wanted = {n: text for n, text in enumerate(texts) if not self._cache.get(keys[n])}
         made: dict[int, Made] = {}
-        try:
-            self._awaited(partial(self._embedder.documents, wanted, made), deadline)
-        except Exception as error:
-            logger.warning(_BEHIND, repr(error))
-        for number in (n for n in keys if made.get(n) in (Fault.TEXT, Fault.UNKNOWN)):
+        self._succeeds(partial(self._embedder.documents, wanted, made), deadline)
+        for number in (n for n in wanted if made.get(n) in (Fault.TEXT, Fault.UNKNOWN)):
             self._cache.put(keys[number], True, 600)
-        return {n: data for n in keys if isinstance(data := made.get(n), bytes)}
+        return {n: data for n in wanted if isinstance(data := made.get(n), bytes)}
+
+    def _matrix(self, segment: Segment, vectors: dict[int, bytes]) -> _Matrix:
+        size = len(self._embedder.probe())
+        own = {n: vectors[n] for n in range(segment.first, segment.last + 1) if n in vectors}
+        offsets = b"".join(bytes([n - segment.first]) * (len(own[n]) // size) for n in own)
+        data = b"".join(own.values())
+        rows = np.frombuffer(data, np.int8).reshape(-1, size).astype(np.float32)
+        return _Matrix(offsets, data, np.linalg.norm(rows, axis=1).clip(1).tobytes())
+
+    def _fill(self, corpora: Corpora[Any], segment: Segment, waits_below: int = 1) -> int:
+        """Embed the segment's items, and count those that are left under a claim.
+
+        A claim with fewer failures than `waits_below` is waited for, and the backlog gets the rest.
+        """
+        for _ in polling(_POLL_SECONDS):
+            claims = self._embed_unclaimed(corpora, segment)
+            if all(claim.failures >= waits_below for claim in claims):
+                break
+        if ends := [claim.until for claim in claims if claim.failures < _FOR_GOOD]:
+            self._backlog.add(corpora.index, segment.corpus, (min(ends) - now()) / _SECOND)
+        return len(claims)
+
+    def _fill_patiently(self, corpora: Corpora[Any], segment: Segment, at_first: int) -> int:
+        embedder, pauses = self._embedder, polling(_POLL_SECONDS)
+        accepted, since = -1, 0.0
+        while True:
+            next(pauses)
+            try:
+                if not embedder.service.backoff.left():
+                    return self._fill(corpora, segment, waits_below=2)
+            except SessionMemoryError:
+                raise
+            except Exception as error:
+                if accepted != embedder.accepted:
+                    accepted, since = embedder.accepted, time.monotonic()
+                # A pause means that another thread's call failed first, perhaps on a throttle.
+                throttled = isinstance(error, PausedError) or fault_of(error) is Fault.THROTTLE
+                limit = _THROTTLE_SECONDS if throttled else _OUTAGE_SECONDS
+                if time.monotonic() - since > (limit if accepted == at_first else _MIDWAY_SECONDS):
+                    raise ProviderError(f"The embedding model failed: {error!r}") from error
+
+    def _embed_unclaimed(self, corpora: Corpora[Any], segment: Segment) -> list[Claim]:
+        """Return the claims on the items that are left."""
+        database, gone = self._trees.database, set[int]()
+        model = self._embedder.key(database)
+
+        def read(items: list[int], tx: Transaction) -> tuple[Rows | None, dict[int, str]]:
+            rows = corpora.rows(tx, [segment.corpus], segment.first).get(segment.corpus)
+            texts = corpora.texts(tx, rows, items) if rows else ()
+            return rows, {t.item: t.text[: PIECE_CHARS * MAX_PIECES] for t in texts if t.text}
+
+        while True:
+            require_wanted()
+            lacking = database.read(partial(corpora.index.unembedded, segment, model))
+            claims = {number: claim for number, claim in lacking.items() if number not in gone}
+            free = [number for number, claim in claims.items() if claim.until <= now()][:BATCH]
+            if not free:
+                return list(claims.values())
+            rows, texts = database.read(partial(read, free), snapshot=True)
+            gone.update(free - texts.keys())
+            if rows and texts:
+                self._embed(corpora, segment, rows, texts)
+
+    def _embed(
+        self, corpora: Corpora[Any], segment: Segment, rows: Rows, texts: dict[int, str]
+    ) -> None:
+        """Claim, send and store as many of the texts as fill about one request."""
+        database, index, key = self._trees.database, corpora.index, segment.corpus
+        model, taken, size = self._embedder.key(database), [], 0
+        for number, text in texts.items():
+            if size < BATCH * PIECE_CHARS:
+                taken.append(number)
+            size += len(text)
+
+        def unchanged(tx: Transaction, numbers: Iterable[int]) -> list[int]:
+            """Lock the corpus. A text may have been revised or erased since it was read."""
+            locked = corpora.rows(tx, [key], segment.first, index.lock_rows).get(key)
+            return [number for number in numbers if corpora.unchanged(rows, locked, [number])]
+
+        def claim(tx: Transaction) -> dict[int, Claim]:
+            sound, lacking = unchanged(tx, taken), index.unembedded(segment, model, tx)
+            free = (n for n in sound if n in lacking and lacking[n].until <= now())
+            mine = {n: Claim(lacking[n].failures, now() + _CLAIM_SECONDS * _SECOND) for n in free}
+            index.put_claims(tx, key, model, mine)
+            return mine
+
+        def save(tx: Transaction) -> None:
+            vectors, resting = {}, {}
+            for number in unchanged(tx, mine):
+                if isinstance(result := made.get(number), bytes):
+                    vectors[number] = result
+                elif result or mine[number].failures:
+                    resting[number] = _after(mine[number], result)
+            index.release(tx, key, list(mine))
+            index.put_vectors(tx, key, model, vectors)
+            index.put_claims(tx, key, model, resting)
+
+        made: dict[int, Made] = {}
+        if mine := database.write(f"index {key}", claim):
+            try:
+                self._embedder.documents({number: texts[number] for number in mine}, made)
+            finally:
+                database.write(f"index {key}", save)
 
 
-def _matrix(segment: Segment, stored: dict[int, bytes], dimensions: int) -> _Matrix:
-    numbers = [n for n in range(segment.first, segment.last + 1) if n in stored]
-    offsets = b"".join(bytes([n - segment.first]) * (len(stored[n]) // dimensions) for n in numbers)
-    data = b"".join(stored[n] for n in numbers)
-    lengths = np.linalg.norm(as_rows(data, dimensions).astype(np.float32), axis=1).clip(1)
-    return _Matrix(offsets, data, lengths.tobytes())
-
-
-def _compared(query: Floats, segments: Sequence[Segment], matrices: Iterator[_Matrix]) -> Floats:
+def _closest(query: Floats, ranking: Ranking, matrices: Iterator[_Matrix]) -> Array:
     """Return for each item the cosine of its closest piece. Few vectors are held at a time."""
-    offsets, lengths, products, held, rows = [], [], [], list[bytes](), 0
-    for count, matrix in enumerate(matrices, 1):
-        offsets.append(matrix.offsets)
-        lengths.append(matrix.lengths)
-        held.append(matrix.data)
-        if (rows := rows + len(matrix.offsets)) >= _ROWS_TOGETHER or count == len(segments):
-            products.append(np.einsum("ij,j->i", as_rows(b"".join(held), len(query)), query))
-            held, rows = [], 0
-    cosines = np.concatenate(products) / np.frombuffer(b"".join(lengths), np.float32)
-    starts = starts_of(segments)
-    best = np.full(starts[-1], np.nan, np.float32)
-    if len(where := positions(starts, offsets)):
-        firsts = np.flatnonzero(np.diff(where, prepend=-1))
-        best[where[firsts]] = np.maximum.reduceat(cosines, firsts)
-    return best
+    offsets, cosines = list[bytes](), []
+    for batch in batch_iterate(_COMPARED_TOGETHER, matrices):
+        rows = np.frombuffer(b"".join(m.data for m in batch), np.int8).reshape(-1, len(query))
+        lengths = np.frombuffer(b"".join(m.lengths for m in batch), np.float32)
+        cosines.append(np.einsum("ij,j->i", rows, query) / lengths)
+        offsets += (matrix.offsets for matrix in batch)
+    closest = np.full(len(ranking.items), np.nan, np.float32)
+    np.fmax.at(closest, ranking.positions(offsets), np.concatenate(cosines))
+    return closest
+
+
+def _after(claim: Claim, fault: Fault | None) -> Claim:
+    """Return the claim on a text that the model failed on, or with None did not get to."""
+    failures = min(claim.failures + (_WEIGHTS[fault] if fault else 0), _FOR_GOOD)
+    return Claim(failures, now() + 4**failures * _SECOND if fault else 0)

@@ -35,7 +35,7 @@ from langchain_session_memory.runs import run
 from langchain_session_memory.runs.context import RunContext
 from langchain_session_memory.runs.run import IfBusy, Run, edit
 from langchain_session_memory.runs.state import Caller
-from langchain_session_memory.search.searcher import Hit
+from langchain_session_memory.search.corpus import Hit
 from langchain_session_memory.session import metadata
 from langchain_session_memory.session.appending import (
     Messages,

@@ -21,7 +21,7 @@ from langchain_session_memory.erasure.erase import erase_containing
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.runs.context import RunContext
 from langchain_session_memory.runs.state import Caller
-from langchain_session_memory.search.searcher import Hit
+from langchain_session_memory.search.corpus import Hit
 from langchain_session_memory.session.block_access import BlockAccess
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.records import SessionInfo, newest_sessions

@@ -12,8 +12,9 @@ from langchain_session_memory.erasure.quotes import note_quotes, source_of
 from langchain_session_memory.errors import InvalidInputError, RefusedError
 from langchain_session_memory.messages import calls_of, kind_of, readable, speaker
 from langchain_session_memory.runs.context import RunContext
-from langchain_session_memory.search.corpus import Scope
-from langchain_session_memory.search.searcher import Asker, Searcher
+from langchain_session_memory.search.corpus import Asker
+from langchain_session_memory.search.index import Scope
+from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.times import ZoneOf, in_zone, to_datetime

@@ -1,7 +1,7 @@
 import pytest
 
 from langchain_session_memory.search.index import Segment, Text
-from langchain_session_memory.search.ranking import by_words, scan
+from langchain_session_memory.search.ranking import Ranking
 from langchain_session_memory.search.terms import Query
 
 
@@ -10,7 +10,7 @@ def ranked(text, messages):
     query = Query.parse(text)
     said = (Text(seq, message, seq - 1) for seq, message in enumerate(messages, 1))
     segment = Segment(1, 0).extended(said, len(messages))
-    return [place.item - 1 for place in by_words(query, [scan(query, segment)])]
+    return [rank.item - 1 for rank in Ranking(query, [segment]).best()]
 
 
 def test_a_rare_word_counts_for_more_than_a_common_one():
@@ -39,8 +39,5 @@ def test_a_message_with_all_the_words_comes_before_those_that_neighbours_lift():
     assert ranked("deploy friday", messages)[0] == 8
 
 
-def test_past_the_cap_the_newest_of_each_word_and_those_with_all_words_are_ranked(monkeypatch):
-    monkeypatch.setattr("langchain_session_memory.search.ranking._ALL_UP_TO", 4)
-    monkeypatch.setattr("langchain_session_memory.search.ranking._PER_TERM", 1)
-    found = ranked("red kettle", ["red", "red kettle", "kettle", "red", "red", "kettle"])
-    assert (found[0], sorted(found)) == (1, [1, 4, 5])
+def test_of_equal_messages_the_newest_comes_first():
+    assert ranked("kettle", ["kettle", "x", "x"] * 20) == list(range(57, -1, -3))
