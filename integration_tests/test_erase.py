@@ -31,10 +31,9 @@ from langchain_session_memory import (
     is_summary,
 )
 from langchain_session_memory.checkpoints import edits
-from langchain_session_memory.erasure import erase
-from langchain_session_memory.erasure.finders import Trail
-from langchain_session_memory.erasure.quotes import Quoted
-from langchain_session_memory.erasure.scan import Scan
+from langchain_session_memory.erasure.finders import start_at_names
+from langchain_session_memory.erasure.removers import erase
+from langchain_session_memory.erasure.trail import Trail
 
 SECRET = "hunter2xyzzy"
 QUIET = {"otherwise": lambda _: "fine"}
@@ -187,7 +186,9 @@ def test_an_erasure_in_the_same_commit_as_the_message_reaches_the_cache(memory):
     def both(tree):
         edits.append(tree, [HumanMessage(SECRET, id="m")], None)
         tree.bodies.flush()
-        erase.erase(Scan(tree), Trail(), Quoted(), ["m"])
+        trail = Trail(tree)
+        start_at_names(trail, ["m"])
+        erase(trail)
 
     store.write("t", both)
 

@@ -11,7 +11,7 @@ from integration_tests.command import run, sql
 from integration_tests.scripted import texts, thread
 from integration_tests.test_import_checkpoints import chat, say
 from langchain_session_memory import InvalidInputError, OwnershipError, SessionMemory
-from langchain_session_memory.transfer.report import read_owners
+from langchain_session_memory.transfer.sources import read_owners
 
 
 def owners_in(memory):

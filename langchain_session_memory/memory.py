@@ -22,16 +22,15 @@ from langchain_session_memory.adapters.checkpointer import SessionCheckpointer
 from langchain_session_memory.adapters.middleware import CompactingMiddleware, SessionMiddleware
 from langchain_session_memory.blocks.block import Block
 from langchain_session_memory.blocks.frozen_prompt import Refresh
+from langchain_session_memory.checkpoints import prune
 from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.concurrency import in_worker, twin
-from langchain_session_memory.erasure.blocks import forget_session
-from langchain_session_memory.erasure.erase import erase_again
+from langchain_session_memory.erasure.removers import erase_again
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.runs.state import Caller
 from langchain_session_memory.search.corpus import Hit
 from langchain_session_memory.search.indexing import note_changes
 from langchain_session_memory.search.searcher import Searcher
-from langchain_session_memory.session import retention
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.records import SessionInfo, newest_sessions
 from langchain_session_memory.session.session import Session
@@ -42,7 +41,7 @@ from langchain_session_memory.times import Timezone
 from langchain_session_memory.tools.recall import Recall
 from langchain_session_memory.transfer.export import export_user
 from langchain_session_memory.transfer.savers import SaverThreads, import_threads
-from langchain_session_memory.tree.unit_of_work import Access, Trees
+from langchain_session_memory.tree.unit_of_work import Access, Progress, Trees
 from langchain_session_memory.validation import Id, check_count, check_id, check_user
 from langchain_session_memory.view.forms import Truncation
 
@@ -82,6 +81,9 @@ class SessionMemory:
         timezone: The zone whose days the summariser and the tools speak of, or a function from
             a user id to one. The default is the process's.
     """
+
+    _progress: Progress = iter
+    """The command line puts a progress bar here."""
 
     def __init__(
         self,
@@ -214,16 +216,15 @@ class SessionMemory:
 
     def prune_checkpoints(self, *, keep: int = 1, dry_run: bool = False) -> int:
         """Drop all but each session's newest checkpoints, and count them. Messages stay."""
-        return retention.prune_checkpoints(self._trees, keep, dry_run)
+        return prune.prune_checkpoints(self._trees, keep, dry_run, self._progress)
 
     def prune_sessions(self, idle_for: timedelta, *, dry_run: bool = False) -> list[str]:
         """Destroy the sessions whose messages have not changed for so long. Returns their ids."""
-        forget = partial(forget_session, self._parts.catalog)
-        return retention.prune_sessions(self._trees, idle_for, dry_run, forget)
+        return self._parts.erasure.delete_idle(idle_for, dry_run, self._progress)
 
     def reindex(self) -> int:
         """Build the search index anew and embed what has no vector. Returns the session count."""
-        return self._searcher.reindex(skip=self._parts.catalog.skill_labels())
+        return self._searcher.reindex(self._progress, skip=self._parts.catalog.skill_labels())
 
     def import_checkpoints(
         self,
@@ -242,7 +243,7 @@ class SessionMemory:
         counts the sessions that are left with no owner.
         """
         report = import_threads(self._trees, SaverThreads(saver, thread_ids), owner)
-        for note in report.notes():
+        for note in (*report.on_histories(), *report.on_owners()):
             warnings.warn(note, stacklevel=2)
         report.raise_if_failed()
         return report.added

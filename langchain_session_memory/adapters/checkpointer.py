@@ -37,8 +37,7 @@ from langchain_session_memory.checkpoints.save import (
 )
 from langchain_session_memory.checkpoints.subgraphs import is_lasting
 from langchain_session_memory.concurrency import in_worker, twin
-from langchain_session_memory.erasure import delete
-from langchain_session_memory.erasure.blocks import forget_session
+from langchain_session_memory.erasure.erasure import Erasure
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.langgraph_compat import (
     COUNTERS,
@@ -275,8 +274,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
     def delete_thread(self, thread_id: str) -> None:
         """Delete the whole session: its checkpoints, messages, summaries and blocks."""
         name = check_id(thread_id, "thread_id")
-        forget_session(self._catalog, name, self._maintainer())
-        delete.destroy(self.trees, name, delete.delete_session, self._maintainer())
+        Erasure(self.trees, self._catalog).delete_session(name, self._maintainer())
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Copy the whole session. The target must not exist."""

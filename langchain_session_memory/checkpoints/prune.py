@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from langchain_session_memory.checkpoints.delta import replayed
 from langchain_session_memory.checkpoints.values import (
@@ -10,15 +11,47 @@ from langchain_session_memory.checkpoints.values import (
     data_of,
     packed_write,
 )
-from langchain_session_memory.langgraph_compat import COUNTERS, TRIGGERS
+from langchain_session_memory.langgraph_compat import COUNTERS, NS_END, TRIGGERS
 from langchain_session_memory.storage import schema, strays
-from langchain_session_memory.storage.tables import blobs
+from langchain_session_memory.storage.tables import blobs, sessions
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link
 from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.unit_of_work import Progress, Trees
 from langchain_session_memory.tree.window import EMPTY
+from langchain_session_memory.validation import check_count
 
 Choice = Callable[[list[Link]], list[Link]]
 """Takes one namespace's checkpoints, oldest first, and returns those to drop."""
+
+
+def prune_checkpoints(trees: Trees, keep: int, dry_run: bool, progress: Progress) -> int:
+    """Drop all but each session's newest checkpoints, and count them."""
+    check_count(keep, "keep")
+
+    def work(tree: Tree) -> int:
+        choose = _older_than_newest(tree, keep)
+        if dry_run:
+            return sum(len(dropped) for _, _, dropped in chosen(tree, choose))
+        return drop(tree, choose)
+
+    run = trees.read if dry_run else partial(trees.write, create=False)
+    return sum(run(name, work) or 0 for name in progress(trees.database.read(sessions.ids)))
+
+
+def _older_than_newest(tree: Tree, keep: int) -> Choice:
+    """Keep the newest root checkpoints, and those of the subgraphs that have run since."""
+    spaces: dict[str, list[str]] = defaultdict(list)
+    for link in tree.checkpoints.links():
+        if not link.pruned:
+            spaces[link.ns].append(link.id)
+    oldest_kept = min(spaces[""][-keep:], default="")
+
+    def choose(links: list[Link]) -> list[Link]:
+        # A colon marks a namespace that served one task. Other subgraphs use their state again.
+        finished = links and NS_END in links[-1].ns and links[-1].id < oldest_kept
+        return links if finished else links[:-keep]
+
+    return choose
 
 
 def chosen(tree: Tree, choose: Choice) -> Iterator[tuple[str, dict[str, Link], set[str]]]:

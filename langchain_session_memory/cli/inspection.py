@@ -1,35 +1,35 @@
 """The commands that look inside."""
 
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from langchain_core.messages import BaseMessage, message_to_dict
 
-from langchain_session_memory.calls.reports import ModelCall, recorded_calls, view_of
-from langchain_session_memory.cli import options, page
+from langchain_session_memory.calls.reports import ModelCall
+from langchain_session_memory.cli import page
 from langchain_session_memory.cli.options import (
     Db,
     Json,
     Schema,
     SessionId,
     UserOption,
+    app,
     counted,
+    local_time,
     one_line,
     opened,
-    read_session,
     say,
     say_indented,
     say_json,
+    say_table,
 )
 from langchain_session_memory.messages import readable, speaker
-from langchain_session_memory.search.index import Scope
-from langchain_session_memory.search.searcher import Searcher
-from langchain_session_memory.session.records import newest_sessions
-from langchain_session_memory.storage import inventory, migrations
-from langchain_session_memory.tree.outline import conversation, outline
-from langchain_session_memory.tree.summaries import window_at
+from langchain_session_memory.storage import inventory
+from langchain_session_memory.storage.tables.nodes import NodeRow
+from langchain_session_memory.tree.summaries import conversation, window_at
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import check_user
 
@@ -41,6 +41,7 @@ Newest = Annotated[
 _CALL_HEADINGS = ("Call", "Time", "For", "Model", "Counted", "Input", "Cached", "Output", "Changed")
 
 
+@app.command("list")
 def list_sessions(
     db: Db,
     schema: Schema = None,
@@ -50,23 +51,19 @@ def list_sessions(
     as_json: Json = False,
 ) -> None:
     """List the sessions that changed last."""
-    with opened(db, schema) as trees:
-        found = newest_sessions(trees, check_user(user) or ..., limit + 1, before)
+    with opened(db, schema) as memory:
+        found = memory.sessions(user_id=check_user(user) or ..., limit=limit + 1, before=before)
     shown = found[:limit]
     if as_json:
-        return say_json([asdict(info) for info in shown])
-    options.say_table(
-        ("Session", "User", "Messages", "Updated", "Title"),
-        (
-            (s.id, s.user_id, s.message_count, options.local_time(s.updated_at), s.title)
-            for s in shown
-        ),
-    )
+        say_json([asdict(info) for info in shown])
+        return
+    rows = ((s.id, s.user_id, s.message_count, local_time(s.updated_at), s.title) for s in shown)
+    say_table(("Session", "User", "Messages", "Updated", "Title"), rows)
     if shown and len(found) > limit:
         say(f"There are more. Raise --limit, or pass --before {shown[-1].id!r}.", err=True)
-    return None
 
 
+@app.command()
 def show(
     session: SessionId,
     db: Db,
@@ -85,31 +82,25 @@ def show(
     """Print the messages of a session's current branch, or of one model call."""
     if call is not None and (history or leaf is not None):
         raise typer.BadParameter("It cannot go with --leaf or --history.", param_hint="--call")
-
-    def work(tree: Tree) -> list[tuple[str | None, BaseMessage]]:
+    messages: list[tuple[str | None, BaseMessage]]
+    with opened(db, schema) as memory:
         if call is not None:
-            return [(None, message) for message in view_of(tree, call)[::-1][:limit][::-1]]
-        end = None if leaf is None else tree.find(leaf)
-        if history:
-            entries = reversed(window_at(tree, end).items)
-            found = ((entry.seq, entry.body) for entry in entries if entry.body.is_message)
+            messages = [(None, message) for message in memory.stored(session).view(call)]
+        elif history:
+            messages = memory.read(session, lambda tree: _history(tree, leaf))
         else:
-            rows = tree.walk(end.seq if end else tree.session.leaf)
-            found = ((row.seq, body) for row, body in tree.with_bodies(rows))
-        newest = islice(found, limit)
-        return [(tree.node_id(seq) if seq else None, body.message()) for seq, body in newest][::-1]
-
-    with opened(db, schema) as trees:
-        messages = read_session(trees, session, work)
+            messages = [(n.id, n.message) for n in memory.stored(session).nodes(leaf, limit)]
+    messages = messages[::-1][:limit][::-1]
     if as_json:
-        return say_json([{"node_id": n, "message": message_to_dict(m)} for n, m in messages])
+        say_json([{"node_id": n, "message": message_to_dict(m)} for n, m in messages])
+        return
     for node_id, message in messages:
         say(one_line(f"{speaker(message)} {node_id or ''}"), bold=True)
         say_indented(readable(message))
         say()
-    return None
 
 
+@app.command("calls")
 def list_calls(
     session: SessionId,
     db: Db,
@@ -119,26 +110,17 @@ def list_calls(
     as_json: Json = False,
 ) -> None:
     """List a session's model calls: their tokens, and what changed the prefix."""
-    with opened(db, schema) as trees:
-        calls = read_session(trees, session, lambda tree: recorded_calls(tree, limit, before))
+    with opened(db, schema) as memory:
+        calls = memory.stored(session).calls(limit, before)
     if as_json:
         say_json([asdict(call) for call in calls])
     elif calls:
-        options.say_table(_CALL_HEADINGS, map(_call_row, calls))
+        say_table(_CALL_HEADINGS, map(_call_row, calls))
     else:
         say("No call is on record. The middleware and prompt() record them.", err=True)
 
 
-def _call_row(call: ModelCall) -> list[str | None]:
-    counts: list[int | None] = [sum(call.tokens.values()), None, None, None]
-    if usage := call.usage:
-        cached = usage.get("input_token_details", {}).get("cache_read")
-        counts[1:] = usage["input_tokens"], cached, usage["output_tokens"]
-    figures = ("-" if count is None else f"{count:,}" for count in counts)
-    time = options.local_time(call.created_at)
-    return [call.id, time, call.purpose, call.model, *figures, call.prefix_change]
-
-
+@app.command("tree")
 def draw_tree(
     session: SessionId,
     db: Db,
@@ -147,44 +129,22 @@ def draw_tree(
     as_json: Json = False,
 ) -> None:
     """Draw a session's branches, with its head and its summaries."""
-
-    def work(tree: Tree) -> list[dict[str, Any]]:
-        nodes, summaries = conversation(tree)
-        marks: dict[int, list[str]] = {tree.session.leaf: ["head"]}
-        for number, summary in enumerate(summaries, 1):
-            marks.setdefault(summary.first, []).append(f"summary {number} starts")
-            size = counted(summary.width, "messages")
-            marks.setdefault(summary.last, []).append(f"summary {number} ends: {size}")
-        rows = list(outline(nodes, None if show_all or as_json else set(marks)))
-        messages = (body.message() for _, body in tree.with_bodies(row.node for row in rows))
-        return [
-            {
-                "node_id": tree.node_id(row.node.seq),
-                "parent_id": tree.node_id(row.node.parent) if row.node.parent else None,
-                "speaker": speaker(message),
-                "preview": one_line(readable(message), 60),
-                "marks": marks.get(row.node.seq, []),
-                **({} if as_json else {"row": row}),
-            }
-            for row, message in zip(rows, messages, strict=True)
-        ]
-
-    with opened(db, schema) as trees:
-        items = read_session(trees, session, work)
+    with opened(db, schema) as memory:
+        rows = memory.read(session, lambda tree: _drawn(tree, show_all or as_json))
     if as_json:
-        return say_json(items)
-    for item in items:
-        row = item["row"]
+        say_json([node for _, node in rows])
+        return
+    for row, node in rows:
         indent = "│ " * row.level
         if row.skipped:
             say(f"{indent}┊ {counted(row.skipped, 'messages')}", dim=True)
         stem = indent[:-2] + "├─" if row.starts_branch else indent
-        marks = "".join(f" [{mark}]" for mark in item["marks"])
-        line = f"{stem}● {item['node_id']}{marks} {one_line(item['speaker'])}: {item['preview']}"
+        marks = "".join(f" [{mark}]" for mark in node["marks"])
+        line = f"{stem}● {node['node_id']}{marks} {one_line(node['speaker'])}: {node['preview']}"
         say(line, bold=bool(marks))
-    return None
 
 
+@app.command()
 def search(
     words: Annotated[list[str], typer.Argument(metavar="QUERY", help="Plain words.")],
     db: Db,
@@ -196,12 +156,13 @@ def search(
 ) -> None:
     """Find messages, on every branch."""
     query, owner = " ".join(words), check_user(user)
-    with opened(db, schema) as trees:
-        scope: Scope = owner or ...
-        if session is not None:
-            row = read_session(trees, session, lambda tree: tree.session)
-            scope = [row.key] if owner in (None, row.user_id) else []
-        hits = Searcher(trees).messages(scope, query, limit)
+    with opened(db, schema) as memory:
+        if session is None:
+            hits = memory.search(query, user_id=owner or ..., limit=limit)
+        elif owner in (None, memory.read(session, lambda tree: tree.session.user_id)):
+            hits = memory.session(session).search(query, limit)
+        else:
+            hits = []
     if as_json:
         say_json([{**vars(hit), "message": message_to_dict(hit.message)} for hit in hits])
     elif hits:
@@ -209,11 +170,12 @@ def search(
             (h.session_id, h.node_id, "current" if h.on_branch else "other", h.snippet)
             for h in hits
         )
-        options.say_table(("Session", "Node", "Branch", "Text"), rows)
+        say_table(("Session", "Node", "Branch", "Text"), rows)
     else:
         say("No message matches.", err=True)
 
 
+@app.command("blocks")
 def show_blocks(
     db: Db,
     session: Annotated[
@@ -224,13 +186,14 @@ def show_blocks(
     as_json: Json = False,
 ) -> None:
     """Print the blocks in the database that a session sees."""
-    with opened(db, schema) as trees:
+    with opened(db, schema) as memory:
         if session is None:
-            found = trees.read("", page.shared)
+            found = memory.trees.read("", page.shared)
         else:
-            found = read_session(trees, session, page.seen_by)
+            found = memory.read(session, page.seen_by)
     if as_json:
-        return say_json([block._asdict() for block in found])
+        say_json([block._asdict() for block in found])
+        return
     for block in found:
         say(one_line(f"{block.label} ({f'{block.scope} {block.owner}'.strip()})"), bold=True)
         entries = (f"- {key}: {one_line(text, 70)}" for key, text in block.entries.items())
@@ -238,18 +201,98 @@ def show_blocks(
         say()
     if not found:
         say("No block is stored.", err=True)
-    return None
 
 
+@app.command()
 def stats(db: Db, schema: Schema = None, as_json: Json = False) -> None:
     """Count what the database holds, and its bytes."""
-    with opened(db, schema) as trees:
-        figures = trees.database.read(
-            lambda tx: inventory.counts(tx) | {"bytes": inventory.size(tx)}
-        )
-    figures["schema_version"] = migrations.LATEST
+    with opened(db, schema) as memory:
+        figures = memory.trees.database.read(inventory.figures)
     if as_json:
-        return say_json(figures)
-    for name, number in figures.items():
-        say(f"{name.replace('_', ' '):<15}{number:>15,}")
-    return None
+        say_json(figures)
+    else:
+        say("\n".join(f"{name.replace('_', ' '):<15}{n:>15,}" for name, n in figures.items()))
+
+
+def _history(tree: Tree, leaf: str | None) -> list[tuple[str | None, BaseMessage]]:
+    """The messages of `Session.history`, each after its node's id if it has a node."""
+    window = window_at(tree, None if leaf is None else tree.find(leaf))
+    items = (item for item in window.items if item.body.is_message)
+    return [(tree.node_id(item.seq) if item.seq else None, item.body.message()) for item in items]
+
+
+def _call_row(call: ModelCall) -> list[str | None]:
+    counts: list[int | None] = [sum(call.tokens.values()), None, None, None]
+    if usage := call.usage:
+        cached = usage.get("input_token_details", {}).get("cache_read")
+        counts[1:] = usage["input_tokens"], cached, usage["output_tokens"]
+    figures = ("-" if count is None else f"{count:,}" for count in counts)
+    time = local_time(call.created_at)
+    return [call.id, time, call.purpose, call.model, *figures, call.prefix_change]
+
+
+class _Row(NamedTuple):
+    level: int
+    """How many side branches deep the node is."""
+    node: NodeRow
+    starts_branch: bool
+    skipped: int
+    """How many nodes are left out just above this row."""
+
+
+def _drawn(tree: Tree, show_all: bool) -> list[tuple[_Row, dict[str, Any]]]:
+    """Each row of the drawing, with what is said of its node."""
+    nodes, summaries = conversation(tree)
+    marks: dict[int, list[str]] = {tree.session.leaf: ["head"]}
+    for number, summary in enumerate(summaries, 1):
+        marks.setdefault(summary.first, []).append(f"summary {number} starts")
+        size = counted(summary.width, "messages")
+        marks.setdefault(summary.last, []).append(f"summary {number} ends: {size}")
+
+    def described(node: NodeRow, message: BaseMessage) -> dict[str, Any]:
+        return {
+            "node_id": tree.node_id(node.seq),
+            "parent_id": tree.node_id(node.parent) if node.parent else None,
+            "speaker": speaker(message),
+            "preview": one_line(readable(message), 60),
+            "marks": marks.get(node.seq, []),
+        }
+
+    rows = list(_outline(nodes, None if show_all else set(marks)))
+    found = (described(n, body.message()) for n, body in tree.with_bodies(r.node for r in rows))
+    return list(zip(rows, found, strict=True))
+
+
+def _outline(rows: Sequence[NodeRow], marked: set[int] | None) -> Iterator[_Row]:
+    """The rows to draw. Forks, leaves and marked nodes always get one; with None, all nodes do.
+
+    At a fork the largest subtree goes straight on and the others are indented, so the level stays
+    below log2 of the number of nodes, however often an answer was regenerated.
+    """
+    children: dict[int, list[NodeRow]] = defaultdict(list)
+    sizes: Counter[int] = Counter()
+    for row in reversed(rows):
+        children[row.parent].append(row)
+        sizes[row.parent] += sizes[row.seq] + 1
+
+    def below(seq: int, level: int) -> Iterator[_Row]:
+        """The rows of a node's children, last first, because a stack reverses them."""
+        if children[seq]:
+            main = max(children[seq], key=lambda child: sizes[child.seq])
+            yield _Row(level, main, False, 0)
+            yield from (_Row(level + 1, c, True, 0) for c in children[seq] if c is not main)
+
+    stack = list(below(0, 0))
+    plain: list[_Row] = []
+    while stack:
+        item = stack.pop()
+        seq, parent = item.node.seq, item.node.parent
+        stack += below(seq, item.level)
+        is_straight = parent and len(children[parent]) == len(children[seq]) == 1
+        if marked is not None and is_straight and seq not in marked:
+            plain.append(item)
+            continue
+        if len(plain) == 1:
+            yield plain.pop()
+        yield item._replace(skipped=len(plain))
+        plain = []

@@ -19,8 +19,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         from typer import Abort
 
-        from langchain_session_memory.cli.app import app
-        from langchain_session_memory.cli.options import one_line
+        # Importing a module of commands adds them to `app`.
+        from langchain_session_memory.cli import inspection, maintenance  # noqa: F401
+        from langchain_session_memory.cli.options import app, one_line
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("typer", "rich"):
             raise

@@ -7,7 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Annotated, Any, TypeVar
 
@@ -21,23 +21,88 @@ from rich.table import Table
 from rich.text import Text
 from zstandard import ZstdError
 
-from langchain_session_memory.erasure.erase import erase_again
 from langchain_session_memory.errors import InvalidInputError, NotFoundError, StorageError
-from langchain_session_memory.search.indexing import note_changes
+from langchain_session_memory.memory import SessionMemory
+from langchain_session_memory.session.session import Session
 from langchain_session_memory.storage import inventory, migrations
 from langchain_session_memory.storage.codec import Codec, decompress
-from langchain_session_memory.storage.locations import open_database
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.storage.transaction import Transaction
-from langchain_session_memory.transfer.export_format import dumps
+from langchain_session_memory.transfer.export import dumps
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.validation import check_id
+from langchain_session_memory.validation import check_id, check_user
 
 T = TypeVar("T")
 
+app = typer.Typer(
+    help="Look inside, move and maintain a langchain-session-memory database.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
+Db = Annotated[
+    str, typer.Option("--db", envvar="SESSION_MEMORY_DB", help="A SQLite file or a database URL.")
+]
+Schema = Annotated[
+    str | None,
+    typer.Option("--schema", envvar="SESSION_MEMORY_SCHEMA", help="The PostgreSQL schema."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+UserOption = Annotated[str | None, typer.Option("--user", help="Only this user's sessions.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+SessionId = Annotated[str, typer.Argument(metavar="SESSION", help="A session's (thread's) id.")]
+
+_KEY = "LANGGRAPH_AES_KEY"
+_MAX_MESSAGE_BYTES = 10**9
+"""The most that both databases hold, so that an import takes whatever its source stored."""
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Memory(SessionMemory):
+    """A memory with progress bars, and with what commands need beyond its public methods."""
+
+    def __init__(self, db: str, **settings: Any) -> None:
+        super().__init__(db, serde=_serde(), max_message_bytes=_MAX_MESSAGE_BYTES, **settings)
+        self.trees, self.erasure = self._trees, self._parts.erasure
+        self._progress = progress
+
+    def read(self, session_id: str, work: Callable[[Tree], T]) -> T:
+        """Run `work` on one state of a session, which must be stored."""
+
+        def run(tx: Transaction) -> T:
+            if (row := sessions.find(tx, check_id(session_id, "session id"))) is None:
+                raise NotFoundError(
+                    f"There is no session {session_id!r}. See `session-memory list`."
+                )
+            return work(self.trees.tree(tx, row))
+
+        return self.trees.database.read(run, snapshot=True)
+
+    def stored(self, session_id: str) -> Session:
+        """As `session`, but a mistyped id is an error and not an empty session."""
+        return self.session(self.read(session_id, lambda tree: tree.session.id))
+
+    def session_ids(self, user_id: str | None) -> list[str]:
+        """The sessions of one user, or with None of all."""
+        return self.trees.database.read(lambda tx: sessions.ids(tx, check_user(user_id) or ...))
+
+
+@contextmanager
+def opened(
+    db: str, schema: str | None, *, create: bool = False, **settings: Any
+) -> Iterator[Memory]:
+    """Unless `create` is set, the database must exist and be up to date."""
+    with Memory(db, schema=schema, **settings) as memory, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This database holds the threads")
+        database = memory.trees.database
+        version = inventory.version(database)
+        if not create:
+            inventory.require_file(database.engine.url)
+            _require_latest(version)
+        if version:
+            _require_same_key(memory.trees.codec, database.inspect(inventory.newest_data))
+        yield memory
 
 
 def printable(text: str) -> str:
@@ -92,57 +157,6 @@ def progress(items: Iterable[T], label: str = "Sessions") -> Iterator[T]:
     if console.is_terminal:
         items = track(items, label, console=console, transient=True)
     yield from items
-
-
-Db = Annotated[
-    str, typer.Option("--db", envvar="SESSION_MEMORY_DB", help="A SQLite file or a database URL.")
-]
-Schema = Annotated[
-    str | None,
-    typer.Option("--schema", envvar="SESSION_MEMORY_SCHEMA", help="The PostgreSQL schema."),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-UserOption = Annotated[str | None, typer.Option("--user", help="Only this user's sessions.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
-SessionId = Annotated[str, typer.Argument(metavar="SESSION", help="A session's (thread's) id.")]
-
-_KEY = "LANGGRAPH_AES_KEY"
-_MAX_MESSAGE_BYTES = 10**9
-"""The most that both databases hold, so that an import takes whatever its source stored."""
-
-
-@contextmanager
-def opened(
-    location: str, schema: str | None, *, create: bool = False, messages_key: str = "messages"
-) -> Iterator[Trees]:
-    """Unless `create` is set, the database must exist and be up to date."""
-    with closing(open_database(location, schema)) as database, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This database holds the threads")
-        trees = Trees(
-            database,
-            _serde(),
-            messages_key=check_id(messages_key, "messages key"),
-            max_message_bytes=_MAX_MESSAGE_BYTES,
-            cache_bytes=64 * 2**20,
-            erase_again=erase_again,
-            index=note_changes,
-        )
-        version = inventory.version(database)
-        if not create:
-            inventory.require_file(database.engine.url)
-            _require_latest(version)
-        if version:
-            _require_same_key(trees.codec, database.inspect(inventory.newest_data))
-        yield trees
-
-
-def read_session(trees: Trees, session_id: str, work: Callable[[Tree], T]) -> T:
-    def run(tx: Transaction) -> T:
-        if (row := sessions.find(tx, check_id(session_id, "session id"))) is None:
-            raise NotFoundError(f"There is no session {session_id!r}. See `session-memory list`.")
-        return work(trees.tree(tx, row))
-
-    return trees.database.read(run, snapshot=True)
 
 
 def _require_latest(version: int) -> None:

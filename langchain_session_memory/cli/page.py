@@ -1,4 +1,7 @@
-"""A session as one HTML page. The page gets JSON, and puts text only into text nodes."""
+"""A session as one HTML page, and its blocks as they read without the program's definitions.
+
+The page gets JSON, and puts text only into text nodes.
+"""
 
 import base64
 import hashlib
@@ -18,10 +21,13 @@ from langchain_session_memory.search.terms import entry_content
 from langchain_session_memory.session.records import info_of
 from langchain_session_memory.storage.tables import blocks
 from langchain_session_memory.storage.tables.blocks import BlockRow
-from langchain_session_memory.tree.outline import conversation
+from langchain_session_memory.transfer.export import shared_blocks
+from langchain_session_memory.tree.summaries import conversation
 from langchain_session_memory.tree.tree import Tree
 
 T = TypeVar("T")
+
+_FILES = ("page.html", "page.js", "chart.js")
 
 
 class StoredBlock(NamedTuple):
@@ -44,13 +50,40 @@ def seen_by(tree: Tree) -> list[StoredBlock]:
     ]
 
 
-def of_user(tree: Tree, user_id: str) -> list[StoredBlock]:
-    return [_read(tree, row) for row in blocks.owned_by(tree.tx, "user", user_id)]
+def shared(tree: Tree, user_id: str | None = None) -> list[StoredBlock]:
+    """The blocks that `shared_blocks` lists. They follow no branch, so any tree will do."""
+    return [_read(tree, row) for row in shared_blocks(tree.tx, user_id)]
 
 
-def shared(tree: Tree) -> list[StoredBlock]:
-    """Every user's blocks and the global ones. They follow no branch, so any tree will do."""
-    return [_read(tree, row) for row in blocks.every(tree.tx) if row.scope in ("user", "global")]
+def page(tree: Tree) -> str:
+    info = info_of(tree)
+    rows, summaries = conversation(tree)
+    messages = ((row, body.role, body.message()) for row, body in tree.with_bodies(rows))
+    texts = _Numbered[str]()
+    data = {
+        "id": info.id,
+        "title": info.title,
+        "user": info.user_id,
+        "head": tree.session.leaf,
+        "nodes": [
+            [row.seq, row.parent, role, speaker(m), texts[readable(m)], row.created_at // 1000]
+            for row, role, m in messages
+        ],
+        "summaries": [
+            {"first": row.first, "last": row.last, "width": row.width, "text": summary.text}
+            for row, summary in zip(summaries, described(tree, summaries), strict=True)
+        ],
+        "blocks": [block._asdict() for block in seen_by(tree)],
+        **_calls_and_views(tree, texts),
+        "texts": list(texts),
+    }
+    html, *scripts = ((files(__package__) / name).read_text(encoding="utf-8") for name in _FILES)
+    script = "".join(scripts)
+    return Template(html).substitute(
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
 
 
 def _read(tree: Tree, row: BlockRow) -> StoredBlock:
@@ -59,19 +92,19 @@ def _read(tree: Tree, row: BlockRow) -> StoredBlock:
     return StoredBlock(row.label, row.scope, row.owner, text, entries)
 
 
-class Numbered(dict[T, int]):
+class _Numbered(dict[T, int]):
     """Gives each distinct value a number, which is its place in `list(self)`."""
 
     def __missing__(self, value: T) -> int:
         return self.setdefault(value, len(self))
 
 
-def calls_and_views(tree: Tree, texts: Numbered[str]) -> dict[str, Any]:
+def _calls_and_views(tree: Tree, texts: _Numbered[str]) -> dict[str, Any]:
     """Each view is a chain of `links`, so views that start alike share those links.
 
     A link has the number of the link before it, or -1, and a message's role, speaker and text.
     """
-    links, calls = Numbered[tuple[int, str | None, str, int]](), []
+    links, calls = _Numbered[tuple[int, str | None, str, int]](), []
     last: list[tuple[BaseMessage, tuple[str | None, str, int]]] = []
     for call, view in every_view(tree):
         # Most messages are the very objects of the view before, and need not be read again.
@@ -87,37 +120,3 @@ def calls_and_views(tree: Tree, texts: Numbered[str]) -> dict[str, Any]:
             ends.append(link)
         calls.append(vars(call) | {"created_at": call.created_at.isoformat(), "ends": ends})
     return {"calls": calls, "links": list(links)}
-
-
-_FILES = ("page.html", "page.js", "chart.js")
-
-
-def page(tree: Tree) -> str:
-    info = info_of(tree)
-    rows, summaries = conversation(tree)
-    messages = ((row, body.role, body.message()) for row, body in tree.with_bodies(rows))
-    texts = Numbered[str]()
-    data = {
-        "id": info.id,
-        "title": info.title,
-        "user": info.user_id,
-        "head": tree.session.leaf,
-        "nodes": [
-            [row.seq, row.parent, role, speaker(m), texts[readable(m)], row.created_at // 1000]
-            for row, role, m in messages
-        ],
-        "summaries": [
-            {"first": row.first, "last": row.last, "width": row.width, "text": summary.text}
-            for row, summary in zip(summaries, described(tree, summaries), strict=True)
-        ],
-        "blocks": [block._asdict() for block in seen_by(tree)],
-        **calls_and_views(tree, texts),
-        "texts": list(texts),
-    }
-    html, *scripts = ((files(__package__) / name).read_text(encoding="utf-8") for name in _FILES)
-    script = "".join(scripts)
-    return Template(html).substitute(
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    )

@@ -1,11 +1,14 @@
-"""Destroying a block's text, with its copies in sessions and in vector stores.
+"""Destroying a block's text: in its own rows, in sessions, and in vector stores.
 
-A block's revisions are the record of its keys, so this comes before they are deleted.
+Only a block's revisions say which documents it put into a vector store, so those go first.
 """
 
 from collections.abc import Container, Iterable, Mapping
 from functools import partial
 from itertools import islice
+from typing import Any
+
+from langchain_core.messages import BaseMessage
 
 from langchain_session_memory.blocks import revisions, stored_prompt
 from langchain_session_memory.blocks.block import Block, Can, is_function
@@ -15,16 +18,12 @@ from langchain_session_memory.blocks.providers.vector_store import VectorStoreSe
 from langchain_session_memory.blocks.revisions import RevisionData, head
 from langchain_session_memory.blocks.sources import Source
 from langchain_session_memory.blocks.stored_prompt import is_watched, without_block
-from langchain_session_memory.erasure.erase import erase, erase_texts, with_quotes
-from langchain_session_memory.erasure.finders import ANY_LISTING, BlockCalls, Trail, record
-from langchain_session_memory.erasure.quotes import Quoted, record_quotes, unless_damaged
-from langchain_session_memory.erasure.scan import Scan
-from langchain_session_memory.errors import (
-    InvalidInputError,
-    OwnershipError,
-    ProviderError,
-    StorageError,
-)
+from langchain_session_memory.calls.log import CallLog
+from langchain_session_memory.erasure.finders import ANY_LISTING, start_at_blocks
+from langchain_session_memory.erasure.quotes import record_quotes
+from langchain_session_memory.erasure.removers import erase, record
+from langchain_session_memory.erasure.trail import Quoted, Trail
+from langchain_session_memory.errors import InvalidInputError, OwnershipError, ProviderError
 from langchain_session_memory.runs.context import RunContext
 from langchain_session_memory.runs.state import OPERATOR, Caller
 from langchain_session_memory.search.index import ENTRIES
@@ -33,25 +32,81 @@ from langchain_session_memory.storage.tables import blocks, quotes, sessions
 from langchain_session_memory.storage.tables.blocks import BlockName
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
 
 
-def forget_session(catalog: Catalog, session_id: str, caller: Caller = OPERATOR) -> None:
-    for label, writes in _of_session(catalog.trees, session_id, caller, catalog.blocks).items():
+def erase_stored(catalog: Catalog, source: Source, key: str | None) -> list[str]:
+    """Destroy the block's text or one entry. Returns the sessions that may have copies."""
+    trees = source.trees
+    ids, names, spared = _reach(catalog, source)
+    _delete_block_documents(source, names, key)
+    for name in names:
+        trees.database.write(repr(name), partial(_erase_rows, source, name, key, spared))
+    shown = _is_opaque(source) or is_function(source.block.provider) or is_watched(source.can)
+    # A model that was only told of the block may be writing the text to it just now.
+    prompted = shown or Can.WRITE in source.model_can
+    return trees.database.read(partial(quotes.using_blocks, ids=ids, prompted=prompted))
+
+
+def erase_copies(source: Source, key: str | None, tree: Tree, quoted: Quoted) -> None:
+    """Take the text out of one session's prompts, and the calls and results of block tools."""
+    label, opaque, frozen = source.name.label, _is_opaque(source), stored_prompt.load(tree)
+    if frozen and label in frozen.cans and (opaque or is_watched(frozen.cans[label])):
+        # The versions stay, so that a write which is under way is known to be stale.
+        seen = [item._replace(digest="", note="") for item in frozen.seen]
+        stored_prompt.save(tree, frozen._replace(text="", definitions="", seen=seen))
+    erase_from_calls(tree, label, None if opaque else key)
+    names = {(label, key), (label, ANY_LISTING if opaque and key else key)}
+    record_quotes(tree)
+    if tree.quotes.has(quotes.BLOCK_TOOLS):
+        trail = Trail(tree, quoted)
+        start_at_blocks(trail, names)
+        erase(trail)
+    else:
+        # No stored message has the text, but a run that is under way may yet save one.
+        record(tree, blocks=names)
+
+
+def erase_from_calls(tree: Tree, label: str, key: str | None = None) -> None:
+    """Take a block out of the recorded prompts and notes. The caller invalidates the caches."""
+
+    def scrubbed(value: Any) -> Any:
+        if isinstance(value, BaseMessage):
+            return value.model_copy(update={"content": scrubbed(value.content)})
+        if isinstance(value, dict):
+            return {k: scrubbed(v) if k == "text" else v for k, v in value.items()}
+        if isinstance(value, list):
+            return list(map(scrubbed, value))
+        return without_block(value, label=label, key=key) if isinstance(value, str) else value
+
+    log = CallLog(tree)
+    digests = {digest for call in log.newest_first() for digest in log.setup(call).texts()}
+    changed = {d: new for d in digests if (new := scrubbed(log.part(d))) != log.part(d)}
+    tree.calls.put_parts({d: tree.codec.dump(new) for d, new in changed.items()}, tree.secret)
+
+
+def clear_branch_text(tree: Tree) -> None:
+    for block in blocks.owned_by(tree.tx, "session", tree.session.id):
+        blocks.remove_following(tree.tx, block.key)
+
+
+def delete_owned(tx: Transaction, scope: str, owner: str) -> None:
+    for block in blocks.owned_by(tx, scope, owner):
+        blocks.remove(tx, block.key)
+        ENTRIES.erase(tx, block.key)
+
+
+def delete_session_documents(catalog: Catalog, session_id: str, caller: Caller = OPERATOR) -> None:
+    written = partial(_documents, scope="session", owner=session_id, defined=catalog.blocks)
+    for label, writes in catalog.trees.read(session_id, written, caller).items():
         source = catalog.open(label, *catalog.at_head(RunContext(session_id, caller)))
-        _remove(source, (write.key for write in writes), session_id)
+        _delete_documents(source, (write.key for write in writes), session_id)
 
 
-def require_none(trees: Trees, session_id: str) -> None:
-    """In place of `forget_session`, for a program that defines no blocks."""
-    _of_session(trees, session_id, OPERATOR, {})
-
-
-def forget_user(catalog: Catalog, user_id: str) -> None:
+def delete_user_documents(catalog: Catalog, user_id: str) -> None:
     trees = catalog.trees
     found = trees.read("", lambda tree: _documents(tree, "user", user_id, catalog.blocks))
     for session_id in trees.database.read(lambda tx: sessions.ids(tx, user_id)):
-        forget_session(catalog, session_id)
+        delete_session_documents(catalog, session_id)
     for label, block in catalog.blocks.items():
         fixed = block.scope == "user" and isinstance(block.provider, VectorStoreSearch)
         keys: dict[str, list[str | None]] = {"": []} if fixed else {}
@@ -60,17 +115,17 @@ def forget_user(catalog: Catalog, user_id: str) -> None:
             keys.setdefault("" if fixed else write.session_id, []).append(write.key)
         for session_id, known in keys.items():
             source = catalog.open(label, RunContext(session_id, Caller(user_id)), head)
-            _remove(source, known)
+            _delete_documents(source, known)
             # The store is asked too, since a write that timed out has left no revision.
             tried: set[str] = set()
             while isinstance(source, External) and source.vectors:
                 if not (more := set(source.call(source.vectors.some_keys)) - tried):
                     break
-                _remove(source, more)
+                _delete_documents(source, more)
                 tried |= more
 
 
-def forget_block(source: Source, names: Iterable[BlockName], key: str | None) -> None:
+def _delete_block_documents(source: Source, names: Iterable[BlockName], key: str | None) -> None:
     """`names` are the blocks that hold its revisions. With no key, all entries go."""
 
     def written(tree: Tree) -> list[RevisionData]:
@@ -81,20 +136,16 @@ def forget_block(source: Source, names: Iterable[BlockName], key: str | None) ->
     writes = source.trees.read("", written)
     if not isinstance(source, External) and any(w.kept_by == "vector store" for w in writes):
         raise _out_of_reach(source.name.label)
-    _remove(source, [key] if key else (write.key for write in writes))
+    _delete_documents(source, [key] if key else (write.key for write in writes))
 
 
-def _remove(source: Source, keys: Iterable[str | None], session_id: str | None = None) -> None:
+def _delete_documents(
+    source: Source, keys: Iterable[str | None], session_id: str | None = None
+) -> None:
     """Does nothing unless the block is a vector store."""
     if isinstance(source, External) and source.vectors:
         for key in set(keys):
             source.call(source.vectors.remove, key, session_id)
-
-
-def _of_session(
-    trees: Trees, session_id: str, caller: Caller, defined: Mapping[str, Block]
-) -> dict[str, list[RevisionData]]:
-    return trees.read(session_id, lambda t: _documents(t, "session", session_id, defined), caller)
 
 
 def _documents(
@@ -130,40 +181,9 @@ def _out_of_reach(label: str, outcome: str = "") -> InvalidInputError:
     )
 
 
-def erase_block(catalog: Catalog, source: Source, key: str | None) -> None:
-    """Each session has a transaction of its own. After a failure, erasing again finishes."""
-    trees, label = source.trees, source.name.label
-    ids, names, spared = _reach(catalog, source)
-    forget_block(source, names, key)
-    for name in names:
-        trees.database.write(repr(name), partial(_destroy, source, name, key, spared))
-    # Only our own providers list their entries in a form from which one can be taken out.
-    opaque = isinstance(source, External) and not (source.lists_skills or source.vectors)
-
-    def work(tree: Tree, quoted: Quoted) -> None:
-        frozen = stored_prompt.load(tree)
-        if frozen and label in frozen.cans and (opaque or is_watched(frozen.cans[label])):
-            # The versions stay, so that a write which is under way is known to be stale.
-            seen = [item._replace(digest="", note="") for item in frozen.seen]
-            stored_prompt.save(tree, frozen._replace(text="", definitions="", seen=seen))
-        erase_texts(tree, partial(without_block, label=label, key=None if opaque else key))
-        calls = BlockCalls({(label, key), (label, ANY_LISTING if opaque and key else key)})
-        record_quotes(tree)
-        if tree.quotes.has(quotes.BLOCK_TOOLS):
-            return erase(Scan(tree), Trail(blocks=calls), quoted)
-        # No stored message has the text, but a run that is under way may yet save one.
-        return record(tree, set(), Trail(blocks=calls), set(), set())
-
-    # A model that was only told of the block may be writing the text to it just now.
-    shown = opaque or is_function(source.block.provider) or is_watched(source.can)
-    prompted = shown or Can.WRITE in source.model_can
-    failures: list[StorageError] = []
-    for session_id in trees.database.read(partial(quotes.using_blocks, ids=ids, prompted=prompted)):
-        with unless_damaged(session_id, failures):
-            failures += with_quotes(trees, session_id, work) or ()
-    trees.database.wipe(whole=False)
-    if failures:
-        raise failures[0]
+def _is_opaque(source: Source) -> bool:
+    """Only our own providers list their entries in a form from which one can be taken out."""
+    return isinstance(source, External) and not (source.lists_skills or source.vectors)
 
 
 def _reach(catalog: Catalog, source: Source) -> tuple[list[str], set[BlockName], set[str]]:
@@ -171,7 +191,7 @@ def _reach(catalog: Catalog, source: Source) -> tuple[list[str], set[BlockName],
     trees, (scope, owner, label) = source.trees, source.name
     by_function = isinstance(source, External) and is_function(source.block.provider)
     if scope == "session" and isinstance(source, External):
-        # A provider is not divided by that scope. A function is taken to divide it by user.
+        # All sessions share one provider, and a function is assumed to give each user their own.
         scope, owner = "global", ""
         if by_function:
             user_id = source.run.user_id
@@ -220,20 +240,20 @@ def _reads(catalog: Catalog, label: str, run: RunContext) -> str | None:
     return source.get()
 
 
-def _destroy(
+def _erase_rows(
     source: Source, name: BlockName, key: str | None, spared: Container[str], tx: Transaction
 ) -> None:
     if isinstance(source, External) and name.scope == source.name.scope:
-        blocks.lock_or_create(tx, name)  # Its count stops a prompt that is being rendered now.
+        # A prompt that is being rendered now checks the row's count of erasures, so make the row.
+        blocks.lock_or_create(tx, name)
     if (row := blocks.find(tx, name, lock=True)) is None:
         return
     blocks.save(tx, row._replace(erasures=row.erasures + 1))
     strays.mark(tx, schema.block_revisions, schema.entries, schema.prompts, schema.call_parts)
     revisions.remove(tx, source.trees.codec, row.key, key, spared if name.scope == "global" else ())
     if key is None:
-        blocks.remove_entries(
-            tx, row.key, [entry.number for entry in blocks.all_entries(tx, row.key)]
-        )
+        numbers = [entry.number for entry in blocks.all_entries(tx, row.key)]
+        blocks.remove_entries(tx, row.key, numbers)
         ENTRIES.erase(tx, row.key)
     elif entry := blocks.entry(tx, row.key, key):
         blocks.remove_entries(tx, row.key, [entry.number])

@@ -1,32 +1,49 @@
 """Finding the results of our recall tools that quote an erased message.
 
 `sm_quotes` says which sessions to look in. A session is listed there when a tool hands it a quote,
-so that a result which is not yet stored is reached too, and again when a result is stored.
+so that a result which is not yet stored is reached too, and again when a result is stored. It is
+listed under *sources*: the quoted message's node id, and the name that `source_of` gives it.
 """
 
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from datetime import datetime
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.erasure.scan import Result, Scan
+from langchain_session_memory.erasure.trail import Quoted, Result, Scan, Trail
 from langchain_session_memory.errors import StorageError, UnavailableError
 from langchain_session_memory.messages import ERASED, calls_of, content_text, readable, to_json
 from langchain_session_memory.search.terms import RECALL_TOOLS
-from langchain_session_memory.storage.codec import digest_of
 from langchain_session_memory.storage.tables import quotes, sessions
 from langchain_session_memory.storage.tables.quotes import Quotes
 from langchain_session_memory.storage.transaction import Transaction
-from langchain_session_memory.times import to_datetime, to_micros
+from langchain_session_memory.times import to_micros
 from langchain_session_memory.tree.bodies import HIT, asked_id, cited_by, sources_of
+from langchain_session_memory.tree.stand_ins import hashed
 from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
 from langchain_session_memory.tree.unit_of_work import Trees
 from langchain_session_memory.validation import storable
 
 _PAGING = re.compile(r"\n\[\d+ more characters\. [^\n]*\]\Z")
+
+
+def find_quotes(trail: Trail) -> None:
+    """The recall results that quote an erased message, of this session or of another."""
+    tree, scan, quoted = trail.tree, trail.scan, trail.quoted
+    node_of = {digest: seq for seq in trail.nodes for digest in scan.bodies[seq]}
+    for digest, message in scan.read(node_of):
+        row = scan.rows[node_of[digest]]
+        node_id = tree.node_id(row.seq)
+        quoted.sources |= {node_id, _source(node_id, row.created_at, message.id)}
+        quoted.names |= {(tree.key, row.seq), (tree.key, message.id)}
+        calls = (f"{call['name']}({to_json(call['args'])})" for call in calls_of(message))
+        quoted.texts.add("\n".join(filter(None, [content_text(message.content), *calls])))
+    for result in scan.readings:
+        is_recall = result.name in RECALL_TOOLS and result.message.status != "error"
+        if is_recall and _quotes_any(result, quoted, tree.key):
+            trail.add_result(result.digest)
 
 
 def source_of(node_id: str, created_at: datetime | None, message: BaseMessage) -> str:
@@ -37,8 +54,8 @@ def source_of(node_id: str, created_at: datetime | None, message: BaseMessage) -
 def quoting(tx: Transaction, owner: str, sources: Iterable[str]) -> list[tuple[str, str]]:
     """The id of each session that quotes one of the owner's sources, with that source.
 
-    Two users' copies of a session share the names that `source_of` gives, but never a node id.
-    So that also finds a quote after either session was given to another user.
+    Two users' copies of a session share the names that `source_of` gives, so those count only in
+    the owner's sessions. A node id is unique, and counts also in one that has changed hands.
     """
     found = quotes.quoting(tx, sources)
     return [(name, s) for name, user, s in found if user == owner or s.startswith(NODE_PREFIX)]
@@ -58,64 +75,6 @@ def quoted_from(trees: Trees, tree: Tree) -> set[str]:
             if name != me.id and (fork := sessions.find(tx, name)):
                 gone -= _sources_in(trees.tree(tx, fork)).keys()
     return gone
-
-
-def _sources_in(tree: Tree) -> dict[str, str]:
-    """The node id of each source in the session. No body is decoded, so one may be damaged."""
-    ids = {label.digest: label.message_id for label in tree.blobs.labels()}
-    rows = {tree.node_id(r.seq): r for r in tree.nodes.between(1, tree.session.last_node)}
-    return {_source(name, row.created_at, ids.get(row.latest)): name for name, row in rows.items()}
-
-
-def _source(node_id: str, created_at: int | None, message_id: str | None) -> str:
-    name = node_id.rpartition(":")[2], created_at, message_id and storable(message_id)
-    return digest_of(ascii(name).encode())
-
-
-@dataclass
-class Quoted:
-    """Erased messages, in each of the ways that a recall result can refer to them."""
-
-    sources: set[str] = field(default_factory=set)
-    """Their node ids, and their names as `source_of` gives them."""
-    names: set[tuple[int, int | str | None]] = field(default_factory=set)
-    """A session's key with a node's number or a message's id, which mean nothing elsewhere."""
-    texts: set[str] = field(default_factory=set)
-
-    def add(self, scan: Scan, seqs: set[int]) -> None:
-        tree = scan.tree
-        node_of = {digest: seq for seq in seqs for digest in scan.bodies[seq]}
-        for digest, message in scan.read(node_of):
-            row = scan.rows[node_of[digest]]
-            node_id = tree.node_id(row.seq)
-            self.sources |= {node_id, source_of(node_id, to_datetime(row.created_at), message)}
-            self.names |= {(tree.key, row.seq), (tree.key, message.id)}
-            calls = (f"{call['name']}({to_json(call['args'])})" for call in calls_of(message))
-            self.texts.add("\n".join(filter(None, [content_text(message.content), *calls])))
-
-    def quotes(self, scan: Scan, results: Iterable[Result]) -> Iterator[str]:
-        """The digests of the results that quote any of the messages."""
-        ours = (r for r in results if r.name in RECALL_TOOLS and r.message.status != "error")
-        return (result.digest for result in ours if self._is_in(result, scan.tree.key))
-
-    def _is_in(self, result: Result, key: int) -> bool:
-        if (sources := sources_of(result.message)) is not None:
-            return not self.sources.isdisjoint(sources)
-        text = content_text(result.message.content)
-        if result.name == RECALL_TOOLS[0]:
-            return any(
-                node_id in self.sources
-                or ((key, int(seq)) in self.names and "another conversation" not in who)
-                for node_id, seq, who in HIT.findall(text)
-            )
-        name = asked_id(result.args)
-        if text == ERASED or name in self.sources or (key, name) in self.names:
-            return text != ERASED
-        seq = name.rpartition(":")[2] if name.startswith(NODE_PREFIX) else ""
-        # The call was erased, or names its node as it was before a fork or an import.
-        unsure = not name or (seq.isdecimal() and (key, int(seq)) in self.names)
-        page = _PAGING.sub("", text)
-        return unsure and any(page in whole for whole in self.texts)
 
 
 def note_quotes(
@@ -177,3 +136,35 @@ def unless_damaged(session_id: str, failures: list[StorageError]) -> Iterator[No
         raise
     except StorageError as error:
         failures.append(StorageError(f"Session {session_id!r} may still quote the text. {error}"))
+
+
+def _quotes_any(result: Result, quoted: Quoted, key: int) -> bool:
+    """A result that names no sources is told by the ids in its text or call, or by its text."""
+    if (sources := sources_of(result.message)) is not None:
+        return not quoted.sources.isdisjoint(sources)
+    text = content_text(result.message.content)
+    if result.name == RECALL_TOOLS[0]:
+        return any(
+            node_id in quoted.sources
+            or ((key, int(seq)) in quoted.names and "another conversation" not in who)
+            for node_id, seq, who in HIT.findall(text)
+        )
+    name = asked_id(result.args)
+    if text == ERASED or name in quoted.sources or (key, name) in quoted.names:
+        return text != ERASED
+    seq = name.rpartition(":")[2] if name.startswith(NODE_PREFIX) else ""
+    # The call was erased, or names its node as it was before a fork or an import.
+    unsure = not name or (seq.isdecimal() and (key, int(seq)) in quoted.names)
+    page = _PAGING.sub("", text)
+    return unsure and any(page in whole for whole in quoted.texts)
+
+
+def _sources_in(tree: Tree) -> dict[str, str]:
+    """The node id of each source in the session. No body is decoded, so one may be damaged."""
+    ids = {label.digest: label.message_id for label in tree.blobs.labels()}
+    rows = {tree.node_id(r.seq): r for r in tree.nodes.between(1, tree.session.last_node)}
+    return {_source(name, row.created_at, ids.get(row.latest)): name for name, row in rows.items()}
+
+
+def _source(node_id: str, created_at: int | None, message_id: str | None) -> str:
+    return hashed((node_id.rpartition(":")[2], created_at, message_id and storable(message_id)))

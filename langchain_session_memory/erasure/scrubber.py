@@ -1,25 +1,17 @@
 """Removing the copies of erased messages that checkpoints and writes hold outside the tree.
 
-It moves a large result or question to a file of its own, and appends the messages that it
-summarises to a history file, with their media beside it. With `offload_binary_content` it moves a
-message's media to `blobs/`.
-
 LangGraph's own channels hold tasks, interrupts, resume values and errors. None of these names a
 message, so a copy is told from an equal text by its step: what that step read and what it added.
 """
 
-import base64
 import dataclasses
-import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from datetime import datetime
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from langchain_core.messages import BaseMessage, get_buffer_string
+from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME, TASKS
 from langgraph.types import Send
 from pydantic import BaseModel
@@ -34,12 +26,9 @@ from langchain_session_memory.checkpoints.values import (
     slots_of,
     with_skeleton,
 )
-from langchain_session_memory.erasure.finders import Trail, said_by
-from langchain_session_memory.erasure.scan import Result, Scan, Step
+from langchain_session_memory.erasure.deep_files import Files, is_file
+from langchain_session_memory.erasure.trail import Step, Trail
 from langchain_session_memory.langgraph_compat import (
-    DEEP_EVICTED,
-    DEEP_HISTORY,
-    DEEP_RESULTS,
     DEEP_SUMMARY,
     EDITED_CALLS,
     RESPONSE,
@@ -54,166 +43,91 @@ from langchain_session_memory.messages import (
     to_json,
 )
 from langchain_session_memory.storage import schema, strays
-from langchain_session_memory.storage.codec import digest_of
-from langchain_session_memory.times import to_micros
-from langchain_session_memory.tree.stand_ins import NO_TOOL, stand_in
-
-_ELEMENT = re.compile(r'(<message type="[^"]*">)(.*?)</message>', re.DOTALL)
-_ARGUMENTS = re.compile(r"<tool_call ([^>]*)>([^<]{0,20})[^<]*")
-_MEDIA, _BLOBS = f"{DEEP_HISTORY}media/", "/blobs/"
-"""Files in these folders are named by a hash, so messages with equal media share one."""
-_NAME = re.compile(rf"(?:{DEEP_RESULTS}|{DEEP_HISTORY})[^\s<\"]+|{_BLOBS}[0-9a-f]{{64}}")
-
-
-def paths_of(message: BaseMessage) -> Iterator[str]:
-    """The names, below the agent's root, of the files that hold parts of this message."""
-    yield from _NAME.findall(str(message.additional_kwargs.get(DEEP_EVICTED)))
-    if call_id := getattr(message, "tool_call_id", None):
-        hashed = hashlib.sha256(call_id.encode(errors="replace")).hexdigest()
-        names = (
-            DEEP_RESULTS + name for name in (re.sub(r"[./\\]", "_", call_id), f"call-{hashed}")
-        )
-        yield from (name for name in names if name in content_text(message.content))
-    for block in () if isinstance(message.content, str) else message.content_blocks:
-        data = block.get("base64") or str(block.get("url")).partition(";base64,")[2]
-        with suppress(ValueError):
-            if raw := base64.b64decode(str(data)):
-                yield _MEDIA + hashlib.sha256(raw).hexdigest()[:16]
-    for part in message.content:
-        if isinstance(part, dict) and (hashed := part.get("deepagents_blob", "")):
-            yield from (f"{_BLOBS}{hashed}", f"{_MEDIA}{hashed!s:.16}")
-
-
-def marks_of(message: BaseMessage, *, whole: bool) -> Iterator[str]:
-    """What identifies the message's copies in files, without giving its text away."""
-    yield from paths_of(message) if whole else ()
-    with suppress(ValueError):  # LangChain cannot write every class of message as XML.
-        yield from map(_mark, _ELEMENT.finditer(get_buffer_string([message], format="xml")))
-
-
-def reads_any(result: Result, marks: set[str]) -> bool:
-    """Whether a tool's result was read from a file that holds an erased message."""
-    return not marks.isdisjoint(_NAME.findall(str(result.args.get("file_path"))))
-
-
-def _mark(element: re.Match[str]) -> str:
-    """The history file has no ids. It may shorten a call's arguments and link to media."""
-    words = re.sub(r"<[^>]*>", " ", _ARGUMENTS.sub(r"\1 \2", element[2])).split()
-    return digest_of(ascii([element[1], words]).encode())
-
-
-class Files:
-    """Takes the copies of erased messages out of one session's files."""
-
-    def __init__(self, scan: Scan, seqs: set[int], marks: set[str]) -> None:
-        self._marks = set(marks)
-        if shared := {mark for mark in marks if mark.startswith((_MEDIA, _BLOBS))}:
-            staying = (seq for seq, row in scan.rows.items() if not (seq in seqs or row.hidden))
-            for _, message in scan.read(scan.bodies_of(staying)):
-                self._marks -= shared.intersection(paths_of(message))
-        self._writers: dict[str, list[tuple[int, bool]]] = {}
-        """For a result's file, when each result with that call id came, and if it is erased."""
-        if any(mark.startswith(DEEP_RESULTS) for mark in marks):
-            rows = (row for row in scan.rows.values() if scan.askers[row.seq] != row.seq)
-            for row, body in scan.tree.with_bodies(rows):
-                for path in marks.intersection(paths_of(body.message())):
-                    self._writers.setdefault(path, []).append((row.created_at, row.seq in seqs))
-
-    def holds(self, path: object) -> bool:
-        """Whether this is the path of a file that the agent wrote of its own accord."""
-        return isinstance(path, str) and bool(_NAME.search(path))
-
-    def scrubbed(self, path: str, file: dict[str, Any]) -> dict[str, Any]:
-        name, content = _NAME.findall(path)[-1], file["content"]
-        if self._is_erased(name, file):
-            return {**file, "content": ERASED, "encoding": "utf-8"}
-        if name.startswith(DEEP_HISTORY) and isinstance(content, str):
-            return {**file, "content": _ELEMENT.sub(self._element, content)}
-        return file
-
-    def _is_erased(self, name: str, file: dict[str, Any]) -> bool:
-        if self._marks.isdisjoint([name, name.rpartition(".")[0]]):
-            return False
-        # Some models repeat call ids, so a version of the file is the next such result's.
-        with suppress(KeyError, TypeError, ValueError):
-            written = to_micros(datetime.fromisoformat(file["modified_at"]))
-            return min(writer for writer in self._writers[name] if writer[0] >= written)[1]
-        return True
-
-    def _element(self, element: re.Match[str]) -> str:
-        moved = (name.rstrip(".,") for name in _NAME.findall(element[2]) if "/media/" not in name)
-        if _mark(element) in self._marks or any(name in self._marks for name in moved):
-            return f"{element[1]}{ERASED}</message>"
-        return element[0]
-
+from langchain_session_memory.tree.stand_ins import NO_TOOL, said_by, stand_in
 
 _WRITES = "writes"
 """The key, in the metadata of a checkpoint from LangGraph before 0.5, of its step's writes."""
 _METADATA = "__metadata__"
-_LANGGRAPHS = (TASKS, INTERRUPT, RESUME, ERROR, EDITED_CALLS, _METADATA)
+_OWN_CHANNELS = (TASKS, INTERRUPT, RESUME, ERROR, EDITED_CALLS, _METADATA)
+"""LangGraph's and LangChain's channels. In the graph's others, only messages and files go."""
 _DISTINCT_CHARS = 4
 """A shorter text counts as a copy only where it is a whole value."""
 
 
-class Scrubber:
-    """Run it while the erased messages can still be read."""
+def scrub_checkpoints(trail: Trail) -> None:
+    scrubber, tree = _Scrubber(trail), trail.tree
+    scrubber.scrub_writes()
+    scrubber.scrub_checkpoints()
+    drop_unused_values(tree)
+    # A task held an erased call's arguments, even if its row has been replaced since.
+    if scrubber.changed or scrubber.call_ids:
+        strays.mark(tree.tx, schema.checkpoints, schema.writes)
 
-    def __init__(self, scan: Scan, trail: Trail, messages: Mapping[str, BaseMessage]) -> None:
-        self.scan, self.trail, self.messages = scan, trail, messages
-        self.files = Files(scan, trail.nodes, trail.marks)
-        self.by_id = {message.id: digest for digest, message in messages.items() if message.id}
-        self.texts = {content_text(messages[d].content) for d in trail.whole} - {"", ERASED}
-        self.said = {said_by(messages[digest]) for digest in trail.whole} - {None}
+
+class _Scrubber:
+    """What all the steps of a session are compared with."""
+
+    def __init__(self, trail: Trail) -> None:
+        scan, erased = trail.scan, trail.erased().values()
+        self.tree, self.scan, self.trail, self.files = trail.tree, scan, trail, Files(trail)
+        self.changed = False
+        self.by_id = {m.id: digest for digest, m in trail.messages.items() if m.id}
+        self.texts = {content_text(message.content) for message in erased} - {"", ERASED}
+        self.said = set(map(said_by, erased)) - {None}
         self.known_ids = {label.message_id for label in scan.labels.values()} - {None}
         self.below = scan.below(trail.nodes)
-        hidden = scan.bodies_of(seq for seq in trail.nodes if scan.rows[seq].hidden)
-        self.subagents_calls = self.calls_in(hidden)
+        self.subagents_calls = self.calls_in(scan.bodies_of(trail.nodes - scan.visible))
         self.call_ids = {call["id"] for call in self.calls_in(trail.whole)}
+        self._answers = set(scan.of_kind("ai"))
         self._clean: set[str] = set()
+        """The digests of the large values that were found to hold no copy."""
 
     def calls_in(self, digests: set[str]) -> list[Any]:
         """The erased calls among these bodies."""
-        return [call for d in digests & self.trail.whole for call in calls_of(self.messages[d])]
+        trail = self.trail
+        return [call for d in digests & trail.whole for call in calls_of(trail.messages[d])]
 
-    def run(self) -> None:
-        tree, step = self.scan.tree, self.scan.step
-        held = bool(self.call_ids)  # A task had the arguments.
-        writes = [(w, packed_write(tree, w)) for w in tree.checkpoints.all_writes()]
-        answers, wrote = set(self.scan.of_kind("ai")), defaultdict[str, set[str]](set)
+    def scrub_writes(self) -> None:
+        tree, answers_of = self.tree, defaultdict[str, set[str]](set)
+        writes = [(write, packed_write(tree, write)) for write in tree.checkpoints.all_writes()]
         for write, value in writes:
-            wrote[write.task_id] |= answers.intersection(digests_in(value))
+            answers_of[write.task_id] |= self._answers.intersection(digests_in(value))
         for write, value in writes:
             # A task that writes an answer also sends that answer's calls, not those that it read.
-            own = wrote[write.task_id] if write.channel == TASKS else None
-            new = self._packed(step(write.ns, write.checkpoint), write.channel, value, own)
-            if write.channel == RESPONSE and wrote[write.task_id] & self.trail.whole:
+            own = answers_of[write.task_id] if write.channel == TASKS else None
+            step = self.scan.step(write.ns, write.checkpoint)
+            new = self._packed(step, write.channel, value, own)
+            if write.channel == RESPONSE and answers_of[write.task_id] & self.trail.whole:
                 new = [None]
             if new:
-                held, changed = True, write._replace(data=tree.codec.dump(new))
-                tree.checkpoints.add_writes([changed], replace=True)
+                self.changed, data = True, tree.codec.dump(new)
+                tree.checkpoints.add_writes([write._replace(data=data)], replace=True)
+
+    def scrub_checkpoints(self) -> None:
+        tree, scan = self.tree, self.scan
         responses: dict[tuple[str, str | None, Any], bool] = {}
+        """By checkpoint and version, whether a structured response came from an erased answer."""
         for row, data in all_checkpoints(tree):
+            step = scan.step(row.ns, row.id)
             packed = ((name, v) for name, v in data.values.items() if not isinstance(v, str))
-            values = {name: self._packed(step(row.ns, row.id), name, v) for name, v in packed}
+            values = {name: self._packed(step, name, v) for name, v in packed}
             if RESPONSE in values:
-                # A structured response was parsed from the answer at which its version first stood.
+                # A response was parsed from the last answer of the first checkpoint that has it.
                 version = data.fields["channel_versions"].get(RESPONSE)
-                answer = self.scan.bodies_of([self.scan.askers[row.leaf]]) & answers
+                answer = scan.bodies_of([scan.askers[row.leaf]]) & self._answers
                 erased = responses.get(
                     (row.ns, row.parent, version), bool(answer & self.trail.whole)
                 )
                 responses[row.ns, row.id, version] = erased
-                values.update({RESPONSE: [None]} if erased else {})
-            walk = _Walk(self, step(row.ns, row.id), _METADATA, None)
+                if erased:
+                    values[RESPONSE] = [None]
+            walk = _Walk(self, step, _METADATA, None)
             if _WRITES in data.metadata:
                 data.metadata[_WRITES] = walk.value(data.metadata[_WRITES])
             if walk.changed or any(values.values()):
-                held = True
+                self.changed = True
                 data.values.update((name, new) for name, new in values.items() if new)
                 tree.checkpoints.put(row._replace(data=tree.codec.dump(list(data))))
-        drop_unused_values(tree)
-        if held:
-            strays.mark(tree.tx, schema.checkpoints, schema.writes)
 
     def _packed(
         self, step: Step, channel: str, packed: Packed, own: set[str] | None = None
@@ -222,35 +136,36 @@ class Scrubber:
         if channel == DEEP_SUMMARY:
             # With no summary, a deep agent reads its whole list and makes a new one.
             return None if self.trail.whole.isdisjoint(digests_in(packed)) else [None]
-        blob = None if channel in _LANGGRAPHS else blob_of(packed)
+        blob = None if channel in _OWN_CHANNELS else blob_of(packed)
         if blob in self._clean:
             return None
         walk = _Walk(self, step, channel, own)
-        skeleton = walk.value(skeleton_of(self.scan.tree, packed))
+        skeleton = walk.value(skeleton_of(self.tree, packed))
         if walk.changed:
-            return with_skeleton(self.scan.tree, skeleton, slots_of(packed))
+            return with_skeleton(self.tree, skeleton, slots_of(packed))
         if blob:
             self._clean.add(blob)
         return None
 
 
 class _Walk:
-    """One value of one step."""
+    """Goes through one value of one step, and gives it back without its copies."""
 
-    def __init__(self, scrubber: Scrubber, step: Step, channel: str, own: set[str] | None) -> None:
+    def __init__(self, scrubber: _Scrubber, step: Step, channel: str, own: set[str] | None) -> None:
         self.changed = False
-        self._of, self._step, self._channel = scrubber, step, channel
-        self._nearby = own or scrubber.scan.bodies_of([step.leaf, scrubber.scan.askers[step.leaf]])
+        self._scrubber, self._scan, self._trail = scrubber, scrubber.scan, scrubber.trail
+        self._step, self._channel = step, channel
+        self._nearby = own or self._scan.bodies_of([step.leaf, self._scan.askers[step.leaf]])
         """The bodies that the step acts on: the last message, and the call that it answers."""
 
     def value(self, value: Any) -> Any:
-        of, kind = self._of, type(value)
+        kind = type(value)
         if kind is str:
-            return self._new(value, self._text(value)) if self._channel in _LANGGRAPHS else value
+            return self._new(value, self._text(value)) if self._channel in _OWN_CHANNELS else value
         is_message = isinstance(value, BaseMessage) or (kind is dict and "content" in value)
         is_message = is_message or is_dumped(value)
-        if is_message and (digest := of.by_id.get(id_of(value) or "")):
-            return self._new(value, of.trail.replacement(digest, value))
+        if is_message and (digest := self._scrubber.by_id.get(id_of(value) or "")):
+            return self._new(value, self._trail.replacement(digest, value))
         may_be_one = self._channel == _METADATA and (is_message or _is_pair(value))
         if may_be_one and (message := as_message(value)):
             return self._new(value, stand_in(value) if self._is_copy(message) else value)
@@ -261,7 +176,7 @@ class _Walk:
         if isinstance(value, tuple) and hasattr(value, "_make"):
             return value._make(map(self.value, value))
         if kind is dict:
-            if self._channel in _LANGGRAPHS and {"name", "args"} <= value.keys():
+            if self._channel in _OWN_CHANNELS and {"name", "args"} <= value.keys():
                 return self._call(value, value.get("id") or value.get("tool_call_id"))
             if self._channel == EDITED_CALLS:
                 # A reviewer's edit names its tool, and so would make an erased call run after all.
@@ -273,16 +188,16 @@ class _Walk:
 
     def _is_copy(self, message: BaseMessage) -> bool:
         """Whether a message that had no id yet became an erased one, and not an equal one."""
-        of, said = self._of, said_by(message)
-        if message.id in of.known_ids or said not in of.said:
+        said = said_by(message)
+        if message.id in self._scrubber.known_ids or said not in self._scrubber.said:
             return False
-        near = of.scan.read(self._nearby | of.scan.bodies_of(self._step.added))
+        near = self._scan.read(self._nearby | self._scan.bodies_of(self._step.added))
         equal = {digest for digest, other in near if said_by(other) == said}
-        return not equal or not equal.isdisjoint(of.trail.whole)
+        return not equal or not equal.isdisjoint(self._trail.whole)
 
     def _task(self, task: Send) -> Send:
-        """A task that holds an erased call's arguments, but no call to rename, loses its node."""
-        inner = _Walk(self._of, self._step, self._channel, self._nearby)
+        """A task with an erased call's bare arguments must not run, so it is sent to no node."""
+        inner = _Walk(self._scrubber, self._step, self._channel, self._nearby)
         arg = inner.value(task.arg)
         if inner.changed:
             self.changed, task.arg = True, arg
@@ -290,8 +205,8 @@ class _Walk:
         return task
 
     def _item(self, key: Any, value: Any) -> Any:
-        if type(value) is dict and "content" in value and self._of.files.holds(key):
-            return self._new(value, self._of.files.scrubbed(key, value))
+        if type(value) is dict and "content" in value and is_file(key):
+            return self._new(value, self._scrubber.files.scrubbed(key, value))
         if self._channel == EDITED_CALLS and type(value) is dict and "args" in value:
             return self._call(value, key)
         return self.value(value)
@@ -301,14 +216,14 @@ class _Walk:
         new = dict(call)
         if any(not call_id or call_id == erased["id"] for erased in self._calls):
             new.update(args={}, name=NO_TOOL)
-        elif (args := self._of.trail.blocks.arguments(call)) != call["args"]:
+        elif (args := self._trail.arguments_left(call)) != call["args"]:
             new.update(args=args)
         else:
             return call
         return self._new(call, {**new, "description": ERASED} if "description" in call else new)
 
     def _text(self, text: str) -> str:
-        if self._channel == ERROR and self._nearby & self._of.messages.keys():
+        if self._channel == ERROR and self._nearby & self._trail.messages.keys():
             # An error can quote its input in any form, so only its class is kept.
             kind = re.match(r"\w+(?=\()", text)
             return f"{kind[0]}({ERASED!r})" if kind else ERASED
@@ -327,28 +242,31 @@ class _Walk:
     @cached_property
     def _calls(self) -> list[Any]:
         """The erased calls that the step acts on. A subagent's pause is stored in it too."""
-        calls = self._of.calls_in(self._nearby)
-        return calls and calls + self._of.subagents_calls
+        calls = self._scrubber.calls_in(self._nearby)
+        return calls and calls + self._scrubber.subagents_calls
 
     @cached_property
     def _edited(self) -> set[str]:
         """The erased calls whose edits the step may hold. Edits outlast the step that ran them."""
-        of = self._of
-        staying = of.scan.read(self._nearby - of.trail.whole)
-        ids = of.call_ids if self._step.leaf in of.below or self._calls else set()
+        staying = self._scan.read(self._nearby - self._trail.whole)
+        ids = (
+            self._scrubber.call_ids
+            if self._step.leaf in self._scrubber.below or self._calls
+            else set()
+        )
         return ids - {call["id"] for _, message in staying for call in calls_of(message)}
 
     @cached_property
     def _quotes(self) -> list[str]:
         """The erased texts that the step may have copied, longest first."""
-        of, quotes = self._of, self._texts_of(self._step.added)
-        if self._step.leaf in of.below or self._nearby & of.messages.keys():
-            quotes |= of.texts
-            for digest, message in of.scan.read(self._nearby - of.trail.whole):
-                left = list(map(of.trail.blocks.arguments, calls_of(message)))
-                # What a message that stays says too is that message's text.
+        quotes = self._texts_of(self._step.added)
+        if self._step.leaf in self._scrubber.below or self._nearby & self._trail.messages.keys():
+            quotes |= self._scrubber.texts
+            for digest, message in self._scan.read(self._nearby - self._trail.whole):
+                left = list(map(self._trail.arguments_left, calls_of(message)))
+                # If a message that stays has the same text, the step copied it from there.
                 said = content_text(message.content) + to_json(left)
-                if digest in of.messages:
+                if digest in self._trail.messages:
                     quotes.update(_leaves([call["args"] for call in calls_of(message)]))
                 quotes = {quote for quote in quotes if quote not in said}
         quotes.update(_leaves([call["args"] for call in self._calls]))
@@ -356,8 +274,8 @@ class _Walk:
         return sorted((quotes | escaped) - {"", ERASED}, key=len, reverse=True)
 
     def _texts_of(self, seqs: list[int]) -> set[str]:
-        digests = self._of.scan.bodies_of(seqs) & self._of.trail.whole
-        return {content_text(self._of.messages[digest].content) for digest in digests}
+        digests = self._scan.bodies_of(seqs) & self._trail.whole
+        return {content_text(self._trail.messages[digest].content) for digest in digests}
 
     def _new(self, old: Any, new: Any) -> Any:
         self.changed = self.changed or new != old

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from langchain_session_memory.blocks.revisions import Action, BlockRevision, Change
 from langchain_session_memory.blocks.sources import Entry, Source, StoredEntries
 from langchain_session_memory.concurrency import twin
-from langchain_session_memory.erasure.blocks import erase_block
 from langchain_session_memory.errors import InvalidInputError, RefusedError
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.validation import check_count, check_id
@@ -67,7 +66,7 @@ class BlockAccess(ABC):
         source = self._block(label, changes=True)
         if key is not None and not source.can.is_keyed:
             raise InvalidInputError(f"Block {label!r} is one text. Leave `key` out.")
-        erase_block(self._parts.catalog, source, None if key is None else check_id(key, "key"))
+        self._parts.erasure.erase_block(source, None if key is None else check_id(key, "key"))
 
     aread_block = twin(read_block)
     ablock_history = twin(block_history)

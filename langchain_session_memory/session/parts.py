@@ -12,6 +12,7 @@ from langchain_session_memory.calls.pending import KnownSeals
 from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.compaction.flights import Flights
 from langchain_session_memory.compaction.settings import Compaction
+from langchain_session_memory.erasure.erasure import Erasure
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.runs.context import RunContext
 from langchain_session_memory.search.searcher import Searcher
@@ -51,6 +52,7 @@ class Parts:
         self.catalog = Catalog(
             blocks, trees, searcher, self.tokens.text, session_of, provider_timeout
         )
+        self.erasure = Erasure(trees, self.catalog)
         self.prompts = Prompts(self.catalog)
         self.seals = KnownSeals(trees)
         self.truncation, self.readable = truncation, recall is not None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from functools import partial
 from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage, MessageLikeRepresentation, UsageMetadata
@@ -13,7 +12,6 @@ from langchain_session_memory.blocks import stored_prompt
 from langchain_session_memory.blocks.block import is_function
 from langchain_session_memory.blocks.revisions import Branch
 from langchain_session_memory.blocks.sources import Source
-from langchain_session_memory.blocks.stored_prompt import without_block
 from langchain_session_memory.calls.pending import Listing
 from langchain_session_memory.calls.reports import (
     ModelCall,
@@ -26,9 +24,7 @@ from langchain_session_memory.checkpoints import edits, load
 from langchain_session_memory.checkpoints.copy import copy_branch
 from langchain_session_memory.compaction.compactor import Summary, all_summaries
 from langchain_session_memory.concurrency import twin
-from langchain_session_memory.erasure import delete, erase
-from langchain_session_memory.erasure.blocks import forget_session
-from langchain_session_memory.erasure.erase import erase_texts
+from langchain_session_memory.erasure.blocks import erase_from_calls
 from langchain_session_memory.erasure.quotes import read_old_sessions
 from langchain_session_memory.errors import InvalidInputError, OwnershipError
 from langchain_session_memory.runs import run
@@ -96,7 +92,7 @@ def set_owner(parts: Parts, run: RunContext, user_id: Id) -> None:
             if frozen := stored_prompt.load(tree):
                 stored_prompt.save(tree, frozen._replace(text="", definitions="", seen=()))
             for label in personal:
-                erase_texts(tree, partial(without_block, label=label, key=None))
+                erase_from_calls(tree, label)
             tree.session.invalidate_caches()
         tree.session.user_id = owner
 
@@ -303,16 +299,20 @@ class Session(BlockAccess):
 
         Name them by `ids`, or take all that hold the exact text `containing`, on any branch.
         """
-        erase.erase_messages(self._trees, self.id, ids, self._run.caller, containing)
+        if (ids is None) == (containing is None):
+            raise InvalidInputError("Pass either the ids of messages, or containing= with a text.")
+        if ids is None:
+            self._parts.erasure.erase_text([self.id], containing, self._run.caller)
+        else:
+            self._parts.erasure.erase_messages(self.id, ids, self._run.caller)
 
     def clear(self) -> None:
         """Destroy all messages, summaries and checkpoints. The session and its owner stay."""
-        delete.destroy(self._trees, self.id, delete.clear, self._run.caller)
+        self._parts.erasure.clear_session(self.id, self._run.caller)
 
     def delete(self) -> None:
         """Destroy the session with its session blocks."""
-        forget_session(self._parts.catalog, self.id, self._run.caller)
-        delete.destroy(self._trees, self.id, delete.delete_session, self._run.caller)
+        self._parts.erasure.delete_session(self.id, self._run.caller)
 
     def _read(self, work: Callable[[Tree], T]) -> T:
         return self._trees.read(self.id, work, self._run.caller)

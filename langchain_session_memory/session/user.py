@@ -15,9 +15,6 @@ from langchain_session_memory.blocks.revisions import head
 from langchain_session_memory.blocks.sources import Source
 from langchain_session_memory.calls.reports import summed, usage_of
 from langchain_session_memory.concurrency import twin
-from langchain_session_memory.erasure.blocks import forget_user
-from langchain_session_memory.erasure.delete import delete_user
-from langchain_session_memory.erasure.erase import erase_containing
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.runs.context import RunContext
 from langchain_session_memory.runs.state import Caller
@@ -84,12 +81,11 @@ class User(BlockAccess):
     def erase(self, *, containing: str) -> None:
         """Erase every message that holds this exact text, in all of the user's sessions."""
         ids = self._parts.trees.database.read(partial(sessions.ids, owner=self.id))
-        erase_containing(self._parts.trees, ids, containing, Caller(self.id))
+        self._parts.erasure.erase_text(ids, containing, Caller(self.id))
 
     def delete(self) -> None:
         """Destroy the user's sessions and blocks, and what these put into vector stores."""
-        forget_user(self._parts.catalog, self.id)
-        delete_user(self._parts.trees, self.id)
+        self._parts.erasure.delete_user(self.id)
 
     def _block(self, label: str, *, changes: bool = False) -> Source:
         block = self._parts.catalog.block(label)

@@ -67,21 +67,15 @@ def newest_data(tx: Transaction) -> bytes | None:
     return None
 
 
-def counts(tx: Transaction) -> dict[str, int]:
-    return {
-        table.name.removeprefix("sm_").removeprefix("task_"): tx.value(
-            select(func.count()).select_from(table)
-        )
-        for table in _COUNTED
-    }
-
-
-def size(tx: Transaction) -> int:
-    """The bytes of the SQLite file, or of our PostgreSQL tables with their indexes."""
-    prefix = migrations.quoted_prefix(tx.schema)
-    return int(
-        tx.value(_SIZE[tx.dialect], names=[prefix + name for name in schema.metadata.tables])
-    )
+def figures(tx: Transaction) -> dict[str, int]:
+    """Counts of rows, and the bytes of the SQLite file or of our PostgreSQL tables and indexes."""
+    found = {}
+    for table in _COUNTED:
+        name = table.name.removeprefix("sm_").removeprefix("task_")
+        found[name] = tx.value(select(func.count()).select_from(table))
+    names = [migrations.quoted_prefix(tx.schema) + name for name in schema.metadata.tables]
+    size = int(tx.value(_SIZE[tx.dialect], names=names))
+    return found | {"bytes": size, "schema_version": migrations.LATEST}
 
 
 def damaged_pages(tx: Transaction) -> list[str]:

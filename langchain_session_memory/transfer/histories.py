@@ -1,4 +1,4 @@
-"""Importing the table of a `SQLChatMessageHistory`."""
+"""Importing the table of a `SQLChatMessageHistory` or a `PostgresChatMessageHistory`."""
 
 import json
 import uuid
@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from langchain_core.messages import BaseMessage, messages_from_dict
+from sqlalchemy import Table, select
 
 from langchain_session_memory.checkpoints import edits
 from langchain_session_memory.errors import InvalidInputError, SessionBusyError
@@ -14,27 +15,37 @@ from langchain_session_memory.messages import SUMMARY, role_of
 from langchain_session_memory.session.appending import to_message
 from langchain_session_memory.storage.codec import NO_SECRET, Secret
 from langchain_session_memory.storage.database import Database
-from langchain_session_memory.transfer.foreign_tables import HistoryTable
-from langchain_session_memory.transfer.report import DivergedError, Owner, Report
+from langchain_session_memory.storage.sql import among
+from langchain_session_memory.transfer.report import DivergedError, OwnerOf, Report
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.unit_of_work import Progress, Trees
 from langchain_session_memory.validation import check_id
 
 
+def is_history(table: Table) -> bool:
+    return {"id", "session_id", "message"}.issubset(table.c.keys())
+
+
 def import_histories(
-    trees: Trees, source: Database, table: HistoryTable, owner: Owner | None, progress: Progress
+    trees: Trees, source: Database, table: Table, owner: OwnerOf | None, progress: Progress
 ) -> Report:
-    report = Report(trees, "messages", owner)
-    row_ids = source.inspect(table.sessions)
+    keys = select(table.c.session_id, table.c.id).order_by(table.c.id)
+    by_id = select(table.c.id, table.c.message).where(among(table.c.id, "ids"))
+    # The table has no index by session, so it is scanned once for the ids of each one's rows.
+    row_ids: dict[str, list[Any]] = {}
+    for session_id, row_id in source.inspect(lambda tx: tx.rows(keys)):
+        row_ids.setdefault("" if session_id is None else str(session_id), []).append(row_id)
 
     def import_session(session_id: str) -> int | None:
-        rows = source.inspect(lambda tx: table.rows(tx, row_ids[session_id]))
+        ids = row_ids[session_id]
+        found: dict[Any, Any] = dict(map(tuple, source.inspect(lambda t: t.rows(by_id, ids=ids))))
+        rows = [(row_id, found[row_id]) for row_id in ids if row_id in found]
+        return trees.write(
+            check_id(session_id, "session id"),
+            lambda tree: _add(tree, list(_messages(table.name, rows, tree.secret))),
+        )
 
-        def work(tree: Tree) -> int | None:
-            return _add(tree, list(_messages(table.name, rows, tree.secret)))
-
-        return trees.write(check_id(session_id, "session id"), work)
-
+    report = Report(trees, "messages", owner)
     for session_id in progress(list(row_ids)):
         report.attempt(session_id, partial(import_session, session_id))
     return report
@@ -67,7 +78,8 @@ def _add(tree: Tree, messages: list[BaseMessage]) -> int | None:
     # A summary gets no node, so it is stored only along with a message that follows it.
     if all(role_of(message) == SUMMARY for message in messages[start:]):
         return None
-    if tree.session.leaf != stored[ids[start - 1]] if start else tree.session.last_node:
+    in_step = tree.session.leaf == stored[ids[start - 1]] if start else not tree.session.last_node
+    if not in_step:
         raise DivergedError
     try:
         return len(edits.append(tree, messages[start:], None))

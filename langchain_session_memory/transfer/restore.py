@@ -1,149 +1,123 @@
 """Reading an export, checking that its lines fit together, and storing what it holds."""
 
 import json
-import re
-from codecs import BOM_UTF8
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
 from langchain_core.messages import BaseMessage
-from pydantic import ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from langchain_session_memory.blocks.revisions import RevisionData
+from langchain_session_memory.calls.format import CallData, Setup
 from langchain_session_memory.checkpoints.save import save_update
-from langchain_session_memory.erasure.finders import Trail, record
+from langchain_session_memory.erasure.removers import record
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.messages import OTHER, SUMMARY, mark_of, role_of
 from langchain_session_memory.session import metadata
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockName, BlockRevisionRow, EntryRow
+from langchain_session_memory.storage.tables.calls import CallRow
 from langchain_session_memory.storage.tables.nodes import ROOT
 from langchain_session_memory.storage.tables.summaries import SummaryRow
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.times import to_micros
-from langchain_session_memory.transfer import export_format
-from langchain_session_memory.transfer.export_format import (
+from langchain_session_memory.transfer.export import (
+    FORMAT,
     BlockLine,
     CallLine,
+    HeadLine,
     Line,
-    Message,
     MessageLine,
     PartLine,
     SealsLine,
+    SessionLine,
     SummaryLine,
-    store_calls,
 )
-from langchain_session_memory.transfer.report import DivergedError, Owner, Report
+from langchain_session_memory.transfer.report import DivergedError, OwnerOf, Report
 from langchain_session_memory.tree.bodies import Body
 from langchain_session_memory.tree.tree import Tree, pages
 from langchain_session_memory.tree.unit_of_work import Trees, Write
 from langchain_session_memory.tree.window import LoadedWindow, WindowItem
+from langchain_session_memory.view.tokens import number_of
+
+L = TypeVar("L", bound=Line)
 
 MAX_LINE_MIB = 256
 _PIECE = 2**20
-_OUR_START = re.compile(rb'\s*\{.*?"type"\s*:\s*"(session|block)"')
-_OTHER_FILES = {
-    rb"\x1f\x8b": "a gzip file. Unpack it first",
-    rb"PK\x03\x04": "a zip file. Unpack it first",
-    rb"\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d": "a compressed file. Unpack it first",
-    rb"\xff\xfe|\xfe\xff": "UTF-16 text. If it is an export, save it as UTF-8",
-    rb"PGDMP|--|PRAGMA|BEGIN": "a SQL dump. Restore it, and import from that database",
-    rb"\x80[\x02-\x05]": "a Python pickle, as `langgraph dev` keeps",
-    rb"(?i)\s*<(!doctype )?html": "an HTML page. Export with --format jsonl",
-    rb'(?s)\s*[\[{].*?"(mapping|current_node)"\s*:': "a ChatGPT export",
-    rb'(?s)\s*[\[{].*?"chat_messages"\s*:': "a Claude export",
-    rb"\s*[\[{]": "JSON of another kind",
-    rb"": "of an unknown kind",
-}
-"""What a file is, by how it starts. The first match counts."""
+_LINE: TypeAdapter[Line] = TypeAdapter(Annotated[Line, Field(discriminator="type")])
 
 
-@dataclass
 class Exported:
-    """One session of an export."""
+    """The lines of one session."""
 
-    session: export_format.SessionLine
-    messages: dict[int, tuple[MessageLine, BaseMessage]] = field(default_factory=dict)
-    summaries: list[tuple[SummaryLine, BaseMessage]] = field(default_factory=list)
-    blocks: list[BlockLine] = field(default_factory=list)
-    calls: list[CallLine | PartLine | SealsLine] = field(default_factory=list)
-    head: int = 0
-    erased: set[str] = field(default_factory=set)
-    _parts: set[int] = field(default_factory=lambda: {0})
-    _last_call: int = 0
-    window: list[int | BaseMessage] | None = None
+    def __init__(self, session: SessionLine) -> None:
+        self.session = session
+        self.nodes: dict[int, MessageLine] = {}
+        self._parts = {0}
+        self._lines: dict[type, list[Any]] = defaultdict(list)
+
+    def lines(self, kind: type[L]) -> list[L]:
+        return self._lines[kind]
 
     def add(self, line: Line) -> None:
-        if isinstance(line, MessageLine):
-            self._require(line.parent)
-            message = line.message.read()
-            if line.node <= next(reversed(self.messages), 0):
-                raise ValueError(f"node {line.node} is repeated or out of order")
-            if role_of(message) in (SUMMARY, OTHER):
-                raise ValueError("a summary or a removal cannot be a node")
-            self.messages[line.node] = (line, message)
-        elif isinstance(line, SummaryLine):
-            self._require(line.first, line.last)
-            mark = mark_of(message := line.message.read())
-            if not mark or (mark.first, mark.last) != (line.first, line.last):
-                raise ValueError("its message is not the summary of these nodes")
-            self._require(mark.pinned)
-            if {type(mark.first), type(mark.last), type(mark.pinned)} != {int}:
-                raise ValueError("its message has node numbers that are not integers")
-            self.summaries.append((line, message))
-        elif isinstance(line, BlockLine) and line.owner == self.session.id:
-            self.blocks.append(line)
-        elif isinstance(line, CallLine | PartLine | SealsLine):
-            self._add_to_calls(line)
-        elif isinstance(line, export_format.HeadLine):
-            self._require(line.node, *(n for n in line.window or () if isinstance(n, int)))
-            self.head, self.erased = line.node, set(line.erased)
-            if line.window is not None:
-                self.window = [n if isinstance(n, int) else n.read() for n in line.window]
-        else:
-            raise ValueError(f"session {self.session.id!r} has had no 'head' line")
+        """Raises `ValueError` if the line does not fit those before it."""
+        match line:
+            case MessageLine():
+                self._require(line.parent)
+                if line.node <= next(reversed(self.nodes), 0):
+                    raise ValueError(f"node {line.node} is repeated or out of order")
+                if role_of(line.message) in (SUMMARY, OTHER):
+                    raise ValueError("a summary or a removal cannot be a node")
+                self.nodes[line.node] = line
+            case SummaryLine():
+                self._require(line.first, line.last)
+                mark = mark_of(line.message)
+                if not mark or (mark.first, mark.last) != (line.first, line.last):
+                    raise ValueError("its message is not the summary of these nodes")
+                if {type(mark.first), type(mark.last), type(mark.pinned)} != {int}:
+                    raise ValueError("its message has node numbers that are not integers")
+                self._require(mark.pinned)
+            case PartLine():
+                self._parts.add(line.digest)
+            case CallLine():
+                self._require(*line.messages)
+                parts = {line.system, line.prompt, *(digest for _, digest in line.notes)}
+                if line.base > len(self.lines(CallLine)) or not parts <= self._parts:
+                    raise ValueError("it refers to a call or a part that is on no earlier line")
+            case HeadLine():
+                self._require(line.node, *line.window or ())
+            case BlockLine() if line.owner == self.session.id:
+                pass
+            case SessionLine() | BlockLine():
+                raise ValueError(f"session {self.session.id!r} has had no 'head' line")
+        self._lines[type(line)].append(line)
 
-    def _add_to_calls(self, line: CallLine | PartLine | SealsLine) -> None:
-        held: list[object] = []
-        if isinstance(line, PartLine):
-            self._parts.add(line.digest)
-            held = [line.value]
-        elif isinstance(line, CallLine):
-            self._require(*(item for item in line.messages if isinstance(item, int)))
-            parts = {line.system, line.prompt, *(digest for _, digest in line.notes)}
-            if line.base > self._last_call or not parts <= self._parts:
-                raise ValueError("it refers to a call or a part that is on no earlier line")
-            self._last_call, held = self._last_call + 1, [*line.messages]
-        for message in held:
-            if isinstance(message, Message):
-                message.read()
-        self.calls.append(line)
-
-    def _require(self, *seqs: int) -> None:
-        for seq in seqs:
-            if seq and seq not in self.messages:
+    def _require(self, *items: object) -> None:
+        """Raise unless each of the items that is a node's number has had its line."""
+        for seq in items:
+            if isinstance(seq, int) and seq and seq not in self.nodes:
                 raise ValueError(f"node {seq} is not among the session's earlier lines")
 
 
 def read_export(path: Path, max_line_mib: int) -> Iterator[Exported | BlockLine]:
     """Each session once it is whole, and each shared block. An error names the bad line."""
     current: Exported | None = None
-    _require_export(path)
     for number, data in _numbered(path, max_line_mib):
         try:
-            line = export_format.LINE.validate_python(json.loads(data.decode("utf-8-sig")))
+            line = _LINE.validate_python(json.loads(data.decode("utf-8-sig")))
             if current:
                 current.add(line)
-            elif isinstance(line, export_format.SessionLine):
+            elif isinstance(line, SessionLine):
                 current = Exported(line)
             elif not isinstance(line, BlockLine) or line.scope == "session":
                 raise ValueError("no 'session' line comes before it")
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise InvalidInputError(f"Line {number} of {path} {_fault(error)}.") from error
-        if current and isinstance(line, export_format.HeadLine):
+        if current and isinstance(line, HeadLine):
             yield current
             current = None
         elif not current and isinstance(line, BlockLine):
@@ -154,19 +128,18 @@ def read_export(path: Path, max_line_mib: int) -> Iterator[Exported | BlockLine]
         )
 
 
-def _require_export(path: Path) -> None:
-    """Say what any other file is, from no more than its start."""
-    with path.open("rb") as file:
-        start = file.read(_PIECE).removeprefix(BOM_UTF8)
-    if not start.strip():
-        raise InvalidInputError(f"{path} is empty.")
-    if not _OUR_START.match(start):
-        kind = next(kind for pattern, kind in _OTHER_FILES.items() if re.match(pattern, start))
-        raise InvalidInputError(
-            f"{path} is {kind}. The only files that can be imported are the JSON Lines that "
-            "`session-memory export` writes, and SQLite databases. For conversations in any other "
-            "form, pass their messages to Session.append."
-        )
+def restore(trees: Trees, items: Iterable[Exported | BlockLine], owner: OwnerOf | None) -> Report:
+    """Store the sessions and blocks. One that already exists is left as it is."""
+    report = Report(trees, "messages", owner)
+    for item in items:
+        if isinstance(item, BlockLine):
+            if not trees.database.write(None, partial(_store_block, trees.codec, item)):
+                of_user = f" of user {item.owner!r}" if item.owner else ""
+                report.diverged.append(f"Block {item.label!r}{of_user}")
+        else:
+            name, work = item.session.id, partial(_store_session, trees, item)
+            report.attempt(name, partial(trees.database.write, name, work))
+    return report
 
 
 def _numbered(path: Path, max_mib: int) -> Iterator[tuple[int, bytes]]:
@@ -199,28 +172,15 @@ def _fault(error: Exception) -> str:
             if found["loc"] == ("session", "format") and found["type"] == "less_than_equal":
                 return (
                     f"is in format {found['input']}, from a newer release. This one reads formats "
-                    f"up to {export_format.FORMAT}: upgrade langchain-session-memory"
+                    f"up to {FORMAT}: upgrade langchain-session-memory"
                 )
         first = error.errors()[0]
         cause = f"{'.'.join(map(str, first['loc'])) or 'the line'}: {first['msg']}"
     return f"is not as `session-memory export` writes it: {cause:.300}"
 
 
-def restore(trees: Trees, items: Iterable[Exported | BlockLine], owner: Owner | None) -> Report:
-    """Store the sessions and blocks. One that already exists is left as it is."""
-    report = Report(trees, "messages", owner)
-    for item in items:
-        if isinstance(item, BlockLine):
-            if not trees.database.write(None, partial(_block, codec=trees.codec, line=item)):
-                of_user = f" of user {item.owner!r}" if item.owner else ""
-                report.diverged.append(f"Block {item.label!r}{of_user}")
-        else:
-            name, work = item.session.id, partial(_session, trees=trees, item=item)
-            report.attempt(name, partial(trees.database.write, name, work))
-    return report
-
-
-def _session(tx: Transaction, trees: Trees, item: Exported) -> int | None:
+def _store_session(trees: Trees, item: Exported, tx: Transaction) -> int | None:
+    """Returns the number of messages, or None if the session is already here."""
     line = item.session
     if (session := sessions.create(tx, line.id)) is None:
         session = sessions.lock_or_create(tx, line.id)
@@ -229,61 +189,82 @@ def _session(tx: Transaction, trees: Trees, item: Exported) -> int | None:
             raise DivergedError
         return None
     trees.apply(Write(line.id, partial(_fill, item=item)), tx)
-    return len(item.messages)
+    return len(item.nodes)
 
 
 def _fill(tree: Tree, item: Exported) -> None:
-    line, session = item.session, tree.session
-    session.last_node = max([line.last_node, *item.messages])
-    _nodes(tree, item)
-    noted = {seq: pair[0].metadata for seq, pair in item.messages.items() if pair[0].metadata}
-    for seq, values in {0: line.metadata, **noted}.items():
-        metadata.merge(tree, seq, values)
-    for summary, message in item.summaries:
-        width = tree.width(summary.first, summary.last)
-        digest, time = _kept(tree, message).digest, to_micros(summary.created_at)
-        tree.summaries.add(SummaryRow(summary.last, summary.first, width, digest, time))
-    for block in item.blocks:
-        _block(tree.tx, tree.codec, block)
-    store_calls(tree, item.calls, {seq: pair[1] for seq, pair in item.messages.items()})
-    if item.messages:
-        save_update(tree, _head(tree, item), keep_tasks=False)
-    if item.erased:
-        record(tree, item.erased, Trail(), set(), set())
-        session.erased = True
-    session.user_id, session.title_node = line.user_id, line.title_node
-    session.title = None if line.title is None else tree.codec.dump(line.title)
-    session.created_at, session.updated_at = to_micros(line.created_at), to_micros(line.updated_at)
+    own, (head,), session = item.session, item.lines(HeadLine), tree.session
+    session.last_node = max([own.last_node, *item.nodes])
+    metadata.merge(tree, 0, own.metadata)
+    _store_nodes(tree, item)
+    for line in item.lines(SummaryLine):
+        width, digest = tree.width(line.first, line.last), _kept(tree, line.message).digest
+        time = to_micros(line.created_at)
+        tree.summaries.add(SummaryRow(line.last, line.first, width, digest, time))
+    for block in item.lines(BlockLine):
+        _store_block(tree.codec, block, tree.tx)
+    _store_calls(tree, item)
+    if item.nodes:
+        save_update(tree, _window(tree, item, head), keep_tasks=False)
+    if head.erased:
+        record(tree, set(head.erased))
+    # Saving the head gave the session a new time, so its own fields are set last.
+    session.user_id, session.title_node = own.user_id, own.title_node
+    session.title = None if own.title is None else tree.codec.dump(own.title)
+    session.created_at, session.updated_at = to_micros(own.created_at), to_micros(own.updated_at)
 
 
 def _kept(tree: Tree, message: BaseMessage) -> Body:
     return tree.bodies.keep(tree.bodies.encode(message))
 
 
-def _nodes(tree: Tree, item: Exported) -> None:
+def _store_nodes(tree: Tree, item: Exported) -> None:
     rows = {0: ROOT}
-    for page in pages(item.messages.values()):
-        for line, message in page:
-            seq, parent, body = line.node, rows[line.parent], _kept(tree, message)
+    for page in pages(item.nodes.values()):
+        for line in page:
+            seq, parent, body = line.node, rows[line.parent], _kept(tree, line.message)
             rows[seq] = parent.child(seq, body.digest, body.id, to_micros(line.created_at))
-        tree.nodes.add((rows[line.node] for line, _ in page))
+        tree.nodes.add(rows[line.node] for line in page)
         tree.bodies.flush()
+    for line in item.nodes.values():
+        if line.metadata:
+            metadata.merge(tree, line.node, line.metadata)
 
 
-def _head(tree: Tree, item: Exported) -> LoadedWindow:
-    leaf = tree.node(item.head)
-    if item.window is None:
+def _store_calls(tree: Tree, item: Exported) -> None:
+    def stored_form(sent: Any) -> Any:
+        if isinstance(sent, tuple):
+            return list(sent)
+        return _kept(tree, item.nodes[sent].message if isinstance(sent, int) else sent).digest
+
+    parts: dict[int, Any] = {line.digest: line.value for line in item.lines(PartLine)}
+    for line in item.lines(CallLine):
+        fields = line.model_dump(mode="json", exclude={"messages"})
+        setup = Setup(*(fields[name] for name in Setup._fields))
+        parts[number_of(setup)] = list(setup)
+        fields.update(setup=number_of(setup), bodies=list(map(stored_form, line.messages)))
+        data = tree.codec.dump([fields[name] for name in CallData._fields])
+        tree.session.last_call += 1
+        tree.calls.add(CallRow(tree.session.last_call, to_micros(line.created_at), data))
+    tree.calls.put_parts({d: tree.codec.dump(part) for d, part in parts.items()}, tree.secret)
+    for seals in item.lines(SealsLine):
+        tree.calls.put_seals(dict(seals.seals), tree.secret)
+
+
+def _window(tree: Tree, item: Exported, head: HeadLine) -> LoadedWindow:
+    leaf = tree.node(head.node)
+    if head.window is None:
         return LoadedWindow.of(leaf, tree.latest(leaf.seq))
     items = [
-        WindowItem(_kept(tree, item.messages[shown][1]), shown, item.messages[shown][0].parent)
+        WindowItem(_kept(tree, item.nodes[shown].message), shown, item.nodes[shown].parent)
         if isinstance(shown, int)
         else WindowItem(_kept(tree, shown))
-        for shown in item.window
+        for shown in head.window
     ]
     return LoadedWindow.of(leaf, items)
 
 
-def _block(tx: Transaction, codec: Codec, line: BlockLine) -> bool:
+def _store_block(codec: Codec, line: BlockLine, tx: Transaction) -> bool:
     """False if the block is already here, and lacks some of the line's revisions."""
     block = blocks.lock_or_create(tx, BlockName(line.scope, line.owner, line.label))
     if blocks.next_revision(tx, block.key) > 1:

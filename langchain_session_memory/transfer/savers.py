@@ -20,6 +20,7 @@ from langgraph.checkpoint.serde import event_hooks
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.types import TASKS
+from sqlalchemy import Table, literal, select
 
 from langchain_session_memory.checkpoints.load import config_of
 from langchain_session_memory.checkpoints.save import (
@@ -33,22 +34,26 @@ from langchain_session_memory.errors import InvalidInputError, StorageError
 from langchain_session_memory.langgraph_compat import TranscriptRef
 from langchain_session_memory.runs.context import user_in
 from langchain_session_memory.storage.database import Database
+from langchain_session_memory.storage.sql import matching
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.times import now, to_micros
-from langchain_session_memory.transfer.foreign_tables import SaverTables, Typed
-from langchain_session_memory.transfer.report import DivergedError, Owner, Report
+from langchain_session_memory.transfer.report import DivergedError, OwnerOf, Report
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.unit_of_work import Progress, Trees
 from langchain_session_memory.validation import Id, check_id
 
 _BATCH = 32
 """Checkpoints in one transaction. Running agents get their turn between two batches."""
+_IN_PYTHON = "call memory.import_checkpoints(saver) in your program"
+_SENDS_ARE_A_CHANNEL_FROM = 4
+"""The first version of a checkpoint that holds its own `Send`s, and not its parent's writes."""
+_ADDRESS = ("thread_id", "checkpoint_ns", "checkpoint_id")
 
 Place = tuple[str, str]
 """A checkpoint's id and namespace. Ids grow with time, so places sort oldest first."""
 
 
-class Write(NamedTuple):
+class PendingWrite(NamedTuple):
     task_path: str
     task_id: str
     channel: str
@@ -59,7 +64,7 @@ class Saved(NamedTuple):
     parent: Address
     checkpoint: Mapping[str, Any]
     metadata: Mapping[str, Any]
-    writes: list[Write]
+    writes: list[PendingWrite]
     """The pending writes, in the order in which LangGraph applies them."""
 
 
@@ -72,6 +77,162 @@ class Threads(Protocol):
         """The checkpoint, or None if it has been deleted since it was listed."""
 
 
+class SaverThreads:
+    """The threads of any checkpointer, read through its interface."""
+
+    def __init__(self, saver: BaseCheckpointSaver[Any], thread_ids: Iterable[Id] | None) -> None:
+        if not isinstance(saver, BaseCheckpointSaver):
+            raise InvalidInputError(
+                f"A {type(saver).__name__} is not a checkpointer. Pass an open one, or give a "
+                "path or a URL to `session-memory import`."
+            )
+        self._saver = saver
+        self._places: dict[str, list[Place]] = {}
+        self._given_as: dict[str, Any] = {}
+        # Listing is finished before anything is loaded: SqliteSaver holds its lock while it lists.
+        if thread_ids is None:
+            self._list(None)
+        for thread_id in [thread_ids] if isinstance(thread_ids, Id) else thread_ids or ():
+            self._list({"configurable": {"thread_id": thread_id}})
+
+    def ids(self) -> list[str]:
+        return sorted(self._places)
+
+    def places(self, thread_id: str) -> list[Place]:
+        return self._places[thread_id]
+
+    def load(self, thread_id: str, place: Place) -> Saved | None:
+        checkpoint_id, ns = place
+        config = config_of(self._given_as[thread_id], ns, checkpoint_id)
+        item: CheckpointTuple | None = sync_or_async(self._saver, "get_tuple", config)
+        if item is None:
+            return None
+        values = item.checkpoint["channel_values"]
+        for name, value in values.items():
+            if isinstance(value, TranscriptRef):
+                entries = sync_or_async(
+                    self._saver, "get_transcript", config=config, ref=value
+                ).entries
+                values[name] = [entry.value for entry in entries]
+        # A saver gives writes in order but with no task paths, so made-up paths keep that order.
+        paths: dict[str, str] = {}
+        writes = [
+            PendingWrite(paths.setdefault(task, f"{len(paths):06}"), task, channel, value)
+            for task, channel, value in item.pending_writes or ()
+        ]
+        parent = get_checkpoint_id(item.parent_config) if item.parent_config else None
+        return Saved(Address(ns, parent), item.checkpoint, item.metadata, writes)
+
+    def _list(self, config: RunnableConfig | None) -> None:
+        async def list_async() -> None:
+            async for item in self._saver.alist(config):
+                self._note(item)
+
+        try:
+            for item in self._saver.list(config):
+                self._note(item)
+        except NotImplementedError:
+            resolved(list_async())  # type: ignore[arg-type]
+
+    def _note(self, item: CheckpointTuple) -> None:
+        at = item.config["configurable"]
+        name = str(at["thread_id"])
+        self._given_as[name] = at["thread_id"]
+        self._places.setdefault(name, []).append((at["checkpoint_id"], at.get("checkpoint_ns", "")))
+
+
+class TableThreads:
+    """The threads in the tables of a `SqliteSaver` or a `PostgresSaver`."""
+
+    def __init__(
+        self, source: Database, tables: dict[str, Table], serde: SerializerProtocol
+    ) -> None:
+        self._source, self._serde = source, serde
+        checkpoints, blobs = tables["checkpoints"], tables.get("checkpoint_blobs")
+        writes = tables["checkpoint_writes" if "checkpoint_writes" in tables else "writes"]
+        c, w = checkpoints.c, writes.c
+        self._ids = select(c.thread_id).distinct()
+        self._places = select(c.checkpoint_id, c.checkpoint_ns).where(
+            *matching(checkpoints, "thread_id")
+        )
+        self._row = select(c.parent_checkpoint_id, c.type, c.checkpoint, c["metadata"]).where(
+            *matching(checkpoints, *_ADDRESS)
+        )
+        path = w.get("task_path", literal(""))  # Older savers lack this column.
+        value = w.value if blobs is None else w.blob
+        self._writes = select(path, w.task_id, w.idx, w.channel, w.type, value).where(
+            *matching(writes, *_ADDRESS)
+        )
+        self._blob = None
+        if blobs is not None:
+            self._blob = select(blobs.c.type, blobs.c.blob).where(
+                *matching(blobs, "thread_id", "checkpoint_ns", "channel", "version")
+            )
+
+    def ids(self) -> list[str]:
+        return sorted(self._source.inspect(lambda tx: tx.column(self._ids)))
+
+    def places(self, thread_id: str) -> list[Place]:
+        rows = self._source.inspect(lambda tx: tx.rows(self._places, thread_id=thread_id))
+        return list(map(tuple, rows))
+
+    def load(self, thread_id: str, place: Place) -> Saved | None:
+        with _classes_kept():
+            return self._source.inspect(lambda tx: self._load(tx, thread_id, *place))
+
+    def _load(self, tx: Transaction, thread_id: str, checkpoint_id: str, ns: str) -> Saved | None:
+        thread = {"thread_id": thread_id, "checkpoint_ns": ns}
+        decode = partial(self._decode, checkpoint_id)
+
+        def writes_at(at: str) -> list[PendingWrite]:
+            rows = tx.rows(self._writes, **thread, checkpoint_id=at)
+            return [
+                PendingWrite(path, task, channel, decode(kind, data))
+                for path, task, _, channel, kind, data in sorted(rows, key=lambda r: tuple(r[:3]))
+            ]
+
+        def blobs_of(versions: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+            if self._blob is not None:
+                for channel, version in versions.items():
+                    rows = tx.rows(self._blob, **thread, channel=channel, version=str(version))
+                    yield from ((channel, decode(*row)) for row in rows if row[0] != "empty")
+
+        if not (rows := tx.rows(self._row, **thread, checkpoint_id=checkpoint_id)):
+            return None
+        parent, kind, checkpoint, metadata = rows[0]
+        if isinstance(checkpoint, dict):
+            # On PostgreSQL a checkpoint is JSON, and its larger values are in another table.
+            versions = checkpoint["channel_versions"]
+            values = checkpoint["channel_values"] = checkpoint.get("channel_values") or {}
+            values.update(blobs_of(versions))
+            is_old = checkpoint["v"] < _SENDS_ARE_A_CHANNEL_FROM
+            before = writes_at(parent) if is_old and parent else []
+            if sends := [write.value for write in before if write.channel == TASKS]:
+                values[TASKS] = sends
+                versions[TASKS] = max(versions.values(), default=next_version(None))
+        else:
+            checkpoint, metadata = decode(str(kind), checkpoint), decode("", metadata or b"{}")
+        if not (isinstance(checkpoint, dict) and checkpoint.keys() >= {"id", "channel_values"}):
+            raise InvalidInputError(f"The row of checkpoint {checkpoint_id} holds no checkpoint.")
+        return Saved(Address(ns, parent), checkpoint, metadata, writes_at(checkpoint_id))
+
+    def _decode(self, checkpoint_id: str, kind: str, data: bytes) -> Any:
+        """A value with an empty type is plain JSON, as `SqliteSaver` stores metadata."""
+        try:
+            return self._serde.loads_typed((kind, data)) if kind else json.loads(data)
+        except Exception as error:
+            if "+" not in kind:
+                raise InvalidInputError(
+                    f"Checkpoint {checkpoint_id} cannot be decoded ({error!r}). If a serde of "
+                    f"your own wrote it, {_IN_PYTHON}."
+                ) from error
+            state = "another" if isinstance(self._serde, EncryptedSerializer) else "a"
+            raise StorageError(
+                f"The source is encrypted with {state} key. Set LANGGRAPH_AES_KEY to that key, "
+                f"or {_IN_PYTHON}."
+            ) from error
+
+
 class _Plan(NamedTuple):
     new: list[Place]
     latest: list[Place]
@@ -80,12 +241,24 @@ class _Plan(NamedTuple):
 
 
 def import_threads(
-    trees: Trees, source: Threads, owner: Owner | None = None, progress: Progress = iter
+    trees: Trees, source: Threads, owner: OwnerOf | None = None, progress: Progress = iter
 ) -> Report:
     report = Report(trees, "checkpoints", owner)
     for thread_id in progress(source.ids()):
         report.attempt(thread_id, partial(_import_thread, trees, source, thread_id))
     return report
+
+
+def has_saver(tables: dict[str, Table]) -> bool:
+    """Whether `TableThreads` can read these tables."""
+    columns = set(tables["checkpoints"].c.keys() if "checkpoints" in tables else ())
+    if "thread_ts" in columns:
+        raise InvalidInputError(
+            "The source has the layout of a saver from before LangGraph 0.2, with the column "
+            "thread_ts. LangGraph itself no longer reads it. With the release that wrote it, "
+            "read each thread's messages, and pass them to Session.append."
+        )
+    return columns.issuperset(_ADDRESS) and ("checkpoint_writes" in tables or "writes" in tables)
 
 
 def _import_thread(trees: Trees, source: Threads, thread_id: str) -> int | None:
@@ -153,135 +326,6 @@ def _time_of(checkpoint: Mapping[str, Any]) -> int:
         return to_micros(datetime.fromisoformat(checkpoint["ts"]))
     except (KeyError, TypeError, ValueError):
         return now()
-
-
-class SaverThreads:
-    def __init__(self, saver: BaseCheckpointSaver[Any], thread_ids: Iterable[Id] | None) -> None:
-        if not isinstance(saver, BaseCheckpointSaver):
-            raise InvalidInputError(
-                f"A {type(saver).__name__} is not a checkpointer. Pass an open one, or give a "
-                "path or a URL to `session-memory import`."
-            )
-        self._saver = saver
-        self._places: dict[str, list[Place]] = {}
-        self._given_as: dict[str, Any] = {}
-        # Listing is finished before anything is loaded: SqliteSaver holds its lock while it lists.
-        if thread_ids is None:
-            self._list(None)
-        for thread_id in [thread_ids] if isinstance(thread_ids, Id) else thread_ids or ():
-            self._list({"configurable": {"thread_id": thread_id}})
-
-    def ids(self) -> list[str]:
-        return sorted(self._places)
-
-    def places(self, thread_id: str) -> list[Place]:
-        return self._places[thread_id]
-
-    def load(self, thread_id: str, place: Place) -> Saved | None:
-        checkpoint_id, ns = place
-        config = config_of(self._given_as[thread_id], ns, checkpoint_id)
-        item: CheckpointTuple | None = sync_or_async(self._saver, "get_tuple", config)
-        if item is None:
-            return None
-        values = item.checkpoint["channel_values"]
-        for name, value in values.items():
-            if isinstance(value, TranscriptRef):
-                entries = sync_or_async(
-                    self._saver, "get_transcript", config=config, ref=value
-                ).entries
-                values[name] = [entry.value for entry in entries]
-        # A saver gives writes in order but with no task paths, so made-up paths keep that order.
-        paths: dict[str, str] = {}
-        writes = [
-            Write(paths.setdefault(task, f"{len(paths):06}"), task, channel, value)
-            for task, channel, value in item.pending_writes or ()
-        ]
-        parent = get_checkpoint_id(item.parent_config) if item.parent_config else None
-        return Saved(Address(ns, parent), item.checkpoint, item.metadata, writes)
-
-    def _list(self, config: RunnableConfig | None) -> None:
-        async def list_async() -> None:
-            async for item in self._saver.alist(config):
-                self._note(item)
-
-        try:
-            for item in self._saver.list(config):
-                self._note(item)
-        except NotImplementedError:
-            resolved(list_async())  # type: ignore[arg-type]
-
-    def _note(self, item: CheckpointTuple) -> None:
-        at = item.config["configurable"]
-        name = str(at["thread_id"])
-        self._given_as[name] = at["thread_id"]
-        self._places.setdefault(name, []).append((at["checkpoint_id"], at.get("checkpoint_ns", "")))
-
-
-_IN_PYTHON = "call memory.import_checkpoints(saver) in your program"
-_SENDS_ARE_A_CHANNEL_FROM = 4
-
-
-class TableThreads:
-    def __init__(self, database: Database, tables: SaverTables, serde: SerializerProtocol) -> None:
-        self._database = database
-        self._tables = tables
-        self._serde = serde
-
-    def ids(self) -> list[str]:
-        return self._database.inspect(self._tables.threads)
-
-    def places(self, thread_id: str) -> list[Place]:
-        return self._database.inspect(lambda tx: self._tables.addresses(tx, thread_id))
-
-    def load(self, thread_id: str, place: Place) -> Saved | None:
-        with _classes_kept():
-            return self._database.inspect(lambda tx: self._load(tx, thread_id, *place))
-
-    def _load(self, tx: Transaction, thread_id: str, checkpoint_id: str, ns: str) -> Saved | None:
-        tables = self._tables
-
-        def decoded(value: Typed) -> Any:
-            return self._decode(value, checkpoint_id)
-
-        def writes_at(at: str) -> list[Write]:
-            rows = tables.writes(tx, thread_id, ns, at)
-            return [Write(path, task, channel, decoded(v)) for path, task, channel, v in rows]
-
-        if (row := tables.row(tx, thread_id, ns, checkpoint_id)) is None:
-            return None
-        if isinstance(row.checkpoint, dict):
-            checkpoint, metadata = row.checkpoint, row.metadata
-            versions = checkpoint["channel_versions"]
-            values = checkpoint["channel_values"] = checkpoint.get("channel_values") or {}
-            for channel, blob in tables.blobs(tx, thread_id, ns, versions).items():
-                values[channel] = decoded(blob)
-            is_old = checkpoint["v"] < _SENDS_ARE_A_CHANNEL_FROM
-            before = writes_at(row.parent) if is_old and row.parent else []
-            if sends := [write.value for write in before if write.channel == TASKS]:
-                values[TASKS] = sends
-                versions[TASKS] = max(versions.values(), default=next_version(None))
-        else:
-            checkpoint = decoded((str(row.type), row.checkpoint))
-            metadata = self._decode(("", row.metadata or b"{}"), checkpoint_id)
-        if not (isinstance(checkpoint, dict) and checkpoint.keys() >= {"id", "channel_values"}):
-            raise InvalidInputError(f"The row of checkpoint {checkpoint_id} holds no checkpoint.")
-        return Saved(Address(ns, row.parent), checkpoint, metadata, writes_at(checkpoint_id))
-
-    def _decode(self, value: Typed, checkpoint_id: str) -> Any:
-        """A value with an empty type is plain JSON, as `SqliteSaver` stores metadata."""
-        try:
-            return self._serde.loads_typed(value) if value[0] else json.loads(value[1])
-        except Exception as error:
-            if "+" not in value[0]:
-                raise InvalidInputError(
-                    f"Checkpoint {checkpoint_id} cannot be decoded ({error!r}). If a serde of "
-                    f"your own wrote it, {_IN_PYTHON}."
-                ) from error
-            state = "another" if isinstance(self._serde, EncryptedSerializer) else "a"
-            raise StorageError(
-                f"The source is encrypted with {state} key. Set LANGGRAPH_AES_KEY to that key, "
-                f"or {_IN_PYTHON}."
-            ) from error
 
 
 @contextmanager

@@ -5,7 +5,7 @@ erasure therefore stores *fingerprints*, which stay the same in every form and h
 """
 
 import json
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
@@ -61,43 +61,33 @@ def tool_of(message: BaseMessage, call: Mapping[str, Any]) -> str | None:
     return message.response_metadata.get(_TOOLS_KEY, {}).get(str(call.get("id"))) or name
 
 
-def summary_fingerprint(block: Any) -> str | None:
-    """Of a content block in which Claude or OpenAI summarised the conversation, else None."""
-    if isinstance(block, dict) and block.get("type") == "non_standard":
-        block = block.get("value")
-    if not isinstance(block, dict) or block.get("type") != _COMPACTION:
-        return None
-    return digest_of(ascii(block.get("content") or block.get("encrypted_content")).encode())
-
-
-def without_summaries(item: Any, erased: Container[str | None]) -> Any:
-    """The message without those of a model provider's summaries that have these fingerprints."""
-    message: Any = as_message(item)
-    blocks = message.content if isinstance(message.content, list) else []
-    kept = [block for block in blocks if summary_fingerprint(block) not in erased]
-    if len(kept) == len(blocks):
+def without_erased(item: Any, erased: Container[str | None]) -> Any:
+    """The item, less whatever in it has one of the `erased` fingerprints."""
+    if (message := as_message(item)) is None:
         return item
-    noted = {**message.response_metadata, _COMPACTION: ERASED}
-    return message.model_copy(update={"content": kept or ERASED, "response_metadata": noted})
+    names = filter(None, (message.id, getattr(message, "tool_call_id", None)))
+    if any(fingerprint(message, name) in erased for name in names):
+        return stand_in(item)
+    return without_parts(item, erased)
 
 
-def without_text(args: Any) -> Any:
-    """The arguments of a block tool's call, with only those that say where and how it wrote."""
-    if not isinstance(args, dict):
-        return ERASED
-    return {name: ERASED if v and name in _BLOCK_TEXTS else v for name, v in args.items()}
-
-
-def with_arguments(item: Any, arguments: Callable[[Mapping[str, Any]], Any]) -> Any:
-    """The message with new arguments in its calls, which clients repeat in content and extras."""
-    message: Any = as_message(item)
-    if all(arguments(call) == call["args"] for call in calls_of(message)):
+def without_parts(item: Any, erased: Container[str | None]) -> Any:
+    """The item, less the provider's summaries and block tools' texts with these fingerprints."""
+    if (message := as_message(item)) is None:
+        return item
+    if any(summary in erased for summary in summaries_in(message)):
+        kept = [block for block in message.content if summary_fingerprint(block) not in erased]
+        noted = {**message.response_metadata, _COMPACTION: ERASED}
+        update = {"content": kept or ERASED, "response_metadata": noted}
+        item = message = message.model_copy(update=update)
+    if not any(call_fingerprint(call) in erased for call in calls_of(message)):
         return item
     message, changed = message.model_copy(deep=True), {}
     for call in calls_of(message):
-        if (args := arguments(call)) != call["args"]:
-            call["args"] = changed[call["id"]] = args
+        if call_fingerprint(call) in erased:
+            call["args"] = changed[call["id"]] = without_text(call["args"])
             call.update({"error": None} if "error" in call else {})
+    # Model clients repeat a call's arguments in the content and in `additional_kwargs`.
     for block in (b for b in message.content if isinstance(b, dict)):
         args = changed.get(block.get("call_id") or block.get("id"))
         if args is not None and block.get("type") in CALL_BLOCKS:
@@ -109,28 +99,52 @@ def with_arguments(item: Any, arguments: Callable[[Mapping[str, Any]], Any]) -> 
     return message
 
 
+def without_text(args: Any) -> Any:
+    """The arguments of a block tool's call, with only those that say where and how it wrote."""
+    if not isinstance(args, dict):
+        return ERASED
+    return {name: ERASED if v and name in _BLOCK_TEXTS else v for name, v in args.items()}
+
+
+def hashed(value: object) -> str:
+    """The one hash by which erasure compares things. Most of its results are stored."""
+    return digest_of(ascii(value).encode())
+
+
 def fingerprint(message: BaseMessage, name: str | None) -> str:
-    """Of what a message says under `name`: its own id, or that of the call which it answers."""
+    """A hash of what a message says under `name`: its own id, or that of the call it answers."""
     text = content_text(message.content).strip()
     said = text or [*map(call_fingerprint, calls_of(message))] or message.content
-    return digest_of(ascii((name, role_of(message), said)).encode())
+    return hashed((name, role_of(message), said))
+
+
+def said_by(message: BaseMessage) -> str | None:
+    """A hash of a message's text and calls, or None if it has neither.
+
+    Unlike a fingerprint it has no id or role, as a subagent's answer becomes a tool's result.
+    """
+    text = content_text(message.content).strip() or message.content
+    calls = [(call["name"], call["args"]) for call in calls_of(message)]
+    return hashed((text, calls)) if text != ERASED and (text or calls) else None
 
 
 def call_fingerprint(call: Mapping[str, Any]) -> str:
     args = call["args"]
     # A client may put the arguments in another order.
     args = sorted(args.items(), key=ascii) if isinstance(args, dict) else args
-    return digest_of(ascii((call.get("id"), args)).encode())
+    return hashed((call.get("id"), args))
 
 
-def without_erased(item: Any, erased: Container[str | None]) -> Any:
-    """The item, less whatever in it has one of the `erased` fingerprints."""
-    if (message := as_message(item)) is None:
-        return item
-    names = filter(None, (message.id, getattr(message, "tool_call_id", None)))
-    if any(fingerprint(message, name) in erased for name in names):
-        return stand_in(item)
-    return with_arguments(
-        without_summaries(item, erased),
-        lambda c: without_text(c["args"]) if call_fingerprint(c) in erased else c["args"],
-    )
+def summary_fingerprint(block: Any) -> str | None:
+    """A hash of a content block in which Claude or OpenAI summarised. None for other blocks."""
+    if isinstance(block, dict) and block.get("type") == "non_standard":
+        block = block.get("value")
+    if not isinstance(block, dict) or block.get("type") != _COMPACTION:
+        return None
+    return hashed(block.get("content") or block.get("encrypted_content"))
+
+
+def summaries_in(message: BaseMessage) -> dict[str, Any]:
+    """The blocks in which a model provider summarised, by fingerprint."""
+    blocks = message.content if isinstance(message.content, list) else ()
+    return {found: block for block in blocks if (found := summary_fingerprint(block))}

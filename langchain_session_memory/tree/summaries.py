@@ -134,3 +134,11 @@ def _cut(head: LoadedWindow, leaf: NodeRow) -> LoadedWindow | None:
         if 0 < item.seq == leaf.seq:
             return LoadedWindow.of(leaf, head.items[: index + 1])
     return None
+
+
+def conversation(tree: Tree) -> tuple[list[NodeRow], list[SummaryRow]]:
+    """The nodes of every branch and their summaries, without what only a subgraph said."""
+    last = tree.session.last_node
+    rows = [row for row in tree.nodes.between(1, last) if not row.hidden]
+    seqs = {row.seq for row in rows}
+    return rows, [s for s in tree.summaries.ending_between(0, last) if s.last in seqs]

@@ -1,0 +1,233 @@
+"""`Erasure`: every operation that destroys text, and the transactions that it takes."""
+
+import logging
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from functools import partial
+
+from langchain_session_memory.blocks.catalog import Catalog
+from langchain_session_memory.blocks.sources import Source
+from langchain_session_memory.erasure import blocks, finders
+from langchain_session_memory.erasure.quotes import (
+    quoted_from,
+    quoting,
+    read_old_sessions,
+    record_quotes,
+    unless_damaged,
+)
+from langchain_session_memory.erasure.removers import erase
+from langchain_session_memory.erasure.trail import Quoted, Trail
+from langchain_session_memory.errors import (
+    InvalidInputError,
+    NotFoundError,
+    ProviderError,
+    StorageError,
+)
+from langchain_session_memory.runs.state import OPERATOR, Caller
+from langchain_session_memory.search.index import MESSAGES
+from langchain_session_memory.storage.tables import quotes, sessions
+from langchain_session_memory.storage.tables.nodes import ROOT
+from langchain_session_memory.storage.tables.sessions import SessionRow
+from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.times import now
+from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.unit_of_work import Progress, Trees, Write
+from langchain_session_memory.validation import check_id
+
+logger = logging.getLogger(__name__)
+
+
+class Erasure:
+    """Each session has a transaction of its own, so after a failure the same call finishes."""
+
+    def __init__(self, trees: Trees, catalog: Catalog) -> None:
+        self._trees, self._database, self._catalog = trees, trees.database, catalog
+
+    def erase_messages(self, session_id: str, ids: str | Iterable[str], caller: Caller) -> None:
+        listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+        if not (names := [check_id(name, "id") for name in listed]):
+            return
+
+        def work(tree: Tree, quoted: Quoted) -> None:
+            trail = Trail(tree, quoted)
+            finders.start_at_names(trail, names)
+            erase(trail)
+
+        if (failures := self._with_quotes(session_id, work, caller)) is None:
+            raise NotFoundError(f"Session {session_id!r} has no message or node {names[0]!r:.80}.")
+        self._finish(failures)
+
+    def erase_text(self, session_ids: list[str], text: object, caller: Caller) -> bool:
+        """Erase every message that holds the text. False if none does."""
+        if not isinstance(text, str) or not text.strip():
+            raise InvalidInputError(
+                f"containing must be a text that is not blank, not {text!r:.80}."
+            )
+
+        def started(tree: Tree, quoted: Quoted | None = None) -> Trail:
+            trail = Trail(tree, quoted)
+            finders.start_at_text(trail, text)
+            return trail
+
+        def work(tree: Tree, quoted: Quoted) -> None:
+            erase(started(tree, quoted))
+
+        found, failures = False, list[StorageError]()
+        for name in session_ids:
+            with unless_damaged(name, failures):
+                # Most of a user's sessions lack the text, and a read finds that out with no lock.
+                if self._trees.read(name, started, caller).size():
+                    found = True
+                    failures += self._with_quotes(name, work, caller) or ()
+        self._finish(failures)
+        return found
+
+    def erase_block(self, source: Source, key: str | None) -> None:
+        """Destroy a block's text or one entry, with its history and its copies in sessions."""
+        work, failures = partial(blocks.erase_copies, source, key), list[StorageError]()
+        for name in blocks.erase_stored(self._catalog, source, key):
+            with unless_damaged(name, failures):
+                failures += self._with_quotes(name, work) or ()
+        self._finish(failures)
+
+    def clear_session(self, session_id: str, caller: Caller) -> None:
+        self._destroy(session_id, _clear, caller)
+        self._database.empty_log()
+
+    def delete_session(self, session_id: str, caller: Caller) -> None:
+        blocks.delete_session_documents(self._catalog, session_id, caller)
+        self._destroy(session_id, _delete, caller)
+        self._database.empty_log()
+
+    def delete_user(self, user_id: str) -> None:
+        blocks.delete_user_documents(self._catalog, user_id)
+        # A session may be forked before its turn comes, so list them until none is left.
+        while ids := self._database.read(partial(sessions.ids, owner=user_id)):
+            # Newer sessions quote older ones, so if they go first, no quote needs erasing.
+            for name in reversed(ids):
+                self._destroy(name, _delete, only_if=lambda row: row.user_id == user_id)
+        self._database.write(None, lambda tx: blocks.delete_owned(tx, "user", user_id))
+        self._database.wipe()
+
+    def delete_idle(self, idle_for: timedelta, dry_run: bool, progress: Progress) -> list[str]:
+        """A session whose vector store fails stays, and the error is raised after the others go."""
+        if not isinstance(idle_for, timedelta) or idle_for < timedelta(0):
+            raise InvalidInputError(f"idle_for must be a timedelta of 0 or more, not {idle_for!r}.")
+        since = max(now() - idle_for // timedelta(microseconds=1), 0)
+        idle = self._database.read(partial(sessions.ids, idle_since=since))
+        if dry_run:
+            return idle
+        deleted, failures = [], []
+        for name in progress(idle):
+            try:
+                if self._trees.read(name, lambda tree: tree.session.updated_at < since):
+                    blocks.delete_session_documents(self._catalog, name)
+            except (InvalidInputError, ProviderError) as error:
+                failures.append(error)
+                continue
+            if self._destroy(name, _delete, only_if=lambda row: row.updated_at < since):
+                deleted.append(name)
+        self._database.empty_log()
+        if failures:
+            raise failures[0]
+        return deleted
+
+    def _finish(self, failures: list[StorageError]) -> None:
+        self._database.wipe(whole=False)
+        if failures:
+            raise failures[0]
+
+    def _destroy(
+        self,
+        session_id: str,
+        remove: Callable[[Tree], None],
+        caller: Caller = OPERATOR,
+        only_if: Callable[[SessionRow], bool] | None = None,
+    ) -> bool:
+        """Clear or delete a session, with what others recalled from it. False if it was skipped."""
+
+        def work(tree: Tree, quoted: Quoted) -> None:
+            quoted.sources |= quoted_from(self._trees, tree)
+            remove(tree)
+
+        failures = self._with_quotes(session_id, work, caller, only_if)
+        for failure in failures or ():
+            logger.warning("%s", failure)
+        return failures is not None
+
+    def _with_quotes(
+        self,
+        session_id: str,
+        work: Callable[[Tree, Quoted], None],
+        caller: Caller = OPERATOR,
+        only_if: Callable[[SessionRow], bool] | None = None,
+    ) -> list[StorageError] | None:
+        """Destroy something in a session, and in the same transaction its quotes in the others.
+
+        `work` adds what it destroyed to its second argument. Returns an error for each session that
+        could not be read, or None if this one is not stored or fails `only_if`.
+        """
+        if owner := self._trees.read(session_id, lambda tree: tree.session.user_id, caller):
+            read_old_sessions(self._trees, owner)
+
+        def destroy(quoted: Quoted, tree: Tree) -> SessionRow | None:
+            if only_if and not only_if(tree.session):
+                return None
+            work(tree, quoted)
+            tree.quotes.remove(quoted.sources)
+            return tree.session
+
+        def run(tx: Transaction) -> list[StorageError] | None:
+            if owner:
+                quotes.lock(tx, owner)
+            quoted = Quoted()
+            write = Write(session_id, partial(destroy, quoted), caller, create=False)
+            if not (row := self._trees.apply(write, tx)):
+                return None
+            return self._erase_quotes(tx, row.user_id, quoted) if row.user_id else []
+
+        return self._database.write(quotes.line(owner) if owner else session_id, run)
+
+    def _erase_quotes(self, tx: Transaction, owner: str, quoted: Quoted) -> list[StorageError]:
+        failures, skipped = list[StorageError](), set[str]()
+
+        def work(tree: Tree) -> None:
+            with unless_damaged(tree.session.id, failures):
+                record_quotes(tree)
+                erase(Trail(tree, quoted))
+                tree.quotes.remove(quoted.sources)
+                skipped.remove(tree.session.id)
+
+        # An erased result may itself be quoted, and a session may be forked while we wait for its
+        # lock. So ask again, until only sessions that are damaged or gone are left.
+        while quoted.sources:
+            names = {*dict(quoting(tx, owner, quoted.sources)), *quotes.unrecorded(tx, owner)}
+            if names <= skipped:
+                break
+            for name in sorted(names - skipped):
+                skipped.add(name)
+                self._trees.apply(Write(name, work, create=False), tx)
+        return failures
+
+
+def _clear(tree: Tree) -> None:
+    """Empty a session. Node numbers are not reset, so an old node id never names a new node."""
+    session = tree.session
+    sessions.empty(tree.tx, tree.key)
+    session.last_call = 0
+    MESSAGES.erase(tree.tx, tree.key)
+    blocks.clear_branch_text(tree)
+    tree.move_head(None, ROOT, b"")
+    if session.title_node:
+        session.title, session.title_node = None, 0
+    # A run under way sees either change at its next read or write, and fails.
+    session.clears, session.lease = session.clears + 1, 0
+    session.invalidate_caches()
+
+
+def _delete(tree: Tree) -> None:
+    _clear(tree)
+    blocks.delete_owned(tree.tx, "session", tree.session.id)
+    tree.erasures.remove()
+    tree.metadata.set_tags(())
+    sessions.remove(tree.tx, tree.session)
