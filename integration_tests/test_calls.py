@@ -39,7 +39,7 @@ from langchain_session_memory import (
     Truncation,
 )
 from langchain_session_memory.calls.log import CallLog
-from langchain_session_memory.calls.pending import KnownSeals, Pending
+from langchain_session_memory.calls.pending import RunCalls
 from langchain_session_memory.cli.consistency import check
 from langchain_session_memory.runs.context import RunContext
 from langchain_session_memory.storage.transaction import Transaction
@@ -302,11 +302,11 @@ def test_recording_adds_no_read_and_no_commit(memory, monkeypatch):
         return rows(*arguments, **parameters)
 
     monkeypatch.setattr(Transaction, "rows", noting)
-    monkeypatch.setattr(Pending, "flush", None)  # That would be a commit of its own.
+    monkeypatch.setattr(RunCalls, "flush", None)  # That would be a commit of its own.
     talk(agent, range(1, 4), durability="sync")
 
     assert RunContext.__name__ in readers
-    assert not readers & {CallLog.__name__, KnownSeals.__name__}
+    assert not readers & {CallLog.__name__, RunCalls.__name__}
     assert len(memory.session("t").calls()) == 4
 
 

@@ -41,7 +41,7 @@ def settle(memory, held=None):
     """Let the summary in flight finish."""
     if held:
         held.go.set()
-    with memory._parts.flights.turn("t"):
+    with memory._parts.compactor.flights.turn("t"):
         pass
 
 

@@ -177,7 +177,7 @@ class SessionMemory:
 
     def prompt(self, *, refresh: Refresh = "compaction") -> Runnable[Any, list[BaseMessage]]:
         """Turns a state or messages into the system message and the view. Compacts if due."""
-        return runnables.prompt(self._parts, refresh)
+        return runnables.Prompt(self._parts, refresh)
 
     def compaction_node(self) -> Runnable[Any, dict[str, Any] | None]:
         """A node for between turns. It compacts if due, and folds the summary into the state."""
@@ -250,7 +250,8 @@ class SessionMemory:
 
     def close(self) -> None:
         """Close the connections. An `Engine` that was passed in stays as it is."""
-        self._parts.flights.close()
+        if self._parts.compactor:
+            self._parts.compactor.flights.close()
         self._searcher.close()
         self._trees.database.close()
 

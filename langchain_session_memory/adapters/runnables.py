@@ -2,7 +2,7 @@
 
 import logging
 from asyncio import CancelledError
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import partial, wraps
 from operator import is_
 from typing import Any, TypeVar
@@ -20,10 +20,9 @@ from langchain_core.runnables import (
 )
 from langgraph.types import Overwrite
 
-from langchain_session_memory.adapters.request import Request, Surroundings, check_refresh
+from langchain_session_memory.adapters.request import Given, Request, check_refresh, prepare
 from langchain_session_memory.blocks.frozen_prompt import Refresh
-from langchain_session_memory.calls.pending import Watcher, pending_of
-from langchain_session_memory.compaction.compactor import Compactor
+from langchain_session_memory.calls.pending import Listener, RunCalls
 from langchain_session_memory.concurrency import in_worker
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.langgraph_compat import (
@@ -37,10 +36,50 @@ from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.tools.base import messages_in
 from langchain_session_memory.view.model_rules.models import is_overflow, target_of, unwrapped_model
 from langchain_session_memory.view.seals import correction, latest_count
+from langchain_session_memory.view.view import Measurer
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+class Prompt(RunnableLambda[Any, list[BaseMessage]]):
+    """From a state to a request. Piped into a chat model, it knows that model and its tools."""
+
+    def __init__(
+        self, parts: Parts, refresh: Refresh, model: Any = None, tools: Sequence[Any] = ()
+    ) -> None:
+        target = target_of(model)
+        # Until the model is known, our tools are counted, as they are likely among its own.
+        likely = parts.tools(parts.catalog.declared()) if model is None else []
+
+        def build(state: Any, config: RunnableConfig) -> list[BaseMessage]:
+            run, messages = RunContext.of(config, parts.trees), _messages(parts, state)
+            # A chain has a run state only with our chat history, whose commit shows the answer.
+            blind = not run.saves and (run.foreign or not run.caller.run_state)
+            given = Given(run, messages, refresh, target, None, tools, likely, blind)
+            request = prepare(parts, given)
+            if model is not None:
+                return _Prepared(request)
+            request.awaited_call()
+            if blind:
+                request.calls.flush()
+            return list(_Prepared(request))
+
+        super().__init__(build, _twin(build), name="session_prompt")
+        self._with = partial(Prompt, parts, check_refresh(refresh))
+
+    def __or__(self, other: Any) -> RunnableSerializable[Any, Any]:
+        return self.pipe(other)
+
+    def pipe(self, *others: Any, name: str | None = None) -> RunnableSerializable[Any, Any]:
+        model, tools = unwrapped_model(others[0] if others else None)
+        is_model = isinstance(getattr(model, "runnable", model), BaseChatModel)
+        sequence: RunnableSequence[Any, Any] = RunnableSequence(self, *others, name=name)
+        if not is_model:
+            return sequence
+        _, step, *rest = sequence.steps
+        return RunnableSequence(self._with(model, tools), _Asking(step), *rest, name=name)
 
 
 class _Prepared(list[BaseMessage]):
@@ -55,64 +94,46 @@ class _Prepared(list[BaseMessage]):
         return list, (list(self),)  # A tracer that copies the messages must not copy the request.
 
 
-class Prompt(RunnableLambda[Any, list[BaseMessage]]):
-    """From a state to a request. Piped into a chat model, it knows that model and its tools."""
-
-    def __init__(
-        self, parts: Parts, refresh: Refresh, around: Surroundings, piped: bool = False
-    ) -> None:
-        def build(state: Any, config: RunnableConfig) -> list[BaseMessage]:
-            run = RunContext.of(config, parts.trees)
-            # A chain has a stamp only with our chat history, whose commit shows the answer.
-            blind = not run.saves and (run.foreign or not run.caller.run_state)
-            request = Request(
-                parts, run, _messages(parts, state), refresh, around._replace(blind=blind)
-            )
-            if piped:
-                return _Prepared(request)
-            request.hand_out()
-            if blind:
-                request.flush()
-            return list(_Prepared(request))
-
-        super().__init__(build, _twin(build), name="session_prompt")
-        self._with = partial(Prompt, parts, refresh)
-
-    def __or__(self, other: Any) -> RunnableSerializable[Any, Any]:
-        return self.pipe(other)
-
-    def pipe(self, *others: Any, name: str | None = None) -> RunnableSerializable[Any, Any]:
-        model, tools = unwrapped_model(others[0] if others else None)
-        is_model = isinstance(getattr(model, "runnable", model), BaseChatModel)
-        sequence: RunnableSequence[Any, Any] = RunnableSequence(self, *others, name=name)
-        if not is_model:
-            return sequence
-        _, step, *rest = sequence.steps
-        first = self._with(Surroundings(target_of(model), tools=tools), piped=True)
-        return RunnableSequence(first, _Asking(step), *rest, name=name)
-
-
 class _Attempt:
-    """One call of the model that a prompt is piped into."""
+    """One call of the model that a prompt is piped into.
+
+    Its answer is awaited although it is heard, since later steps may change it before it is saved.
+    """
 
     def __init__(self, request: Request, model: Runnable[Any, Any]) -> None:
-        self._request, self._seen, self._call = request, Watcher(), request.hand_out()
+        self._request, self._heard, self._call = request, Listener(), request.awaited_call()
         self._call.is_open = True
         self.messages = list(_Prepared(request))
         self.model: Runnable[Any, Any] = RunnableBinding(
-            bound=model, config={"callbacks": [self._seen]}
+            bound=model, config={"callbacks": [self._heard]}
         )
         self.has_output = False
 
     def cancel(self) -> None:
-        """A leased run ends the call itself, with the text that it keeps."""
-        self._call.is_open = bool(self._request.run.caller.lease)
+        """The call stays open in a leased run, which ends it with the text that it keeps."""
+        self._call.is_open = bool(self._request.given.run.caller.lease)
 
-    def end(self, error: BaseException | None = None) -> bool:
-        """Record the call. True if the model refused it as too long, and a smaller one is ready."""
+    def end(self, error: BaseException | None = None) -> Request | None:
+        """Record the call. If the model refused it as too long, return a smaller request."""
+        request, answer = self._request, next(reversed(self._heard.answers), None)
         refused = error is not None and not self.has_output and is_overflow(error)
-        self._request.hand_in(self._call, next(reversed(self._seen.answers), None), refused)
-        return refused and self._request.shrink()
+        self._call.answer, self._call.is_open = answer and answer.model_copy(), False
+        if answer:
+            request.accepted(answer)
+        elif refused:
+            request.calls.pending.refused(self._call)
+        if self._must_flush():
+            request.calls.flush()
+        return request.smaller() if refused else None
+
+    async def aend(self, error: BaseException | None = None) -> Request | None:
+        needs_io = error is not None or self._must_flush()
+        return await in_worker(partial(self.end, error)) if needs_io else self.end()
+
+    def _must_flush(self) -> bool:
+        given = self._request.given
+        # A chat history saves nothing after a call that failed.
+        return given.blind or not (self._heard.answers or given.run.saves)
 
 
 class _Asking(Runnable[_Prepared, Any]):
@@ -149,24 +170,25 @@ class _Asking(Runnable[_Prepared, Any]):
         return self._aoutputs(input, lambda a: a.model.astream(a.messages, config))
 
     def _outputs(self, input: _Prepared, ask: Callable[[_Attempt], Iterable[Any]]) -> Iterator[Any]:
-        while True:
-            attempt = _Attempt(input.request, self._model)
+        request: Request | None = input.request
+        while request:
+            attempt = _Attempt(request, self._model)
             try:
                 for output in ask(attempt):
                     attempt.has_output = True
                     yield output
             except BaseException as error:
-                if not attempt.end(error):
+                if not (request := attempt.end(error)):
                     raise
             else:
-                attempt.end()
-                return
+                request = attempt.end()
 
     async def _aoutputs(
         self, input: _Prepared, ask: Callable[[_Attempt], AsyncIterator[Any]]
     ) -> AsyncIterator[Any]:
-        while True:
-            attempt = _Attempt(input.request, self._model)
+        request: Request | None = input.request
+        while request:
+            attempt = _Attempt(request, self._model)
             try:
                 async for output in ask(attempt):
                     attempt.has_output = True
@@ -175,48 +197,42 @@ class _Asking(Runnable[_Prepared, Any]):
                 attempt.cancel()
                 raise
             except Exception as error:
-                if not await in_worker(partial(attempt.end, error)):
+                if not (request := await attempt.aend(error)):
                     raise
             else:
-                await in_worker(attempt.end)
-                return
-
-
-def prompt(parts: Parts, refresh: Refresh) -> Runnable[Any, list[BaseMessage]]:
-    # Until the model is known, our tools are counted, as they are likely among its own.
-    around = Surroundings(target_of(None), likely_tools=parts.tools(parts.catalog.declared()))
-    return Prompt(parts, check_refresh(refresh), around)
+                request = await attempt.aend()
 
 
 def compaction_node(parts: Parts) -> Runnable[Any, dict[str, Any] | None]:
-    if not (compactor := parts.state_compactor):
+    if not parts.compactor:
         raise InvalidInputError(
             "compaction_node() needs SessionMemory(compaction=Compaction(...))."
         )
 
     def node(state: Any, config: RunnableConfig) -> dict[str, Any] | None:
-        return fold(parts, compactor, state, config, as_is=True)
+        return fold(parts, state, config, as_is=True)
 
     return RunnableLambda(node, _twin(node), name="compaction")
 
 
-def fold(
-    parts: Parts, compactor: Compactor, state: Any, config: RunnableConfig, *, as_is: bool = False
-) -> dict[str, Any] | None:
+def fold(parts: Parts, state: Any, config: RunnableConfig, *, as_is: bool) -> dict[str, Any] | None:
     """Compact if due, and give the update that puts the summary into the graph's state.
 
-    `as_is` says that the state may reach a model with no view, so stale answers are unbound in it.
+    `as_is` says that the state may reach a model with no view. It then counts untruncated, and
+    stale answers are unbound in it.
     """
     trees, run, messages = parts.trees, RunContext.of(config, parts.trees), _messages(parts, state)
-    placed, pending = run.read(trees, messages), pending_of(run.caller)
-    pending.link(run.address.ns, placed.items)
-    view = compactor.measured_view(placed)
-    # The middleware measures again at the model call, so a count that may be stale can only defer.
-    unchecked = min(correction(view, latest_count(placed.items)), 0)
-    if compactor.if_due(
-        run, messages, view, parts.seals.correction(run, view) if as_is else unchecked
-    ):
-        placed = run.read(trees, messages)
+    placed, calls = run.read(trees, messages), RunCalls(trees, run)
+    calls.pending.find_answers(run.address.ns, placed.items)
+    if as_is:
+        view = Measurer(parts.tokens).measure(placed)
+        extra = correction(view, calls.as_is(placed, placed.messages).reported)
+    else:
+        view = parts.measurer.measure(placed)
+        # The model call measures again, so here a count that may be stale can only put it off.
+        extra = min(correction(view, latest_count(placed.items)), 0)
+    if parts.compactor:
+        placed = parts.compactor.if_due(run, messages, view, extra) or placed
     # A subgraph hands its list back to its parent, which would take the summary for a new message.
     if run.address.ns or field_of(state, DEEP_SUMMARY):
         return None
@@ -229,8 +245,8 @@ def fold(
         if not placed.folds and len(folded) != len(messages):
             held = partial(run.locate, messages=messages, summarised=False)
             placed = trees.read(run.session_id, held, run.caller)
-        sealed = parts.seals.as_is(run, placed, placed.messages)
-        pending.hand_out(parts.seals.handout(run, placed, sealed))
+        sealed = calls.as_is(placed, placed.messages)
+        calls.expect(placed, sealed)
         folded = sealed.messages
     if not placed.folds and all(map(is_, folded, placed.messages)):
         return None

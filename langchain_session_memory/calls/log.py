@@ -1,24 +1,126 @@
-"""Writing and reading one session's records of calls, with the reason why a prefix changed."""
+"""One session's records of calls: how they are stored, and why each changed the prefix.
 
-from collections.abc import Iterator
-from dataclasses import replace
+A record names its messages by the digests of their bodies, and only those that the call before it
+lacked. What many calls share, such as a prompt, is a *part*, which is stored once.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, SystemMessage
 
-from langchain_session_memory.calls import format
-from langchain_session_memory.calls.format import Call, CallData, PrefixChange, Setup
 from langchain_session_memory.errors import MissingRowError
-from langchain_session_memory.messages import ERASED, SUMMARY, mark_of
+from langchain_session_memory.messages import (
+    ERASED,
+    SUMMARY,
+    calls_of,
+    is_summary,
+    mark_of,
+    readable,
+    readable_call,
+)
+from langchain_session_memory.runs.context import PlacedMessages
 from langchain_session_memory.storage.tables.calls import CallRow
+from langchain_session_memory.times import now
 from langchain_session_memory.tree.bodies import Body
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.view.forms import FORM, UNLOADED, WAS_ERASED
+from langchain_session_memory.view.forms import FORM, UNLOADED, WAS_ERASED, WHOLE, Style
 from langchain_session_memory.view.seals import traits
 from langchain_session_memory.view.tokens import number_of
 
-_AHEAD = 16
+Purpose = Literal["answer", "summary"]
+PrefixChange = Literal[
+    "tools", "prompt", "compaction", "truncation", "unload", "edit", "branch", "model"
+]
+TOKEN_PARTS = ("system", "tools", "summary", "messages")
+Delta = list[Any]
+"""Each item is a body's digest, or the start and the end of a slice of the list before."""
+
+_PAGE, _BODIES_AHEAD = 256, 16
+"""How many records, and how many bodies of an earlier call, are read at a time."""
+_MAX_LINES = 16
+_PROBE = 24
+"""A text is looked for by this many of its characters. A shorter one is not worth a reference."""
+
+
+@dataclass
+class Call:
+    """A record that is not stored yet."""
+
+    purpose: Purpose
+    ns: str
+    line: int
+    """Calls of one line follow each other. The conversation's is 0, and a subagent has its own."""
+    epoch: int
+    last_node: int
+    bodies: Sequence[Body]
+    tokens: list[int]
+    prompt: str | list[Any]
+    """The frozen prompt, or for a summary the frame of its prompt."""
+    asked: str | None = None
+    """The name of the model that was asked. The answer may give a fuller one."""
+    forms: Sequence[int] = ()
+    digests: Sequence[int] = (0,)
+    tools: int = 0
+    system: SystemMessage | None = None
+    notes: Mapping[int, str] = field(default_factory=dict)
+    style: Style | None = None
+    answer: BaseMessage | None = None
+    is_open: bool = False
+    """Whether its answer, or the part of one that a stop leaves, is still to come."""
+    continued: Sequence[BaseMessage] = ()
+    """Messages that a later middleware sent after `bodies`, to have the model go on from them."""
+    created_at: int = field(default_factory=now)
+
+    @classmethod
+    def of(cls, purpose: Purpose, ns: str, placed: PlacedMessages, **fields: Any) -> "Call":
+        bodies = [item.body for item in placed.items]
+        # A subgraph's namespace is new for each task, so its line goes by its first message.
+        first = next((body.id for body in bodies if body.role != "system"), None)
+        line = number_of([re.sub(r":[^|]*", "", ns), first]) % 2**32 if ns else 0
+        return cls(purpose, ns, line, placed.epoch, placed.last_node, bodies, **fields)
+
+
+class Setup(NamedTuple):
+    """The part that holds what seldom changes from call to call. It is stored by position."""
+
+    purpose: Purpose
+    asked: str | None
+    model: str | None
+    usage_shape: Any
+    tools: int
+    system: int
+    prompt: int
+    notes: list[list[int]]
+    """Each a message's index and a part's digest."""
+    style: list[Any] | None
+
+    def texts(self) -> list[int]:
+        """The digests of the parts that hold the call's own text."""
+        return list(filter(None, [self.system, self.prompt, *(note for _, note in self.notes)]))
+
+
+class CallData(NamedTuple):
+    """What a row of `sm_calls` holds. It is stored by position."""
+
+    setup: int
+    line: int
+    base: int
+    """The number of the call that `bodies` and `same_forms` refer to, or 0."""
+    bodies: Delta
+    same_forms: int
+    forms: str
+    """The forms after those that are the same as the base's, a character each."""
+    length: int
+    digest: int
+    last_node: int
+    message_id: str | None
+    usage: list[Any]
+    tokens: list[int]
+    prefix_change: PrefixChange | None
 
 
 class Sent(NamedTuple):
@@ -34,64 +136,6 @@ class Sent(NamedTuple):
     setup: Setup | None
 
 
-def prefix_change(tree: Tree, before: Sent, call: Call, setup: Setup) -> PrefixChange | None:
-    data, old = before.data, before.setup
-    if data is None or old is None:
-        return None
-    if old.tools != setup.tools:
-        return "tools"
-    if (old.system, old.prompt) != (setup.system, setup.prompt):
-        return "prompt"
-    names = (old.model, setup.model) if old.model and setup.model else (old.asked, setup.asked)
-    model: PrefixChange | None = "model" if all(names) and names[0] != names[1] else None
-    if data.length < len(call.digests) and call.digests[data.length] == data.digest:
-        return model
-    if found := next(_in_messages(tree, before, data, call), model):
-        return found
-    if old.notes != setup.notes[: len(old.notes)]:
-        return "prompt"
-    return "edit" if old.style == setup.style else "truncation"
-
-
-def _in_messages(tree: Tree, before: Sent, data: CallData, call: Call) -> Iterator[PrefixChange]:
-    """The cause of each difference, in the order of the earlier request's messages."""
-    loaded = {body.digest: body for body in call.bodies}
-    earlier = set(before.bodies)
-
-    def was(index: int) -> Body:
-        if before.bodies[index] not in loaded:
-            loaded.update(tree.bodies.load([*before.bodies[index:][:_AHEAD], before.bodies[-1]]))
-        return loaded[before.bodies[index]]
-
-    def is_new_summary(body: Body) -> bool:
-        mark = mark_of(body.value)  # An older summary comes into view only with its branch.
-        return body.digest not in earlier and (mark is None or mark.newest >= data.last_node)
-
-    def cause(otherwise: PrefixChange) -> PrefixChange:
-        if any(is_new_summary(body) for body in call.bodies if body.role == SUMMARY):
-            return "compaction"
-        last = was(-1)
-        same = (b.id == last.id if last.id else b.content == last.content for b in call.bodies)
-        return otherwise if any(same) else "branch"
-
-    for index, digest in enumerate(before.bodies):
-        if index == len(call.bodies):
-            yield cause("edit")
-            return
-        now, form, old_form = call.bodies[index], call.forms[index], ord(before.forms[index]) - 48
-        if now.digest != digest and traits(now).digest != traits(old := was(index)).digest:
-            if all(body.role == "system" for body in (old, *call.bodies[: index + 1])):
-                yield "prompt"
-            revised = old.id and old.id == now.id
-            yield "edit" if revised or traits(old).erased else cause("edit")
-        elif (form ^ old_form) & WAS_ERASED:
-            yield "edit"
-        elif (form ^ old_form) & FORM:
-            yield "unload" if form & FORM == UNLOADED else cause("truncation")
-
-
-_PAGE = 256
-_MAX_LINES = 16
 _NOTHING = Sent(0, 0, 0, [], "", None, None)
 
 
@@ -102,6 +146,8 @@ class StoredCall(NamedTuple):
 
 
 class CallLog:
+    """Reads and adds the records of a session, within one transaction."""
+
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._rows: dict[int, CallRow] = {}
@@ -109,7 +155,7 @@ class CallLog:
         streak, through, lines = tree.caches.recent.get(self._key) or (None, 0, {})
         self._lines: dict[int, Sent] = lines
         """The latest call of each line that this process has recorded."""
-        # A setup never changes, so one that this process wrote saves a read after another's turn.
+        # A setup never changes, so those that this process wrote need not be read again.
         self._parts: dict[int, Any] = {s.data.setup: s.setup for s in lines.values() if s.data}
         self._current = streak is tree.streak and through == tree.session.last_call
         """Whether no other process can have recorded a call since."""
@@ -159,12 +205,11 @@ class CallLog:
             step = self.get(step.data.base) if step.data.base else None
         _, _, depth, bodies, forms, _, _ = known[step[:2]] if step else _NOTHING
         for data in reversed(chain):
-            bodies = format.applied(bodies, data.bodies)
+            bodies = applied(bodies, data.bodies)
             forms = (forms[: data.same_forms] + data.forms).ljust(len(bodies), "0")
         return Sent(*call[:2], depth + len(chain), bodies, forms, call.data, self.setup(call))
 
-    def add(self, call: Call, ns: str) -> None:
-        """`ns` is the namespace whose latest window is known to be stored."""
+    def add(self, call: Call) -> None:
         tree, before = self._tree, self._latest(call)
         if call.epoch not in (0, tree.session.epoch):
             # Since the call began, an erasure may have destroyed what its prompt or notes show.
@@ -173,7 +218,7 @@ class CallLog:
             call = call if call.purpose == "answer" else replace(call, bodies=())
         if more := [tree.bodies.keep(tree.bodies.encode(m)) for m in call.continued]:
             call = replace(
-                call, bodies=[*call.bodies, *more], forms=[*call.forms, *[0] * len(more)]
+                call, bodies=[*call.bodies, *more], forms=[*call.forms, *[WHOLE] * len(more)]
             )
         usage: list[Any] = []
         parts, setup = self._parts_of(call, usage)
@@ -181,15 +226,15 @@ class CallLog:
 
         bodies = [body.digest for body in call.bodies]
         forms = bytes([48 + form for form in call.forms]).decode().ljust(len(bodies), "0")
-        # A fresh start now and then keeps the calls that one builds on as few as its messages.
+        # Now and then a record lists all its messages, so that reading one takes few others.
         base = before if before.depth <= max(len(bodies), 32) else _NOTHING
-        same = format.shared(base.forms, forms)
+        same = _shared_length(base.forms, forms)
         answers = call.purpose == "answer"
         data = CallData(
             digest,
             call.line,
             base.number,
-            self._with_bodies_stored(format.delta_of(base.bodies, bodies), call, ns),
+            self._with_bodies_stored(delta_of(base.bodies, bodies), call),
             same,
             forms[same:].rstrip("0"),
             len(call.digests) - 1,
@@ -198,7 +243,7 @@ class CallLog:
             call.answer.id if call.answer and answers else None,
             usage,
             call.tokens,
-            prefix_change(tree, before, call, setup) if answers else None,
+            _prefix_change(tree, before, call, setup) if answers else None,
         )
         if before.data and before.setup:
             for known in (before.data.setup, *before.setup.texts()):
@@ -211,7 +256,7 @@ class CallLog:
         lines = dict(self._lines) if self._current else {}
         if answers:
             lines.pop(call.line, None)
-            bodies = format.applied(base.bodies, data.bodies)  # A stored body's digest may differ.
+            bodies = applied(base.bodies, data.bodies)  # A stored body's digest may differ.
             lines[call.line] = Sent(*row[:2], base.depth + 1, bodies, forms, data, setup)
         if len(lines) > _MAX_LINES:
             del lines[next(line for line in lines if line)]
@@ -249,7 +294,7 @@ class CallLog:
             call.purpose,
             call.asked,
             call.answer.response_metadata.get("model_name") if call.answer else None,
-            format.without_numbers(getattr(call.answer, "usage_metadata", None), usage),
+            _without_numbers(getattr(call.answer, "usage_metadata", None), usage),
             call.tools,
             part(call.system),
             part(call.prompt),
@@ -257,14 +302,153 @@ class CallLog:
             call.style and list(call.style),
         )
 
-    def _with_bodies_stored(self, delta: format.Delta, call: Call, ns: str) -> format.Delta:
+    def _with_bodies_stored(self, delta: Delta, call: Call) -> Delta:
         """Under another checkpointer, or from another middleware, a message may be in no window."""
         tree = self._tree
         missing = {item for item in delta if isinstance(item, str)}
-        missing.difference_update([item[0].digest for item in tree.cached(ns).items])
+        missing.difference_update([item[0].digest for item in tree.cached(call.ns).items])
         kept = {
             body.digest: tree.bodies.keep(tree.bodies.encode(body.message())).digest
             for body in (call.bodies if missing else ())
             if body.digest in missing
         }
         return [kept.get(item, item) if isinstance(item, str) else item for item in delta]
+
+
+def _prefix_change(tree: Tree, before: Sent, call: Call, setup: Setup) -> PrefixChange | None:
+    data, old = before.data, before.setup
+    if data is None or old is None:
+        return None
+    if old.tools != setup.tools:
+        return "tools"
+    if (old.system, old.prompt) != (setup.system, setup.prompt):
+        return "prompt"
+    names = (old.model, setup.model) if old.model and setup.model else (old.asked, setup.asked)
+    model: PrefixChange | None = "model" if all(names) and names[0] != names[1] else None
+    if data.length < len(call.digests) and call.digests[data.length] == data.digest:
+        return model
+    if found := next(_in_messages(tree, before, data, call), model):
+        return found
+    if old.notes != setup.notes[: len(old.notes)]:
+        return "prompt"
+    return "edit" if old.style == setup.style else "truncation"
+
+
+def _in_messages(tree: Tree, before: Sent, data: CallData, call: Call) -> Iterator[PrefixChange]:
+    """The cause of each difference, in the order of the earlier request's messages."""
+    loaded = {body.digest: body for body in call.bodies}
+    earlier = set(before.bodies)
+
+    def was(index: int) -> Body:
+        if before.bodies[index] not in loaded:
+            loaded.update(
+                tree.bodies.load([*before.bodies[index:][:_BODIES_AHEAD], before.bodies[-1]])
+            )
+        return loaded[before.bodies[index]]
+
+    def is_new_summary(body: Body) -> bool:
+        mark = mark_of(body.value)  # An older summary comes into view only with its branch.
+        return body.digest not in earlier and (mark is None or mark.newest >= data.last_node)
+
+    def cause(otherwise: PrefixChange) -> PrefixChange:
+        if any(is_new_summary(body) for body in call.bodies if body.role == SUMMARY):
+            return "compaction"
+        last = was(-1)
+        same = (b.id == last.id if last.id else b.content == last.content for b in call.bodies)
+        return otherwise if any(same) else "branch"
+
+    for index, digest in enumerate(before.bodies):
+        if index == len(call.bodies):
+            yield cause("edit")
+            return
+        new, form, old_form = call.bodies[index], call.forms[index], ord(before.forms[index]) - 48
+        if new.digest != digest and traits(new).digest != traits(old := was(index)).digest:
+            if all(body.role == "system" for body in (old, *call.bodies[: index + 1])):
+                yield "prompt"
+            revised = old.id and old.id == new.id
+            yield "edit" if revised or traits(old).erased else cause("edit")
+        elif (form ^ old_form) & WAS_ERASED:
+            yield "edit"
+        elif (form ^ old_form) & FORM:
+            yield "unload" if form & FORM == UNLOADED else cause("truncation")
+
+
+def _shared_length(one: str, other: str) -> int:
+    """How many characters two texts have in common at their start."""
+    if other.startswith(one):
+        return len(one)
+    differences = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, len(other))
+
+
+def delta_of(old: Sequence[str], new: Sequence[str]) -> Delta:
+    if old and new[: len(old)] == old:
+        return [[0, len(old)], *new[len(old) :]]
+    places = dict(zip(reversed(old), reversed(range(len(old))), strict=True))
+    delta: Delta = []
+    end = len(old)
+    for digest in new:
+        if end < len(old) and old[end] == digest:
+            delta[-1][1] = end = end + 1
+        elif digest in places:
+            delta.append([places[digest], end := places[digest] + 1])
+        else:
+            delta.append(digest)
+            end = len(old)
+    return delta
+
+
+def applied(old: Sequence[str], delta: Delta) -> list[str]:
+    new: list[str] = []
+    for item in delta:
+        new += [item] if isinstance(item, str) else old[item[0] : item[1]]
+    return new
+
+
+def _without_numbers(usage: Any, numbers: list[Any]) -> Any:
+    """The shape of a usage report, whose names take ten times the room of its numbers."""
+    if isinstance(usage, dict):
+        return {name: _without_numbers(value, numbers) for name, value in usage.items()}
+    return numbers.append(usage)
+
+
+def with_numbers(shape: Any, numbers: Iterator[Any]) -> Any:
+    if isinstance(shape, dict):
+        return {name: with_numbers(value, numbers) for name, value in shape.items()}
+    return next(numbers)
+
+
+def frame_of(prompt: str, messages: Sequence[BaseMessage]) -> list[Any]:
+    """A summariser's prompt, with references in place of what it quotes from the messages.
+
+    Each item is text, or a text's number with the start and the end of a slice of it.
+    """
+    frame: list[Any] = []
+    done = 0
+    for number, text in enumerate(_texts(messages)):
+        if len(text) < _PROBE or (at := prompt.find(text[:_PROBE], done)) < 0:
+            continue
+        size = _shared_length(text, prompt[at : at + len(text)])
+        frame += [prompt[done:at], [number, 0, size]]
+        done = at + size
+        # The summariser gets the start and the end of a long text.
+        if size < len(text) and (at := prompt.find(text[-_PROBE:], done, done + len(text))) >= 0:
+            end = at + _PROBE
+            size = _shared_length(text[::-1], prompt[done:end][::-1])
+            frame += [prompt[done : end - size], [number, len(text) - size, len(text)]]
+            done = end
+    return [*frame, prompt[done:]]
+
+
+def prompt_of(frame: Sequence[Any], messages: Sequence[BaseMessage]) -> str:
+    texts = _texts(messages)
+    return "".join(p if isinstance(p, str) else texts[p[0]][p[1] : p[2]] for p in frame)
+
+
+def _texts(messages: Sequence[BaseMessage]) -> list[str]:
+    texts = []
+    for message in messages:
+        text = readable(message, calls=[])
+        texts += [text.partition("\n\n")[2] if is_summary(message) else text]
+        texts += map(readable_call, calls_of(message))
+    return texts

@@ -1,12 +1,17 @@
-"""Learning the answer to a call, and holding its record and its seals until the next commit."""
+"""Learning the answer to a call, and holding its record and its seals until the next commit.
+
+There are two ways to learn an answer. An adapter that makes the call itself *hears* it, through a
+`Listener`. Otherwise the answer is *awaited*: it is found in the next list of messages.
+"""
 
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -14,44 +19,36 @@ from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.tracers.context import register_configure_hook
 
-from langchain_session_memory.calls.format import Call
-from langchain_session_memory.calls.log import CallLog
+from langchain_session_memory.calls.log import Call, CallLog
 from langchain_session_memory.checkpoints.save import Address
 from langchain_session_memory.concurrency import new_lock
 from langchain_session_memory.errors import SessionMemoryError
 from langchain_session_memory.runs.context import PlacedMessages, RunContext
-from langchain_session_memory.runs.state import Caller
 from langchain_session_memory.tree.bodies import Body
+from langchain_session_memory.tree.cache import Cache
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.unit_of_work import Trees
 from langchain_session_memory.tree.window import LoadedWindow, WindowItem
-from langchain_session_memory.view import seals
 from langchain_session_memory.view.forms import WHOLE
 from langchain_session_memory.view.model_rules.content import may_be_bound
-from langchain_session_memory.view.seals import (
-    AS_IS,
-    Preamble,
-    SealedView,
-    Sealer,
-    correction,
-    place_name,
-    seal_name,
-    traits,
-)
-from langchain_session_memory.view.tokens import followed_by
+from langchain_session_memory.view.seals import Preamble, SealedView, Traits, sealed, traits
+from langchain_session_memory.view.tokens import followed_by, message_digest
 from langchain_session_memory.view.tool_pairs import drop_lone_server_blocks
-from langchain_session_memory.view.view import MeasuredView
+from langchain_session_memory.view.view import Rendered
 
 logger = logging.getLogger(__name__)
+
+_LOOK_BACK = 256
+_SESSION_BYTES, _SEAL_BYTES = 1000, 130
+
 _making = new_lock()
+_listener: "ContextVar[Listener | None]" = ContextVar("session_memory_listener", default=None)
+register_configure_hook(_listener, inheritable=False)
 
 
-def answers_in(response: LLMResult) -> list[BaseMessage]:
-    firsts = (choices[0] for choices in response.generations if choices)
-    return [first.message for first in firsts if isinstance(first, ChatGeneration)]
+class Listener(BaseCallbackHandler):
+    """Hears what chat models are asked, and what they answer or raise."""
 
-
-class Watcher(BaseCallbackHandler):
     run_inline = True
 
     def __init__(self) -> None:
@@ -65,41 +62,38 @@ class Watcher(BaseCallbackHandler):
         self.requests += messages
 
     def on_llm_end(self, response: LLMResult, **_: Any) -> None:
-        self.answers += answers_in(response)
+        firsts = (choices[0] for choices in response.generations if choices)
+        self.answers += [first.message for first in firsts if isinstance(first, ChatGeneration)]
 
     def on_llm_error(self, error: BaseException, **_: Any) -> None:
         self.errors.append(error)
 
 
-_current: ContextVar[Watcher | None] = ContextVar("session_memory_watcher", default=None)
-register_configure_hook(_current, inheritable=False)
-
-
 @contextmanager
-def watching() -> Iterator[Watcher]:
-    token = _current.set(watcher := Watcher())
+def listening() -> Iterator[Listener]:
+    """Hear the models that are called inside, also by code that passes no config on."""
+    token = _listener.set(listener := Listener())
     try:
-        yield watcher
+        yield listener
     finally:
-        _current.reset(token)
-
-
-_LOOK_BACK = 256
+        _listener.reset(token)
 
 
 @dataclass(eq=False)
-class Handout:
-    """A list that was given out for a model call whose answer we see only once it is saved."""
+class Awaited:
+    """A list that was given out for a model call, whose answer will follow it in a later list."""
 
     address: Address
     last: Body | None
+    """The list's last message."""
     last_node: int
     """The session's newest node at the time."""
     digest: int
     preamble: Preamble
-    known: dict[int, int | None]
-    """The process's seals of the session, which learn of a new one at once."""
-    call: Call | None = None
+    call: Call | None
+    """None for a history or a state, which a program may send to any number of calls."""
+    keeps: Mapping[int, int | None]
+    """Stored seals that stay, since an answer from another branch may be appended here again."""
     ambiguous: bool = False
     """Whether the same step sent the same messages in another request, as parallel nodes do."""
 
@@ -125,6 +119,121 @@ class Handout:
         return checkpoint.id is None or own < checkpoint.id
 
 
+class Pending:
+    """A run's calls and seals that are not stored yet. Nothing here does I/O."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._awaited: list[Awaited] = []
+        self._calls: list[Call] = []
+        self._unsaved: dict[int, int] = {}
+        self.seals: dict[int, int] = {}
+        """Every seal that the run has made, by name."""
+
+    def add(self, call: Call) -> None:
+        with self._lock:
+            self._calls.append(call)
+
+    def seal(self, new: dict[int, int]) -> None:
+        with self._lock:
+            self._unsaved.update(new)
+            self.seals.update(new)
+
+    def heard(
+        self, first: Call, preamble: Preamble, result: Sequence[BaseMessage], heard: Listener
+    ) -> None:
+        """Add the calls that one request led to. `result` is what the agent got from them.
+
+        A later middleware may drop an answer, or return several, as for a turn that Claude paused.
+        """
+        ids, heard_ids = [m.id for m in result], [answer.id for answer in heard.answers]
+        for dropped in (answer for answer in heard.answers if answer.id not in ids):
+            self.add(replace(first, answer=dropped.model_copy(update={"id": None})))
+        places = [place for place, message in enumerate(result) if message.type == "ai"]
+        if not places:
+            self.add(first)
+            return
+        call, start = first, places[0]
+        for place in [start, *(place for place in places[1:] if ids[place] in heard_ids)]:
+            before = [message.model_copy() for message in result[start:place]]
+            ends = ([m.id for m in sent[-len(before) :]] for sent in heard.requests)
+            # A later answer is sealed only if its request ended with the answers before it.
+            if not before or ids[start:place] in ends:
+                more = accumulate([first.digests[-1], *map(message_digest, before)], followed_by)
+                call = replace(first, continued=before, digests=[*first.digests[:-1], *more])
+                self.seal(preamble.seals(call.digests[-1], Traits.of(result[place])))
+            self.add(replace(call, answer=result[place].model_copy()))
+
+    def expect(self, new: Awaited) -> None:
+        """Await an answer. The list before this one in its namespace can get none any more."""
+        with self._lock:
+            for old in list(self._awaited):
+                if old.address.ns == new.address.ns and bool(old.call) == bool(new.call):
+                    are_rivals = old.address == new.address and old.address.id and old.call
+                    differs = (old.digest, old.preamble) != (new.digest, new.preamble)
+                    new.ambiguous = bool(are_rivals and (differs or old.ambiguous))
+                    self._close(old)
+            self._awaited.append(new)
+
+    def refused(self, call: Call) -> None:
+        """Stop awaiting the call's answer, so that the next try is not taken for a parallel one."""
+        with self._lock:
+            for awaited in [each for each in self._awaited if each.call is call]:
+                self._close(awaited)
+
+    def find_answers(self, ns: str, items: Sequence[WindowItem]) -> None:
+        """Look for the awaited answers in a later list of the same namespace, and seal them."""
+        with self._lock:
+            for awaited in [each for each in self._awaited if each.address.ns == ns]:
+                following, digest = awaited.followers(items), awaited.digest
+                if call := awaited.call:
+                    if not following or following[0].body.role != "ai":
+                        continue
+                    call.answer = _saved_as(call.answer, following)
+                    following = following[:1]
+                    self._close(awaited)
+                for own in (traits(item.body) for item in following if not awaited.ambiguous):
+                    name = awaited.preamble.seal_name(own)
+                    if call or self.seals.get(name, awaited.keeps.get(name)) is None:
+                        self.seal(awaited.preamble.seals(digest, own))
+                    digest = followed_by(digest, own.digest)
+
+    def note_stop(self, drafts: Sequence[BaseMessage]) -> bool:
+        """End the open calls, and say if there were any. `drafts` are the partial answers."""
+        with self._lock:
+            made = [*self._calls, *(awaited.call for awaited in self._awaited)]
+            stopped = [call for call in made if call and call.is_open]
+            for call in stopped:
+                call.is_open = False
+            if len(stopped) == len(drafts) == 1:
+                stopped[0].answer = drafts[0]
+            return bool(stopped)
+
+    def due(self, at: Address | None = None) -> "Due":
+        """What a write takes along. `at` is the checkpoint that it saves; None ends every call."""
+        return Due(self, at)
+
+    def take(self, tree: Tree, at: Address | None) -> tuple[list[Call], dict[int, int]]:
+        """Remove and return the calls that have ended, and the unsaved seals."""
+        ns = at.ns if at else ""
+        with self._lock:
+            self.find_answers(ns, tree.cached(ns).items)
+            for awaited in list(self._awaited):
+                if awaited.call and (at is None or awaited.is_before(at)):
+                    self._close(awaited)
+            calls, seals = self._calls, self._unsaved
+            self._calls, self._unsaved = [], {}
+            ended: list[Call] = []
+            for call in calls:
+                (self._calls if call.is_open else ended).append(call)
+            return ended, seals
+
+    def _close(self, awaited: Awaited) -> None:
+        self._awaited.remove(awaited)
+        if awaited.call:
+            self._calls.append(awaited.call)
+
+
 def _saved_as(heard: BaseMessage | None, following: Sequence[WindowItem]) -> BaseMessage:
     """The answer under the id that it is saved with. A parser's text is saved with a new one."""
     first = following[0].body
@@ -134,106 +243,13 @@ def _saved_as(heard: BaseMessage | None, following: Sequence[WindowItem]) -> Bas
     return heard if is_saved else heard.model_copy(update={"id": first.id})
 
 
-class Pending:
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._handouts: list[Handout] = []
-        self._calls: list[tuple[Call, str]] = []
-        self._seals: dict[int, int] = {}
-        self.made: dict[int, int] = {}
-        """Every seal of the run, since the cache may drop one before it is committed."""
-
-    def add(self, call: Call, ns: str) -> None:
-        with self._lock:
-            self._calls.append((call, ns))
-
-    def note_stop(self, drafts: Sequence[BaseMessage]) -> bool:
-        """End the open calls, and say if there were any. `drafts` are the partial answers."""
-        with self._lock:
-            made = [*(call for call, _ in self._calls), *(h.call for h in self._handouts)]
-            stopped = [call for call in made if call and call.is_open]
-            for call in stopped:
-                call.is_open = False
-            if len(stopped) == len(drafts) == 1:
-                stopped[0].answer = drafts[0]
-            return bool(stopped)
-
-    def seal(self, known: dict[int, int | None], new: dict[int, int]) -> None:
-        with self._lock:
-            for kept in (self._seals, self.made, known):
-                kept.update(new)
-
-    def hand_out(self, new: Handout) -> None:
-        """The list before it in the same namespace can get no answer any more."""
-        with self._lock:
-            for old in list(self._handouts):
-                if old.address.ns == new.address.ns and bool(old.call) == bool(new.call):
-                    rivals = old.address == new.address and old.address.id and old.call
-                    differs = (old.digest, old.preamble) != (new.digest, new.preamble)
-                    new.ambiguous = bool(rivals and (differs or old.ambiguous))
-                    self._close(old)
-            self._handouts.append(new)
-
-    def refused(self, call: Call) -> None:
-        """The call that was handed out gets no answer, so the next one is not its rival."""
-        with self._lock:
-            for handout in [h for h in self._handouts if h.call is call]:
-                self._close(handout)
-
-    def link(self, ns: str, items: Sequence[WindowItem]) -> None:
-        """Find the answers to what was handed out, among a later list of the same namespace."""
-        with self._lock:
-            for handout in [h for h in self._handouts if h.address.ns == ns]:
-                following, digest = handout.followers(items), handout.digest
-                if handout.call:
-                    if not following or following[0].body.role != "ai":
-                        continue
-                    handout.call.answer = _saved_as(handout.call.answer, following)
-                    following = following[:1]
-                    self._close(handout)
-                for own in (traits(item.body) for item in following if not handout.ambiguous):
-                    name = seals.seal_name(own, handout.preamble)
-                    if handout.call or handout.known.get(name) is None:
-                        self.seal(handout.known, seals.seals_of(digest, own, handout.preamble))
-                    digest = followed_by(digest, own.digest)
-
-    def due(self, at: Address | None = None) -> "Due":
-        """What a write takes along. `at` is the checkpoint that it saves; None ends every call."""
-        return Due(self, at)
-
-    def take(self, tree: Tree, due: "Due") -> None:
-        ns = due.at.ns if due.at else ""
-        with self._lock:
-            self.link(ns, tree.cached(ns).items)
-            for handout in list(self._handouts):
-                if handout.call and (due.at is None or handout.is_before(due.at)):
-                    self._close(handout)
-            waiting, self._calls = self._calls, []
-            for entry in waiting:
-                (self._calls if entry[0].is_open else due.calls).append(entry)
-            due.seals.update(self._seals)
-            self._seals = {}
-
-    def flush(self, trees: Trees, run: RunContext) -> None:
-        """Write what is pending now, since no commit of ours is going to happen."""
-        try:
-            trees.write(run.session_id, lambda _: None, run.caller, calls=self.due())
-        except SessionMemoryError as error:
-            logger.warning("A model call was not recorded: %s", error)
-
-    def _close(self, handout: Handout) -> None:
-        self._handouts.remove(handout)
-        if handout.call:
-            self._calls.append((handout.call, handout.address.ns))
-
-
 @dataclass
 class Due:
     """The calls and seals that one write has taken. It may be run again, so they add up."""
 
     pending: Pending
     at: Address | None
-    calls: list[tuple[Call, str]] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
     seals: dict[int, int] = field(default_factory=dict)
     first: int = 0
     """The lowest number that a try has given to a call."""
@@ -242,28 +258,30 @@ class Due:
         return bool(self.calls or self.seals)
 
     def store(self, tree: Tree) -> None:
-        self.pending.take(tree, self)
-        tree.calls.put_seals(self.seals, tree.secret)
+        calls, seals = self.pending.take(tree, self.at)
+        self.calls += calls
+        self.seals |= seals
+        if self.seals:
+            tree.calls.put_seals(self.seals, tree.secret)
+            where = tree.caches.views, tree.session.id, tree.session.epoch
+            tree.tx.on_success.append(lambda: _cached_seals(*where).update(self.seals))
         # An earlier try may have been committed, with only the answer to its commit lost.
         last = tree.session.last_call
         self.first = min(self.first or last + 1, last + 1)
         since = tree.calls.between(self.first, last) if self.first <= last else ()
         log, stored = CallLog(tree), {row.created_at for row in since}
-        for call, ns in self.calls:
+        for call in self.calls:
             if call.created_at not in stored:
-                log.add(call, ns)
+                log.add(call)
 
 
-def pending_of(caller: Caller) -> Pending:
-    """What is pending in the caller's run. A caller with no run gets a new one."""
-    if not (state := caller.run_state):
-        return Pending()
-    with _making:
-        state.pending = state.pending or Pending()
-        return state.pending
-
-
-_SESSION_BYTES, _SEAL_BYTES = 1000, 130
+def _cached_seals(cache: Cache, session_id: str, epoch: int) -> dict[int, int | None]:
+    """The stored seals that this process knows, to add to. None marks a name with no seal."""
+    key = (session_id, epoch, RunCalls)
+    known: dict[int, int | None] | None = cache.get(key)
+    known = {} if known is None else known
+    cache.put(key, known, _SESSION_BYTES + _SEAL_BYTES * len(known))
+    return known
 
 
 class Listing(NamedTuple):
@@ -280,69 +298,89 @@ class Listing(NamedTuple):
         return cls(items, tree.session.epoch, tree.session.last_node, tree.session.erased)
 
 
-def _as_is(listed: Listing | PlacedMessages) -> Preamble:
-    return AS_IS._replace(epoch=listed.epoch if listed.erased else 0)
+Listed = Listing | PlacedMessages
 
 
-class KnownSeals:
-    def __init__(self, trees: Trees) -> None:
-        self._trees = trees
-        self._sessions = trees.caches.views
+class RunCalls:
+    """What one step of a run needs for its calls: what is pending, and the stored seals."""
 
-    def adopt(
-        self, run: RunContext, placed: PlacedMessages, preamble: Preamble, pending: Pending
+    def __init__(self, trees: Trees, run: RunContext) -> None:
+        self._trees, self._run = trees, run
+        # A caller with no run shares nothing, so its own next write must take the calls along.
+        self.pending = Pending()
+        if state := run.caller.run_state:
+            with _making:
+                self.pending = state.pending = state.pending or self.pending
+
+    def flush(self) -> None:
+        """Write what is pending now, for a run that no commit of ours is going to save."""
+        run = self._run
+        try:
+            self._trees.write(run.session_id, lambda _: None, run.caller, calls=self.pending.due())
+        except SessionMemoryError as error:
+            logger.warning("A model call was not recorded: %s", error)
+
+    def look_up(self, epoch: int, names: list[int]) -> dict[int, int | None]:
+        """The seals with these names. The database is asked only for those not seen before."""
+        run, made, known = self._run, self.pending.seals, self._known(epoch)
+        if missing := [name for name in names if name not in known and name not in made]:
+            found = self._trees.read(
+                run.session_id, lambda tree: tree.calls.seals_of(missing, tree.secret), run.caller
+            )
+            for name in missing:  # A commit may have added a newer seal during the read.
+                known.setdefault(name, found.get(name))
+            self._known(epoch)  # The cache must learn the new size.
+        return {name: made[name] if name in made else known[name] for name in names}
+
+    def as_is(self, listed: Listed, messages: Sequence[BaseMessage] | None = None) -> SealedView:
+        """A history or a state that is sent with no view, in which stale answers are unbound."""
+        items = listed.items
+        messages = messages or [item.body.message() for item in items]
+        paired = Rendered(list(messages), list(range(len(items))), messages)
+        drop_lone_server_blocks(paired.messages, [item.body.role for item in items])
+        look_up = partial(self.look_up, listed.epoch)
+        return sealed(items, paired, [WHOLE] * len(items), None, _no_preamble(listed), look_up)
+
+    def history(self, listing: Listing) -> list[BaseMessage]:
+        messages = [item.body.message() for item in listing.items]
+        is_bound = any(map(may_be_bound, messages))
+        return self.as_is(listing, messages).messages if is_bound else messages
+
+    def expect(
+        self,
+        listed: Listed,
+        view: SealedView,
+        preamble: Preamble | None = None,
+        call: Call | None = None,
     ) -> None:
-        """Seal the last answer with the request that was made at its place, if it has no seal."""
+        """Await a call's answer, or with no call the answers to a list that is sent as it is."""
+        last = listed.items[-1].body if listed.items else None
+        preamble, keeps = preamble or _no_preamble(listed), self._known(listed.epoch)
+        address, digest = self._run.address, view.digests[-1]
+        self.pending.expect(Awaited(address, last, listed.last_node, digest, preamble, call, keeps))
+
+    def leave_request(self, placed: PlacedMessages, view: SealedView, preamble: Preamble) -> None:
+        """Store a request's digest for `adopt_request`, as only a later run may see its answer."""
+        digest = followed_by(view.digests[-1], preamble.digest)
+        self.pending.seal({_place_name(placed.items): digest})
+
+    def adopt_request(self, placed: PlacedMessages, preamble: Preamble) -> None:
+        """Seal the last answer with the request that was left at its place, if it has no seal."""
         items = placed.items
         index = next((i for i in reversed(range(len(items))) if items[i].body.role == "ai"), None)
         if index is not None and (answer := traits(items[index].body)).name:
-            name, place = seal_name(answer, preamble), place_name(items[:index])
-            known = self.named(run, placed.epoch, [name, place])
-            if known[name] is None and (request := known[place]):
-                pending.seal(known, {name: followed_by(request, answer.digest), place: 0})
+            name, place = preamble.seal_name(answer), _place_name(items[:index])
+            found = self.look_up(placed.epoch, [name, place])
+            if found[name] is None and (request := found[place]):
+                self.pending.seal({name: followed_by(request, answer.digest), place: 0})
 
-    def named(
-        self, run: RunContext, epoch: int, names: list[int], pending: Pending | None = None
-    ) -> dict[int, int | None]:
-        """The session's known seals, with those of these names. None marks a name with none."""
-        key, made = (run.session_id, epoch, KnownSeals), (pending or pending_of(run.caller)).made
-        if (known := self._sessions.get(key)) is None:
-            known = {}
-        known.update({name: made[name] for name in names if name in made})
-        if missing := [name for name in names if name not in known]:
-            found = self._trees.read(
-                run.session_id,
-                lambda tree: tree.calls.seals_of(missing, tree.secret),
-                run.caller,
-            )
-            for name in missing:
-                known.setdefault(name, found.get(name))
-        self._sessions.put(key, known, _SESSION_BYTES + _SEAL_BYTES * len(known))
-        return known  # type: ignore[no-any-return]
+    def _known(self, epoch: int) -> dict[int, int | None]:
+        return _cached_seals(self._trees.caches.views, self._run.session_id, epoch)
 
-    def as_is(
-        self, run: RunContext, listed: Listing | PlacedMessages, messages: Sequence[BaseMessage]
-    ) -> SealedView:
-        paired = list(messages)
-        drop_lone_server_blocks(paired, [item[0].role for item in listed.items])
-        shown, forms = list(enumerate(paired)), [WHOLE] * len(messages)
-        look_up = partial(self.named, run, listed.epoch)
-        return Sealer(_as_is(listed), None).after(listed.items, messages, shown, forms, look_up)[1]
 
-    def history(self, run: RunContext, listing: Listing) -> list[BaseMessage]:
-        messages = [item.body.message() for item in listing.items]
-        bound = any(map(may_be_bound, messages))
-        return self.as_is(run, listing, messages).messages if bound else messages
+def _no_preamble(listed: Listed) -> Preamble:
+    return Preamble(0, empty=True, epoch=listed.epoch if listed.erased else 0)
 
-    def correction(self, run: RunContext, view: MeasuredView) -> int:
-        """How much more than we do the model provider counts of a list that is sent as it is."""
-        return correction(view, self.as_is(run, view.placed, view.placed.messages).reported)
 
-    def handout(
-        self, run: RunContext, listed: Listing | PlacedMessages, view: SealedView | None = None
-    ) -> Handout:
-        """What lets the answers that follow these items be sealed."""
-        view = view or self.as_is(run, listed, [item.body.message() for item in listed.items])
-        last = listed.items[-1].body if listed.items else None
-        known = self.named(run, listed.epoch, [])
-        return Handout(run.address, last, listed.last_node, view.digests[-1], _as_is(listed), known)
+def _place_name(items: Sequence[WindowItem]) -> int:
+    return reduce(followed_by, (traits(item.body).digest for item in items), 1)

@@ -8,21 +8,23 @@ from itertools import islice
 from langchain_core.messages import BaseMessage, HumanMessage, UsageMetadata
 from langchain_core.messages.ai import add_usage
 
-from langchain_session_memory.calls.format import (
+from langchain_session_memory.calls.log import (
     TOKEN_PARTS,
+    CallLog,
     PrefixChange,
     Purpose,
+    Sent,
+    StoredCall,
     prompt_of,
     with_numbers,
 )
-from langchain_session_memory.calls.log import CallLog, Sent, StoredCall
 from langchain_session_memory.errors import InvalidInputError, NotFoundError
 from langchain_session_memory.times import to_datetime
 from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
 from langchain_session_memory.validation import check_count
 from langchain_session_memory.view.forms import Style, as_flagged
-from langchain_session_memory.view.tool_pairs import loads, pair_up
-from langchain_session_memory.view.view import in_forms, repaired, with_prompt
+from langchain_session_memory.view.tool_pairs import pair_up
+from langchain_session_memory.view.view import rendered, with_prompt
 
 CALL_PREFIX = "call:"
 _Read = dict[str, tuple[str, BaseMessage]]
@@ -71,26 +73,6 @@ def every_view(tree: Tree) -> Iterator[tuple[ModelCall, list[BaseMessage]]]:
         yield _described(log, call), _view(tree, log, call, sent, read)
 
 
-def _view(tree: Tree, log: CallLog, call: StoredCall, sent: Sent, read: _Read) -> list[BaseMessage]:
-    setup, unread = log.setup(call), [digest for digest in sent.bodies if digest not in read]
-    bodies = tree.bodies.load(unread, (item.body for item in tree.cached("").items))
-    read |= {digest: (bodies[digest].role, bodies[digest].message()) for digest in unread}
-    messages = [read[digest][1] for digest in sent.bodies]
-    if setup.style is None:
-        return [HumanMessage(prompt_of(log.part(setup.prompt), messages))]
-
-    style, forms, pairs = Style(*setup.style), [ord(f) - 48 for f in sent.forms], pair_up(messages)
-    roles = [read[digest][0] for digest in sent.bodies]
-    notes = {index: log.part(digest) for index, digest in setup.notes}
-    shaped = in_forms(messages, loads(messages, pairs), forms, style)
-    view = [
-        message if index is None else as_flagged(message, forms[index])
-        for index, message in repaired(shaped, roles, pairs, forms, style, notes)
-    ]
-    system, view = with_prompt(log.part(setup.system), log.part(setup.prompt), view)
-    return [system, *view] if system else view
-
-
 def usage_of(tree: Tree, during: range | None = None) -> Iterator[tuple[str, UsageMetadata]]:
     """Each call's model and usage. `during` holds the times to keep, in microseconds."""
     log = CallLog(tree)
@@ -104,6 +86,26 @@ def summed(usages: Iterable[tuple[str, UsageMetadata]]) -> dict[str, UsageMetada
     for model, usage in usages:
         totals[model] = add_usage(totals[model], usage) if model in totals else usage
     return totals
+
+
+def _view(tree: Tree, log: CallLog, call: StoredCall, sent: Sent, read: _Read) -> list[BaseMessage]:
+    setup, unread = log.setup(call), [digest for digest in sent.bodies if digest not in read]
+    bodies = tree.bodies.load(unread, (item.body for item in tree.cached("").items))
+    read |= {digest: (bodies[digest].role, bodies[digest].message()) for digest in unread}
+    messages = [read[digest][1] for digest in sent.bodies]
+    if setup.style is None:
+        return [HumanMessage(prompt_of(log.part(setup.prompt), messages))]
+
+    style, forms, pairs = Style(*setup.style), [ord(f) - 48 for f in sent.forms], pair_up(messages)
+    roles = [read[digest][0] for digest in sent.bodies]
+    notes = {index: log.part(digest) for index, digest in setup.notes}
+    shown = rendered(messages, roles, pairs, forms, style, notes)
+    view = [
+        message if index is None else as_flagged(message, forms[index])
+        for index, message in zip(shown.origins, shown.messages, strict=True)
+    ]
+    system, view = with_prompt(log.part(setup.system), log.part(setup.prompt), view)
+    return [system, *view] if system else view
 
 
 def _described(log: CallLog, call: StoredCall) -> ModelCall:

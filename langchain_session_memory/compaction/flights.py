@@ -1,38 +1,40 @@
-"""The summaries in flight: a few at once, and with `background=True` one for each session."""
+"""When a summary may be made: a few at once, and not while the summariser keeps failing."""
 
 import asyncio
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, wait
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 
+from cachetools import LRUCache
 from langchain_core.runnables.config import var_child_runnable_config
 
-from langchain_session_memory.compaction.events import Pauses
+from langchain_session_memory.backoff import Backoff, Fault, fault_of
 from langchain_session_memory.concurrency import (
     callers_loop,
     finishes,
     in_background,
     leave_loop,
+    new_lock,
+    polling,
     told_of_forks,
 )
 
 _AT_ONCE = 8
 _POLL_SECONDS = 0.05
 _CLOSE_SECONDS = 30
+_SESSION_SLOWNESS = 600
 
 
-class _Flight(NamedTuple):
-    over: "Future[None]"
-    given_up: "Future[None]"
+@dataclass
+class _Flight:
+    """A summary that is being made."""
+
     loop: asyncio.AbstractEventLoop | None = None
     """The event loop on which an async summariser runs."""
-
-    def give_up(self) -> None:
-        with suppress(InvalidStateError):  # It was given up before.
-            self.given_up.set_result(None)
+    over: "Future[None]" = field(default_factory=Future)
+    given_up: "Future[None]" = field(default_factory=Future)
 
     def needs_this_thread(self) -> bool:
         """Whether waiting for it would block the event loop that its summariser needs."""
@@ -40,21 +42,35 @@ class _Flight(NamedTuple):
             return self.loop is asyncio.get_running_loop()
         return False
 
+    def run(self, job: Callable[[], object]) -> None:
+        # The run may be over by now, so its callbacks and its stream must hear nothing.
+        var_child_runnable_config.set(None)
+        try:
+            job()
+        except asyncio.CancelledError:
+            if not self.given_up.done():  # An async summariser's event loop has ended.
+                leave_loop()
+                job()
+
 
 class Flights:
+    """A memory's summaries in flight. With `background=True`, a session has at most one."""
+
     def __init__(self) -> None:
         self.closings = 0
         """How often the memory was closed. A summary from before a closing begins no new part."""
-        self.pauses = Pauses()
         self.forget()
         _all.add(self)
+
+    def forget(self) -> None:
+        self._flights: dict[str, _Flight] = {}
+        self._places = threading.Semaphore(_AT_ONCE)
 
     @contextmanager
     def place(self, seconds: float) -> Iterator[bool]:
         """Wait to be among the summaries that are made at once, and say whether that came about."""
-        places, deadline = self._places, time.monotonic() + seconds
-        while not (taken := places.acquire(blocking=False)) and time.monotonic() < deadline:
-            finishes(Future(), _POLL_SECONDS)
+        places = self._places
+        taken = any(places.acquire(blocking=False) for _ in polling(_POLL_SECONDS, seconds))
         try:
             yield taken
         finally:
@@ -64,15 +80,16 @@ class Flights:
     @contextmanager
     def turn(self, session_id: str) -> Iterator[None]:
         """Wait for the session's summary in flight, and let no other start."""
-        mine = _Flight(Future(), Future())
+        mine = _Flight()
         while (other := self._flights.setdefault(session_id, mine)) is not mine:
             if other.needs_this_thread():
-                other.give_up()
+                with suppress(InvalidStateError):  # It was given up before.
+                    other.given_up.set_result(None)
             finishes(other.over, None)
         try:
             yield
         finally:
-            self._flights.pop(session_id).over.set_result(None)
+            self._end(session_id)
 
     def start(
         self, session_id: str, plan: Callable[[], Callable[[], object] | None], *, is_async: bool
@@ -81,23 +98,15 @@ class Flights:
 
         Nothing is done if the session has a summary in flight, or if too many others do.
         """
-        mine, job = _Flight(Future(), Future(), callers_loop() if is_async else None), None
+        mine = _Flight(callers_loop() if is_async else None)
         if self._flights.setdefault(session_id, mine) is not mine:
             return
-        has_place = self._places.acquire(blocking=False)
-
-        def end(_: object = None) -> None:
-            if has_place:
-                self._places.release()
-            self._flights.pop(session_id).over.set_result(None)
-
-        try:
-            job = plan() if has_place else None
-        finally:
-            if job is None:
-                end()
-        if job:
-            in_background(lambda: _detached(job, mine), mine.given_up).add_done_callback(end)
+        with ExitStack() as held:
+            held.callback(self._end, session_id)
+            if held.enter_context(self.place(0)) and (job := plan()):
+                running = in_background(lambda: mine.run(job), mine.given_up)
+                release = held.pop_all().close
+                running.add_done_callback(lambda _: release())
 
     def close(self) -> None:
         """Wait for the summaries in flight. One that takes longer is stored when it arrives."""
@@ -105,20 +114,44 @@ class Flights:
         wait([flight.over for flight in flights if not flight.needs_this_thread()], _CLOSE_SECONDS)
         self.closings += 1
 
-    def forget(self) -> None:
-        self._flights: dict[str, _Flight] = {}
-        self._places = threading.Semaphore(_AT_ONCE)
+    def _end(self, session_id: str) -> None:
+        self._flights.pop(session_id).over.set_result(None)
 
 
-def _detached(job: Callable[[], object], flight: _Flight) -> None:
-    # The run may be over by now, so its callbacks and its stream must hear nothing.
-    var_child_runnable_config.set(None)
-    try:
-        job()
-    except asyncio.CancelledError:
-        if not flight.given_up.done():  # An async summariser's event loop has ended.
-            leave_loop()
-            job()
-
-
+# The threads that make the summaries do not exist in the child of a fork.
 _all = told_of_forks(after=Flights.forget)
+
+
+class Pauses:
+    """The summariser's back-off, which all sessions share.
+
+    A session whose own summary fails also pauses by itself, as its messages may be the cause.
+    """
+
+    def __init__(self) -> None:
+        self.shared = Backoff()
+        self._lock = new_lock()
+        self._own: LRUCache[str, Backoff] = LRUCache(4096)
+        self._failed_last: str | None = None
+
+    def skips(self, session_id: str) -> bool:
+        with self._lock:
+            own = self._own.get(session_id)
+        return any([self.shared.skips(), own and own.skips()])
+
+    def failed(self, session_id: str, error: Exception) -> None:
+        fault = fault_of(error)
+        with self._lock:
+            # An error that does not say whose fault it is counts for all once two sessions have it.
+            is_second = self._failed_last not in (None, session_id)
+            if is_second or fault not in (Fault.TEXT, Fault.UNKNOWN):
+                self.shared.failed(error)
+            if fault is not Fault.THROTTLE:
+                self._own.setdefault(session_id, Backoff(_SESSION_SLOWNESS)).failed(error)
+            self._failed_last = session_id
+
+    def succeeded(self, session_id: str) -> None:
+        with self._lock:
+            self.shared.succeeded()
+            self._own.pop(session_id, None)
+            self._failed_last = None

@@ -54,14 +54,14 @@ class Compaction:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fitted(Compaction):
-    """The settings with the numbers that were left out."""
+class Sized(Compaction):
+    """The settings, with a number for each size that was left out."""
 
     after_tokens: int
     tail_tokens: int
 
 
-def fitted(settings: Compaction, limit: int | None) -> Fitted:
+def sized_for(settings: Compaction, limit: int | None) -> Sized:
     """The settings that hold for a model that takes `limit` input tokens."""
     after, tail = settings.after_tokens or _AFTER_TOKENS, settings.tail_tokens
     if limit and settings.after_tokens is None and limit * 4 // 5 < after:
@@ -70,4 +70,4 @@ def fitted(settings: Compaction, limit: int | None) -> Fitted:
         tail = after // 5 if tail is None else min(tail, after // 2)
     elif tail is None:
         tail = _TAIL_TOKENS if after > _TAIL_TOKENS else after // 5
-    return Fitted(**{**vars(settings), "after_tokens": after, "tail_tokens": tail})
+    return Sized(**{**vars(settings), "after_tokens": after, "tail_tokens": tail})

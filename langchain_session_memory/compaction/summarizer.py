@@ -4,21 +4,18 @@ import hashlib
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langgraph.constants import TAG_NOSTREAM
 
-from langchain_session_memory.calls.format import Call, frame_of, line_of
-from langchain_session_memory.calls.pending import Watcher, pending_of, watching
-from langchain_session_memory.checkpoints.save import Address
-from langchain_session_memory.compaction.settings import Compaction, Fitted
+from langchain_session_memory.calls.log import Call, frame_of
+from langchain_session_memory.calls.pending import Pending, listening
+from langchain_session_memory.compaction.settings import Compaction, Sized
 from langchain_session_memory.concurrency import callers_loop, resolved, within
 from langchain_session_memory.errors import CompactionError
 from langchain_session_memory.messages import (
@@ -29,11 +26,8 @@ from langchain_session_memory.messages import (
     readable_call,
     speaker,
 )
-from langchain_session_memory.runs.context import PlacedMessages, RunContext
 from langchain_session_memory.times import now
-from langchain_session_memory.tree.cache import Cache
 from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.tree.window import WindowItem
 from langchain_session_memory.view.model_rules.models import (
     declines,
     flaw_of,
@@ -43,55 +37,8 @@ from langchain_session_memory.view.model_rules.models import (
 )
 from langchain_session_memory.view.tokens import Tokens
 
-T = TypeVar("T")
-
-
 OUTDATED = "Messages were erased or cleared while they were summarised."
-
-
-class SummaryCalls:
-    """The calls that make one summary, of these items among the placed messages."""
-
-    def __init__(
-        self,
-        trees: Trees,
-        run: RunContext,
-        placed: PlacedMessages,
-        items: Sequence[WindowItem],
-        tokens: Tokens,
-    ) -> None:
-        self._trees = trees
-        self._run, self._tokens, self._pending = run, tokens, pending_of(run.caller)
-        bodies, line = [item.body for item in items], line_of(run.address.ns, placed.items)
-        self._call = Call("summary", line, placed.epoch, placed.last_node, bodies, [], "")
-
-    @contextmanager
-    def asking(self, prompt: str, previous: str, model: str | None) -> Iterator[Watcher]:
-        """Record what happens inside: a call for each answer of a model, or one with none."""
-        # A long range takes several calls, and none may be sent what was erased in the meantime.
-        epoch = self._trees.read(self._run.session_id, lambda tree: tree.session.epoch)
-        if epoch != self._call.epoch:
-            raise CompactionError(OUTDATED)
-        summary = self._tokens.text(previous)
-        call = replace(
-            self._call,
-            prompt=frame_of(prompt, [body.message() for body in self._call.bodies]),
-            tokens=[0, 0, summary, max(self._tokens.text(prompt) - summary, 0)],
-            asked=model,
-            created_at=now(),
-        )
-        with watching() as seen:
-            try:
-                yield seen
-            finally:
-                for answer in seen.answers or (None,):
-                    self._pending.add(replace(call, answer=answer), self._run.address.ns)
-
-    def save_with(self, work: Callable[..., T]) -> T | None:
-        """Run `work` on the session if it is still stored, and save the records in that commit."""
-        run, due = self._run, self._pending.due(Address(self._run.address.ns, ""))
-        return self._trees.write(run.session_id, work, run.caller, create=False, calls=due)
-
+_TOO_LONG = "The summary is longer than the messages that it would replace."
 
 _PROMPT = """\
 Write the summary that will stand in for the conversation below. An assistant will carry on from \
@@ -126,6 +73,8 @@ _ANSWER_SECONDS = 300
 
 
 class Said(NamedTuple):
+    """A message to summarise."""
+
     message: BaseMessage
     time: datetime | None
     stop: int | None
@@ -137,65 +86,88 @@ class _Piece(NamedTuple):
     stop: int | None = None
 
 
-def summarise(
-    settings: Fitted,
-    tokens: Tokens,
-    messages: Sequence[Said],
-    previous: str,
-    instructions: str | None,
-    calls: SummaryCalls,
-    cache: Cache,
-    session_id: str,
-) -> Iterator[tuple[int | None, str]]:
-    """After each part, yield where it stops and the summary so far.
+@dataclass(frozen=True)
+class SummaryWriter:
+    """Asks the summariser for one summary, and records its calls."""
 
-    A part that ends inside a step or a message cannot be stored, so it is cached for the next try.
-    """
-    pieces = deque[_Piece]()
-    for message, time, stop in messages:
-        *first, last = _rendered(message, time)
-        pieces += [*map(_Piece, first), _Piece(last, stop)]
-    replaced = tokens.text(previous) + sum(tokens.text(piece.text) for piece in pieces)
-    limit = max(settings.after_tokens, _DEFAULT_LIMIT)
-    if stated := target_of(settings.summarizer).limit:
-        limit = stated * 3 // 4  # A quarter is left for the answer.
-    wanted = min(max(replaced // 5, tokens.text(previous)), settings.after_tokens // 5, _MAX_BUDGET)
+    trees: Trees
+    tokens: Tokens
+    settings: Sized
+    instructions: str | None
+    session_id: str
+    pending: Pending
+    call: Call
+    """What the records of all its calls have in common."""
 
-    summary, covered = previous, tokens.text(previous)
-    while pieces:
-        budget = max(min(wanted, limit // 5), _MIN_BUDGET)
-        room = limit - tokens.text(_prompt("", summary, budget, instructions))
-        chunk = _take(pieces, max(room, limit // 4), tokens)
-        conversation, stop = "\n\n".join(piece.text for piece in chunk), chunk[-1].stop
-        asked = repr([summary, conversation, instructions]).encode()
-        key = (session_id, hashlib.blake2b(asked).digest())
-        prompt = _prompt(conversation, summary, budget, instructions)
-        try:
-            summary = cache.get(key) or _answer(settings, prompt, summary, calls)
-        except Exception as error:
-            limit = min(limit, tokens.text(prompt)) // 2
-            if not is_overflow(error) or limit < _MIN_LIMIT:
-                raise
-            pieces.extendleft(reversed(chunk))
-            continue
-        covered += sum(tokens.text(piece.text) for piece in chunk)
-        if tokens.text(summary) > max(covered, 2 * _MIN_BUDGET):
-            if not pieces:
-                raise CompactionError(
-                    "The summary is longer than the messages that it would replace."
-                )
-            stop = None
-        if stop is None:
-            cache.put(key, summary, 500 + sys.getsizeof(summary))
-        yield stop, summary
+    def parts(self, messages: Sequence[Said], previous: str) -> Iterator[tuple[int | None, str]]:
+        """After each part, yield where it stops and the summary so far.
 
+        A part that ends inside a step or a message cannot be stored, so it is cached for a retry.
+        """
+        count, cache, after = (
+            self.tokens.text,
+            self.trees.caches.windows,
+            self.settings.after_tokens,
+        )
+        pieces = deque[_Piece]()
+        for message, time, stop in messages:
+            *first, last = _rendered(message, time)
+            pieces += [*map(_Piece, first), _Piece(last, stop)]
+        replaced = count(previous) + sum(count(piece.text) for piece in pieces)
+        wanted = min(max(replaced // 5, count(previous)), after // 5, _MAX_BUDGET)
+        limit = max(after, _DEFAULT_LIMIT)
+        if stated := target_of(self.settings.summarizer).limit:
+            limit = stated * 3 // 4  # A quarter is left for the answer.
 
-def _answer(settings: Compaction, prompt: str, previous: str, calls: SummaryCalls) -> str:
-    with calls.asking(prompt, previous, target_of(settings.summarizer).name) as seen:
-        asked = within(_ANSWER_SECONDS, partial(_ask, settings, prompt), id(settings.summarizer))
-    if asked is None:
-        raise CompactionError(f"The summarizer timed out: no answer in {_ANSWER_SECONDS} seconds.")
-    return _text_of(asked.result(), seen.answers)
+        summary, covered = previous, count(previous)
+        while pieces:
+            budget = max(min(wanted, limit // 5), _MIN_BUDGET)
+            room = limit - count(_prompt("", summary, budget, self.instructions))
+            chunk = _take(pieces, max(room, limit // 4), self.tokens)
+            conversation, stop = "\n\n".join(piece.text for piece in chunk), chunk[-1].stop
+            asked = repr([summary, conversation, self.instructions]).encode()
+            key = (self.session_id, hashlib.blake2b(asked).digest())
+            prompt = _prompt(conversation, summary, budget, self.instructions)
+            try:
+                summary = cache.get(key) or self._answer(prompt, summary)
+            except Exception as error:
+                limit = min(limit, count(prompt)) // 2
+                if not is_overflow(error) or limit < _MIN_LIMIT:
+                    raise
+                pieces.extendleft(reversed(chunk))
+                continue
+            covered += sum(count(piece.text) for piece in chunk)
+            if count(summary) > max(covered, 2 * _MIN_BUDGET):
+                if not pieces:
+                    raise CompactionError(_TOO_LONG)
+                stop = None
+            if stop is None:
+                cache.put(key, summary, 500 + sys.getsizeof(summary))
+            yield stop, summary
+
+    def _answer(self, prompt: str, previous: str) -> str:
+        # A long range takes several calls, and none may be sent what was erased in the meantime.
+        if self.trees.read(self.session_id, lambda tree: tree.session.epoch) != self.call.epoch:
+            raise CompactionError(OUTDATED)
+        summarizer, summary_tokens = self.settings.summarizer, self.tokens.text(previous)
+        call = replace(
+            self.call,
+            prompt=frame_of(prompt, [body.message() for body in self.call.bodies]),
+            tokens=[0, 0, summary_tokens, max(self.tokens.text(prompt) - summary_tokens, 0)],
+            asked=target_of(summarizer).name,
+            created_at=now(),
+        )
+        with listening() as heard:
+            try:
+                asked = within(_ANSWER_SECONDS, lambda: _ask(self.settings, prompt), id(summarizer))
+            finally:
+                for answer in heard.answers or (None,):
+                    self.pending.add(replace(call, answer=answer))
+        if asked is None:
+            raise CompactionError(
+                f"The summarizer timed out: no answer in {_ANSWER_SECONDS} seconds."
+            )
+        return _text_of(asked.result(), heard.answers)
 
 
 def _rendered(message: BaseMessage, time: datetime | None) -> Iterator[str]:
@@ -217,6 +189,7 @@ def _clipped(text: str) -> str:
 
 
 def _take(pieces: deque[_Piece], room: int, tokens: Tokens) -> list[_Piece]:
+    """Remove the first pieces that fit the room. One that is too large by itself is halved."""
     chunk: list[_Piece] = []
     while pieces:
         cost = tokens.text(pieces[0].text) + 1

@@ -14,7 +14,7 @@ from langchain_core.messages import (
 )
 from langchain_core.prompt_values import PromptValue
 
-from langchain_session_memory.calls.pending import Listing, pending_of
+from langchain_session_memory.calls.pending import Listing, RunCalls
 from langchain_session_memory.checkpoints import edits
 from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.errors import InvalidInputError
@@ -29,6 +29,8 @@ from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
 from langchain_session_memory.tree.unit_of_work import Trees
 from langchain_session_memory.validation import check_id
 from langchain_session_memory.view.model_rules.content import may_be_bound
+from langchain_session_memory.view.seals import correction
+from langchain_session_memory.view.view import Measurer
 
 T = TypeVar("T")
 
@@ -96,7 +98,7 @@ def append(
     given = [message for message in to_messages(messages) if not is_summary(message)]
     if not given:
         return []
-    trees, pending, compactor = parts.trees, pending_of(run.caller), parts.state_compactor
+    trees, calls, compactor = parts.trees, RunCalls(parts.trees, run), parts.compactor
     step = OwnStep.of(trees, run)
 
     def work(tree: Tree) -> tuple[list[Node], str | None]:
@@ -107,8 +109,8 @@ def append(
 
     if any(_needs_seal(message, compactor) for message in given):
         listing = listed[0] if listed else listing_at(trees, run, parent)
-        pending.hand_out(parts.seals.handout(run, listing))
-    added, saved = edit_messages(trees, run, step, work, pending.due())
+        calls.expect(listing, calls.as_is(listing))
+    added, saved = edit_messages(trees, run, step, work, calls.pending.due())
     # The run that is calling compacts by itself, and a fold would overtake it.
     if compactor and not step and _has_new_summary(parts, compactor, run):
         trees.write(run.session_id, lambda tree: edits.store_fold(tree, saved), create=False)
@@ -122,6 +124,7 @@ def _needs_seal(message: BaseMessage, compactor: Compactor | None) -> bool:
 
 def _has_new_summary(parts: Parts, compactor: Compactor, run: RunContext) -> bool:
     """Compacts if due. A summary may also have arrived from the background."""
-    view = compactor.measured_view(run.read(parts.trees, None))
-    made = compactor.if_due(run, None, view, parts.seals.correction(run, view))
+    view = Measurer(parts.tokens).measure(run.read(parts.trees, None))
+    reported = RunCalls(parts.trees, run).as_is(view.placed, view.placed.messages).reported
+    made = compactor.if_due(run, None, view, correction(view, reported))
     return bool(made or (compactor.settings.background and view.placed.folds))

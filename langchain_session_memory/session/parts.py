@@ -1,16 +1,13 @@
 """What a memory's sessions and adapters share."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 
 from langchain_core.tools import StructuredTool
 
 from langchain_session_memory.blocks.block import Block, Can
 from langchain_session_memory.blocks.catalog import Catalog
 from langchain_session_memory.blocks.frozen_prompt import Prompts
-from langchain_session_memory.calls.pending import KnownSeals
 from langchain_session_memory.compaction.compactor import Compactor
-from langchain_session_memory.compaction.flights import Flights
 from langchain_session_memory.compaction.settings import Compaction
 from langchain_session_memory.erasure.erasure import Erasure
 from langchain_session_memory.errors import InvalidInputError
@@ -22,7 +19,7 @@ from langchain_session_memory.tools.recall import Recall, RecallTools
 from langchain_session_memory.tree.unit_of_work import Trees
 from langchain_session_memory.view.forms import Truncation
 from langchain_session_memory.view.tokens import Tokens
-from langchain_session_memory.view.view import Earlier, measured_view
+from langchain_session_memory.view.view import Measurer
 
 
 class Parts:
@@ -54,20 +51,9 @@ class Parts:
         )
         self.erasure = Erasure(trees, self.catalog)
         self.prompts = Prompts(self.catalog)
-        self.seals = KnownSeals(trees)
-        self.truncation, self.readable = truncation, recall is not None
-        self.earlier = Earlier(trees.caches.views)
-        measure = partial(measured_view, tokens=self.tokens, earlier=self.earlier)
-        self.measured_view = partial(measure, truncation=truncation, readable=self.readable)
-        whole = partial(measure, truncation=None, readable=False)
-        self.flights, zone_of = Flights(), zones(timezone)
-        self.compactor, self.state_compactor = (
-            Compactor(trees, compaction, self.tokens, self.flights, measured, zone_of)
-            if compaction
-            else None
-            for measured in (self.measured_view, whole)
-        )
-        """`state_compactor` counts untruncated messages, as a history is sent without a view."""
+        self.measurer = Measurer(self.tokens, truncation, readable=recall is not None)
+        zone_of = zones(timezone)
+        self.compactor = Compactor(trees, compaction, self.tokens, zone_of) if compaction else None
         self._recall = recall and RecallTools(trees, searcher, recall, zone_of)
 
     def tools(

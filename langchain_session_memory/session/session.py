@@ -12,7 +12,8 @@ from langchain_session_memory.blocks import stored_prompt
 from langchain_session_memory.blocks.block import is_function
 from langchain_session_memory.blocks.revisions import Branch
 from langchain_session_memory.blocks.sources import Source
-from langchain_session_memory.calls.pending import Listing
+from langchain_session_memory.blocks.stored_prompt import without_block
+from langchain_session_memory.calls.pending import Listing, RunCalls
 from langchain_session_memory.calls.reports import (
     ModelCall,
     recorded_calls,
@@ -164,7 +165,7 @@ class Session(BlockAccess):
     def history(self, leaf: str | None = None) -> list[BaseMessage]:
         """The branch as a model should read it: a compacted range is replaced by its summary."""
         self._last_listing[:] = [listing := listing_at(self._trees, self._run, leaf)]
-        return self._parts.seals.history(self._run, listing)
+        return RunCalls(self._trees, self._run).history(listing)
 
     def transcript(
         self, leaf: str | None = None, limit: int | None = None, before: Node | str | None = None
@@ -267,9 +268,9 @@ class Session(BlockAccess):
 
         Returns None if all messages are protected. Raises `CompactionError` if it fails.
         """
-        if not self._parts.state_compactor:
+        if not self._parts.compactor:
             raise InvalidInputError("compact() needs SessionMemory(compaction=Compaction(...)).")
-        return self._parts.state_compactor.compact(self._run, None, instructions)
+        return self._parts.compactor.compact(self._run, instructions)
 
     def summaries(self) -> list[Summary]:
         """The stored summaries of all branches, oldest first."""

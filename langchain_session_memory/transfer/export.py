@@ -26,7 +26,7 @@ from pydantic import (
 )
 
 from langchain_session_memory.blocks.revisions import Action, KeptBy, RevisionData
-from langchain_session_memory.calls.format import PrefixChange, Purpose
+from langchain_session_memory.calls.log import PrefixChange, Purpose
 from langchain_session_memory.calls.log import CallLog
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.files import is_sqlite_file, replace_file
@@ -163,7 +163,7 @@ class PartLine(_Strict):
 
 
 class CallLine(_Strict):
-    """The fields are those of `calls.format.Setup` and `CallData`."""
+    """The fields are those of `calls.log.Setup` and `CallData`."""
 
     type: Literal["call"] = "call"
     created_at: AwareDatetime

@@ -11,7 +11,7 @@ from langchain_core.messages import BaseMessage
 from pydantic import Field, TypeAdapter, ValidationError
 
 from langchain_session_memory.blocks.revisions import RevisionData
-from langchain_session_memory.calls.format import CallData, Setup
+from langchain_session_memory.calls.log import CallData, Setup
 from langchain_session_memory.checkpoints.save import save_update
 from langchain_session_memory.erasure.removers import record
 from langchain_session_memory.errors import InvalidInputError

@@ -1,6 +1,6 @@
-"""The forms in which a view can show a message, and choosing the messages to shorten."""
+"""The forms in which a view can show a message, and the settings of truncation."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from itertools import compress
 from typing import Any, NamedTuple
@@ -15,29 +15,43 @@ from langchain_session_memory.messages import (
     is_summary,
     kind_of,
     to_json,
-    with_content,
 )
 from langchain_session_memory.messages import readable as words_of
 from langchain_session_memory.validation import check_count
-from langchain_session_memory.view.model_rules.content import (
-    EMPTY,
-    blank_screenshot,
-    is_call_or_thought,
-    is_screenshot,
-    unbound,
-    without_reasoning,
-)
-from langchain_session_memory.view.tokens import Tokens
+from langchain_session_memory.view.model_rules import content as rules
+from langchain_session_memory.view.model_rules.content import with_content
 
 # The records of calls store these numbers.
 WHOLE, PREVIEW, OLD, CUT, DROPPED, UNLOADED = range(6)
-FORM = 7
-"""Masks a form, to leave out these two flags."""
 UNBOUND, WAS_ERASED = 8, 16
+"""Flags beside a form: for an answer whose seal does not match, and for an erased message."""
+FORM = 7
+"""The mask that gives a form without its flags."""
 STALE = UNBOUND | WAS_ERASED
-"""Both flags mark an answer whose reasoning may hold something that was erased."""
+"""The two flags together mark an answer whose reasoning may hold something that was erased."""
 
 READ_TOOL = "read_message"
+_PREVIEW_CHARS = 4000
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """Shortens old messages in what the model is sent. Storage keeps the whole text.
+
+    All but the last `keep_recent` messages may be shortened, a batch at a time, once that saves
+    `batch_tokens`. A tool result above `max_result_tokens` is a preview from the start.
+    """
+
+    keep_recent: int = 4
+    max_tool_chars: int = 500
+    max_text_chars: int = 10_000
+    batch_tokens: int = 20_000
+    max_result_tokens: int = 20_000
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            minimum = 0 if field.name in ("keep_recent", "batch_tokens") else 1
+            check_count(getattr(self, field.name), field.name, minimum)
 
 
 class Style(NamedTuple):
@@ -54,16 +68,38 @@ class Style(NamedTuple):
     wants_turns: bool = False
 
 
+def style_of(settings: Truncation, readable: bool) -> Style:
+    preview = min(_PREVIEW_CHARS, settings.max_result_tokens // 2)
+    return Style(settings.max_tool_chars, settings.max_text_chars, preview, readable)
+
+
+def truncate_older_messages(
+    messages: Iterable[Any],
+    keep_recent: int = 4,
+    max_tool_chars: int = 500,
+    max_text_chars: int = 10_000,
+) -> list[BaseMessage]:
+    """A new list in which all but the last `keep_recent` messages are shortened copies.
+
+    System messages and summaries stay whole.
+    """
+    style = style_of(Truncation(keep_recent, max_tool_chars, max_text_chars), readable=False)
+    result = convert_to_messages(messages)
+    for index in range(len(result) - keep_recent):
+        result[index] = _aged(result[index], style)
+    return result
+
+
 def shaped(message: BaseMessage, form: int, style: Style) -> BaseMessage:
     if form not in (PREVIEW, OLD, CUT):
         return message
     kind = kind_of(message)
-    if kind == "tool" and is_screenshot(message):
-        return message if form == PREVIEW else blank_screenshot(message)
+    if kind == "tool" and rules.is_screenshot(message):
+        return message if form == PREVIEW else rules.blank_screenshot(message)
     if form == CUT:
-        message = _cuttable(unbound(message), style.cut_chars)
+        message = _cuttable(rules.unbound(message), style.cut_chars)
     if form == OLD:
-        message = aged(message, style)
+        message = _aged(message, style)
     else:
         chars = style.preview_chars if form == PREVIEW else style.cut_chars
         message = _shortened(message, chars, chars // 4, style.readable)
@@ -71,36 +107,27 @@ def shaped(message: BaseMessage, form: int, style: Style) -> BaseMessage:
         return _with_short_arguments(message, style.cut_chars)
     if form == PREVIEW or kind not in ("human", "tool") or isinstance(message.content, str):
         return message
-    return _with_content(message, [_without_attachment(b, kind, form) for b in message.content])
+    return with_content(message, [_without_attachment(b, kind, form) for b in message.content])
 
 
 def as_flagged(answer: BaseMessage, form: int) -> BaseMessage:
     """The answer without what its flags leave out."""
-    answer = unbound(answer) if form & UNBOUND else answer
-    return without_reasoning(answer) if form & STALE == STALE else answer
+    answer = rules.unbound(answer) if form & UNBOUND else answer
+    return rules.without_reasoning(answer) if form & STALE == STALE else answer
 
 
-def aged(message: BaseMessage, style: Style) -> BaseMessage:
+def with_note(message: BaseMessage, note: str) -> BaseMessage:
+    """A note joins a message, since one of its own could break the order of roles."""
+    return message if rules.is_screenshot(message) else rules.with_text(message, note)
+
+
+def _aged(message: BaseMessage, style: Style) -> BaseMessage:
     """The message with the text that an old one keeps."""
     kind = kind_of(message)
     if kind == "system" or (kind == "human" and is_summary(message)):
         return message
     limit = style.tool_chars if kind == "tool" else style.text_chars
     return _shortened(message, limit, 0, style.readable)
-
-
-def with_note(message: BaseMessage, note: str) -> BaseMessage:
-    """A note joins a message, since one of its own could break the order of roles."""
-    if is_screenshot(message):
-        return message
-    if isinstance(message.content, str):
-        return _with_content(message, f"{message.content}\n\n{note}")
-    return _with_content(message, [*message.content, {"type": "text", "text": note}])
-
-
-def _with_content(message: BaseMessage, content: Any) -> BaseMessage:
-    copy: BaseMessage = with_content(message, content)  # This is quicker than `model_copy`.
-    return copy
 
 
 def _without_attachment(block: Any, kind: str, form: int) -> Any:
@@ -114,16 +141,18 @@ def _without_attachment(block: Any, kind: str, form: int) -> Any:
 def _cuttable(message: BaseMessage, limit: int) -> BaseMessage:
     """Content blocks that cannot be cut become plain text, if they alone are above the limit."""
     content = [] if isinstance(message.content, str) else message.content
-    rigid = [not (_text_of(b) or attachment_note(b) or is_call_or_thought(b)) for b in content]
+    rigid = [
+        not (_text_of(b) or attachment_note(b) or rules.is_call_or_thought(b)) for b in content
+    ]
     if len(str(list(compress(content, rigid)))) <= limit:
         return message
 
     def plain(block: Any) -> dict[str, Any]:
         # The id of a text ties it to OpenAI's reasoning item before it.
         tie = {"id": block["id"]} if "id" in block and "text" in block else {}
-        return {"type": "text", "text": words_of(HumanMessage([block])) or EMPTY, **tie}
+        return {"type": "text", "text": words_of(HumanMessage([block])) or rules.EMPTY, **tie}
 
-    return _with_content(
+    return with_content(
         message, [plain(b) if is_rigid else b for b, is_rigid in zip(content, rigid, strict=True)]
     )
 
@@ -167,7 +196,7 @@ def _shortened(message: BaseMessage, limit: int, tail: int, readable: bool) -> B
     note += "]\n" if tail else "]"
     start, end = limit - tail, total - tail
     if isinstance(content, str):
-        return _with_content(message, content[:start] + note + content[end:])
+        return with_content(message, content[:start] + note + content[end:])
 
     blocks, offset = [], 0
     for block, text in zip(content, texts, strict=True):
@@ -176,7 +205,7 @@ def _shortened(message: BaseMessage, limit: int, tail: int, readable: bool) -> B
             note = "…"  # Model providers reject an empty text block.
         blocks.append(block)
         offset += len(text)
-    return _with_content(message, blocks)
+    return with_content(message, blocks)
 
 
 def _texts_of(blocks: list[Any], limit: int) -> list[str]:
@@ -211,111 +240,3 @@ def _with_text(block: Any, text: str) -> Any:
     if field:
         return {**block, field: text}
     return text if isinstance(block, str) else {"type": "text", "text": text}
-
-
-_PREVIEW_CHARS = 4000
-
-
-@dataclass(frozen=True)
-class Truncation:
-    """Shortens old messages in what the model is sent. Storage keeps the whole text.
-
-    All but the last `keep_recent` messages may be shortened, a batch at a time, once that saves
-    `batch_tokens`. A tool result above `max_result_tokens` is a preview from the start.
-    """
-
-    keep_recent: int = 4
-    max_tool_chars: int = 500
-    max_text_chars: int = 10_000
-    batch_tokens: int = 20_000
-    max_result_tokens: int = 20_000
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            minimum = 0 if field.name in ("keep_recent", "batch_tokens") else 1
-            check_count(getattr(self, field.name), field.name, minimum)
-
-
-class Costs(NamedTuple):
-    """The tokens of one message."""
-
-    recent: int
-    saving: int
-    """What shortening it saves once it is old."""
-    form: int
-    """Its form while it is recent."""
-
-
-class Truncated(NamedTuple):
-    forms: list[int]
-    full_tokens: list[int]
-    """What each message costs while it is recent."""
-    tokens: list[int]
-
-
-def style_of(settings: Truncation, readable: bool) -> Style:
-    preview = min(_PREVIEW_CHARS, settings.max_result_tokens // 2)
-    return Style(settings.max_tool_chars, settings.max_text_chars, preview, readable)
-
-
-def truncate_older_messages(
-    messages: Iterable[Any],
-    keep_recent: int = 4,
-    max_tool_chars: int = 500,
-    max_text_chars: int = 10_000,
-) -> list[BaseMessage]:
-    """A new list in which all but the last `keep_recent` messages are shortened copies.
-
-    System messages and summaries stay whole.
-    """
-    style = style_of(Truncation(keep_recent, max_tool_chars, max_text_chars), readable=False)
-    result = convert_to_messages(messages)
-    for index in range(len(result) - keep_recent):
-        result[index] = aged(result[index], style)
-    return result
-
-
-def costs_of(
-    message: BaseMessage, settings: Truncation | None, tokens: Tokens, readable: bool
-) -> Costs:
-    recent, form = tokens.message(message), WHOLE
-    if settings is None:
-        return Costs(recent, 0, form)
-    style = style_of(settings, readable)
-    oversized = recent > settings.max_result_tokens and kind_of(message) == "tool"
-    if oversized and message.name != READ_TOOL:
-        recent, form = tokens.message(shaped(message, PREVIEW, style)), PREVIEW
-    old = shaped(message, OLD, style)
-    return Costs(recent, 0 if old is message else max(recent - tokens.message(old), 0), form)
-
-
-def truncated(
-    roles: Sequence[str], costs: Sequence[Costs], settings: Truncation | None
-) -> Truncated:
-    full, forms = [cost[0] for cost in costs], [cost[2] for cost in costs]
-    if settings is None:
-        return Truncated(forms, full, full)
-    tokens, batch, saved = list(full), [], 0
-    for _, index in _ageing(roles, costs, settings.keep_recent):
-        batch.append(index)
-        saved += costs[index].saving
-        if saved >= settings.batch_tokens:
-            for place in batch:
-                forms[place] = OLD
-                tokens[place] -= costs[place].saving
-            batch, saved = [], 0
-    return Truncated(forms, full, tokens)
-
-
-def _ageing(roles: Sequence[str], costs: Sequence[Costs], keep: int) -> list[tuple[int, int]]:
-    """For each old message worth shortening: how long the list was when it aged, and its index."""
-    aged = []
-    for index in [index for index, cost in enumerate(costs) if cost[1]]:
-        newer = index + keep
-        if roles[index] == "human":
-            # The model is still working on a human message until the next one comes.
-            later = (i for i in range(index + 1, len(roles)) if roles[i] == "human")
-            newer = max(newer, next(later, len(roles)))
-        if newer < len(roles):
-            aged.append((newer + 1, index))
-    return sorted(aged)

@@ -25,13 +25,7 @@ from langchain_session_memory.messages import (
     to_json,
 )
 from langchain_session_memory.tree.cache import Cache
-from langchain_session_memory.view.model_rules.content import (
-    BLANK_IMAGE,
-    MEDIA_TOKENS,
-    is_deferred,
-    is_screenshot,
-    media_tokens,
-)
+from langchain_session_memory.view.model_rules import content as rules
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +34,24 @@ _MODULUS = 2**61 - 1
 _FACTOR = 0x1F3D_5B79_A1C3_E587
 _NOT_READ = ("cache_control", "index")
 
+_MESSAGE_TOKENS = 4
+_CALL_TOKENS = 8
+_LOAD_SECONDS = 5
+_RETRY_SECONDS = 60
+"""After so long, a tokenizer that failed is tried again."""
+_SLICE_CHARS = 10_000
+"""Text is counted in slices: tiktoken is quadratic on a long stretch of similar characters."""
+_COUNT_BYTES, _TOOL_BYTES = 300, 600
+_UNCOUNTED = re.compile(r"type|index|(.*_)?id|.*signature.*|cache_control|cachePoint|annotations")
+"""The fields of a content block that a model does not read."""
+_ENCODED = re.compile(r"encrypted_.*|redacted_.*")
+
+
+_loading = new_lock()
+
 
 def number_of(value: Any) -> int:
+    """A digest of the value's JSON, as a number that a database's integer can hold."""
     data = to_json(value).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest()) % _MODULUS
 
@@ -63,21 +73,6 @@ def message_digest(message: BaseMessage) -> int:
     calls = [(call.get("id"), call.get("name"), call.get("args")) for call in calls_of(message)]
     result = [getattr(message, name, None) for name in ("tool_call_id", "status", "role")]
     return number_of([kind_of(message), message.name, blocks, calls, result])
-
-
-_MESSAGE_TOKENS = 4
-_CALL_TOKENS = 8
-_LOAD_SECONDS = 5
-_RETRY_SECONDS = 60
-"""After so long, a tokenizer that failed is tried again."""
-_SLICE_CHARS = 10_000
-"""Text is counted in slices: tiktoken is quadratic on a long stretch of similar characters."""
-_COUNT_BYTES, _TOOL_BYTES = 300, 600
-_UNCOUNTED = re.compile(r"type|index|(.*_)?id|.*signature.*|cache_control|cachePoint|annotations")
-"""The fields of a content block that a model does not read."""
-_ENCODED = re.compile(r"encrypted_.*|redacted_.*")
-
-_loading = new_lock()
 
 
 def estimate(text: str) -> int:
@@ -121,6 +116,8 @@ def _encoding() -> tiktoken.Encoding | None:
 
 
 class Tokens:
+    """Counts with the user's function or with tiktoken, and estimates while that fails."""
+
     def __init__(self, counter: Callable[[str], int] | None, cache: Cache) -> None:
         if not (counter is None or callable(counter)):
             raise InvalidInputError(f"token_counter must be a function of text, not {counter!r}.")
@@ -130,7 +127,7 @@ class Tokens:
         self._estimated_at: float | None = None
 
     def version(self) -> int:
-        """Changes when estimates can be replaced by counts. Keep a count only along with it."""
+        """A number that changes when estimates can be replaced, so older counts are redone."""
         if (since := self._estimated_at) is not None and (
             time.monotonic() >= since + _RETRY_SECONDS if self._counter else _encoding()
         ):
@@ -159,9 +156,9 @@ class Tokens:
         if media := attachment_kind(content):
             source = content["source"] if isinstance(content.get("source"), dict) else content
             text = source.get("data") if source.get("type") == "text" else source.get("text")
-            return self.content(text or source.get("content")) or media_tokens(media, content)
+            return self.content(text or source.get("content")) or rules.media_tokens(media, content)
         if kind == "image_generation_call":
-            return MEDIA_TOKENS
+            return rules.MEDIA_TOKENS
         if kind is None or "json" in content:
             return self.text(to_json(content.get("json", content)))
         return sum(
@@ -174,8 +171,10 @@ class Tokens:
         )
 
     def message(self, message: BaseMessage) -> int:
-        if is_screenshot(message):
-            return _MESSAGE_TOKENS + (0 if message.content == BLANK_IMAGE else MEDIA_TOKENS)
+        if rules.is_screenshot(message):
+            return _MESSAGE_TOKENS + (
+                0 if message.content == rules.BLANK_IMAGE else rules.MEDIA_TOKENS
+            )
         count = _MESSAGE_TOKENS + self.content(message.content)
         for call in calls_of(message):
             count += _CALL_TOKENS + self.text(f"{call.get('name')}{call.get('args')}")
@@ -194,7 +193,7 @@ class Tokens:
         known: tuple[int, int] | None = self._cache.get(key) if made_from else None
         if known is None:
             schema = _schema_of(tool)
-            known = 0 if is_deferred(tool) else self.text(schema), number_of(schema)
+            known = 0 if rules.is_deferred(tool) else self.text(schema), number_of(schema)
             if made_from:
                 self._cache.put(key, known, _TOOL_BYTES)
         return known

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from langchain_core.messages import BaseMessage, ToolMessage
 
 from langchain_session_memory.messages import CALL_BLOCKS, calls_of, kind_of
+from langchain_session_memory.tree.stand_ins import NO_TOOL
 from langchain_session_memory.view.model_rules import content as rules
-from langchain_session_memory.view.model_rules.content import with_blocks
 
+LOAD_TOOL, UNLOAD_TOOL = "load_context", "unload_context"
 UNKNOWN_OUTCOME = (
     "No result was recorded for this call: outcome unknown. It may or may not have run."
 )
@@ -25,32 +26,72 @@ class ToolPair(NamedTuple):
     answered: int | None
 
 
-def pair_up(messages: Sequence[BaseMessage], start: int = 0) -> list[ToolPair]:
+def pair_up(messages: Sequence[BaseMessage]) -> list[ToolPair]:
     """Every call in order. A result belongs to the latest message that has a call with its id."""
-    pairs: list[list[Any]] = []
-    waiting: dict[str, list[list[Any]]] = {}
-    for index, kind in enumerate(map(kind_of, messages[start:]), start):
-        if kind == "tool":
-            if same_id := waiting.get(messages[index].__dict__["tool_call_id"]):
-                same_id.pop(0)[2] = index
+    calls: list[tuple[Any, int]] = []
+    results: dict[int, int] = {}
+    waiting: dict[str, list[int]] = {}
+    for index, kind in enumerate(map(kind_of, messages)):
+        if kind == "tool" and (same_id := waiting.get(vars(messages[index])["tool_call_id"])):
+            results[same_id.pop(0)] = index
         elif kind == "ai":
-            fields = messages[index].__dict__
-            calls = fields["tool_calls"] + fields["invalid_tool_calls"]
-            if type(fields["content"]) is list:
-                for call_id, name in rules.native_calls(fields["content"]):
-                    if all(call.get("id") != call_id for call in calls):
-                        calls.append({"id": call_id, "name": name, "type": _NATIVE})
-            for call in calls:
-                pair, call_id = [call, index, None], call.get("id") or ""
-                pairs.append(pair)
-                if (same_id := waiting.get(call_id)) and same_id[0][1] == index:
-                    same_id.append(pair)
-                else:
-                    waiting[call_id] = [pair]
-    return list(map(ToolPair._make, pairs))
+            own: dict[str, list[int]] = {}
+            for call in _all_calls(messages[index]):
+                own.setdefault(call.get("id") or "", []).append(len(calls))
+                calls.append((call, index))
+            waiting |= own
+    return [ToolPair(*call, results.get(number)) for number, call in enumerate(calls)]
 
 
-def server_pairs(
+def _all_calls(message: BaseMessage) -> list[Any]:
+    calls = calls_of(message)
+    if type(message.content) is list and kind_of(message) == "ai":
+        for call_id, name in rules.native_calls(message.content):
+            if all(call.get("id") != call_id for call in calls):
+                calls.append({"id": call_id, "name": name, "type": _NATIVE})
+    return calls
+
+
+class Pairing(NamedTuple):
+    """A message's part in tool calls, from which `are_in_order` can check a long list quickly."""
+
+    answers: str | None
+    """The id of the call that it answers. None if it is no tool result."""
+    expects: tuple[object, ...]
+    """What `answers` should be for it and for each of its results. Empty for a result."""
+
+    @classmethod
+    def of(cls, message: BaseMessage) -> "Pairing":
+        if kind_of(message) == "tool":
+            return cls(vars(message)["tool_call_id"], ())
+        # A call that needs a repair expects False, which no result has.
+        ids = (_is_valid(call) and (call.get("id") or False) for call in _all_calls(message))
+        return cls(None, (None, *ids))
+
+
+def are_in_order(pairings: Sequence[Pairing]) -> bool:
+    """Whether all calls are valid, have ids of their own, and are followed by their results."""
+    found = [pairing.answers for pairing in pairings]
+    expected = [call_id for pairing in pairings for call_id in pairing.expects]
+    ids = list(filter(None, found))
+    return found == expected and len(set(ids)) == len(ids)
+
+
+def pairs_in_order(messages: Sequence[BaseMessage], among: Sequence[int]) -> list[ToolPair]:
+    """The calls of the messages at these indexes, in a list whose results are all in order."""
+    return [
+        ToolPair(call, index, answered)
+        for index in among
+        for answered, call in enumerate(calls_of(messages[index]), index + 1)
+    ]
+
+
+def has_special_call(message: BaseMessage) -> bool:
+    """Whether it loads or unloads a skill or has an erased call. Their results are changed."""
+    return any(call.get("name") in (LOAD_TOOL, UNLOAD_TOOL, NO_TOOL) for call in calls_of(message))
+
+
+def _server_pairs(
     messages: Sequence[BaseMessage], among: Sequence[int] | None = None
 ) -> dict[str, list[int | None]]:
     """For each call of a server tool, the indexes of the messages with its start and its result."""
@@ -62,12 +103,13 @@ def server_pairs(
     return found
 
 
-def cuts(messages: Sequence[BaseMessage], roles: list[str], pairs: list[ToolPair]) -> list[int]:
+def cuts(messages: Sequence[BaseMessage], roles: list[str]) -> list[int]:
     """The places before which the list can be cut without parting a call from its result."""
     count = len(roles)
     latest = next((i for i in reversed(range(count)) if roles[i] != "tool"), 0)
     inside: set[int] = set()
-    for asked, answered in [*(pair[1:] for pair in pairs), *server_pairs(messages).values()]:
+    spans = [(asked, answered) for _, asked, answered in pair_up(messages)]
+    for asked, answered in [*spans, *_server_pairs(messages).values()]:
         if asked is not None:
             running = count if asked == latest else asked  # The last calls may be running now.
             inside.update(range(asked + 1, (running if answered is None else answered) + 1))
@@ -78,25 +120,12 @@ def drop_lone_server_blocks(
     messages: list[BaseMessage], roles: list[str], among: Sequence[int] | None = None
 ) -> None:
     """Remove a server tool's result that has no call, and a call that the user has cut short."""
-    for call_id, (asked, answered) in server_pairs(messages, among).items():
+    for call_id, (asked, answered) in _server_pairs(messages, among).items():
         if asked is None or (answered is None and set(roles[asked:]) - {"ai", "tool", "system"}):
             message = messages[index := asked or answered or 0]
             parts = ((b, rules.server_tool(rules.unwrapped(b), message)) for b in message.content)
             kept = [block for block, part in parts if not part or part[0] != call_id]
-            messages[index] = with_blocks(message, kept)
-
-
-def ids_if_whole(
-    roles: list[str], pairs: list[ToolPair], start: int, earlier: frozenset[str]
-) -> frozenset[str] | None:
-    """The ids of the calls from `start` on and the `earlier` ones. None if they need a repair."""
-    for call, asked, answered in pairs:
-        if answered is None or not (_is_valid(call) and call.get("id")):
-            return None
-        if set(roles[asked + 1 : answered]) - {"tool"}:
-            return None
-    ids = earlier.union(pair.call["id"] for pair in pairs)
-    return ids if len(ids) - len(earlier) == len(pairs) == roles[start:].count("tool") else None
+            messages[index] = rules.with_blocks(message, kept)
 
 
 def made_whole(
@@ -193,10 +222,9 @@ def _with_ids(message: BaseMessage, ids: list[str]) -> BaseMessage:
     )
 
 
-LOAD_TOOL, UNLOAD_TOOL = "load_context", "unload_context"
-
-
 class Load(NamedTuple):
+    """One loading of a skill."""
+
     block: str
     key: str
     result: int
@@ -204,22 +232,23 @@ class Load(NamedTuple):
     unloaded: int | None
     """The index of the tool result that confirmed its unloading, if any."""
 
-
-def skill_arguments(call: Any) -> dict[str, str] | None:
-    """The arguments of a call that loads or unloads a skill. None for any other call."""
-    if call.get("name") in (LOAD_TOOL, UNLOAD_TOOL) and isinstance(args := call.get("args"), dict):
-        return {name: str(args.get(name)) for name in ("block", "key")}
-    return None
+    def shown(self, messages: Sequence[BaseMessage]) -> BaseMessage:
+        """The tool result, which is only a note once the skill is unloaded."""
+        if self.unloaded is None:
+            return messages[self.result]
+        note = f"[{self.key!r} was unloaded. Call {LOAD_TOOL} to load it again.]"
+        return rules.with_content(messages[self.result], note)
 
 
 def loads(messages: Sequence[BaseMessage], pairs: list[ToolPair]) -> list[Load]:
     found: list[Load] = []
     for call, _, answered in pairs:
-        if answered is None or not (args := skill_arguments(call)):
+        if answered is None or call.get("name") not in (LOAD_TOOL, UNLOAD_TOOL):
             continue
-        if getattr(messages[answered], "status", None) == "error":
+        args, status = call.get("args"), getattr(messages[answered], "status", None)
+        if not isinstance(args, dict) or status == "error":
             continue
-        skill = (args["block"], args["key"])
+        skill = (str(args.get("block")), str(args.get("key")))
         if call["name"] == LOAD_TOOL:
             found.append(Load(*skill, answered, None))
         else:
@@ -230,13 +259,3 @@ def loads(messages: Sequence[BaseMessage], pairs: list[ToolPair]) -> list[Load]:
                 for load in found
             ]
     return found
-
-
-def unloaded(messages: Sequence[BaseMessage], skills: list[Load]) -> list[BaseMessage]:
-    """A new list, in which each skill that was unloaded is a note."""
-    result = list(messages)
-    for load in skills:
-        if load.unloaded is not None:
-            note = f"[{load.key!r} was unloaded. Call {LOAD_TOOL} to load it again.]"
-            result[load.result] = result[load.result].model_copy(update={"content": note})
-    return result

@@ -4,7 +4,7 @@ import random
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
-from langchain_session_memory.calls.format import applied, delta_of, frame_of, prompt_of
+from langchain_session_memory.calls.log import applied, delta_of, frame_of, prompt_of
 
 
 def test_a_delta_gives_the_new_list_back():

@@ -1,6 +1,6 @@
 import logging
 
-from langchain_session_memory.compaction.events import report
+from langchain_session_memory.compaction.compactor import report
 
 
 def test_compactions_are_logged_under_the_published_name(caplog):

@@ -8,7 +8,7 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, Tool
 from langchain_session_memory import Compaction
 from langchain_session_memory.compaction.compactor import Range, choose, saves_enough
 from langchain_session_memory.messages import SUMMARY, SummaryMark
-from langchain_session_memory.view.tool_pairs import cuts, pair_up
+from langchain_session_memory.view.tool_pairs import cuts
 
 
 def view_of(letters):
@@ -30,9 +30,11 @@ def view_of(letters):
     items = [SimpleNamespace(seq=index + 1) for index in range(len(letters))]
     return SimpleNamespace(
         roles=roles,
-        cuts=lambda: cuts(messages, roles, pair_up(messages)),
+        cuts=lambda: cuts(messages, roles),
         tokens=sum(costs),
-        shown=SimpleNamespace(tokens=costs, full_tokens=costs),
+        counts=costs,
+        full_counts=costs,
+        leading=len(letters) - len(letters.lstrip("s")),
         placed=SimpleNamespace(summary=summary, items=items),
     )
 

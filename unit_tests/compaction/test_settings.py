@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from langchain_session_memory import Compaction
-from langchain_session_memory.compaction.settings import fitted
+from langchain_session_memory.compaction.settings import sized_for
 
 
 @pytest.mark.parametrize(
@@ -20,5 +20,5 @@ from langchain_session_memory.compaction.settings import fitted
     ],
 )
 def test_only_a_threshold_that_was_left_out_follows_the_model(given, limit, after, tail):
-    found = fitted(replace(Compaction(str, **given), protect_head=1), limit)
+    found = sized_for(replace(Compaction(str, **given), protect_head=1), limit)
     assert (found.after_tokens, found.tail_tokens) == (after, tail)

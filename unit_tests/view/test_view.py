@@ -13,26 +13,23 @@ from langchain_session_memory import Truncation
 from langchain_session_memory.runs.context import PlacedMessages
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.tree.bodies import encode
-from langchain_session_memory.tree.cache import Cache
 from langchain_session_memory.tree.window import WindowItem
-from langchain_session_memory.view.forms import style_of
-from langchain_session_memory.view.view import Earlier, in_forms, measured_view, repaired
+from langchain_session_memory.view.tool_pairs import pair_up
+from langchain_session_memory.view.view import Measurer, rendered
 from unit_tests.view.counting import counting
 
 CODEC = Codec(JsonPlusSerializer(), 2**24)
 EAGER = Truncation(keep_recent=2, max_tool_chars=20, max_text_chars=100, batch_tokens=0)
 
 
-def shown(messages, truncation, readable=True, earlier=None):
+def shown(messages, truncation, readable=True, checks_all=False):
     messages = convert_to_messages(messages)
     items = [WindowItem(encode(CODEC, message)[0]) for message in messages]
     placed = PlacedMessages(messages, items, 0, None, False, 0, None, 0)
-    view = measured_view(
-        placed, truncation, counting(words), earlier or Earlier(Cache(2**20)), readable=readable
-    )
-    forms, style = view.shown.forms, style_of(truncation or Truncation(), readable)
-    shaped = in_forms(messages, view.loads, forms, style)
-    return [m for _, m in repaired(shaped, view.roles, view.pairs, forms, style, {}, view.odd)]
+    view = Measurer(counting(words), truncation, readable).measure(placed)
+    pairs, odd = (pair_up(messages), None) if checks_all else (view.pairs, view.odd)
+    style = view.measurer.style()
+    return rendered(messages, view.roles, pairs, view.forms, style, {}, odd).messages
 
 
 def steps(count, length=200):
@@ -60,14 +57,14 @@ def test_a_repeated_call_id_is_renamed_from_its_second_use():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_list_that_grows_has_the_view_that_it_would_have_at_first_sight(seed):
-    choose, earlier, messages = random.Random(seed).choice, Earlier(Cache(2**20)), []
+def test_checking_only_the_odd_messages_gives_the_same_view_as_checking_all(seed):
+    choose, messages = random.Random(seed).choice, []
     for number in range(25):
         asking, result = step(f"s{choose([number] * 8 + [0])}", padded("r", 30))
         odd = [[asking], [result], [HumanMessage("")], [SystemMessage("Now.")]]
         messages += choose([[asking, result], [HumanMessage("on")]] * 12 + odd)
 
-        assert shown(messages, EAGER, earlier=earlier) == shown(messages, EAGER)
+        assert shown(messages, EAGER, checks_all=True) == shown(messages, EAGER)
 
 
 def test_old_results_are_shortened_a_batch_at_a_time():

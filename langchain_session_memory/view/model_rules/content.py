@@ -6,11 +6,13 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from langchain_session_memory.messages import SUMMARY, calls_of, with_content
+from langchain_session_memory.messages import SUMMARY, calls_of
+
+M = TypeVar("M", bound=BaseMessage)
 
 COMPUTER_CALL = "computer_call"
 BLANK_IMAGE = (
@@ -19,6 +21,56 @@ BLANK_IMAGE = (
 )
 _SCREENSHOT = "computer_call_output"
 _USUAL = frozenset({"text", "thinking", "reasoning", "tool_use", "tool_call", "function_call"})
+
+_SIGNED = ("thinking", "redacted_thinking", "reasoning_content")
+_SIGNERS = ("anthropic", "bedrock", "bedrock_converse")
+_GOOGLE = ("google_genai", "google_vertexai")
+_REASONING = ("compaction", "reasoning", "thinking", "function_call_signature")
+# Where Gemini's, OpenRouter's and OpenAI's older messages keep reasoning, or the ids tied to it.
+_REASONING_FIELDS = frozenset(
+    {
+        *("__gemini_function_call_thought_signatures__", "reasoning_details"),
+        *("reasoning", "__openai_function_call_ids__", "tool_outputs"),
+    }
+)
+_SIGNATURES = ("signature", "thought_signature")
+EMPTY = "…"
+"""Stands in for content that has gone, since model providers reject an empty message."""
+
+# Where Gemini's, Groq's and OpenAI's older messages tell of a hosted tool, outside their content.
+_TRACES = ("grounding_metadata", "executed_tools", "tool_outputs", "annotations")
+
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
+
+MEDIA_TOKENS = 1500
+"""An image, which model providers scale down to about this, and the least that a file costs."""
+_PAGE_TOKENS = 2000
+"""A PDF's page: https://platform.claude.com/docs/en/build-with-claude/pdf-support"""
+_BYTES_A_TOKEN = 500
+"""Speech at 128 kbit/s and 32 tokens a second: https://ai.google.dev/gemini-api/docs/tokens"""
+_DATA = ("base64", "data", "bytes", "file_data", "url")
+_PAGE = re.compile(rb"/Type\s*/Page\b")
+_PACKED = re.compile(rb"/Type\s*/ObjStm.{0,200}?stream\r?\n", re.DOTALL)
+_MAX_PACKED_BYTES = 2**20
+
+
+def with_content(message: M, content: Any) -> M:
+    return message.model_copy(update={"content": content})
+
+
+def with_text(message: M, text: str) -> M:
+    """The message with one more paragraph at its end."""
+    if isinstance(message.content, str):
+        return with_content(message, f"{message.content}\n\n{text}")
+    # A bare string among content blocks would be dropped by Anthropic's caching middleware.
+    return with_content(message, [*message.content, {"type": "text", "text": text}])
+
+
+def with_blocks(message: BaseMessage, blocks: list[Any]) -> BaseMessage:
+    """The message with only these of its content blocks. The same object if that is all of them."""
+    if len(blocks) == len(message.content):
+        return message
+    return with_content(message, blocks or ("" if calls_of(message) else EMPTY))
 
 
 def unwrapped(block: Any) -> dict[str, Any]:
@@ -29,6 +81,7 @@ def unwrapped(block: Any) -> dict[str, Any]:
 
 
 def unusual_blocks(content: Any) -> Sequence[dict[str, Any]]:
+    """The content blocks other than text, thinking and ordinary tool calls."""
     if isinstance(content, str):
         return ()
     return [unwrapped(b) for b in content if type(b) is dict and b.get("type") not in _USUAL]
@@ -89,24 +142,8 @@ def another_id(call_id: str, number: int) -> str:
     return f"{call_id[:32]}_{number}"  # OpenAI caps an id at 40 characters.
 
 
-_SIGNED = ("thinking", "redacted_thinking", "reasoning_content")
-_SIGNERS = ("anthropic", "bedrock", "bedrock_converse")
-_GOOGLE = ("google_genai", "google_vertexai")
-_REASONING = ("compaction", "reasoning", "thinking", "function_call_signature")
-# Where Gemini's, OpenRouter's and OpenAI's older messages keep reasoning, or the ids tied to it.
-_REASONING_FIELDS = frozenset(
-    {
-        *("__gemini_function_call_thought_signatures__", "reasoning_details"),
-        *("reasoning", "__openai_function_call_ids__", "tool_outputs"),
-    }
-)
-_SIGNATURES = ("signature", "thought_signature")
-EMPTY = "…"
-"""Stands in for content that has gone, since model providers reject an empty message."""
-
-
 def may_be_bound(message: BaseMessage) -> bool:
-    """A quick test that rules out most messages."""
+    """False if `unbound` and `without_reasoning` would change nothing. It is much quicker."""
     chained = str(message.response_metadata.get("id")).startswith("resp_")
     reasons = not _REASONING_FIELDS.isdisjoint(message.additional_kwargs)
     return chained or reasons or (type(message.content) is list and message.type == "ai")
@@ -160,7 +197,7 @@ def _untied(block: Any) -> Any:
     kind = item.get("type")
     if kind == "tool_call":
         return _less(block, ("item_id",))
-    if kind == COMPUTER_CALL:  # It must have an id.
+    if kind == COMPUTER_CALL:  # A computer call must have an id, so it gets a new one.
         return item | {"id": f"cu_{item.get('call_id')}"}
     if kind in ("text", "refusal") or item.get("call_id"):
         return _less(item, ("id",))
@@ -181,21 +218,10 @@ def for_claude(answer: BaseMessage) -> BaseMessage:
     return answer
 
 
-def with_blocks(message: BaseMessage, blocks: list[Any]) -> BaseMessage:
-    if len(blocks) == len(message.content):
-        return message
-    copy: BaseMessage = with_content(message, blocks or ("" if calls_of(message) else EMPTY))
-    return copy
-
-
 def _without(answer: BaseMessage, kinds: tuple[str, ...]) -> BaseMessage:
     if isinstance(answer.content, str):
         return answer
     return with_blocks(answer, [b for b in answer.content if unwrapped(b).get("type") not in kinds])
-
-
-# Where Gemini's, Groq's and OpenAI's older messages tell of a hosted tool, outside their content.
-_TRACES = ("grounding_metadata", "executed_tools", "tool_outputs", "annotations")
 
 
 def is_deferred(tool: Any) -> bool:
@@ -231,9 +257,6 @@ def counts_request(answer: BaseMessage) -> bool:
     return not any(map((answer.additional_kwargs | answer.response_metadata).get, _TRACES))
 
 
-_TOOL_CHANGES = ("tool_addition", "tool_removal")
-
-
 def late_system(
     message: BaseMessage, before: str, after: str | None, model_takes_it: bool
 ) -> BaseMessage:
@@ -256,7 +279,7 @@ def late_system(
 def not_empty(human: BaseMessage) -> BaseMessage:
     """Claude rejects a user's turn with no text: https://platform.claude.com/docs/en/api/messages"""
     blocks = [human.content] if isinstance(human.content, str) else human.content
-    return human.model_copy(update={"content": EMPTY}) if all(map(_is_blank, blocks)) else human
+    return with_content(human, EMPTY) if all(map(_is_blank, blocks)) else human
 
 
 def _is_blank(block: Any) -> bool:
@@ -285,18 +308,6 @@ def missing_turns(
 
 def assistants_turn() -> BaseMessage:
     return AIMessage("Understood.")
-
-
-MEDIA_TOKENS = 1500
-"""An image, which model providers scale down to about this, and the least that a file costs."""
-_PAGE_TOKENS = 2000
-"""A PDF's page: https://platform.claude.com/docs/en/build-with-claude/pdf-support"""
-_BYTES_A_TOKEN = 500
-"""Speech at 128 kbit/s and 32 tokens a second: https://ai.google.dev/gemini-api/docs/tokens"""
-_DATA = ("base64", "data", "bytes", "file_data", "url")
-_PAGE = re.compile(rb"/Type\s*/Page\b")
-_PACKED = re.compile(rb"/Type\s*/ObjStm.{0,200}?stream\r?\n", re.DOTALL)
-_MAX_PACKED_BYTES = 2**20
 
 
 def media_tokens(kind: str, block: dict[str, Any]) -> int:

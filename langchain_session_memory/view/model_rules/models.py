@@ -14,6 +14,84 @@ from langchain_core.runnables.base import RunnableBindingBase
 OF_THE_LIMIT = 0.9
 """How much of a model's stated limit a request may take, by our count, which is an estimate."""
 
+_OVERFLOW = re.compile(
+    "|".join(
+        [
+            # OpenAI, Mistral, llama.cpp and most compatible servers; xAI; vLLM.
+            r"context[\s_-]*(length|window|limit|size|overflow)|maximum (prompt|model) length",
+            # Anthropic and Bedrock, with HTTP 413: https://platform.claude.com/docs/en/api/errors
+            r"(^|(prompt|input|request|message|payload)s?(\b|_).{0,30})too[ _](long|large|big)",
+            r"too many (input )?tokens|too much media|token limit",
+            # Gemini, and its limit on bytes: https://ai.google.dev/gemini-api/docs/troubleshooting
+            r"exceed.{0,40}\btokens|\btokens?\b.{0,30}exceed|payload size exceeds",
+            # Claude's limits on attachments, which a cut also removes:
+            # https://platform.claude.com/docs/en/build-with-claude/vision
+            r"image (dimensions )?exceeds?\b|too many (images|documents)|maximum of \d+ PDF pages",
+            # Groq; Hugging Face's text-generation-inference.
+            r"reduce the length of|`max_new_tokens` must be <=|must have less than \d+ tokens",
+            # GLM: https://github.com/anomalyco/opencode/issues/27519
+            r"more than max tokens allowed|prompt exceeds max length",
+            # OpenRouter: https://github.com/letta-ai/letta-code/pull/3489
+            r"max_tokens_exceeded",
+        ]
+    ),
+    re.IGNORECASE,
+)
+# Throttles speak of tokens too. Bedrock's is "Too many tokens, please wait before trying again".
+_THROTTLE = re.compile(
+    r"rate.?limit|throttl|quota|resource.?exhausted|per[ _-](sec|min|hour|day)|please wait",
+    re.IGNORECASE,
+)
+# No smaller request helps when the answer's own cap is above the model's:
+# https://github.com/NousResearch/hermes-agent/pull/51793
+_ANSWER_CAP = re.compile(
+    r"max_\w*tokens\W* is too large|maximum tokens you requested exceeds", re.IGNORECASE
+)
+# OpenAI and Groq word it as a throttle when one request is above a whole minute's tokens, but no
+# wait helps: https://github.com/TheR1D/shell_gpt/issues/653
+_ALLOWANCE = re.compile(
+    r"(?<!output )tokens per [^:]{1,20}: Limit (\d{1,12}),( Used \d+,)? Requested ~?(\d{1,12})"
+)
+_TOO_LARGE = re.compile(r"Request too large.*((?<!output )tokens per|\bTPM\b)", re.DOTALL)
+# Bedrock's ModelTimeoutException is "The request took too long to process."
+_TIMEOUT = re.compile(r"timed?[ _-]?out|deadline|(took|tak(es|ing)|waited) too long", re.IGNORECASE)
+
+_REASON_FIELDS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
+# The reasons come from the providers' own Python packages: `StopReason` in anthropic and in
+# botocore's bedrock-runtime, `FinishReason` in google-genai, and `Choice`, `ResponseStatus` and
+# `IncompleteDetails` in openai. `model_length` is in Mistral's OpenAPI specification.
+_FLAWS = {
+    "was cut off. Raise the model's max_tokens": (
+        *("length", "model_length", "max_tokens", "max_output_tokens"),
+        *("context_exceeded", "model_context_window_exceeded"),
+    ),
+    "was refused or filtered": (
+        *("refusal", "content_filter", "guardrail_intervened", "safety", "recitation", "language"),
+        *("blocklist", "prohibited_content", "spii", "escalation", "pup_limited_disabled"),
+    ),
+    "was not finished": (
+        *("error", "other", "malformed_", "unexpected_tool_call", "too_many_tool_calls"),
+        *("pause_turn", "incomplete", "failed", "cancelled", "queued", "in_progress"),
+    ),
+}
+# Open models think in the text. A length cap may cut off the closing tag, and a chat template may
+# supply the opening one: https://github.com/deepseek-ai/DeepSeek-R1/issues/526
+_THINKING = re.compile(
+    r"\A\s*<(think|thinking|reasoning)>.*?(</\1>|\Z)|\A((?!<think>).)*?^</think>$", re.S | re.M
+)
+# A model that declines in words stops for the usual reason. A summary is a record of the past, so
+# it does not open with an apology.
+_DECLINES = re.compile(
+    r"((I['’]m|I am) sorry|Sorry|I apologi[sz]e|Unfortunately)?[,.]? ?(but )?"
+    r"(I can(not|['’]t)|I won['’]t|(I['’]m|I am) (unable|not able) to) "
+    r"(help|assist|comply|provide|summari[sz]e|continue|fulfill?|do that).{0,400}"
+    r"|((I['’]m |I am )?Sorry[,.]|Lo siento|Lo lamento|(Je suis )?désolée?\b|(Es )?tut mir leid"
+    r"|Mi dispiace|Desculpe|Sinto muito|Het spijt me|Przepraszam|Üzgünüm|(Mohon )?maaf\b|Xin lỗi"
+    r"|Извините|Простите|Вибачте|عذر|آسف|मुझे खेद|ขออภัย|(很|非常)?抱歉|[对對]不起|申し訳|すみません"
+    r"|죄송).{0,400}",
+    re.S | re.I,
+)
+
 
 class Target(NamedTuple):
     """The model that a request is for. The defaults stand for one that is not visible."""
@@ -66,49 +144,6 @@ def target_of(model: Any) -> Target:
     )
 
 
-_OVERFLOW = re.compile(
-    "|".join(
-        [
-            # OpenAI, Mistral, llama.cpp and most compatible servers; xAI; vLLM.
-            r"context[\s_-]*(length|window|limit|size|overflow)|maximum (prompt|model) length",
-            # Anthropic and Bedrock, with HTTP 413: https://platform.claude.com/docs/en/api/errors
-            r"(^|(prompt|input|request|message|payload)s?(\b|_).{0,30})too[ _](long|large|big)",
-            r"too many (input )?tokens|too much media|token limit",
-            # Gemini, and its limit on bytes: https://ai.google.dev/gemini-api/docs/troubleshooting
-            r"exceed.{0,40}\btokens|\btokens?\b.{0,30}exceed|payload size exceeds",
-            # Claude's limits on attachments, which a cut also removes:
-            # https://platform.claude.com/docs/en/build-with-claude/vision
-            r"image (dimensions )?exceeds?\b|too many (images|documents)|maximum of \d+ PDF pages",
-            # Groq; Hugging Face's text-generation-inference.
-            r"reduce the length of|`max_new_tokens` must be <=|must have less than \d+ tokens",
-            # GLM: https://github.com/anomalyco/opencode/issues/27519
-            r"more than max tokens allowed|prompt exceeds max length",
-            # OpenRouter: https://github.com/letta-ai/letta-code/pull/3489
-            r"max_tokens_exceeded",
-        ]
-    ),
-    re.IGNORECASE,
-)
-# Throttles speak of tokens too. Bedrock's is "Too many tokens, please wait before trying again".
-_THROTTLE = re.compile(
-    r"rate.?limit|throttl|quota|resource.?exhausted|per[ _-](sec|min|hour|day)|please wait",
-    re.IGNORECASE,
-)
-# No smaller request helps when the answer's own cap is above the model's:
-# https://github.com/NousResearch/hermes-agent/pull/51793
-_ANSWER_CAP = re.compile(
-    r"max_\w*tokens\W* is too large|maximum tokens you requested exceeds", re.IGNORECASE
-)
-# OpenAI and Groq word it as a throttle when one request is above a whole minute's tokens, but no
-# wait helps: https://github.com/TheR1D/shell_gpt/issues/653
-_ALLOWANCE = re.compile(
-    r"(?<!output )tokens per [^:]{1,20}: Limit (\d{1,12}),( Used \d+,)? Requested ~?(\d{1,12})"
-)
-_TOO_LARGE = re.compile(r"Request too large.*((?<!output )tokens per|\bTPM\b)", re.DOTALL)
-# Bedrock's ModelTimeoutException is "The request took too long to process."
-_TIMEOUT = re.compile(r"timed?[ _-]?out|deadline|(took|tak(es|ing)|waited) too long", re.IGNORECASE)
-
-
 def is_overflow(error: BaseException) -> bool:
     """Whether a smaller request would do. Not every client raises LangChain's own error for it."""
     text = f"{error}"[:2000]
@@ -127,44 +162,6 @@ def is_overflow(error: BaseException) -> bool:
     if _ANSWER_CAP.search(text) and "input tokens" not in text:
         return False
     return isinstance(error, ContextOverflowError) or status == 413 or bool(_OVERFLOW.search(text))
-
-
-_REASON_FIELDS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
-# The reasons come from the providers' own Python packages: `StopReason` in anthropic and in
-# botocore's bedrock-runtime, `FinishReason` in google-genai, and `Choice`, `ResponseStatus` and
-# `IncompleteDetails` in openai. `model_length` is in Mistral's OpenAPI specification.
-_FLAWS = {
-    "was cut off. Raise the model's max_tokens": (
-        *("length", "model_length", "max_tokens", "max_output_tokens"),
-        *("context_exceeded", "model_context_window_exceeded"),
-    ),
-    "was refused or filtered": (
-        *("refusal", "content_filter", "guardrail_intervened", "safety", "recitation", "language"),
-        *("blocklist", "prohibited_content", "spii", "escalation", "pup_limited_disabled"),
-    ),
-    "was not finished": (
-        *("error", "other", "malformed_", "unexpected_tool_call", "too_many_tool_calls"),
-        *("pause_turn", "incomplete", "failed", "cancelled", "queued", "in_progress"),
-    ),
-}
-
-# Open models think in the text. A length cap may cut off the closing tag, and a chat template may
-# supply the opening one: https://github.com/deepseek-ai/DeepSeek-R1/issues/526
-_THINKING = re.compile(
-    r"\A\s*<(think|thinking|reasoning)>.*?(</\1>|\Z)|\A((?!<think>).)*?^</think>$", re.S | re.M
-)
-# A model that declines in words stops for the usual reason. A summary is a record of the past, so
-# it does not open with an apology.
-_DECLINES = re.compile(
-    r"((I['’]m|I am) sorry|Sorry|I apologi[sz]e|Unfortunately)?[,.]? ?(but )?"
-    r"(I can(not|['’]t)|I won['’]t|(I['’]m|I am) (unable|not able) to) "
-    r"(help|assist|comply|provide|summari[sz]e|continue|fulfill?|do that).{0,400}"
-    r"|((I['’]m |I am )?Sorry[,.]|Lo siento|Lo lamento|(Je suis )?désolée?\b|(Es )?tut mir leid"
-    r"|Mi dispiace|Desculpe|Sinto muito|Het spijt me|Przepraszam|Üzgünüm|(Mohon )?maaf\b|Xin lỗi"
-    r"|Извините|Простите|Вибачте|عذر|آسف|मुझे खेद|ขออภัย|(很|非常)?抱歉|[对對]不起|申し訳|すみません"
-    r"|죄송).{0,400}",
-    re.S | re.I,
-)
 
 
 def flaw_of(answer: BaseMessage) -> str | None:
