@@ -12,6 +12,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 
 from integration_tests.compacting import exchanges, talk, work
 from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
+from integration_tests.writing import one_database
 
 
 def counted(content, tokens):

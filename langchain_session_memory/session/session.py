@@ -12,7 +12,6 @@ from langchain_session_memory.blocks import stored_prompt
 from langchain_session_memory.blocks.block import is_function
 from langchain_session_memory.blocks.revisions import Branch
 from langchain_session_memory.blocks.sources import Source
-from langchain_session_memory.blocks.stored_prompt import without_block
 from langchain_session_memory.calls.pending import Listing, RunCalls
 from langchain_session_memory.calls.reports import (
     ModelCall,

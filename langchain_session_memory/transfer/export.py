@@ -26,8 +26,7 @@ from pydantic import (
 )
 
 from langchain_session_memory.blocks.revisions import Action, KeptBy, RevisionData
-from langchain_session_memory.calls.log import PrefixChange, Purpose
-from langchain_session_memory.calls.log import CallLog
+from langchain_session_memory.calls.log import CallLog, PrefixChange, Purpose
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.files import is_sqlite_file, replace_file
 from langchain_session_memory.search.terms import entry_content

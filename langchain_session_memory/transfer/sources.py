@@ -17,9 +17,8 @@ from sqlalchemy.exc import SAWarning
 
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.files import is_sqlite_file
-from langchain_session_memory.storage.database import Database
-from langchain_session_memory.storage.locations import open_database, parse_url
 from langchain_session_memory.storage.inventory import require_file
+from langchain_session_memory.storage.locations import open_database, parse_url
 from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.transfer.histories import import_histories, is_history
 from langchain_session_memory.transfer.report import OwnerOf, Report
