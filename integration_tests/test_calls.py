@@ -42,7 +42,7 @@ from langchain_session_memory.calls.log import CallLog
 from langchain_session_memory.calls.pending import RunCalls
 from langchain_session_memory.cli.consistency import check
 from langchain_session_memory.runs.context import RunContext
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.transfer.export import export_sessions
 from langchain_session_memory.transfer.restore import read_export, restore
 

@@ -140,7 +140,7 @@ def test_a_chain_does_not_append_to_a_deleted_session(open_lite, caplog, earlier
 
 def test_nothing_of_a_run_is_remembered_after_it(open_lite):
     gc.collect()
-    before = len(context._stamps)
+    before = len(context._states)
     agent_of(open_lite()).invoke(HI, thread())
     gc.collect()
-    assert len(context._stamps) <= before
+    assert len(context._states) <= before

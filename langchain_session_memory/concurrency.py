@@ -15,12 +15,12 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Hashable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, Concatenate, ParamSpec, TypeVar
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from langchain_core.runnables.config import var_child_runnable_config
 
@@ -202,19 +202,6 @@ def twin(
     return run
 
 
-def told_of_forks(after: Callable[[T], None]) -> "WeakSet[T]":
-    """A set whose members are passed to `after` in the child of a fork."""
-    members: WeakSet[T] = WeakSet()
-
-    def tell() -> None:
-        for member in list(members):
-            after(member)
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=tell)
-    return members
-
-
 def callers_loop() -> asyncio.AbstractEventLoop | None:
     """The event loop of the async caller that this thread works for, while it is open."""
     return _thread.loop if _thread.loop and not _thread.loop.is_closed() else None
@@ -315,11 +302,9 @@ def within(seconds: float, call: Callable[[], T], service: Hashable = None) -> "
     require_wanted()
     given_up: Future[None] = Future()
     deadline = time.monotonic() + seconds
-    while (future := _start(call, service, given_up)) is None:
-        if time.monotonic() > deadline:
-            return None
-        time.sleep(0.05)
-        require_wanted()
+    tries = (_start(call, service, given_up) for _ in polling(0.05, seconds))
+    if (future := next(filter(None, tries), None)) is None:
+        return None
     try:
         return future if finishes(future, max(deadline - time.monotonic(), 0)) else None
     finally:
@@ -371,3 +356,40 @@ def sync_or_async(target: object, method: str, *arguments: object, **options: ob
         return getattr(target, method)(*arguments, **options)
     except (NotImplementedError, AssertionError):  # PGVector in async mode asserts.
         return resolved(getattr(target, f"a{method}")(*arguments, **options))
+
+
+Steps = Generator[float, None, T]
+"""Work that waits: it yields the seconds to sleep, so that a waiter holds no worker thread."""
+
+
+def _advance(steps: Steps[T]) -> float | StopIteration:
+    """The seconds to sleep next, or the end of the steps, which has their result."""
+    try:
+        return max(next(steps), 0)
+    except StopIteration as end:
+        return end
+
+
+def complete(steps: Steps[T]) -> T:
+    while not isinstance(step := _advance(steps), StopIteration):
+        time.sleep(step)
+    return cast("T", step.value)
+
+
+async def acomplete(
+    steps: Steps[T], queue: str | None = None, undo: Callable[[], Any] = lambda: None
+) -> T:
+    """A step that has begun cannot be cancelled, so on cancellation `undo` runs after it.
+
+    The steps of one `queue` share a few workers, however many there are.
+    """
+    while True:
+        working = asyncio.ensure_future(in_worker(lambda: _advance(steps), session=queue))
+        try:
+            step = await asyncio.shield(working)
+        except asyncio.CancelledError:
+            working.add_done_callback(lambda _: in_background(undo))
+            raise
+        if isinstance(step, StopIteration):
+            return cast("T", step.value)
+        await asyncio.sleep(step)

@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar, cast
 from urllib.parse import unquote
 
 from langchain_core.messages import (
@@ -17,6 +18,8 @@ from langchain_core.messages import (
     ToolMessage,
     convert_to_messages,
 )
+
+T = TypeVar("T")
 
 CALL_BLOCKS = ("tool_use", "tool_call", "function_call")
 """The types of content block that repeat one of a message's tool calls."""
@@ -88,12 +91,33 @@ def as_message(item: Any) -> BaseMessage | None:
         return None
 
 
-def with_content(item: Any, content: Any) -> Any:
-    if isinstance(item, BaseMessage):
-        return item.model_copy(update={"content": content})
-    if isinstance(item, dict):
-        return {**item, "content": content}
-    return content if isinstance(item, str) else type(item)((item[0], content))
+def with_content(item: T, content: Any) -> T:
+    """A copy of the item with other content, in the form that it has."""
+    old: Any = item
+    if isinstance(old, BaseMessage):
+        new: Any = old.model_copy(update={"content": content})
+    elif isinstance(old, dict):
+        new = {**old, "content": content}
+    else:
+        new = content if isinstance(old, str) else type(old)((old[0], content))
+    return cast(T, new)
+
+
+def with_arguments(block: Any, by_call_id: Mapping[Any, Any]) -> Any:
+    """Model clients repeat a call in a content block, which must change with the call."""
+    is_call = isinstance(block, dict) and block.get("type") in CALL_BLOCKS
+    if not is_call or (args := by_call_id.get(block.get("call_id") or block.get("id"))) is None:
+        return block
+    text = to_json(args)
+    forms = {"input": args, "args": args, "arguments": text, "partial_json": text}
+    return block | {name: value for name, value in forms.items() if name in block}
+
+
+def unwrapped(block: Any) -> dict[str, Any]:
+    """A content block in its model provider's own form, which LangChain's standard form wraps."""
+    if isinstance(block, dict) and block.get("type") == "non_standard":
+        block = block.get("value")
+    return block if isinstance(block, dict) else {}
 
 
 def is_dumped(item: Any) -> bool:

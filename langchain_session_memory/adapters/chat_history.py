@@ -23,7 +23,7 @@ class SessionChatHistory(BaseChatMessageHistory):
     def __init__(self, parts: Parts, session: Session) -> None:
         self._parts, self.id = parts, session.id
         self._listing: list[Listing] = []
-        # `memory.prompt()` finds the chain's session, user and stamp in these three.
+        # `memory.prompt()` finds the chain's session, user and run state in these three.
         self.session, self.user_id, self.run_state = session, session.user_id, RunState()
 
     @property
@@ -41,9 +41,8 @@ class SessionChatHistory(BaseChatMessageHistory):
     def add_messages(self, messages: Sequence[BaseMessage]) -> None:
         with self._admitted() as session:
             session.append(list(messages))
-        self.run_state = (
-            RunState()
-        )  # A chain's run ends here, and the next may use this object again.
+        # A chain's run ends here, and the next may use this object again.
+        self.run_state = RunState()
 
     def clear(self) -> None:
         with self._admitted() as session:

@@ -1,7 +1,6 @@
 """LangGraph's checkpointer interface."""
 
 import builtins
-import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from copy import copy
@@ -11,7 +10,6 @@ from typing import Any, Self, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
-    WRITES_IDX_MAP,
     BaseCheckpointSaver,
     ChannelVersions,
     Checkpoint,
@@ -22,25 +20,20 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol, maybe_add_typed_methods
-from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
 from langchain_session_memory.blocks.catalog import Catalog
 from langchain_session_memory.checkpoints import delta, prune
-from langchain_session_memory.checkpoints import edits as switch
 from langchain_session_memory.checkpoints.copy import copy_session
+from langchain_session_memory.checkpoints.edits import is_lasting
 from langchain_session_memory.checkpoints.load import ParentId, config_of, load_checkpoint
 from langchain_session_memory.checkpoints.save import (
     Address,
     next_version,
-    save_checkpoint,
-    save_writes,
 )
-from langchain_session_memory.checkpoints.subgraphs import is_lasting
 from langchain_session_memory.concurrency import in_worker, twin
 from langchain_session_memory.erasure.erasure import Erasure
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.langgraph_compat import (
-    COUNTERS,
     runtime_of,
     server_user,
     starting_loop,
@@ -52,8 +45,8 @@ from langchain_session_memory.runs.context import (
     session_id_of,
     state_of,
 )
-from langchain_session_memory.runs.overtaking import overtaken_error
-from langchain_session_memory.runs.own_edits import EARLY
+from langchain_session_memory.runs.own_edits import OwnEdits
+from langchain_session_memory.runs.saving import checkpoint_write, task_write
 from langchain_session_memory.runs.starting import (
     give_input_to_rewound,
     is_resuming,
@@ -61,18 +54,15 @@ from langchain_session_memory.runs.starting import (
     refuse_late_answer,
 )
 from langchain_session_memory.runs.state import OPERATOR, Caller, RunState, store_new_session
+from langchain_session_memory.runs.unfinished import EARLY
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees, Write
+from langchain_session_memory.tree.unit_of_work import Trees
 from langchain_session_memory.validation import check_id, check_text
 
 _LOOP = "__session_memory_loop"
 """The config key under which `aget_tuple` hands the graph's loop to `get_tuple`."""
-_EMPTY_STEP = -2
-_LINGER_SECONDS = 0.01
-_WRITES_SECONDS = 2.0
-"""How long a checkpoint may wait for its step's writes, which LangGraph saves on other threads."""
 
 _STRATEGIES: dict[str, prune.Choice] = {
     "keep_latest": lambda links: links[:-1],
@@ -151,8 +141,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         """Newest first. A filter's values must equal those in the metadata."""
         equal, caller = {}, OPERATOR
         if config and config.get("configurable"):
-            equal["session"], address = _locate(config)
-            caller = caller_of(config, self.trees, equal["session"])
+            equal["session"], address, caller = self._locate(config)
             if caller.user_id:
                 self.trees.read(equal["session"], lambda _: None, caller)
             if config["configurable"].get("checkpoint_ns") is not None:
@@ -188,43 +177,28 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        session_id, parent = _locate(config)
-        caller, merged = (
-            caller_of(config, self.trees, session_id),
-            get_checkpoint_metadata(config, metadata),
-        )
-        deadline, state = time.monotonic() + _WRITES_SECONDS, caller.run_state or RunState()
-        state.has_deltas, heads = state.has_deltas or COUNTERS in metadata, state.heads
-
-        def work(tree: Tree) -> bool:
-            """Returns whether the run goes on."""
-            if is_lasting(parent.ns) and heads.is_overtaken(tree):
-                return True  # The subgraph's newest checkpoint belongs to the current branch.
-            left = tree.session.checkpoint
-            at, is_head = heads.place(tree, parent, checkpoint["id"])
-            save_checkpoint(
-                tree,
-                at,
-                checkpoint,
-                merged,
-                can_wait=time.monotonic() < deadline,
-                looks=state.looks,
-                edits=state.edits if state.edits.made and not parent.ns else None,
-                is_head=is_head,
-            )
-            moved = tree.session.checkpoint == checkpoint["id"]
-            if moved and metadata.get("source") == "update" and parent.id not in (None, left):
-                switch.rewind_subgraphs(tree, str(parent.id))
-            return moved or is_head is None
-
-        due = state.pending.due(Address(parent.ns, checkpoint["id"])) if state.pending else None
-        goes_on = self.trees.commit(Write(session_id, work, caller, calls=due, repeatable=True))
-        # With durability="exit", an empty checkpoint may come before the one that has the run.
-        if not goes_on and metadata.get("step") != _EMPTY_STEP:
-            raise overtaken_error(session_id)
+        session_id, parent, caller = self._locate(config)
+        merged = get_checkpoint_metadata(config, metadata)
+        write = checkpoint_write(session_id, parent, caller, checkpoint, merged)
+        if error := self.trees.commit(write):
+            raise error
         saved = config_of(config["configurable"]["thread_id"], parent.ns, checkpoint["id"])
-        self._name_user(saved, caller)
-        return saved
+        return self._naming_user(saved, caller)
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        session_id, parent, caller = self._locate(config)
+        merged = get_checkpoint_metadata(config, metadata)
+        write = checkpoint_write(session_id, parent, caller, checkpoint, merged)
+        if error := await self.trees.acommit(write):
+            raise error
+        saved = config_of(config["configurable"]["thread_id"], parent.ns, checkpoint["id"])
+        return self._naming_user(saved, caller)
 
     def put_writes(
         self,
@@ -233,42 +207,25 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        session_id, at = _locate(config)
-        caller = caller_of(config, self.trees, session_id)
-        state = caller.run_state or RunState()
-        heads = state.heads
-        ends_run = any(channel in (ERROR, INTERRUPT) for channel, _ in writes)
+        write = task_write(*self._locate(config), writes, task_id, task_path)
+        if error := self.trees.commit(write):
+            raise error
 
-        def work(tree: Tree) -> bool:
-            """Returns whether the run goes on."""
-            if state.has_deltas is not False:
-                heads.yield_to_rival(tree, at)
-            if not heads.is_overtaken(tree):
-                heads.note_writes(at.id, [task_id])
-                save_writes(tree, at, writes, task_id, task_path)
-                if ends_run and not at.ns and state.edits.made:
-                    state.edits.keep_resumable(tree, str(at.id))
-                return True
-            if not is_lasting(at.ns):
-                # Pauses and errors name their tasks, whose ids are not the same in a copy.
-                output = [write for write in writes if write[0] not in WRITES_IDX_MAP]
-                save_writes(tree, heads.own_copy(tree, at), output, task_id, task_path)
-            return bool(at.ns)
-
-        write = Write(session_id, work, caller, repeatable=True)
-        if ends_run:  # No checkpoint follows a step that failed or paused.
-            write.calls = state.pending.due(Address(at.ns, None)) if state.pending else None
-        elif state.has_deltas is False and not any(name in WRITES_IDX_MAP for name, _ in writes):
-            # The step's checkpoint is about to follow. With a DeltaChannel it would wait for us.
-            write.linger = _LINGER_SECONDS
-        if not self.trees.commit(write) and any(channel == INTERRUPT for channel, _ in writes):
-            raise overtaken_error(session_id)
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        write = task_write(*self._locate(config), writes, task_id, task_path)
+        if error := await self.trees.acommit(write):
+            raise error
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        session_id, address = _locate(config)
-        caller = caller_of(config, self.trees, session_id)
+        session_id, address, caller = self._locate(config)
         return self.trees.read(session_id, lambda t: delta.history(t, *address, channels), caller)
 
     def delete_thread(self, thread_id: str) -> None:
@@ -319,17 +276,23 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         heads.loop = loop and weakref.ref(loop)
         is_head = saved and saved.checkpoint["id"] == head
         if saved and is_head and EARLY in saved.metadata and loop and is_resuming(loop):
-            self.trees.read(session_id, lambda tree: state.edits.take_over(tree, saved), caller)
+            state.edits = OwnEdits()
+            self.trees.read(session_id, partial(state.edits.take_over, saved=saved), caller)
         if saved:
             heads.note_writes(saved.checkpoint["id"], (w[0] for w in saved.pending_writes or ()))
         return saved
 
-    def _name_user(self, config: RunnableConfig, caller: Caller) -> None:
+    def _locate(self, config: RunnableConfig) -> tuple[str, Address, Caller]:
+        session_id, address = _locate(config)
+        return session_id, address, caller_of(config, self.trees, session_id)
+
+    def _naming_user(self, config: RunnableConfig, caller: Caller) -> RunnableConfig:
         """LangGraph calls us again with a config that we return, which must then name a user."""
         if self.trees.access.require_user:
             thread = AdmittedThread(config["configurable"]["thread_id"])
             thread.user_id = caller.user_id
             config["configurable"].update(thread_id=thread, user_id=caller.user_id)
+        return config
 
     def _load(
         self, session_id: str, address: Address, caller: Caller, where: dict[str, Any] | None = None
@@ -338,7 +301,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         load = partial(load_checkpoint, self.trees, session_id, address, caller, where)
         saved, head = self.trees.database.read(load)
         for config in filter(None, (saved.config, saved.parent_config)) if saved else ():
-            self._name_user(config, caller)
+            self._naming_user(config, caller)
         return saved, head
 
     def _change(self, session_ids: Sequence[str], work: Callable[[Tree], object]) -> None:
@@ -349,8 +312,6 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         """LangGraph's server lets a client make a thread with any id, and then delete it."""
         return Caller(server_user() or None)
 
-    aput = twin(put)
-    aput_writes = twin(put_writes)
     aget_delta_channel_history = twin(get_delta_channel_history)
     adelete_thread = twin(delete_thread)
     acopy_thread = twin(copy_thread)

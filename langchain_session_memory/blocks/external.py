@@ -16,7 +16,7 @@ from langchain_session_memory.blocks.block import Block, Can, accepts, is_functi
 from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
 from langchain_session_memory.blocks.revisions import BlockRevision, Change, KeptBy
 from langchain_session_memory.blocks.sources import Source, may_be_cut, search_skills
-from langchain_session_memory.concurrency import resolved, within
+from langchain_session_memory.concurrency import polling, resolved, within
 from langchain_session_memory.errors import (
     NotFoundError,
     OwnershipError,
@@ -24,9 +24,9 @@ from langchain_session_memory.errors import (
     RefusedError,
 )
 from langchain_session_memory.runs.context import PlacedMessages
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockName, BlockRow
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.times import now
 from langchain_session_memory.tree.tree import Tree
 
@@ -223,11 +223,8 @@ class External(Source):
             until = now() + int(seconds * 1e6) + secrets.randbelow(10**6)
             return until if database.write(repr(name), lambda tx: swap(tx, None, until)) else None
 
-        deadline = time.monotonic() + 2 * seconds
-        while (mine := take()) is None:
-            if time.monotonic() > deadline:
-                raise ProviderError(f"Block {self.block.label!r} is busy with other writes.")
-            time.sleep(0.02)
+        if not (mine := next(filter(None, (take() for _ in polling(0.02, 2 * seconds))), None)):
+            raise ProviderError(f"Block {self.block.label!r} is busy with other writes.")
         try:
             yield
         finally:

@@ -29,7 +29,6 @@ from langchain_session_memory.blocks.stored_prompt import (
 from langchain_session_memory.errors import ProviderError, RefusedError
 from langchain_session_memory.runs.context import PlacedMessages, RunContext
 from langchain_session_memory.storage.codec import digest_of
-from langchain_session_memory.storage.tables import blocks as prompts
 from langchain_session_memory.tree.tree import Tree
 
 logger = logging.getLogger(__name__)
@@ -183,7 +182,7 @@ class Prompts:
     def _stored(
         self, tree: Tree, placed: PlacedMessages
     ) -> tuple[Frozen | None, dict[str, Version]]:
-        data, found = prompts.with_versions(tree.tx, tree.key, tree.session.id, placed.owner)
+        data, found = tree.prompt.with_versions(tree.session.id, placed.owner)
         blocks = self._catalog.blocks.values()
         versions = {block.label: found.get((block.scope, block.label), [0, 0]) for block in blocks}
         return stored_prompt.decoded(tree, data), versions

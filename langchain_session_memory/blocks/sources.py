@@ -27,10 +27,10 @@ from langchain_session_memory.runs.context import RunContext
 from langchain_session_memory.search.index import ENTRIES
 from langchain_session_memory.search.searcher import Searcher
 from langchain_session_memory.search.terms import Query, entry_content
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockName, BlockRow, EntryRow
 from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.unit_of_work import Trees
 

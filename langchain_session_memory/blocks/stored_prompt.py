@@ -9,7 +9,6 @@ from langchain_core.messages import BaseMessage
 from langchain_session_memory.blocks.block import Block, Can
 from langchain_session_memory.messages import ERASED
 from langchain_session_memory.storage.codec import digest_of
-from langchain_session_memory.storage.tables import blocks
 from langchain_session_memory.tree.tree import Tree
 
 _NOTE = (
@@ -159,8 +158,8 @@ def decoded(tree: Tree, data: bytes | None) -> Frozen | None:
 
 
 def load(tree: Tree) -> Frozen | None:
-    return decoded(tree, blocks.get(tree.tx, tree.key))
+    return decoded(tree, tree.prompt.get())
 
 
 def save(tree: Tree, frozen: Frozen) -> None:
-    blocks.put(tree.tx, tree.key, tree.codec.dump([*frozen[:-1], list(map(list, frozen.seen))]))
+    tree.prompt.put(tree.codec.dump([*frozen[:-1], list(map(list, frozen.seen))]))

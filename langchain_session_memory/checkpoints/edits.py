@@ -1,12 +1,16 @@
-"""Changing the conversation from outside the graph: append, revise, check out, switch, rewind."""
+"""Changing the conversation from outside the graph: append, revise, check out, switch, rewind.
 
-from collections.abc import Callable
+A *lasting* subgraph (`checkpointer=True`) has its own memory, and goes on from its own newest
+checkpoint. So a change of branch must reach it too.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import takewhile
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
-from langchain_session_memory.checkpoints import subgraphs
 from langchain_session_memory.checkpoints.load import checkpoint_at
 from langchain_session_memory.checkpoints.save import (
     Address,
@@ -14,8 +18,10 @@ from langchain_session_memory.checkpoints.save import (
     refuse_if_dispatched,
     refuse_if_paused,
     save_update,
+    window_of,
 )
 from langchain_session_memory.errors import SessionBusyError
+from langchain_session_memory.langgraph_compat import NS_END
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import Link
 from langchain_session_memory.storage.tables.nodes import NodeRow
@@ -23,7 +29,7 @@ from langchain_session_memory.tree.bodies import Body
 from langchain_session_memory.tree.recorder import Recorder, appended
 from langchain_session_memory.tree.summaries import window_at, with_summary
 from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import LoadedWindow
+from langchain_session_memory.tree.window import EMPTY, LoadedWindow
 
 
 def append(
@@ -50,11 +56,11 @@ def append(
     last = tree.session.last_node
     extended = Recorder(tree).extend(loaded, new)
     if created_at is not None:
-        tree.nodes.backdate(last, created_at)
+        tree.backdate(last, created_at)
     if edits or tree.changed_nodes or (new and parent is None):
         save_update(tree, extended, keep_tasks=parent is None)
         if parent and parent.seq != left:
-            subgraphs.rewind(tree, parent.seq)
+            _rewind_subgraph_messages(tree, parent.seq)
     added = extended.items[len(loaded.items) :]
     seqs = ((added[place] if isinstance(place, int) else place).seq for place in places)
     return list(filter(None, seqs))
@@ -65,13 +71,13 @@ def checkout(tree: Tree, leaf: NodeRow) -> None:
     on_path = tree.on_path([leaf], tree.session.leaf)
     loaded = (None if on_path else _as_left(tree, leaf)) or window_at(tree, leaf)
     save_update(tree, loaded, keep_tasks=False)
-    subgraphs.rewind(tree, leaf.seq)
+    _rewind_subgraph_messages(tree, leaf.seq)
 
 
 def _as_left(tree: Tree, leaf: NodeRow) -> LoadedWindow | None:
     """The last window that ended at the node."""
     links = tree.checkpoints.links_at(leaf.seq)
-    left = subgraphs.window(tree, links[-1]) if links else None
+    left = _window(tree, links[-1]) if links else None
     return refreshed(tree, left) if left and left.items and left.items[-1].seq == leaf.seq else None
 
 
@@ -126,7 +132,7 @@ def rewind_to(tree: Tree, node: NodeRow) -> Callable[[Tree], None]:
     Returns the work that moves the head back, unless a message or a pause has come since.
     """
     left, target = tree.session.checkpoint, checkpoint_at(tree, node)
-    _copy(tree, target, subgraphs.window(tree, target))
+    _copy(tree, target, _window(tree, target))
     rewind_subgraphs(tree, target.id)
     start = tree.node(tree.session.leaf)
 
@@ -143,7 +149,7 @@ def rewind_to(tree: Tree, node: NodeRow) -> Callable[[Tree], None]:
 def start_from(tree: Tree, checkpoint_id: str) -> None:
     """Before a run from an old checkpoint. LangGraph rewinds only the subgraphs that it replays."""
     row = tree.checkpoints.get("", checkpoint_id)
-    if row and any(subgraphs.lasting(tree)):
+    if row and any(lasting_subgraphs(tree)):
         # A hidden copy marks when the head's branch was left, so that `switch` can return to it.
         mark = row._replace(id=str(uuid6()), outside=True, pruned=True, era=tree.session.era)
         tree.checkpoints.put(mark)
@@ -154,11 +160,11 @@ def rewind_subgraphs(tree: Tree, checkpoint_id: str) -> None:
     """Give each subgraph with its own memory the state that it had at a root checkpoint."""
     if not (link := _link(tree, checkpoint_id)):
         return
-    for links in subgraphs.lasting(tree):
-        if (then := subgraphs.as_found(tree, links, link)) is None:
-            subgraphs.set_messages(tree, links[-1], None, link.leaf)
+    for links in lasting_subgraphs(tree):
+        if (then := _subgraph_as_found(tree, links, link)) is None:
+            _set_subgraph_messages(tree, links[-1], None, link.leaf)
         elif then != links[-1]:
-            _copy(tree, then, subgraphs.window(tree, then))
+            _copy(tree, then, _window(tree, then))
 
 
 def _link(tree: Tree, checkpoint_id: str | None) -> Link | None:
@@ -170,13 +176,13 @@ def _return_to(tree: Tree, link: Link) -> None:
     """Make a former head current, with the subgraphs as they were when it was left."""
     if link.id == tree.session.checkpoint:
         return
-    earlier = list(subgraphs.as_left(tree, link))
-    _resume(tree, link, refreshed(tree, subgraphs.window(tree, link)))
+    earlier = list(_subgraphs_as_left(tree, link))
+    _resume(tree, link, refreshed(tree, _window(tree, link)))
     for newest, then in earlier:
         if then is None:
-            subgraphs.set_messages(tree, newest, None, link.leaf)
+            _set_subgraph_messages(tree, newest, None, link.leaf)
         elif then != newest:
-            _resume(tree, then, subgraphs.window(tree, then))
+            _resume(tree, then, _window(tree, then))
 
 
 def _newest_leaf(tree: Tree, node: NodeRow) -> NodeRow:
@@ -205,7 +211,7 @@ def _resume(tree: Tree, link: Link, loaded: LoadedWindow) -> None:
         return
     make_newest(tree, link.ns, link.id)
     if not link.ns:
-        paused = subgraphs.window(tree, link)
+        paused = _window(tree, link)
         if revised(tree, paused).window != paused.window:
             raise SessionBusyError(
                 f"That branch of session {tree.session.id!r} is halfway through a step, which "
@@ -217,3 +223,75 @@ def _resume(tree: Tree, link: Link, loaded: LoadedWindow) -> None:
 
 def _copy(tree: Tree, link: Link, loaded: LoadedWindow) -> None:
     save_update(tree, loaded, keep_tasks=True, parent=Address(link.ns, link.id))
+
+
+def is_lasting(ns: str) -> bool:
+    """Whether a subgraph with its own memory has this namespace. The others' hold a task id."""
+    return bool(ns) and NS_END not in ns
+
+
+def lasting_subgraphs(tree: Tree) -> Iterator[list[Link]]:
+    """The checkpoints of each subgraph that has its own memory, oldest first."""
+    names = list(filter(is_lasting, tree.checkpoints.subgraphs()))
+    links = tree.checkpoints.links() if names else []
+    for ns in names:
+        if own := [link for link in links if link.ns == ns and not link.pruned]:
+            yield own
+
+
+def _window(tree: Tree, link: Link) -> LoadedWindow:
+    return window_of(tree, Address(link.ns, link.id)) or EMPTY
+
+
+def _before(links: list[Link], moment: Link) -> Link | None:
+    """The subgraph's newest checkpoint at the time of one of the root's."""
+    return next((link for link in reversed(links) if link.order < moment.order), None)
+
+
+def _subgraph_as_found(tree: Tree, links: list[Link], root: Link) -> Link | None:
+    """The subgraph's checkpoint that a run from `root` starts with.
+
+    Where `root` changed the branch, that is the one that rewound the subgraph right after it.
+    """
+    first = next((link for link in _until_next(tree, links, root) if link.order > root.order), None)
+    return first if first and first.outside else _before(links, root)
+
+
+def _subgraphs_as_left(tree: Tree, root: Link) -> Iterator[tuple[Link, Link | None]]:
+    """Each lasting subgraph's newest checkpoint, and its newest while `root` was the head."""
+    for links in lasting_subgraphs(tree):
+        yield links[-1], next(reversed(_until_next(tree, links, root)), None)
+
+
+def _until_next(tree: Tree, links: list[Link], root: Link) -> list[Link]:
+    """Those of a subgraph's checkpoints that precede the root's next one after `root`."""
+    roots = (link for link in tree.checkpoints.links() if not link.ns)
+    following = next((link for link in roots if link.order > root.order), None)
+    return [link for link in links if not following or link.order < following.order]
+
+
+def _rewind_subgraph_messages(tree: Tree, leaf: int) -> None:
+    """Give each lasting subgraph the messages that it had when the graph first reached `leaf`."""
+    for links in lasting_subgraphs(tree):
+        reached = (k for k in tree.checkpoints.links_at(leaf) if not k.outside)
+        moment = next(reached, None)
+        _set_subgraph_messages(tree, links[-1], moment and _before(links, moment), leaf)
+
+
+def _set_subgraph_messages(tree: Tree, newest: Link, to: Link | None, leaf: int) -> None:
+    """With no checkpoint to take them from, cut the messages where they leave `leaf`'s branch."""
+    current = _window(tree, newest)
+    loaded = _window(tree, to) if to else _cut(tree, current, leaf)
+    if loaded.window != current.window:
+        parent = Address(newest.ns, newest.id)
+        save_update(tree, loaded, keep_tasks=False, parent=parent)
+
+
+def _cut(tree: Tree, loaded: LoadedWindow, leaf: int) -> LoadedWindow:
+    ids = [item.body.id for item in loaded.items]
+    abandoned = tree.with_ids(ids).keys() - tree.on_branch(ids, leaf).keys()
+    # Nodes are numbered as they are said, so a private one above `leaf` came after it.
+    items = list(takewhile(lambda i: i.seq <= leaf and i.body.id not in abandoned, loaded.items))
+    if len(items) == len(loaded.items):
+        return loaded
+    return LoadedWindow.of(tree.node(max((item.seq for item in items), default=0)), items)

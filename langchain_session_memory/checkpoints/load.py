@@ -17,10 +17,10 @@ from langchain_session_memory.checkpoints.values import (
 )
 from langchain_session_memory.errors import NoCheckpointError
 from langchain_session_memory.messages import calls_of
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.storage.tables.checkpoints import Link
 from langchain_session_memory.storage.tables.nodes import NodeRow
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.unit_of_work import Trees
 

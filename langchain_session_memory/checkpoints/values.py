@@ -29,7 +29,7 @@ from langchain_session_memory.langgraph_compat import (
 from langchain_session_memory.messages import calls_of
 from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, WriteRow
 from langchain_session_memory.tree.bodies import Body, has_large_args
-from langchain_session_memory.tree.private_copy import matches, pattern_of
+from langchain_session_memory.tree.private_copy import collector_paused, matches, pattern_of
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import Window, bodies_of, shared_prefix
 
@@ -275,7 +275,8 @@ def channel_values(
     for name, value in values.items():
         if isinstance(value, str):
             loaded = tree.open(Window(row.leaf, row.overlays), row.ns)
-            messages = [item[0].copy() for item in loaded.items]
+            with collector_paused():
+                messages = [item.body.copy() for item in loaded.items]
             if remember:
                 tree.remember(row.ns, loaded, messages)
             result[name] = messages if value == AS_LIST else DeltaSnapshot(messages)

@@ -18,7 +18,8 @@ from langchain_session_memory.search.index import ENTRIES, MESSAGES, damaged
 from langchain_session_memory.session.metadata import tags_of
 from langchain_session_memory.session.records import info_of
 from langchain_session_memory.storage import inventory
-from langchain_session_memory.storage.codec import Codec, decompress, salted_digest
+from langchain_session_memory.storage.codec import VERBATIM, Codec, decompress, salted_digest
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables import (
     blocks,
     sessions,
@@ -27,7 +28,6 @@ from langchain_session_memory.storage.tables.blobs import CONTENT, VALUE, BlobRo
 from langchain_session_memory.storage.tables.blocks import BlockRow
 from langchain_session_memory.storage.tables.checkpoints import Link
 from langchain_session_memory.storage.tables.nodes import ROOT
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree.bodies import DERIVED_ID
 from langchain_session_memory.tree.tree import Tree, pages
 from langchain_session_memory.tree.unit_of_work import Progress, Trees
@@ -137,7 +137,7 @@ def _blob(tree: Tree, row: BlobRow, digests: set[str]) -> Iterator[str]:
     # An erased body is overwritten under its old digest.
     if tree.session.erased and not row.content and ERASED in str(value):
         return
-    data = decompress(row.data)
+    data = decompress(row.data).removeprefix(VERBATIM)
     kind, _, payload = data.partition(b"\x00")
     if isinstance(tree.codec.serde, EncryptedSerializer) and b"+" in kind:
         data = tree.codec.serde.cipher.decrypt(kind.decode().partition("+")[2], payload)
@@ -155,7 +155,7 @@ def _head(tree: Tree) -> Iterator[str]:
         yield "Its rows of sm_tags differ from its metadata. Call set_metadata({}) on it."
     for data in tree.metadata.of_nodes().values():
         tree.codec.load(data, "a row of sm_node_metadata")
-    if prompt := blocks.get(tree.tx, tree.key):
+    if prompt := tree.prompt.get():
         tree.codec.load(prompt, "its row of sm_prompts")
     if (depth := tree.head().leaf.depth) != session.message_count:
         yield f"It counts {session.message_count} messages, and its current branch has {depth}."

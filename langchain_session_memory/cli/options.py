@@ -26,8 +26,8 @@ from langchain_session_memory.memory import SessionMemory
 from langchain_session_memory.session.session import Session
 from langchain_session_memory.storage import inventory, migrations
 from langchain_session_memory.storage.codec import Codec, decompress
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables import sessions
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.transfer.export import dumps
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.validation import check_id, check_user

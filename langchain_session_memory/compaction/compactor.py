@@ -27,7 +27,7 @@ from langchain_session_memory.concurrency import resolved
 from langchain_session_memory.errors import CompactionError, SessionMemoryError
 from langchain_session_memory.messages import SUMMARY, SUMMARY_KEY, SummaryMark, content_text
 from langchain_session_memory.runs.context import PlacedMessages, RunContext
-from langchain_session_memory.storage.tables.summaries import SummaryRow
+from langchain_session_memory.storage.tables.nodes import SummaryRow
 from langchain_session_memory.times import ZoneOf, in_zone, now, to_datetime
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.unit_of_work import Trees

@@ -7,7 +7,6 @@ from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
-from cachetools import LRUCache
 from langchain_core.runnables.config import var_child_runnable_config
 
 from langchain_session_memory.backoff import Backoff, Fault, fault_of
@@ -18,8 +17,9 @@ from langchain_session_memory.concurrency import (
     leave_loop,
     new_lock,
     polling,
-    told_of_forks,
+    reset_after_fork,
 )
+from langchain_session_memory.tree.cache import Cache
 
 _AT_ONCE = 8
 _POLL_SECONDS = 0.05
@@ -60,7 +60,7 @@ class Flights:
         self.closings = 0
         """How often the memory was closed. A summary from before a closing begins no new part."""
         self.forget()
-        _all.add(self)
+        reset_after_fork(self, Flights.forget)
 
     def forget(self) -> None:
         self._flights: dict[str, _Flight] = {}
@@ -118,10 +118,6 @@ class Flights:
         self._flights.pop(session_id).over.set_result(None)
 
 
-# The threads that make the summaries do not exist in the child of a fork.
-_all = told_of_forks(after=Flights.forget)
-
-
 class Pauses:
     """The summariser's back-off, which all sessions share.
 
@@ -131,12 +127,12 @@ class Pauses:
     def __init__(self) -> None:
         self.shared = Backoff()
         self._lock = new_lock()
-        self._own: LRUCache[str, Backoff] = LRUCache(4096)
+        self._own = Cache(4096)
+        """The back-offs of so many sessions, each counted as one byte."""
         self._failed_last: str | None = None
 
     def skips(self, session_id: str) -> bool:
-        with self._lock:
-            own = self._own.get(session_id)
+        own = self._own.get(session_id)
         return any([self.shared.skips(), own and own.skips()])
 
     def failed(self, session_id: str, error: Exception) -> None:
@@ -147,11 +143,13 @@ class Pauses:
             if is_second or fault not in (Fault.TEXT, Fault.UNKNOWN):
                 self.shared.failed(error)
             if fault is not Fault.THROTTLE:
-                self._own.setdefault(session_id, Backoff(_SESSION_SLOWNESS)).failed(error)
+                own = self._own.get(session_id) or Backoff(_SESSION_SLOWNESS)
+                own.failed(error)
+                self._own.put(session_id, own, 1)
             self._failed_last = session_id
 
     def succeeded(self, session_id: str) -> None:
         with self._lock:
             self.shared.succeeded()
-            self._own.pop(session_id, None)
+            self._own.put(session_id, None, 1)
             self._failed_last = None

@@ -106,7 +106,7 @@ class SummaryWriter:
         """
         count, cache, after = (
             self.tokens.text,
-            self.trees.caches.windows,
+            self.trees.caches.views,
             self.settings.after_tokens,
         )
         pieces = deque[_Piece]()

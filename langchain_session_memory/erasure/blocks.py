@@ -28,9 +28,9 @@ from langchain_session_memory.runs.context import RunContext
 from langchain_session_memory.runs.state import OPERATOR, Caller
 from langchain_session_memory.search.index import ENTRIES
 from langchain_session_memory.storage import schema, strays
-from langchain_session_memory.storage.tables import blocks, quotes, sessions
+from langchain_session_memory.storage.sql import Transaction
+from langchain_session_memory.storage.tables import blocks, erasures, sessions
 from langchain_session_memory.storage.tables.blocks import BlockName
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree.tree import Tree
 
 
@@ -44,7 +44,7 @@ def erase_stored(catalog: Catalog, source: Source, key: str | None) -> list[str]
     shown = _is_opaque(source) or is_function(source.block.provider) or is_watched(source.can)
     # A model that was only told of the block may be writing the text to it just now.
     prompted = shown or Can.WRITE in source.model_can
-    return trees.database.read(partial(quotes.using_blocks, ids=ids, prompted=prompted))
+    return trees.database.read(partial(erasures.using_blocks, ids=ids, prompted=prompted))
 
 
 def erase_copies(source: Source, key: str | None, tree: Tree, quoted: Quoted) -> None:
@@ -57,7 +57,7 @@ def erase_copies(source: Source, key: str | None, tree: Tree, quoted: Quoted) ->
     erase_from_calls(tree, label, None if opaque else key)
     names = {(label, key), (label, ANY_LISTING if opaque and key else key)}
     record_quotes(tree)
-    if tree.quotes.has(quotes.BLOCK_TOOLS):
+    if tree.quotes.has(erasures.BLOCK_TOOLS):
         trail = Trail(tree, quoted)
         start_at_blocks(trail, names)
         erase(trail)

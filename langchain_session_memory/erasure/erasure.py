@@ -25,10 +25,10 @@ from langchain_session_memory.errors import (
 )
 from langchain_session_memory.runs.state import OPERATOR, Caller
 from langchain_session_memory.search.index import MESSAGES
-from langchain_session_memory.storage.tables import quotes, sessions
+from langchain_session_memory.storage.sql import Transaction
+from langchain_session_memory.storage.tables import erasures, sessions
 from langchain_session_memory.storage.tables.nodes import ROOT
 from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.times import now
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.unit_of_work import Progress, Trees, Write
@@ -179,14 +179,14 @@ class Erasure:
 
         def run(tx: Transaction) -> list[StorageError] | None:
             if owner:
-                quotes.lock(tx, owner)
+                erasures.lock(tx, owner)
             quoted = Quoted()
             write = Write(session_id, partial(destroy, quoted), caller, create=False)
             if not (row := self._trees.apply(write, tx)):
                 return None
             return self._erase_quotes(tx, row.user_id, quoted) if row.user_id else []
 
-        return self._database.write(quotes.line(owner) if owner else session_id, run)
+        return self._database.write(erasures.line(owner) if owner else session_id, run)
 
     def _erase_quotes(self, tx: Transaction, owner: str, quoted: Quoted) -> list[StorageError]:
         failures, skipped = list[StorageError](), set[str]()
@@ -201,7 +201,7 @@ class Erasure:
         # An erased result may itself be quoted, and a session may be forked while we wait for its
         # lock. So ask again, until only sessions that are damaged or gone are left.
         while quoted.sources:
-            names = {*dict(quoting(tx, owner, quoted.sources)), *quotes.unrecorded(tx, owner)}
+            names = {*dict(quoting(tx, owner, quoted.sources)), *erasures.unrecorded(tx, owner)}
             if names <= skipped:
                 break
             for name in sorted(names - skipped):

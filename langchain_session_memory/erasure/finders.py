@@ -24,7 +24,8 @@ from langchain_session_memory.erasure.trail import (
 )
 from langchain_session_memory.errors import NotFoundError
 from langchain_session_memory.messages import ERASED, SUMMARY, calls_of, content_text
-from langchain_session_memory.tree.bodies import BLOCK_TOOL_NAMES, DERIVED_ID, sources_of
+from langchain_session_memory.tree.bodies import DERIVED_ID
+from langchain_session_memory.tree.citations import BLOCK_TOOL_NAMES, sources_of
 from langchain_session_memory.tree.stand_ins import (
     hashed,
     said_by,

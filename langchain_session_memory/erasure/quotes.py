@@ -16,11 +16,11 @@ from langchain_session_memory.erasure.trail import Quoted, Result, Scan, Trail
 from langchain_session_memory.errors import StorageError, UnavailableError
 from langchain_session_memory.messages import ERASED, calls_of, content_text, readable, to_json
 from langchain_session_memory.search.terms import RECALL_TOOLS
-from langchain_session_memory.storage.tables import quotes, sessions
-from langchain_session_memory.storage.tables.quotes import Quotes
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.sql import Transaction
+from langchain_session_memory.storage.tables import erasures, sessions
+from langchain_session_memory.storage.tables.erasures import Quotes
 from langchain_session_memory.times import to_micros
-from langchain_session_memory.tree.bodies import HIT, asked_id, cited_by, sources_of
+from langchain_session_memory.tree.citations import HIT, asked_id, cited_by, sources_of
 from langchain_session_memory.tree.stand_ins import hashed
 from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
 from langchain_session_memory.tree.unit_of_work import Trees
@@ -57,7 +57,7 @@ def quoting(tx: Transaction, owner: str, sources: Iterable[str]) -> list[tuple[s
     Two users' copies of a session share the names that `source_of` gives, so those count only in
     the owner's sessions. A node id is unique, and counts also in one that has changed hands.
     """
-    found = quotes.quoting(tx, sources)
+    found = erasures.quoting(tx, sources)
     return [(name, s) for name, user, s in found if user == owner or s.startswith(NODE_PREFIX)]
 
 
@@ -71,7 +71,7 @@ def quoted_from(trees: Trees, tree: Tree) -> set[str]:
     gone |= {source for source, node_id in own.items() if node_id in gone}
     # A message that a fork still holds is not gone. Every fork has one of the first messages.
     for first in tree.children(0) if gone else ():
-        for name in quotes.holding(tx, owner, first.seq, first.created_at):
+        for name in erasures.holding(tx, owner, first.seq, first.created_at):
             if name != me.id and (fork := sessions.find(tx, name)):
                 gone -= _sources_in(trees.tree(tx, fork)).keys()
     return gone
@@ -90,7 +90,7 @@ def note_quotes(
     foreign = {name: m for name, m in found if name.startswith(NODE_PREFIX) and own not in name}
 
     def run(tx: Transaction) -> set[str]:
-        quotes.lock(tx, asking.user_id or "")
+        erasures.lock(tx, asking.user_id or "")
         sources: dict[str, str] = {}
         for session in sessions.by_keys(tx, [int(name.split(":")[1]) for name in foreign]):
             tree = trees.tree(tx, session)
@@ -102,18 +102,18 @@ def note_quotes(
             Quotes(tx, row_now.key).add([*sources, *sources.values()])
         return foreign.keys() - sources
 
-    return trees.database.write(quotes.line(asking.user_id or ""), run) if foreign else set()
+    return trees.database.write(erasures.line(asking.user_id or ""), run) if foreign else set()
 
 
 def note_block_tool(trees: Trees, session_id: str) -> None:
     """Record that a tool is about to read or write a block, as its call may not be stored yet."""
-    if trees.read(session_id, lambda t: t.key and not t.quotes.has(quotes.BLOCK_TOOLS)):
-        trees.write(session_id, lambda t: t.quotes.add([quotes.BLOCK_TOOLS]), create=False)
+    if trees.read(session_id, lambda t: t.key and not t.quotes.has(erasures.BLOCK_TOOLS)):
+        trees.write(session_id, lambda t: t.quotes.add([erasures.BLOCK_TOOLS]), create=False)
 
 
 def read_old_sessions(trees: Trees, owner: str) -> None:
     """Record the quotes of the owner's sessions that were stored before quotes were recorded."""
-    for name in trees.database.read(lambda tx: quotes.unrecorded(tx, owner)):
+    for name in trees.database.read(lambda tx: erasures.unrecorded(tx, owner)):
         # A damaged session stays unrecorded, so the erasure tries it again, and reports it.
         with unless_damaged(name, []):
             trees.write(name, record_quotes, create=False)

@@ -17,7 +17,7 @@ from langchain_session_memory.langgraph_compat import DEEP_READ
 from langchain_session_memory.messages import ERASED, OTHER, as_message, calls_of
 from langchain_session_memory.search.terms import RECALL_TOOLS
 from langchain_session_memory.tree import stand_ins
-from langchain_session_memory.tree.bodies import BLOCK_TOOL_NAMES
+from langchain_session_memory.tree.citations import BLOCK_TOOL_NAMES
 from langchain_session_memory.tree.tree import Tree, pages
 
 WRITE_TOOL, SEARCH_TOOL, _ = BLOCK_TOOL_NAMES

@@ -106,10 +106,10 @@ def lease_key(trees: Trees, session_id: str) -> str:
 def state_of(
     config: RunnableConfig, trees: Trees, session_id: str, *, fresh: bool = False
 ) -> RunState | None:
-    """The stamp of the graph's run that the config belongs to, if any.
+    """The run state of the graph's run that the config belongs to, if any.
 
     LangGraph makes one `control` for a run, and hands it to every task, subgraph and checkpointer
-    call. It takes no weak reference, so the stamp lives as long as the run's stream writer.
+    call. It takes no weak reference, so the run state lives as long as the run's stream writer.
     """
     runtime = runtime_of(config)
     if runtime.control is None:
@@ -256,7 +256,7 @@ class RunContext:
         if known and shared_prefix(last, messages) == known:
             # The cached list ends in messages with no node, so later ones have none either.
             new = (WindowItem(tree.bodies.encode(message)) for message in messages[known:])
-            loaded = last._replace(items=[*last.items, *new], chunks=last.chunks.copy())
+            loaded = last._replace(items=[*last.items, *new])
         else:
             loaded = Recorder(tree, Mode.DRY).record(base, messages)
         latest = loaded.items[-_MANY_UNSAVED:]

@@ -15,8 +15,8 @@ from langchain_session_memory.concurrency import reset_after_fork
 from langchain_session_memory.errors import StaleRowError, StorageError
 from langchain_session_memory.runs.state import Caller, RunState
 from langchain_session_memory.storage.database import Database
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables import leases, sessions
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.unit_of_work import Trees
 
@@ -45,7 +45,7 @@ class Lease:
         self.renewed = -inf
         """The same, just before the last renewal that worked."""
         self.run_state: RunState | None = None
-        """The stamp of the graph's run that last started under this lease."""
+        """The run state of the graph's run that last started under this lease."""
 
     @property
     def is_expired(self) -> bool:
@@ -178,7 +178,7 @@ def presented(token: int) -> int:
 
 
 def note_state(token: int, run_state: RunState) -> None:
-    """If the graph's run is cut short, the lease's holder saves the rest with its stamp."""
+    """If the graph's run is cut short, the lease's holder saves the rest with its run state."""
     if lease := _keeper.held.get(token):
         lease.run_state = run_state
 

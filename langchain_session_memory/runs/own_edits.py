@@ -4,23 +4,39 @@ The graph's state knows nothing of such a change, so its next checkpoint would u
 is therefore made again in each list that the run saves.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.runnables import ensure_config
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
+from langchain_session_memory.checkpoints.save import refuse_if_paused, save_update
 from langchain_session_memory.checkpoints.values import AS_LIST, data_of
+from langchain_session_memory.concurrency import (
+    new_lock,
+)
+from langchain_session_memory.errors import SessionBusyError
+from langchain_session_memory.langgraph_compat import CHECKPOINT_MAP, NS_SEP, READ, root_state
 from langchain_session_memory.messages import SUMMARY, as_message, calls_of, id_of, role_of
+from langchain_session_memory.runs.context import RunContext, state_of
+from langchain_session_memory.runs.run import edit, streaming_state
+from langchain_session_memory.runs.state import RunHeads
+from langchain_session_memory.runs.unfinished import EARLY, results_first
 from langchain_session_memory.storage.tables import checkpoints
 from langchain_session_memory.tree.bodies import DERIVED_ID, Body
+from langchain_session_memory.tree.recorder import Recorder
 from langchain_session_memory.tree.tree import Tree
+from langchain_session_memory.tree.unit_of_work import PendingCalls, Trees, Work
 from langchain_session_memory.tree.window import LoadedWindow
 
-EARLY = "appended_before_results"
-"""The key, in a checkpoint's metadata, of the ids that were appended behind open tool calls."""
+T = TypeVar("T")
+
+_making = new_lock()
 
 
 class _Edit(NamedTuple):
@@ -127,20 +143,6 @@ class OwnEdits:
             tree.checkpoints.put(row._replace(seeds=seeds, data=dumped))
 
 
-def results_first(loaded: LoadedWindow, added: Collection[str | None]) -> LoadedWindow:
-    """Show what a tool appended after its result, as model providers require."""
-    items, held = [], []
-    for item in loaded.items:
-        if item.body.id in added:
-            held.append(item)
-        elif item.body.role == "tool":
-            items.append(item)
-        else:
-            items += [*held, item]
-            held = []
-    return LoadedWindow.of(loaded.leaf, items + held) if added else loaded
-
-
 def _is_preamble(value: Any) -> bool:
     return role_of(as_message(value)) in ("system", SUMMARY)
 
@@ -151,3 +153,86 @@ def _as_stored(value: Any, stored: Body) -> Any:
         plain = value.model_copy(update={"id": None}) if isinstance(value, BaseMessage) else value
         return plain if stored.matches(plain) else value
     return value
+
+
+def edit_messages(
+    trees: Trees,
+    handle: RunContext,
+    step: "OwnStep | None",
+    work: Work[T],
+    calls: PendingCalls | None = None,
+) -> T:
+    return step.edit(work, calls) if step else edit(trees, handle, work, calls)
+
+
+@dataclass
+class OwnStep:
+    """The step of a graph from which `Session.append` or `Session.update` is called."""
+
+    trees: Trees
+    run: RunContext
+    heads: RunHeads
+    edits: OwnEdits
+    step: str
+    """The root checkpoint that the running step started from."""
+    state: Any
+    """The root graph's messages at that checkpoint, if they can be had."""
+
+    @classmethod
+    def of(cls, trees: Trees, run: RunContext) -> "OwnStep | None":
+        """None unless the caller is inside a run whose graph's state this session holds.
+
+        That is in one of its nodes, or in its `with` block while the graph streams.
+        """
+        config, key = ensure_config(), trees.messages_key
+        configurable = config["configurable"]
+        in_node = CHECKPOINT_MAP in configurable and state_of(config, trees, run.session_id)
+        run_state = in_node or streaming_state(run)
+        if not run_state or not (heads := run_state.heads).ids:
+            return None
+        step, state = root_state(heads.loop and heads.loop(), key)
+        if in_node and (own := configurable[CHECKPOINT_MAP][""]) != step:
+            step, state = own, None  # The loop is not known, or has gone on without this node.
+            if NS_SEP not in configurable["checkpoint_ns"]:
+                with suppress(KeyError):
+                    state = configurable[READ]([key])[key]
+        with _making:
+            run_state.edits = run_state.edits or OwnEdits()
+        return cls(trees, run, heads, run_state.edits, step, state)
+
+    def edit(self, work: Work[T], calls: PendingCalls | None) -> T:
+        """Make the change, so that the run keeps it and is not overtaken by it."""
+        step, made = self.step, []
+
+        def change(tree: Tree) -> T:
+            if self.heads.is_overtaken(tree):
+                refuse_if_paused(tree)
+                return work(tree)
+            self._catch_up(tree)
+            before, head, result = tree.head(), tree.session.checkpoint, work(tree)
+            if not tree.path(tree.session.leaf, before.leaf.seq).holds(before.leaf.seq):
+                raise SessionBusyError(
+                    f"A run of session {self.run.session_id!r} cannot start another branch from "
+                    "one of its own nodes. Append with no parent, or after the run."
+                )
+            if tree.session.checkpoint != head:
+                made.append(tree.session.checkpoint)
+                self.heads.ids.add(tree.session.checkpoint)
+                self.edits.note(tree, before, step)
+            self.edits.keep_resumable(tree, max(step, self.heads.last))
+            return result
+
+        try:
+            return edit(self.trees, self.run, change, calls)
+        except Exception:
+            for checkpoint_id in made:
+                self.edits.made.pop(checkpoint_id, None)
+            raise
+
+    def _catch_up(self, tree: Tree) -> None:
+        """Store the step's messages, which LangGraph saves later, or only as the run ends."""
+        step, state = self.step, self.state
+        if isinstance(state, list) and step not in self.heads.ids and step > self.heads.last:
+            loaded = Recorder(tree).record(tree.head(), self.edits.applied(state, step))
+            save_update(tree, loaded, keep_tasks=True)
+            self.heads.ids.add(tree.session.checkpoint)

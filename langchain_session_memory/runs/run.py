@@ -3,31 +3,31 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from math import inf
-from typing import Any, Literal, Self, TypeVar, cast, get_args
+from typing import Literal, Self, TypeVar, get_args
 from weakref import ref
 
 from langchain_core.runnables import RunnableConfig, ensure_config
 
 from langchain_session_memory.checkpoints.edits import rewind_to
-from langchain_session_memory.checkpoints.save import refuse_if_paused, save_update
-from langchain_session_memory.concurrency import in_background, in_worker
+from langchain_session_memory.concurrency import (
+    Steps,
+    acomplete,
+    complete,
+    in_worker,
+)
 from langchain_session_memory.errors import InvalidInputError, NotFoundError, SessionBusyError
-from langchain_session_memory.langgraph_compat import CHECKPOINT_MAP, NS_SEP, READ, root_state
 from langchain_session_memory.runs import lease
-from langchain_session_memory.runs.context import RunContext, lease_key, require_user, state_of
+from langchain_session_memory.runs.context import RunContext, lease_key, require_user
 from langchain_session_memory.runs.model_call import HaltedError, StoppedError, install
-from langchain_session_memory.runs.overtaking import RunHeads
-from langchain_session_memory.runs.own_edits import OwnEdits
 from langchain_session_memory.runs.progress import LeaseCheck, RunProgress
 from langchain_session_memory.runs.state import Caller, RunState
 from langchain_session_memory.runs.unfinished import save_unfinished
-from langchain_session_memory.tree.recorder import Recorder
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.unit_of_work import NotYetError, PendingCalls, Trees, Work
 
@@ -35,8 +35,6 @@ T = TypeVar("T")
 
 
 IfBusy = Literal["reject", "wait", "interrupt"]
-Steps = Generator[float, None, T]
-"""Work that waits: it yields the seconds to sleep, so that a waiter holds no worker thread."""
 
 _LONGEST_SLEEP = 0.5
 _SETTLE_SECONDS = 1
@@ -77,11 +75,11 @@ class Run:
         return self._lease.stopped_at < inf
 
     def __enter__(self) -> Self:
-        _complete(self._start())
+        complete(self._start())
         return self._enter()
 
     async def __aenter__(self) -> Self:
-        await _acomplete(
+        await acomplete(
             self._start(), f"{self._handle.session_id} waiters", undo=self._lease.release
         )
         return self._enter()
@@ -188,7 +186,7 @@ def _own_runs(handle: RunContext) -> list[Run]:
 
 
 def streaming_state(handle: RunContext) -> RunState | None:
-    """The stamp of a graph that is still running in one of this session's `with` blocks."""
+    """The run state of a graph that is still running in one of this session's `with` blocks."""
     running = (run for run in _own_runs(handle) if not run._progress.idle.is_set())
     return next((run._lease.run_state for run in running), None)
 
@@ -200,11 +198,11 @@ def _stopping(trees: Trees, handle: RunContext) -> Steps[bool]:
 
 
 def stop(trees: Trees, handle: RunContext) -> bool:
-    return _complete(_stopping(trees, handle))
+    return complete(_stopping(trees, handle))
 
 
 async def astop(trees: Trees, handle: RunContext) -> bool:
-    return await _acomplete(_stopping(trees, handle))
+    return await acomplete(_stopping(trees, handle))
 
 
 def edit(trees: Trees, handle: RunContext, work: Work[T], calls: PendingCalls | None = None) -> T:
@@ -217,22 +215,12 @@ def edit(trees: Trees, handle: RunContext, work: Work[T], calls: PendingCalls | 
             return work(tree)
         if not waits and not lease.is_live(tree):
             # The lease has expired. `holder` revokes it, unless its run is still there.
-            raise NotYetError(lambda: waits.append(_complete(lease.holder(trees, name, caller))))
+            raise NotYetError(lambda: waits.append(complete(lease.holder(trees, name, caller))))
         raise SessionBusyError(
             f"Session {name!r} is running. Wait for the run to end, or call session.stop()."
         )
 
     return trees.write(name, guarded, caller, calls=calls)
-
-
-def edit_messages(
-    trees: Trees,
-    handle: RunContext,
-    step: "OwnStep | None",
-    work: Work[T],
-    calls: PendingCalls | None = None,
-) -> T:
-    return step.edit(work, calls) if step else edit(trees, handle, work, calls)
 
 
 def _token_inside(trees: Trees, handle: RunContext) -> int:
@@ -242,105 +230,3 @@ def _token_inside(trees: Trees, handle: RunContext) -> int:
     """
     ambient: int = ensure_config()["configurable"].get(lease_key(trees, handle.session_id), 0)
     return lease.presented(ambient or next((run._lease.token for run in _own_runs(handle)), 0))
-
-
-def _advance(steps: Steps[T]) -> float | StopIteration:
-    """The seconds to sleep next, or the end of the steps, which has their result."""
-    try:
-        return max(next(steps), 0)
-    except StopIteration as end:
-        return end
-
-
-def _complete(steps: Steps[T]) -> T:
-    while not isinstance(step := _advance(steps), StopIteration):
-        time.sleep(step)
-    return cast("T", step.value)
-
-
-async def _acomplete(
-    steps: Steps[T], queue: str | None = None, undo: Callable[[], Any] = lambda: None
-) -> T:
-    """A step that has begun cannot be cancelled, so on cancellation `undo` runs after it.
-
-    The steps of one `queue` share a few workers, however many there are.
-    """
-    while True:
-        working = asyncio.ensure_future(in_worker(lambda: _advance(steps), session=queue))
-        try:
-            step = await asyncio.shield(working)
-        except asyncio.CancelledError:
-            working.add_done_callback(lambda _: in_background(undo))
-            raise
-        if isinstance(step, StopIteration):
-            return cast("T", step.value)
-        await asyncio.sleep(step)
-
-
-@dataclass
-class OwnStep:
-    trees: Trees
-    run: RunContext
-    heads: RunHeads
-    edits: OwnEdits
-    step: str
-    """The root checkpoint that the running step started from."""
-    state: Any
-    """The root graph's messages at that checkpoint, if they can be had."""
-
-    @classmethod
-    def of(cls, trees: Trees, run: RunContext) -> "OwnStep | None":
-        """None unless the caller is inside a run whose graph's state this session holds.
-
-        That is in one of its nodes, or in its `with` block while the graph streams.
-        """
-        config, key = ensure_config(), trees.messages_key
-        configurable = config["configurable"]
-        in_node = CHECKPOINT_MAP in configurable and state_of(config, trees, run.session_id)
-        run_state = in_node or streaming_state(run)
-        if not run_state or not (heads := run_state.heads).ids:
-            return None
-        step, state = root_state(heads.loop and heads.loop(), key)
-        if in_node and (own := configurable[CHECKPOINT_MAP][""]) != step:
-            step, state = own, None  # The loop is not known, or has gone on without this node.
-            if NS_SEP not in configurable["checkpoint_ns"]:
-                with suppress(KeyError):
-                    state = configurable[READ]([key])[key]
-        return cls(trees, run, heads, run_state.edits, step, state)
-
-    def edit(self, work: Work[T], calls: PendingCalls | None) -> T:
-        """Make the change, so that the run keeps it and is not overtaken by it."""
-        step, made = self.step, []
-
-        def change(tree: Tree) -> T:
-            if self.heads.is_overtaken(tree):
-                refuse_if_paused(tree)
-                return work(tree)
-            self._catch_up(tree)
-            before, head, result = tree.head(), tree.session.checkpoint, work(tree)
-            if not tree.path(tree.session.leaf, before.leaf.seq).holds(before.leaf.seq):
-                raise SessionBusyError(
-                    f"A run of session {self.run.session_id!r} cannot start another branch from "
-                    "one of its own nodes. Append with no parent, or after the run."
-                )
-            if tree.session.checkpoint != head:
-                made.append(tree.session.checkpoint)
-                self.heads.ids.add(tree.session.checkpoint)
-                self.edits.note(tree, before, step)
-            self.edits.keep_resumable(tree, max(step, self.heads.last))
-            return result
-
-        try:
-            return edit(self.trees, self.run, change, calls)
-        except Exception:
-            for checkpoint_id in made:
-                self.edits.made.pop(checkpoint_id, None)
-            raise
-
-    def _catch_up(self, tree: Tree) -> None:
-        """Store the step's messages, which LangGraph saves later, or only as the run ends."""
-        step, state = self.step, self.state
-        if isinstance(state, list) and step not in self.heads.ids and step > self.heads.last:
-            loaded = Recorder(tree).record(tree.head(), self.edits.applied(state, step))
-            save_update(tree, loaded, keep_tasks=True)
-            self.heads.ids.add(tree.session.checkpoint)

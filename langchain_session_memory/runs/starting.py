@@ -9,7 +9,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.types import INTERRUPT
 from langgraph.types import Command
 
-from langchain_session_memory.checkpoints import edits, subgraphs
+from langchain_session_memory.checkpoints import edits
 from langchain_session_memory.errors import SessionBusyError
 from langchain_session_memory.langgraph_compat import CHECKPOINT_MAP, RESUMING, TRIGGERS
 from langchain_session_memory.messages import as_message
@@ -80,5 +80,5 @@ def _abandon(head: str | None, given: list[BaseMessage], tree: Tree) -> None:
     """Only a new message ends the pause. Other input may be the graph's own way to approve."""
     known = {item.body.id for item in tree.head().items} - {None}
     if tree.session.checkpoint == head and any(message.id not in known for message in given):
-        for name in ["", *(links[-1].ns for links in subgraphs.lasting(tree))]:
+        for name in ["", *(links[-1].ns for links in edits.lasting_subgraphs(tree))]:
             abandon_pause(tree, name, given)

@@ -1,7 +1,7 @@
 """Saves what a run had said when it was cut short, and leaves nothing pending."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -13,7 +13,6 @@ from langchain_session_memory.checkpoints.save import Address, save_update, wind
 from langchain_session_memory.checkpoints.values import data_of
 from langchain_session_memory.langgraph_compat import COUNTERS, TRIGGERS
 from langchain_session_memory.messages import calls_of
-from langchain_session_memory.runs.own_edits import EARLY, results_first
 from langchain_session_memory.storage.tables.checkpoints import WriteRow
 from langchain_session_memory.tree.bodies import Body
 from langchain_session_memory.tree.recorder import Mode, Recorder
@@ -22,6 +21,9 @@ from langchain_session_memory.tree.window import LoadedWindow
 
 _NO_RESULT = "The run was stopped before this call had a result. It may or may not have run."
 _NOT_RUN = "This call was not run. It was waiting for the user, who sent a new message instead."
+
+EARLY = "appended_before_results"
+"""The key, in a checkpoint's metadata, of the ids that were appended behind open tool calls."""
 
 
 class Unfinished(NamedTuple):
@@ -142,3 +144,17 @@ def ending(
 def _result(call: Any, text: str) -> ToolMessage:
     names = {"id": str(uuid4()), "name": call.get("name"), "tool_call_id": call["id"]}
     return ToolMessage(text, status="error", **names)
+
+
+def results_first(loaded: LoadedWindow, added: Collection[str | None]) -> LoadedWindow:
+    """Show what a tool appended after its result, as model providers require."""
+    items, held = [], []
+    for item in loaded.items:
+        if item.body.id in added:
+            held.append(item)
+        elif item.body.role == "tool":
+            items.append(item)
+        else:
+            items += [*held, item]
+            held = []
+    return LoadedWindow.of(loaded.leaf, items + held) if added else loaded

@@ -19,11 +19,11 @@ from langchain_session_memory.errors import StorageError, UnavailableError
 from langchain_session_memory.search.index import ENTRIES, MESSAGES, SIZE, Index, Text
 from langchain_session_memory.search.ranking import Found, Rank
 from langchain_session_memory.search.terms import entry_text, searchable_text
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables import blocks, nodes, sessions
 from langchain_session_memory.storage.tables.blocks import EntryRow
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.times import to_datetime
 from langchain_session_memory.tree.bodies import Body
 from langchain_session_memory.tree.tree import Path, Tree

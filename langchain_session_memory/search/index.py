@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import ColumnElement, Table, bindparam, delete, func, select, update
+from sqlalchemy import Column, ColumnElement, Table, bindparam, delete, func, select, update
 from sqlalchemy.exc import DBAPIError
 from zstandard import ZstdError
 
@@ -21,9 +21,8 @@ from langchain_session_memory.search.terms import terms
 from langchain_session_memory.storage import schema
 from langchain_session_memory.storage.codec import compress, decompress
 from langchain_session_memory.storage.migrations import quoted_prefix, repair
-from langchain_session_memory.storage.sql import among, matching, upsert
+from langchain_session_memory.storage.sql import Transaction, among, matching, upsert
 from langchain_session_memory.storage.tables.sessions import Owner, owned_by
-from langchain_session_memory.storage.transaction import Transaction
 
 SIZE = 128
 """An item's offset in its segment is a byte below 128, and every byte of a term is above that."""
@@ -118,14 +117,18 @@ class Index:
     """The tables that index one kind of corpus."""
 
     def __init__(
-        self, corpora: Table, last_item: Any, segments: Table, vectors: Table, claims: Table
+        self, mark: Column[Any], last_item: Any, segments: Table, vectors: Table, claims: Table
     ) -> None:
-        """`corpora` has the columns `key` and `unindexed`. `last_item` is SQL on a row of it."""
+        """`mark` is the column of the corpora's table that says that one's index is out of date.
+
+        `last_item` is SQL on a row of that table.
+        """
+        corpora = mark.table
         self._corpora, self._tables = corpora, (segments, vectors, claims)
-        self._mark = corpora.c.unindexed.name
+        self._mark = mark.name
         s, v, c = segments.c, vectors.c, claims.c
         chosen, of_corpora = among(corpora.c.key, "keys"), among(s.shelf, "keys")
-        self._all_ends = select(corpora.c.key, func.coalesce(last_item, 0), corpora.c.unindexed)
+        self._all_ends = select(corpora.c.key, func.coalesce(last_item, 0), mark)
         self._ends = self._all_ends.where(chosen)
         self.read_rows = select(corpora).where(chosen)
         self.lock_rows = self.read_rows.with_for_update()
@@ -141,7 +144,7 @@ class Index:
         self._release = delete(claims).where(*matching(claims, "shelf"), among(c.item, "items"))
         self._clear = [delete(table).where(among(table.c.shelf, "keys")) for table in self._tables]
         self._forgive = delete(claims).where(among(c.shelf, "keys"), c.failures > 0)
-        self._unmark = update(corpora).where(chosen).values(unindexed=False)
+        self._unmark = update(corpora).where(chosen).values({mark: False})
 
     def due(self, tx: Transaction, scope: Scope) -> tuple[list[Due], list[int]]:
         """Return the segments that the scope needs, and its corpora that are marked `unindexed`."""
@@ -289,14 +292,14 @@ def _where(segment: Segment) -> dict[str, Any]:
 
 
 MESSAGES = Index(
-    schema.sessions,
+    schema.sessions.c.unindexed,
     schema.sessions.c.last_node,
     schema.message_index,
     schema.message_vectors,
     schema.message_claims,
 )
 ENTRIES = Index(
-    schema.blocks,
+    schema.blocks.c.index_failed,
     select(func.max(schema.entries.c.number))
     .where(schema.entries.c.block == schema.blocks.c.key)
     .scalar_subquery(),

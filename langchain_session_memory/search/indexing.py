@@ -26,7 +26,7 @@ from langchain_session_memory.concurrency import (
     later,
     leave_loop,
     require_wanted,
-    told_of_forks,
+    reset_after_fork,
     within,
 )
 from langchain_session_memory.errors import StorageError
@@ -40,7 +40,7 @@ from langchain_session_memory.search.index import (
     Segment,
     damaged,
 )
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.tree.tree import Tree
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def note_changes(tree: Tree, written: Callable[[Index, int, bool], None] | None 
 
 def segments(corpora: Corpora[Any], scope: Scope) -> Iterator[Segment]:
     """Yield segments that cover all that was saved in the scope, also if none can be stored."""
-    database, cache = corpora.trees.database, corpora.trees.caches.windows
+    database, cache = corpora.trees.database, corpora.trees.caches.search
 
     def cached(segment: Segment) -> Segment:
         if not segment.error:
@@ -180,7 +180,7 @@ class Backlog:
         self._delay = delay
         self._backoff = Backoff()
         self._reset()
-        _backlogs.add(self)
+        reset_after_fork(self, Backlog._reset)  # A forked child leaves its parent's work to it.
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
@@ -265,7 +265,3 @@ class Backlog:
             return False
         self._backoff.succeeded()
         return True
-
-
-# A forked child has no thread, and leaves its parent's backlog to its parent.
-_backlogs = told_of_forks(after=Backlog._reset)

@@ -23,8 +23,7 @@ from langchain_session_memory.search.ranking import Found, best_first, standardi
 from langchain_session_memory.search.terms import Query
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.schema import embedding_models
-from langchain_session_memory.storage.sql import insert_new
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.sql import Transaction, insert_new
 from langchain_session_memory.tree.cache import Cache
 
 logger = logging.getLogger(__name__)
@@ -133,9 +132,8 @@ class Embedder:
             answer = self.service.call(_CALL_SECONDS, "embed_query", _pieces(text)[0])
             vector: Floats = _checked([answer], 1, dimensions)[0]
         except Exception as error:
-            with (
-                self.service.backing_off()
-            ):  # One user's odd query must not pause the others' model.
+            # One user's odd query must not pause the others' model.
+            with self.service.backing_off():
                 if fault_of(error).is_the_services:
                     raise
                 self.service.call(_CALL_SECONDS, "embed_query", _PROBE)

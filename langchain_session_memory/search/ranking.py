@@ -144,7 +144,7 @@ class Ranking:
             (grandchildren, parents[parents[grandchildren]], two_away, two_away),
         ):
             gained[below] += down * own[above]
-            gained[above] += up * own[below]  # Of several branches, only the newest counts.
+            np.add.at(gained, above, up * own[below])  # An item gains from each of its branches.
         return gained
 
 

@@ -30,9 +30,9 @@ from langchain_session_memory.search.ranking import (
 from langchain_session_memory.search.terms import Query
 from langchain_session_memory.search.vectors import Vectors
 from langchain_session_memory.storage import strays
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockRow, EntryRow
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.times import time_range
 from langchain_session_memory.tree.unit_of_work import Progress, Trees
 from langchain_session_memory.validation import check_count

@@ -32,7 +32,7 @@ from langchain_session_memory.search.models import (
     PausedError,
 )
 from langchain_session_memory.search.ranking import Array, Ranking
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.times import now
 from langchain_session_memory.tree.unit_of_work import Trees
 
@@ -64,7 +64,7 @@ class _Matrix(NamedTuple):
 class Vectors:
     def __init__(self, trees: Trees, model: Embeddings, backlog: Backlog, timeout: float) -> None:
         self._trees = trees
-        self._cache = trees.caches.windows
+        self._cache = trees.caches.search
         self._embedder = Embedder(model, self._cache)
         self._backlog = backlog
         self._timeout = timeout

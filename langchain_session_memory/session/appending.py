@@ -20,7 +20,7 @@ from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.messages import is_summary
 from langchain_session_memory.runs.context import RunContext
-from langchain_session_memory.runs.run import OwnStep, edit_messages
+from langchain_session_memory.runs.own_edits import OwnStep, edit_messages
 from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.records import Node, nodes_of
 from langchain_session_memory.times import to_micros
@@ -105,7 +105,7 @@ def append(
         under = None if parent is None else tree.find(parent)
         time = to_micros(created_at) if created_at else None
         seqs = edits.append(tree, given, under, time, inside=bool(step))
-        return nodes_of(tree, seqs), tree.session.checkpoint
+        return nodes_of(tree, list(map(tree.node, seqs))), tree.session.checkpoint
 
     if any(_needs_seal(message, compactor) for message in given):
         listing = listed[0] if listed else listing_at(trees, run, parent)

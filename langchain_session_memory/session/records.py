@@ -1,27 +1,26 @@
 """What a caller is told about sessions and their nodes, a page at a time."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import islice
 from typing import Any, Literal
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.types import INTERRUPT
 
-from langchain_session_memory.errors import MissingRowError, NotFoundError
+from langchain_session_memory.errors import NotFoundError
 from langchain_session_memory.session import metadata
 from langchain_session_memory.storage.codec import Codec
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables import checkpoints, leases, sessions
 from langchain_session_memory.storage.tables.metadata import tagged
 from langchain_session_memory.storage.tables.nodes import NodeRow
-from langchain_session_memory.storage.tables.pages import DescribedRow, Name
 from langchain_session_memory.storage.tables.sessions import Owner, SessionRow
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.times import to_datetime, to_micros
-from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
+from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.validation import KEY_CHARS, check_count, check_id
+from langchain_session_memory.validation import check_count, check_id
 
 
 @dataclass(frozen=True)
@@ -38,57 +37,37 @@ class Node:
     metadata: dict[str, Any] = field(compare=False)
 
 
-def nodes_of(tree: Tree, seqs: Sequence[int]) -> list[Node]:
-    rows = tree.pages.listed(seqs)
-    return _nodes(tree, [rows[seq] for seq in seqs])
-
-
-def children_of(tree: Tree, parent: NodeRow) -> list[Node]:
-    seqs = sorted(row.seq for row in tree.children(parent.seq) if not row.hidden)
-    return _nodes(tree, tree.pages.siblings(seqs))
-
-
-def page_of(
-    tree: Tree, leaf: str | None, limit: int | None, before: Node | str | None
-) -> list[Node]:
-    """The newest `limit` nodes of a branch, or those that precede `before`, oldest first."""
-    session, bound = tree.session, before.id if isinstance(before, Node) else before
-    if limit is not None:
-        check_count(limit, "limit", 0)
-    count = session.last_node if limit is None else min(limit, session.last_node)
-    rows = tree.pages.page(session.leaf, _name(tree, leaf), _name(tree, bound), count)
-    if rows is None:
-        for name in (leaf, bound):
-            if name is not None:
-                tree.find(name)
-        raise MissingRowError(f"A row of sm_nodes of session {session.id!r} is missing.")
-    return _nodes(tree, rows)
-
-
-def _name(tree: Tree, name: str | None) -> Name:
-    """The name as the page's statement takes it. Only an unusual one costs a look-up first."""
-    if isinstance(name, str) and len(name) < KEY_CHARS and not name.startswith(NODE_PREFIX):
-        return name
-    own = re.fullmatch(rf"{NODE_PREFIX}{tree.key}:([0-9]{{1,9}})", str(name))
-    return None if name is None else int(own[1]) if own else tree.find(name).seq
-
-
-def _nodes(tree: Tree, rows: list[DescribedRow]) -> list[Node]:
+def nodes_of(tree: Tree, rows: Sequence[NodeRow]) -> list[Node]:
     bodies = tree.bodies.load(row.latest for row in rows)
+    noted = tree.metadata.of_nodes(row.seq for row in rows)
     # Siblings share one tuple, so that many branches take linear memory.
-    families = {row.parent: row.siblings for row in rows}
-    ids = {parent: tuple(map(tree.node_id, seqs)) for parent, seqs in families.items()}
+    siblings = {
+        parent: tuple(tree.node_id(child.seq) for child in children if not child.hidden)
+        for parent, children in tree.families({row.parent for row in rows}).items()
+    }
     return [
         Node(
             tree.node_id(row.seq),
             tree.node_id(row.parent) if row.parent else None,
             bodies[row.latest].message(),
             to_datetime(row.created_at),
-            ids[row.parent],
-            metadata.read(tree.codec, row.metadata),
+            siblings[row.parent],
+            metadata.read(tree.codec, noted.get(row.seq)),
         )
         for row in rows
     ]
+
+
+def page_of(
+    tree: Tree, leaf: str | None, limit: int | None, before: Node | str | None
+) -> list[Node]:
+    """The newest `limit` nodes of a branch, or those that precede `before`, oldest first."""
+    if limit is not None:
+        check_count(limit, "limit", 0)
+    end = tree.session.leaf if leaf is None else tree.find(leaf).seq
+    if before is not None:
+        end = tree.find(before.id if isinstance(before, Node) else before, end).parent
+    return nodes_of(tree, [*islice(tree.walk(end), limit)][::-1])
 
 
 Status = Literal["idle", "running", "paused"]

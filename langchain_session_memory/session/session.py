@@ -45,8 +45,8 @@ from langchain_session_memory.session.parts import Parts
 from langchain_session_memory.session.records import (
     Node,
     SessionInfo,
-    children_of,
     info_of,
+    nodes_of,
     page_of,
 )
 from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
@@ -183,7 +183,12 @@ class Session(BlockAccess):
 
     def branches(self, at: str | None) -> list[Node]:
         """The children of a message, oldest first. None gives the first messages."""
-        return self._read(lambda tree: children_of(tree, _at(tree, at) or ROOT))
+
+        def work(tree: Tree) -> list[Node]:
+            children = tree.children((_at(tree, at) or ROOT).seq)
+            return nodes_of(tree, [row for row in children if not row.hidden])
+
+        return self._read(work)
 
     def checkout(self, at: str | None) -> None:
         """Make the branch that ends at a message current. None starts from before the first.

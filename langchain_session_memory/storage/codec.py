@@ -3,11 +3,13 @@
 import base64
 import hashlib
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.resources import files
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -64,6 +66,9 @@ _MAGIC = b"\x28\xb5\x2f\xfd"
 # cannot be read without it, so it never changes.
 _DICTIONARY = ZstdCompressionDict(files(__package__).joinpath("dictionary.bin").read_bytes())
 _PROBE = "Is this text stored in the clear?"
+
+VERBATIM = b"="
+"""Goes before a serialized message that LangGraph's own serde read back with no field changed."""
 
 
 # A zstd context is costly to make and serves one call at a time. LangGraph saves each run from new
@@ -143,6 +148,10 @@ class Codec:
         probe = serde.dumps_typed(_PROBE)
         self.opaque = _PROBE.encode() not in probe[1]
         """Whether the serializer hides text, as an encrypting one does."""
+        self.is_stock = type(serde) is JsonPlusSerializer and isinstance(
+            serde.loads_typed(serde.dumps_typed(HumanMessage(""))), HumanMessage
+        )
+        """Whether it is LangGraph's own serializer, and gives messages back as messages."""
         # Encryption gives new bytes each time, so digests are taken of the clear form.
         self._clear: SerializerProtocol | None = None
         if isinstance(serde, EncryptedSerializer):
@@ -173,21 +182,16 @@ class Codec:
             )
 
     def deserialize(self, data: bytes) -> Any:
-        kind, _, payload = data.partition(b"\x00")
+        kind, _, payload = data.removeprefix(VERBATIM).partition(b"\x00")
         return self.serde.loads_typed((kind.decode(), payload))
 
     def dump(self, value: Any) -> bytes:
         return compress(self.serialize(value))
 
-    def load(self, data: bytes, row: str) -> Any:
-        """`row` names where the bytes came from, for the error."""
-        return self.load_sized(data, row)[0]
-
-    def load_sized(self, data: bytes, row: str) -> tuple[Any, int]:
-        """The value and the length of its serialized form."""
+    def load(self, data: bytes, row: str, read: Callable[[bytes], Any] | None = None) -> Any:
+        """`row` names where the bytes came from, for the error. `read` replaces `deserialize`."""
         try:
-            serialized = decompress(data)
-            return self.deserialize(serialized), len(serialized)
+            return (read or self.deserialize)(decompress(data))
         except Exception as error:
             raise StorageError(
                 f"Cannot decode {row}: {error!r}. The row is damaged, or was written with "

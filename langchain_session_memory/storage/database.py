@@ -14,7 +14,7 @@ from langchain_session_memory.concurrency import in_worker, new_lock, reset_afte
 from langchain_session_memory.errors import StorageError, UnavailableError
 from langchain_session_memory.storage import migrations
 from langchain_session_memory.storage.group_commit import CommitQueue
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.sql import Transaction
 
 T = TypeVar("T")
 Work = Callable[[Transaction], T]

@@ -8,7 +8,7 @@ from langchain_session_memory.errors import NotFoundError
 from langchain_session_memory.storage import migrations, schema, strays
 from langchain_session_memory.storage.database import Database
 from langchain_session_memory.storage.migrations import OLD_TABLES
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.sql import Transaction
 
 _COUNTED = (
     schema.sessions,

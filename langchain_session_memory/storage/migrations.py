@@ -40,7 +40,7 @@ from langchain_session_memory.errors import StorageError
 from langchain_session_memory.storage import schema as tables
 from langchain_session_memory.storage import strays
 from langchain_session_memory.storage.codec import compress, decompress
-from langchain_session_memory.storage.sql import Compiled, insert_new
+from langchain_session_memory.storage.sql import Compiled, Transaction, insert_new
 from langchain_session_memory.storage.tables import checkpoints, nodes
 from langchain_session_memory.storage.tables.checkpoints import (
     CheckpointRow,
@@ -49,7 +49,6 @@ from langchain_session_memory.storage.tables.checkpoints import (
     seeds_of,
 )
 from langchain_session_memory.storage.tables.nodes import NodeRow
-from langchain_session_memory.storage.transaction import Transaction
 
 logger = logging.getLogger(__name__)
 

@@ -22,8 +22,7 @@ from langchain_session_memory.errors import (
 )
 from langchain_session_memory.storage.database import Database, Work
 from langchain_session_memory.storage.group_commit import BRIEF_SECONDS
-from langchain_session_memory.storage.sql import Compiled
-from langchain_session_memory.storage.transaction import STALE, Transaction
+from langchain_session_memory.storage.sql import STALE, Compiled, Transaction
 from langchain_session_memory.storage.wire import Pipeline, Statement, Watch
 
 T = TypeVar("T")

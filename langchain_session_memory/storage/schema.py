@@ -271,8 +271,8 @@ blocks = Table(
     _required("owner", _Name),
     _required("label", _Name),
     _required("leased_until", BigInteger),
-    # Version 1 knows this column by its key, so the new name stops it from touching any block.
-    Column("index_failed", Boolean, nullable=False, key="unindexed"),
+    # Schema version 1 calls it `unindexed`, so a worker of that release fails on every block.
+    _required("index_failed", Boolean),
     Column("erasures", Integer, nullable=False, server_default="0"),
     Index("sm_blocks_name", "scope", "owner", "label", unique=True),
     sqlite_autoincrement=True,

@@ -22,8 +22,7 @@ from langchain_session_memory.errors import InvalidInputError, StorageError
 from langchain_session_memory.storage import strays
 from langchain_session_memory.storage.database import Database, Work
 from langchain_session_memory.storage.group_commit import BRIEF_SECONDS
-from langchain_session_memory.storage.sql import Compiled
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.sql import Compiled, Transaction
 
 if sys.platform != "win32":
     import fcntl

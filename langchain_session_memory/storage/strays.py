@@ -25,8 +25,7 @@ from sqlalchemy import (
 )
 
 from langchain_session_memory.storage.schema import blobs, strays
-from langchain_session_memory.storage.sql import insert_new
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.sql import Transaction, insert_new
 
 BLANK = 0
 """The session of a blanked row."""

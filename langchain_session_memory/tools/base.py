@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from langchain_core.tools import BaseTool, StructuredTool, ToolException
 from pydantic import create_model
 
 from langchain_session_memory.blocks.revisions import Branch, Locate, RefusedWithTextError, head
-from langchain_session_memory.concurrency import in_worker
+from langchain_session_memory.concurrency import in_worker, polling
 from langchain_session_memory.errors import (
     InvalidInputError,
     NotFoundError,
@@ -143,12 +142,10 @@ def branch_of(trees: Trees, context: ToolContext) -> Locate:
 
 def _root_leaf(trees: Trees, context: ToolContext) -> int | None:
     """The leaf of the root's checkpoint. It is waited for, as LangGraph saves in the background."""
-    deadline = time.monotonic() + _SAVE_SECONDS
-    while (root := context.root_checkpoint) and time.monotonic() < deadline:
-        row = trees.read(context.run.session_id, lambda t: t.checkpoints.get("", root))
-        if row:
-            return row.leaf
-        time.sleep(0.01)
+    if root := context.root_checkpoint:
+        for _ in polling(0.01, _SAVE_SECONDS):
+            if row := trees.read(context.run.session_id, lambda t: t.checkpoints.get("", root)):
+                return row.leaf
     return None
 
 

@@ -19,7 +19,7 @@ from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.storage.tables.nodes import NodeRow
 from langchain_session_memory.times import ZoneOf, in_zone, to_datetime
 from langchain_session_memory.tools.base import ToolContext, branch_of, make_tool
-from langchain_session_memory.tree.bodies import SOURCES
+from langchain_session_memory.tree.citations import SOURCES
 from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
 from langchain_session_memory.tree.unit_of_work import Trees
 

@@ -33,9 +33,9 @@ from langchain_session_memory.search.terms import entry_content
 from langchain_session_memory.session import metadata
 from langchain_session_memory.session.records import info_of
 from langchain_session_memory.storage.codec import Codec
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockRow
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.times import to_datetime
 from langchain_session_memory.tree.summaries import conversation
 from langchain_session_memory.tree.tree import Tree

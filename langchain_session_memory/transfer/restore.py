@@ -18,12 +18,11 @@ from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.messages import OTHER, SUMMARY, mark_of, role_of
 from langchain_session_memory.session import metadata
 from langchain_session_memory.storage.codec import Codec
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables import blocks, sessions
 from langchain_session_memory.storage.tables.blocks import BlockName, BlockRevisionRow, EntryRow
 from langchain_session_memory.storage.tables.calls import CallRow
-from langchain_session_memory.storage.tables.nodes import ROOT
-from langchain_session_memory.storage.tables.summaries import SummaryRow
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.tables.nodes import ROOT, SummaryRow
 from langchain_session_memory.times import to_micros
 from langchain_session_memory.transfer.export import (
     FORMAT,

@@ -34,8 +34,7 @@ from langchain_session_memory.errors import InvalidInputError, StorageError
 from langchain_session_memory.langgraph_compat import TranscriptRef
 from langchain_session_memory.runs.context import user_in
 from langchain_session_memory.storage.database import Database
-from langchain_session_memory.storage.sql import matching
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.sql import Transaction, matching
 from langchain_session_memory.times import now, to_micros
 from langchain_session_memory.transfer.report import DivergedError, OwnerOf, Report
 from langchain_session_memory.tree.tree import Tree
@@ -299,7 +298,7 @@ def _add(tree: Tree, batch: Sequence[Saved], head: str | None) -> str | None:
         save_checkpoint(tree, saved.parent, saved.checkpoint, saved.metadata)
         _add_writes(tree, saved)
         if session.last_node > known:
-            tree.nodes.backdate(known, time)
+            tree.backdate(known, time)
         session.created_at, session.updated_at = min(session.created_at, time), time
     return session.checkpoint
 

@@ -19,7 +19,7 @@ from langchain_session_memory.errors import InvalidInputError
 from langchain_session_memory.files import is_sqlite_file
 from langchain_session_memory.storage.inventory import require_file
 from langchain_session_memory.storage.locations import open_database, parse_url
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.transfer.histories import import_histories, is_history
 from langchain_session_memory.transfer.report import OwnerOf, Report
 from langchain_session_memory.transfer.restore import read_export, restore

@@ -1,15 +1,15 @@
 """Bodies: the items of a message list as they are stored, and saving and loading them.
 
-Its content is a blob of its own, so that the raw form that a run was given and the message that
-it became share their text.
+A message's content is a blob of its own. So the raw form that a run was given, such as a string,
+and the message that it became share their text.
 """
 
-import re
 from collections.abc import Hashable, Iterable
 from functools import cached_property, partial
 from typing import Any
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from ormsgpack import unpackb
 
 from langchain_session_memory.errors import StorageError
 from langchain_session_memory.messages import (
@@ -17,26 +17,24 @@ from langchain_session_memory.messages import (
     SUMMARY,
     as_message,
     calls_of,
-    content_text,
     id_of,
-    kind_of,
     role_of,
     with_content,
 )
-from langchain_session_memory.storage.codec import NO_SECRET, Codec, Secret, compress
-from langchain_session_memory.storage.tables import erasures
+from langchain_session_memory.storage.codec import NO_SECRET, VERBATIM, Codec, Secret, compress
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables.blobs import CONTENT, VALUE, BlobRow, Blobs
-from langchain_session_memory.storage.tables.erasures import Erasures
-from langchain_session_memory.storage.tables.quotes import BLOCK_TOOLS, Quotes
+from langchain_session_memory.storage.tables.erasures import Erasures, Quotes
 from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree.cache import ENTRY_BYTES, Caches, Streak, bytes_in
+from langchain_session_memory.tree.citations import cited_by
 from langchain_session_memory.tree.private_copy import (
     PrivateCopy,
     is_plain,
     matches,
     packed,
     pattern_of,
+    unvalidated,
 )
 from langchain_session_memory.tree.stand_ins import without_erased
 from langchain_session_memory.validation import check_depth, storable
@@ -44,13 +42,24 @@ from langchain_session_memory.validation import check_depth, storable
 DERIVED_ID = "raw-"
 """The prefix of the id that we give to a raw form, such as a string, that has none."""
 
-_OBJECT_BYTES = 2500
+_OBJECT_BYTES = 1500
+"""What a body takes in memory besides its value, with its place in a window and its `memo`."""
+
+_ASK_FIRST_FROM = 8192
+"""For a blob of this size, asking whether it is stored costs less than sending it again."""
+_FEW = 16
+_INLINE_BYTES = 300
+
+_STOCK = {
+    (kind.__module__, kind.__name__): (kind, list(kind.model_fields), set(kind.model_fields))
+    for kind in (HumanMessage, AIMessage, ToolMessage, SystemMessage)
+}
 
 
 class Body(PrivateCopy):
     __slots__ = ("content", "digest", "id", "memo", "role", "size")
 
-    def __init__(self, row: BlobRow, value: Any, content: Any, size: int) -> None:
+    def __init__(self, row: BlobRow, value: Any, content: Any) -> None:
         if row.content and isinstance(value, BaseMessage):
             vars(value)["content"] = content
         elif row.content:
@@ -60,7 +69,7 @@ class Body(PrivateCopy):
         self.role = row.kind
         self.content = row.content
         self.id = _known_id(value, row.digest)
-        self.size = _OBJECT_BYTES + max(size, self.weigh())
+        self.size = _OBJECT_BYTES + self.weigh()
         """Roughly the bytes of memory that the body takes."""
         self.memo: dict[Hashable, Any] = {}
         """What the view has worked out about the body, such as its tokens, to do that once."""
@@ -126,62 +135,40 @@ def encode(
     if isinstance(item, BaseMessage) or id_of(item):
         salt = ""
     digest, data = codec.digested(item, f"{content_digest} {salt}", secret)
-    known_id = _known_id(item, digest)
+    codec.check_size(len(data) + sum(len(row.data) for row in rows))
+    value, known_id = codec.deserialize(data), _known_id(item, digest)
+    unparsed = codec.is_stock and isinstance(value, BaseMessage) and _unparsed(data)
+    if unparsed and PrivateCopy(unparsed).matches(value):
+        data = VERBATIM + data
     rows.append(BlobRow(digest, role, known_id and storable(known_id), content_digest, data))
-    size = sum(len(row.data) for row in rows)
-    codec.check_size(size)
-    return Body(rows[-1], codec.deserialize(data), content, size), rows
+    return Body(rows[-1], value, content), rows
 
 
 def decode(codec: Codec, row: BlobRow, content_data: bytes | None) -> Body:
-    envelope, size = codec.load_sized(row.data, f"row {row.digest!r} of sm_blobs")
-    content, content_size = None, 0
-    if content_data:
-        where = f"row {row.content!r} of sm_blobs (message {row.message_id!r})"
-        content, content_size = codec.load_sized(content_data, where)
-    return Body(row, envelope, content, size + content_size)
+    def read(data: bytes) -> Any:
+        is_verbatim = codec.is_stock and data.startswith(VERBATIM)
+        return (is_verbatim and _unparsed(data)) or codec.deserialize(data)
+
+    where = f"row {row.content!r} of sm_blobs (message {row.message_id!r})"
+    content = codec.load(content_data, where) if content_data else None
+    return Body(row, codec.load(row.data, f"row {row.digest!r} of sm_blobs", read), content)
 
 
-BLOCK_TOOL_NAMES = ("set_context", "search_context", "load_context")
-"""The tools whose calls or results can hold a block's text."""
-SOURCES = "session_memory_sources"
-"""The key, in a recall result's artifact, of the messages that it quotes."""
+def _unparsed(data: bytes) -> BaseMessage | None:
+    """The message that LangGraph's serde wrote, without the validation that makes reading slow.
 
-_NODE_ID = r"node:\d{1,18}:(\d{1,9})"
-HIT = re.compile(rf"^\[({_NODE_ID})\] (.*?):", re.MULTILINE)
-"""The start of a line of `search_history`: a node's id, its number, and who said it when."""
-_SOURCE = re.compile(rf"[\w-]{{20}}|{_NODE_ID}")
-
-
-def asked_id(args: object) -> str:
-    """The id that a call of `read_message` asks for."""
-    return str(args.get("id") or "").strip("[] ") if isinstance(args, dict) else ""
+    None for anything but one of LangChain's own messages, with the fields that its class has now.
+    """
+    try:
+        module, name, fields, _ = unpackb(data.partition(b"\x00")[2], ext_hook=_extension)
+        kind, names, given = _STOCK[module, name]
+        return unvalidated(kind, fields, given) if list(fields) == names else None
+    except (ValueError, TypeError, KeyError):
+        return None
 
 
-def sources_of(result: BaseMessage) -> list[str] | None:
-    """None if the result names none: the first release did not, and a tool node may drop them."""
-    artifact = getattr(result, "artifact", None)
-    sources = artifact.get(SOURCES) if isinstance(artifact, dict) else None
-    return list(map(str, sources)) if isinstance(sources, list | tuple) else None
-
-
-def cited_by(message: BaseMessage) -> set[str]:
-    """The sources and node ids under which `sm_quotes` lists a session that has this message."""
-    if kind_of(message) != "tool":
-        tools = [call["name"] for call in calls_of(message)]
-        names = [asked_id(c["args"]) for c in calls_of(message) if c["name"] == "read_message"]
-    else:
-        tools = [message.name]
-        hits = HIT.findall(content_text(message.content))
-        names = [*(sources_of(message) or ()), *(hit[0] for hit in hits)]
-    blocks = {BLOCK_TOOLS for tool in tools if tool in BLOCK_TOOL_NAMES}
-    return blocks.union(filter(_SOURCE.fullmatch, names))
-
-
-_ASK_FIRST_FROM = 8192
-"""For a blob of this size, asking whether it is stored costs less than sending it again."""
-_FEW = 16
-_INLINE_BYTES = 300
+def _extension(_code: int, data: bytes) -> Any:
+    return unpackb(data)
 
 
 def has_large_args(call: dict[str, Any]) -> bool:
@@ -252,7 +239,7 @@ class Bodies:
 
     def erased(self) -> set[str]:
         """The fingerprints that the session's erasures have stored."""
-        key = self._key((erasures, self._session.erasures))
+        key = self._key(("erased", self._session.erasures))
         found: set[str] | None = self._erased.get(key, self._values.get(key))
         if found is None:
             rows = self._erasures.since(0)

@@ -8,12 +8,10 @@ import gc
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Hashable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
-
-from cachetools import LRUCache
 
 from langchain_session_memory.concurrency import reset_after_fork
 from langchain_session_memory.storage.tables.sessions import SessionRow
@@ -44,6 +42,8 @@ def bytes_in(*values: object) -> int:
 
 
 class Cache:
+    """Drops what was used least recently."""
+
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self.reset()
@@ -51,31 +51,28 @@ class Cache:
         reset_after_fork(self, Cache.reset)
 
     def reset(self) -> None:
-        self._lock = threading.Lock()
-        self._items: LRUCache[Hashable, tuple[Any, int]] = LRUCache(
-            self._max_bytes, getsizeof=lambda item: item[1]
-        )
+        self._lock, self.size = threading.Lock(), 0
+        self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._oversized: dict[Hashable, tuple[Any, weakref.ref[Any]]] = {}
 
     def get(self, key: Hashable) -> Any:
         with self._lock:
-            item = self._items.get(key) or self._oversized.get(key)
-        return item and item[0]
-
-    def pop(self, key: Hashable) -> Any:
-        with self._lock:
-            item = self._items.pop(key, None) or self._oversized.pop(key, None)
+            if found := self._items.get(key):
+                self._items.move_to_end(key)
+            item = found or self._oversized.get(key)
         return item and item[0]
 
     def put(self, key: Hashable, value: Any, size: int, holder: object = None) -> None:
         """A value that is larger than the cache is kept only while its last `holder` lives."""
         with self._lock:
-            self._items.pop(key, None)
+            self.size -= self._items.pop(key, (None, 0))[1]
             _, held = self._oversized.pop(key, (None, None))
             if holder is None and held:
                 holder = held()
             if size <= self._max_bytes:
-                self._items[key] = (value, size)
+                self._items[key], self.size = (value, size), self.size + size
+                while self.size > self._max_bytes:
+                    self.size -= self._items.popitem(last=False)[1][1]
             elif holder is not None:
                 # The callback takes no lock: the collector may call it on a thread that has it.
                 held = weakref.ref(holder, lambda _: self._oversized.pop(key, None))
@@ -102,15 +99,17 @@ class Streak:
 
 class Caches:
     def __init__(self, max_bytes: int) -> None:
-        small = max_bytes // 16
-        self.windows = Cache(max_bytes - 2 * small)
+        """Each kind of thing has its own share, so that a wide search evicts no live chat."""
+        self.windows = Cache(max_bytes // 2)
         """The last window of each namespace, and the last large value of each channel."""
-        self.recent = Cache(small)
+        self.search = Cache(max_bytes // 4)
+        """Segments of the index, and vectors."""
+        self.views = Cache(max_bytes // 8)
+        """Token counts, seals and parts of summaries, which spare the next model call work."""
+        self.recent = Cache(max_bytes // 16)
         """Bodies that were just saved, by message id and by digest."""
-        self.streaks = Cache(small)
+        self.streaks = Cache(max_bytes // 16)
         """By session id: its streak, and its row as it was last committed or read."""
-        self.views = Cache(max_bytes // 4)
-        """Token counts, measures of messages and seals, which spare the next model call work."""
 
     def streak(self, row: SessionRow, *, locked: bool) -> Streak:
         """The streak that the row is in, which is a new one after another process's write."""

@@ -1,31 +1,36 @@
 """A private copy of a message, which is quick to compare with and quick to copy.
 
-`==` alone cannot tell, since 1 == 1.0 == True, dicts in another order are equal, and a class may
-define equality as it likes. A pattern holds nothing mutable, and shares the value's long strings,
-which then compare by identity.
+Graphs edit messages in place, so an object's identity does not show that it is unchanged. Nor does
+`==`: it ignores generated ids, takes 1 for 1.0 and True, and a class may define it as it likes.
+Sending each message through the serde at each step would tell, but is too slow.
 
-Graphs edit messages in place, so object identity says nothing, and `==` on messages ignores
-generated ids. Sending each message through the serde at each step would be too slow.
+So a usual message is kept as one MessagePack string. For any other value there is a *pattern*: an
+object that equals the value for as long as that is unchanged, and that shares its long strings.
 """
 
-from collections.abc import Sequence
+import gc
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import is_dataclass
 from datetime import date, datetime
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache, partial
-from itertools import chain, compress
-from operator import attrgetter, is_
-from typing import Any, NamedTuple
+from operator import is_
+from typing import Any
 from uuid import UUID
 
 import ormsgpack
 from langchain_core.messages import BaseMessage
 from pydantic import BaseModel
 
+from langchain_session_memory.concurrency import reset_after_fork
 from langchain_session_memory.tree.cache import bytes_in
 
+_MESSAGE_BYTES = 16_384
+"""A larger message gets a pattern, so that its text is not copied to compare or to read it."""
 _SMALL_BYTES = 2000
 _SMALL_PART_BYTES = 100
 _IMMUTABLE = (datetime, date, Decimal, Enum, UUID, int, range)
@@ -54,15 +59,13 @@ class _Pattern:
         return type(other) is self.kind and bool(self.expected == self.read(other))
 
 
-def packed(value: Any) -> bytes | None:
+def packed(value: Any, small: int = _SMALL_BYTES) -> bytes | None:
     """The packed value, if packing it again is the quickest way to compare with it."""
     try:
         data = pack(value)
     except TypeError:
         return None
-    return (
-        data if len(data) <= _SMALL_BYTES or len(data) <= _SMALL_PART_BYTES * len(value) else None
-    )
+    return data if len(data) <= small or len(data) <= _SMALL_PART_BYTES * len(value) else None
 
 
 def pattern_of(value: Any) -> Any:
@@ -101,7 +104,6 @@ _NOTHING = _Pattern(object, bool, None)
 
 
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
-_fields_of, _extra_of = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
 # A model's whole state, as pickle sees it. Setting it takes a fifth of the time of `copy.copy`.
 _set_fields, _set_extra, _set_given, _set_private = (
     vars(BaseModel)[f"__{name}__"].__set__
@@ -128,143 +130,87 @@ def _clone(value: Any) -> Any:
     return value if kind in _SCALARS else deepcopy(value)
 
 
-class _Shape(NamedTuple):
-    """What all messages of one class share, if the same fields of theirs are small."""
-
-    kind: type[BaseMessage]
-    blank: dict[str, Any]
-    """The fields in their order, without values."""
-    given: set[str]
-    extra: dict[str, Any] | None
-    is_small: tuple[bool, ...]
-    is_large: tuple[bool, ...]
-    small: tuple[str, ...]
-    large: tuple[str, ...]
+def unvalidated(kind: Any, fields: dict[str, Any], given: set[str]) -> BaseMessage:
+    """A message that takes these fields over as they are. `given` is its `model_fields_set`."""
+    message: BaseMessage = object.__new__(kind)
+    _set_fields(message, fields)
+    _set_extra(message, {})
+    _set_given(message, given.copy())
+    _set_private(message, None)
+    return message
 
 
 @lru_cache(maxsize=256)
-def _shape(
-    kind: type[BaseMessage],
-    names: tuple[str, ...],
-    given: frozenset[str],
-    is_small: tuple[bool, ...],
-) -> _Shape:
-    is_large = tuple(not small for small in is_small)
-    return _Shape(
-        kind,
-        dict.fromkeys(names),
-        set(given),
-        {} if kind.model_config.get("extra") == "allow" else None,
-        is_small,
-        is_large,
-        tuple(compress(names, is_small)),
-        tuple(compress(names, is_large)),
-    )
+def _usual_names(kind: Any, given: frozenset[str]) -> set[str] | None:
+    """One set for all messages that were given these fields. None if the class is unusual."""
+    is_usual = kind.model_config.get("extra") == "allow" and not kind.__private_attributes__
+    return set(given) if is_usual else None
 
 
 class PrivateCopy:
-    """A usual message is kept as its content and the bytes of its small fields.
-
-    The garbage collector has no need to visit those, unlike the dozen objects of a message.
-    """
-
-    __slots__ = ("_large", "_packed", "_patterns", "_shape", "_value")
+    __slots__ = ("_given", "_kind", "_packed", "_pattern", "_value")
 
     def __init__(self, value: Any) -> None:
-        """Takes the value over."""
-        self._shape: _Shape | None = None
-        if not isinstance(value, BaseMessage) or value.model_extra or value.__private_attributes__:
-            self._value, self._patterns = value, pattern_of(value)
-            return
-        fields = vars(value)
-        is_small = tuple([name != "content" for name in fields])
-        if not (data := packed(list(compress(fields.values(), is_small)))):
-            is_small = tuple([bool(packed([field])) for field in fields.values()])
-            data = pack(list(compress(fields.values(), is_small)))
-        self._shape = _shape(
-            type(value), tuple(fields), frozenset(value.model_fields_set), is_small
-        )
-        self._value, self._packed = None, data
-        self._large = tuple(compress(fields.values(), self._shape.is_large))
-        self._patterns = tuple(map(pattern_of, self._large))
+        """Takes the value over. Of a usual message it keeps only the fields."""
+        kind: Any = type(value)
+        self._kind, self._given, self._packed = kind, None, None
+        if isinstance(value, BaseMessage) and not value.__pydantic_extra__:
+            self._given = _usual_names(kind, frozenset(value.__pydantic_fields_set__))
+        if self._given is not None:
+            self._packed = packed(value := vars(value), _MESSAGE_BYTES)
+        self._value: Any = None if self._packed else value
+        self._pattern = pattern_of(self._value)
 
     def weigh(self) -> int:
         """Roughly the bytes of memory that the value takes here."""
-        if self._shape is None:
-            return bytes_in(self._value, self._patterns)
-        # A `Chunk` holds the packed fields once more.
-        return 2 * len(self._packed) + bytes_in(*self._large, *self._patterns)
+        return len(self._packed) if self._packed else bytes_in(self._value, self._pattern)
 
     @property
     def value(self) -> Any:
         """For reading. It must never be changed, or handed to a caller."""
-        return self.copy() if self._shape else self._value
+        return self._value if self._given is None else self.copy()
 
     def matches(self, item: Any) -> bool:
         """True means equal. False may only mean that the item holds something unusual."""
-        if self._shape is None:
-            return type(item) is type(self._value) and matches(self._patterns, item)
-        shape = self._shape
-        return type(item) is shape.kind and _equal(
-            [item], shape.is_small, shape.is_large, _elements(self._packed), self._patterns
-        )
+        if type(item) is not self._kind:
+            return False
+        if self._given is None:
+            return matches(self._pattern, item)
+        try:
+            fields = pack(item.__dict__) if self._packed else item.__dict__
+            return (self._packed or self._pattern) == fields and not item.__pydantic_extra__
+        except Exception:
+            return False
 
     def copy(self) -> Any:
-        if (shape := self._shape) is None:
-            return _clone(self._value)
-        kind, blank, given, extra, _, _, small, large = shape
-        message, fields = object.__new__(kind), blank.copy()
-        fields.update(zip(small, ormsgpack.unpackb(self._packed)))  # noqa: B905
-        for name, field in zip(large, self._large):  # noqa: B905
-            fields[name] = field if type(field) is str else _clone(field)
-        _set_fields(message, fields)
-        _set_extra(message, None if extra is None else {})
-        _set_given(message, given.copy())
-        _set_private(message, None)
-        return message
+        value = ormsgpack.unpackb(self._packed) if self._packed else _clone(self._value)
+        return value if self._given is None else unvalidated(self._kind, value, self._given)
 
 
-class Chunk:
-    """Consecutive private copies, laid out so that comparing them runs no Python for each."""
-
-    __slots__ = ("_expected", "_kinds")
-
-    def __init__(self, copies: Sequence[PrivateCopy]) -> None:
-        shapes = [private._shape for private in copies if private._shape]
-        self._kinds = None
-        if len(shapes) == len(copies):
-            self._kinds = [shape.kind for shape in shapes]
-            self._expected = (
-                bytes(chain.from_iterable(shape.is_small for shape in shapes)),
-                bytes(chain.from_iterable(shape.is_large for shape in shapes)),
-                b"".join([_elements(private._packed) for private in copies]),
-                tuple(chain.from_iterable(private._patterns for private in copies)),
-            )
-
-    def matches(self, items: Sequence[Any]) -> bool:
-        """True means that all are equal."""
-        return list(map(type, items)) == self._kinds and _equal(items, *self._expected)
+_collector_pause = threading.Lock()
 
 
-def _elements(data: bytes) -> bytes:
-    """A packed list without its header, which is one byte for up to 15 elements."""
-    return data[1:] if data[0] <= 0x9F else data[3:]
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a block that makes many lasting objects, and that waits for nothing.
 
-
-def _equal(
-    messages: Sequence[Any],
-    is_small: Sequence[int],
-    is_large: Sequence[int],
-    small: bytes,
-    large: tuple[Any, ...],
-) -> bool:
-    fields: list[Any] = list(chain.from_iterable(map(dict.values, map(_fields_of, messages))))
+    The garbage collector would start again and again, free nothing, and move those objects to its
+    oldest generation, which brings on collections of the whole heap.
+    """
+    is_ours = gc.isenabled() and _collector_pause.acquire(blocking=False)
     try:
-        return (
-            len(fields) == len(is_small)
-            and large == tuple(compress(fields, is_large))
-            and _elements(pack(list(compress(fields, is_small)))) == small
-            and not any(map(_extra_of, messages))
-        )
-    except Exception:
-        return False
+        if is_ours:
+            gc.disable()
+        yield
+    finally:
+        if is_ours:
+            _end_pause(_collector_pause)
+
+
+def _end_pause(pause: threading.Lock) -> None:
+    if pause.locked():
+        gc.enable()
+        pause.release()
+
+
+reset_after_fork(_collector_pause, _end_pause)

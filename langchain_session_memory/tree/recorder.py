@@ -254,7 +254,7 @@ class Recorder:
         added = self._items[-len(bodies) :]
         if all(item.seq > base.leaf.seq and not item.revision for item in added):
             window = Window(self._leaf.seq, base.window.overlays)
-            return LoadedWindow(window, self._leaf, self._items, base.chunks.copy())
+            return LoadedWindow(window, self._leaf, self._items)
         return LoadedWindow.of(self._leaf, self._items)
 
     def revise(self, node: NodeRow, body: Body, *, latest: bool = True) -> WindowItem:

@@ -4,14 +4,12 @@ A client that keeps messages as JSON sends them back in another form, so with an
 erasure therefore stores *fingerprints*, which stay the same in every form and hold no text.
 """
 
-import json
 from collections.abc import Container, Mapping
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
 from langchain_session_memory.messages import (
-    CALL_BLOCKS,
     ERASED,
     SUMMARY_KEY,
     as_message,
@@ -19,6 +17,8 @@ from langchain_session_memory.messages import (
     content_text,
     is_dumped,
     role_of,
+    unwrapped,
+    with_arguments,
     with_content,
 )
 from langchain_session_memory.storage.codec import digest_of
@@ -87,14 +87,9 @@ def without_parts(item: Any, erased: Container[str | None]) -> Any:
         if call_fingerprint(call) in erased:
             call["args"] = changed[call["id"]] = without_text(call["args"])
             call.update({"error": None} if "error" in call else {})
-    # Model clients repeat a call's arguments in the content and in `additional_kwargs`.
-    for block in (b for b in message.content if isinstance(b, dict)):
-        args = changed.get(block.get("call_id") or block.get("id"))
-        if args is not None and block.get("type") in CALL_BLOCKS:
-            text = json.dumps(args)
-            forms = {"input": args, "args": args, "arguments": text, "partial_json": text}
-            block.update({name: forms[name] for name in forms.keys() & block.keys()})
-    for name in ("tool_calls", "function_call"):
+    if isinstance(message.content, list):
+        message.content = [with_arguments(block, changed) for block in message.content]
+    for name in ("tool_calls", "function_call"):  # Model clients repeat the calls here too.
         message.additional_kwargs.pop(name, None)
     return message
 
@@ -137,9 +132,7 @@ def call_fingerprint(call: Mapping[str, Any]) -> str:
 
 def summary_fingerprint(block: Any) -> str | None:
     """A hash of a content block in which Claude or OpenAI summarised. None for other blocks."""
-    if isinstance(block, dict) and block.get("type") == "non_standard":
-        block = block.get("value")
-    if not isinstance(block, dict) or block.get("type") != _COMPACTION:
+    if (block := unwrapped(block)).get("type") != _COMPACTION:
         return None
     return hashed(block.get("content") or block.get("encrypted_content"))
 

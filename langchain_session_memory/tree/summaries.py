@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from langchain_session_memory.messages import ERASED, SUMMARY, SummaryMark, is_summary_id, mark_of
-from langchain_session_memory.storage.tables.nodes import NodeRow
-from langchain_session_memory.storage.tables.summaries import SummaryRow
+from langchain_session_memory.storage.tables.nodes import NodeRow, SummaryRow
 from langchain_session_memory.tree.bodies import Body
 from langchain_session_memory.tree.tree import Tree
 from langchain_session_memory.tree.window import LoadedWindow, WindowItem

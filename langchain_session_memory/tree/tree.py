@@ -1,7 +1,7 @@
 """One session's tree, as one transaction sees it."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,18 +10,16 @@ from langchain_core.utils.iter import batch_iterate
 
 from langchain_session_memory.errors import InvalidInputError, MissingRowError, NotFoundError
 from langchain_session_memory.storage.codec import Codec, Secret
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables import nodes
 from langchain_session_memory.storage.tables.blobs import Blobs
+from langchain_session_memory.storage.tables.blocks import Prompt
 from langchain_session_memory.storage.tables.calls import Calls
 from langchain_session_memory.storage.tables.checkpoints import Checkpoints
-from langchain_session_memory.storage.tables.erasures import Erasures
+from langchain_session_memory.storage.tables.erasures import Erasures, Quotes
 from langchain_session_memory.storage.tables.metadata import Metadata
-from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow, Nodes
-from langchain_session_memory.storage.tables.pages import Pages
-from langchain_session_memory.storage.tables.quotes import Quotes
+from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow, Nodes, Summaries
 from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.storage.tables.summaries import Summaries
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.times import now
 from langchain_session_memory.tree.bodies import Bodies, Body
 from langchain_session_memory.tree.cache import ENTRY_BYTES, Caches
@@ -79,9 +77,9 @@ class Tree:
         self.erasures = Erasures(tx, self.key)
         self.metadata = Metadata(tx, self.key)
         self.nodes = Nodes(tx, self.key)
+        self.prompt = Prompt(tx, self.key)
         self.quotes = Quotes(tx, self.key)
         self.summaries = Summaries(tx, self.key)
-        self.pages = Pages(tx, self.key)
         self.streak = caches.streak(session, locked=locked)
         self.bodies = Bodies(tx, session, codec, caches, self.streak, locked=locked)
         self.changed_nodes: list[tuple[int, Body]] = []
@@ -121,6 +119,11 @@ class Tree:
         self.nodes.save(rows)
         self._nodes.update((row.seq, row) for row in rows)
 
+    def backdate(self, after: int, created_at: int) -> None:
+        """Give the nodes that follow a number another time."""
+        self.nodes.backdate(after, created_at)
+        self._nodes = {0: ROOT}
+
     def walk(self, leaf: int, stop: int = 0) -> Iterator[NodeRow]:
         """The path upwards from `leaf`, as far as the node after `stop`."""
         while leaf > stop:
@@ -140,7 +143,17 @@ class Tree:
         return [row for row in rows if path.holds(row.seq)]
 
     def children(self, seq: int) -> list[NodeRow]:
-        return self.nodes.children(seq) if seq < self.session.last_node else []
+        return self.families([seq])[seq] if seq < self.session.last_node else []
+
+    def families(self, parents: Collection[int]) -> dict[int, list[NodeRow]]:
+        """The children of each of these nodes, oldest first, hidden ones too."""
+        # A child is the next node, or else it starts a stretch.
+        seqs = {*(seq + 1 for seq in parents), *self.nodes.branching_from(parents)}
+        rows = [self._nodes[seq] for seq in seqs & self._nodes.keys()]
+        found: dict[int, list[NodeRow]] = {parent: [] for parent in parents}
+        for row in sorted(rows + self.nodes.get(seqs - self._nodes.keys())):
+            found.get(row.parent, []).append(row)
+        return found
 
     def with_bodies(self, rows: Iterable[NodeRow]) -> Iterator[tuple[NodeRow, Body]]:
         """Each node with its latest revision, read a page at a time."""
@@ -243,9 +256,7 @@ class Tree:
             leaf = self.node(window.leaf, old.seq if 0 <= window.leaf - old.seq < _PAGE else None)
         # A database that has a node has all that were committed before it, also after a failover.
         is_stored = is_stored or self._has(old)
-        items = self._read(window, known.items, is_stored)
-        extends = items[: len(known.items)] == known.items
-        loaded = LoadedWindow(window, leaf, items, known.chunks.copy() if extends else {})
+        loaded = LoadedWindow(window, leaf, self._read(window, known.items, is_stored))
         if remember:
             self.remember(ns, loaded)
         return loaded

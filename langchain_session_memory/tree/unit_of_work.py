@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar, o
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from langchain_session_memory.concurrency import in_worker
 from langchain_session_memory.errors import (
     MissingRowError,
     NotFoundError,
@@ -23,9 +24,9 @@ from langchain_session_memory.errors import (
 )
 from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.database import Database
+from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables import sessions
 from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.tree import titles
 from langchain_session_memory.tree.cache import Caches
 from langchain_session_memory.tree.tree import Tree
@@ -136,15 +137,24 @@ class Trees:
         result: T | None = self.commit(Write(session_id, work, caller, create, calls))
         return result
 
-    def commit(self, write: "Write") -> Any:
-        """`write`, with all of its options."""
+    def commit(self, write: "Write", failure: Exception | None = None) -> Any:
+        """`write`, with all of its options. `failure` is that of a try that was already made."""
         while True:
+            if failure:
+                write.after(failure)
             try:
-                return self.database.write(
-                    write.session_id, partial(self.apply, write), write.linger
-                )
+                work = partial(self.apply, write)
+                return self.database.write(write.session_id, work, write.linger)
             except Exception as error:
-                write.after(error)
+                failure = error
+
+    async def acommit(self, write: "Write") -> Any:
+        """`commit`, for an event loop. The first try holds no thread while it waits its turn."""
+        name = write.session_id
+        try:
+            return await self.database.awrite(name, partial(self.apply, write), write.linger)
+        except Exception as error:
+            return await in_worker(partial(self.commit, write, error), session=name)
 
     def apply(self, write: "Write", tx: Transaction) -> Any:
         """Write one session within a transaction, which may go on to write others."""

@@ -13,10 +13,8 @@ from langchain_session_memory.messages import id_of
 from langchain_session_memory.storage.codec import compress, decompress
 from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
 from langchain_session_memory.tree.bodies import Body
-from langchain_session_memory.tree.private_copy import Chunk
 
 _VERSION = 1
-CHUNK = 32
 
 
 class Window(NamedTuple):
@@ -48,27 +46,16 @@ class LoadedWindow(NamedTuple):
     window: Window
     leaf: NodeRow
     items: Sequence[WindowItem]
-    chunks: dict[int, tuple[Chunk, int]]
-    """What `chunk` has computed. A window that only adds items starts from a copy of it."""
-
-    def chunk(self, start: int) -> tuple[Chunk, int]:
-        """The `CHUNK` items from `start`, ready to compare, and the memory that they take."""
-        if start not in self.chunks:
-            bodies = [item.body for item in self.items[start : start + CHUNK]]
-            self.chunks[start] = Chunk(bodies), sum(body.size for body in bodies)
-        return self.chunks[start]
 
     def size(self) -> int:
-        whole = len(self.items) // CHUNK * CHUNK
-        rest = sum([item[0].size for item in self.items[whole:]])
-        return rest + sum([self.chunk(start)[1] for start in range(0, whole, CHUNK)])
+        return sum([item[0].size for item in self.items])
 
     @classmethod
     def of(cls, leaf: NodeRow, items: Sequence[WindowItem]) -> "LoadedWindow":
-        return cls(Window(leaf.seq, pack(overlays_of(leaf.seq, items))), leaf, items, {})
+        return cls(Window(leaf.seq, pack(overlays_of(leaf.seq, items))), leaf, items)
 
 
-EMPTY = LoadedWindow(Window(0, b""), ROOT, (), {})
+EMPTY = LoadedWindow(Window(0, b""), ROOT, ())
 
 
 def overlays_of(leaf: int, items: Iterable[WindowItem]) -> list[Overlay]:
@@ -154,14 +141,8 @@ class Match(NamedTuple):
 def shared_prefix(loaded: LoadedWindow, values: Sequence[Any], kept: int = 0) -> int:
     """How many leading values certainly equal the window's. The first `kept` are not compared."""
     items, end = loaded.items, min(len(loaded.items), len(values))
-    while kept < end:
-        stop = kept + CHUNK
-        if kept % CHUNK == 0 and stop <= end and loaded.chunk(kept)[0].matches(values[kept:stop]):
-            kept = stop
-        elif items[kept][0].matches(values[kept]):
-            kept += 1
-        else:
-            break
+    while kept < end and items[kept][0].matches(values[kept]):
+        kept += 1
     return kept
 
 

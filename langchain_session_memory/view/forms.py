@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messages
 
 from langchain_session_memory.messages import (
-    CALL_BLOCKS,
     attachment_note,
     block_text,
     calls_of,
     is_summary,
     kind_of,
-    to_json,
+    with_arguments,
+    with_content,
 )
 from langchain_session_memory.messages import readable as words_of
 from langchain_session_memory.validation import check_count
 from langchain_session_memory.view.model_rules import content as rules
-from langchain_session_memory.view.model_rules.content import with_content
 
 # The records of calls store these numbers.
 WHOLE, PREVIEW, OLD, CUT, DROPPED, UNLOADED = range(6)
@@ -165,19 +164,9 @@ def _with_short_arguments(answer: BaseMessage, limit: int) -> BaseMessage:
         {**call, "args": {name: short(value) for name, value in call["args"].items()}}
         for call in answer.__dict__["tool_calls"]
     ]
-    arguments = {call["id"]: call["args"] for call in calls}
-
-    def repeated(block: Any) -> Any:
-        """Some clients send the copy of a call that is in the content."""
-        is_call = isinstance(block, dict) and block.get("type") in CALL_BLOCKS
-        if not is_call or (args := arguments.get(block.get("call_id") or block.get("id"))) is None:
-            return block
-        text = to_json(args)
-        forms = {"input": args, "args": args, "arguments": text, "partial_json": text}
-        return block | {name: value for name, value in forms.items() if name in block}
-
+    short_of = {call["id"]: call["args"] for call in calls}
     content = answer.content
-    blocks = content if isinstance(content, str) else list(map(repeated, content))
+    blocks = content if isinstance(content, str) else [with_arguments(b, short_of) for b in content]
     return answer.model_copy(update={"tool_calls": calls, "content": blocks})
 
 

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage, ToolMessage
 
-from langchain_session_memory.messages import CALL_BLOCKS, calls_of, kind_of
+from langchain_session_memory.messages import (
+    CALL_BLOCKS,
+    calls_of,
+    kind_of,
+    unwrapped,
+    with_content,
+)
 from langchain_session_memory.tree.stand_ins import NO_TOOL
 from langchain_session_memory.view.model_rules import content as rules
 
@@ -123,7 +129,7 @@ def drop_lone_server_blocks(
     for call_id, (asked, answered) in _server_pairs(messages, among).items():
         if asked is None or (answered is None and set(roles[asked:]) - {"ai", "tool", "system"}):
             message = messages[index := asked or answered or 0]
-            parts = ((b, rules.server_tool(rules.unwrapped(b), message)) for b in message.content)
+            parts = ((b, rules.server_tool(unwrapped(b), message)) for b in message.content)
             kept = [block for block, part in parts if not part or part[0] != call_id]
             messages[index] = rules.with_blocks(message, kept)
 
@@ -237,7 +243,7 @@ class Load(NamedTuple):
         if self.unloaded is None:
             return messages[self.result]
         note = f"[{self.key!r} was unloaded. Call {LOAD_TOOL} to load it again.]"
-        return rules.with_content(messages[self.result], note)
+        return with_content(messages[self.result], note)
 
 
 def loads(messages: Sequence[BaseMessage], pairs: list[ToolPair]) -> list[Load]:

@@ -8,7 +8,6 @@ from langchain_session_memory.storage.codec import Codec
 from langchain_session_memory.storage.tables.nodes import ROOT
 from langchain_session_memory.tree.bodies import encode
 from langchain_session_memory.tree.window import (
-    CHUNK,
     LoadedWindow,
     WindowItem,
     align,
@@ -62,9 +61,9 @@ def test_a_message_continues_the_item_that_it_is(before, after, expected):
     assert matched(before, after) == expected
 
 
-@pytest.mark.parametrize("place", [0, CHUNK - 1, CHUNK, 2 * CHUNK + 1])
+@pytest.mark.parametrize("place", [0, 3, 6])
 def test_the_shared_prefix_ends_at_a_message_that_was_edited_in_place(place):
-    values = said(*map(str, range(2 * CHUNK + 3)))
+    values = said(*map(str, range(7)))
     loaded = LoadedWindow.of(ROOT, items(values))
     assert shared_prefix(loaded, values) == len(values)
 

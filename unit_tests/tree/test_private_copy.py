@@ -4,7 +4,7 @@ import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from pydantic import PrivateAttr
 
-from langchain_session_memory.tree.private_copy import Chunk, PrivateCopy
+from langchain_session_memory.tree.private_copy import PrivateCopy
 
 
 def answer(padding=""):
@@ -29,19 +29,17 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("padding", ["", "x" * 10_000], ids=["small", "large"])
+@pytest.mark.parametrize("padding", ["", "x" * 20_000], ids=["small", "large"])
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_of_a_copy_is_noticed_and_reaches_no_other_copy(edit, padding):
-    copies = [PrivateCopy(HumanMessage("q")), PrivateCopy(answer(padding))]
-    question, edited = (private.copy() for private in copies)
-    assert copies[1].matches(edited)
-    assert Chunk(copies).matches([question, edited])
+    private = PrivateCopy(answer(padding))
+    edited = private.copy()
+    assert private.matches(edited)
 
     EDITS[edit](edited)
 
-    assert not copies[1].matches(edited)
-    assert not Chunk(copies).matches([question, edited])
-    assert copies[1].copy().model_dump() == answer(padding).model_dump()
+    assert not private.matches(edited)
+    assert private.copy().model_dump() == answer(padding).model_dump()
 
 
 class Noted(HumanMessage):
@@ -67,4 +65,3 @@ def test_copies_share_no_mutable_part(value, part):
 
 def test_a_message_of_another_class_does_not_match():
     assert not PrivateCopy(HumanMessage("q")).matches(Noted("q"))
-    assert not Chunk([PrivateCopy(HumanMessage("q"))]).matches([Noted("q")])

@@ -8,8 +8,7 @@ from sqlalchemy import bindparam, delete, select
 from langchain_session_memory.errors import MissingRowError
 from langchain_session_memory.storage import strays
 from langchain_session_memory.storage.schema import blobs
-from langchain_session_memory.storage.sql import among, each, insert_new, matching
-from langchain_session_memory.storage.transaction import SessionTable
+from langchain_session_memory.storage.sql import SessionTable, among, each, insert_new, matching
 
 CONTENT, VALUE = "content", "value"
 """The kinds that are not bodies. A body's kind is its role."""

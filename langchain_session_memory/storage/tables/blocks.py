@@ -17,8 +17,15 @@ from sqlalchemy import (
 )
 
 from langchain_session_memory.storage.schema import block_revisions, blocks, entries, prompts
-from langchain_session_memory.storage.sql import among, insert_new, matching, next_number, upsert
-from langchain_session_memory.storage.transaction import Transaction
+from langchain_session_memory.storage.sql import (
+    SessionTable,
+    Transaction,
+    among,
+    insert_new,
+    matching,
+    next_number,
+    upsert,
+)
 
 
 class BlockName(NamedTuple):
@@ -34,7 +41,7 @@ class BlockRow(NamedTuple):
     owner: str
     label: str
     leased_until: int
-    unindexed: bool
+    index_failed: bool
     erasures: int
 
 
@@ -113,7 +120,7 @@ def find(tx: Transaction, name: BlockName, *, lock: bool = False) -> BlockRow | 
 
 def lock_or_create(tx: Transaction, name: BlockName) -> BlockRow:
     while (row := find(tx, name, lock=True)) is None:
-        tx.execute(_CREATE, **name._asdict(), leased_until=0, unindexed=False, erasures=0)
+        tx.execute(_CREATE, **name._asdict(), leased_until=0, index_failed=False, erasures=0)
     return row
 
 
@@ -225,8 +232,8 @@ def descriptions(tx: Transaction, block: int) -> list[tuple[str, bytes]]:
     return list(map(tuple, tx.rows(_DESCRIPTIONS, block=block)))
 
 
-_GET = select(prompts.c.data).where(*matching(prompts, "session"))
-_PUT = upsert(prompts)
+_GET_PROMPT = select(prompts.c.data).where(*matching(prompts, "session"))
+_PUT_PROMPT = upsert(prompts)
 _newest = select(func.max(block_revisions.c.number)).where(block_revisions.c.block == blocks.c.key)
 _in_scope = (
     and_(blocks.c.scope == scope, blocks.c.owner == bindparam(f"{scope}_owner"))
@@ -236,27 +243,25 @@ _WITH_VERSIONS: ClauseElement = union_all(
     select(
         null(), blocks.c.scope, blocks.c.label, blocks.c.erasures, _newest.scalar_subquery()
     ).where(or_(*_in_scope)),
-    _GET.add_columns(null(), null(), null(), null()),
+    _GET_PROMPT.add_columns(null(), null(), null(), null()),
 )
 
 
-def get(tx: Transaction, session: int) -> bytes | None:
-    data: bytes | None = tx.value(_GET, session=session)
-    return data
+class Prompt(SessionTable):
+    def get(self) -> bytes | None:
+        return next(iter(self.column(_GET_PROMPT)), None)
 
+    def put(self, data: bytes) -> None:
+        self.execute(_PUT_PROMPT, data=data)
 
-def with_versions(
-    tx: Transaction, session: int, session_id: str, user_id: str | None
-) -> tuple[bytes | None, dict[tuple[str, str], list[int]]]:
-    """The prompt, and each block's erasures and newest revision, by scope and label.
+    def with_versions(
+        self, session_id: str, user_id: str | None
+    ) -> tuple[bytes | None, dict[tuple[str, str], list[int]]]:
+        """The prompt, and each block's erasures and newest revision, by scope and label.
 
-    It is one statement, so that watching the blocks costs a request no round trip.
-    """
-    owners = {"session_owner": session_id, "user_owner": user_id or "", "global_owner": ""}
-    rows = tx.rows(_WITH_VERSIONS, session=session, **owners)
-    versions = {(row[1], row[2]): [row[3], row[4] or 0] for row in rows if row[1]}
-    return next((row[0] for row in rows if not row[1]), None), versions
-
-
-def put(tx: Transaction, session: int, data: bytes) -> None:
-    tx.execute(_PUT, session=session, data=data)
+        It is one statement, so that watching the blocks costs a request no round trip.
+        """
+        owners = {"session_owner": session_id, "user_owner": user_id or "", "global_owner": ""}
+        rows = self.rows(_WITH_VERSIONS, **owners)
+        versions = {(row[1], row[2]): [row[3], row[4] or 0] for row in rows if row[1]}
+        return next((row[0] for row in rows if not row[1]), None), versions

@@ -10,8 +10,7 @@ from sqlalchemy import bindparam, select
 
 from langchain_session_memory.storage.codec import NO_SECRET, Secret
 from langchain_session_memory.storage.schema import call_parts, calls, seals
-from langchain_session_memory.storage.sql import each, matching, upsert
-from langchain_session_memory.storage.transaction import SessionTable
+from langchain_session_memory.storage.sql import SessionTable, each, matching, upsert
 
 
 class CallRow(NamedTuple):

@@ -31,9 +31,8 @@ from langchain_session_memory.errors import StorageError
 from langchain_session_memory.langgraph_compat import TRIGGERS
 from langchain_session_memory.storage.codec import compress, decompress
 from langchain_session_memory.storage.schema import checkpoints, sessions, writes
-from langchain_session_memory.storage.sql import among, matching, upsert
+from langchain_session_memory.storage.sql import SessionTable, Transaction, among, matching, upsert
 from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.storage.transaction import SessionTable, Transaction
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 

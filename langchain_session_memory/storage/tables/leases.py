@@ -12,9 +12,8 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
 from langchain_session_memory.storage.schema import sessions
-from langchain_session_memory.storage.sql import among
+from langchain_session_memory.storage.sql import Transaction, among
 from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.storage.transaction import Transaction
 
 ASKED, SEEN = 1, 2
 """The values of `stopping`: a stop was asked for, and the holder knows of it."""

@@ -1,14 +1,20 @@
-"""SQL for the nodes of the tree and their revisions."""
+"""SQL for the nodes of the tree, their revisions, and the summaries of their ranges."""
 
 import hashlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Integer, bindparam, cast, func, select, update
+from sqlalchemy import ColumnElement, Integer, bindparam, cast, delete, func, select, update
 
-from langchain_session_memory.storage.schema import nodes, revisions
-from langchain_session_memory.storage.sql import among, each, insert_new, matching
-from langchain_session_memory.storage.transaction import SessionTable, Transaction
+from langchain_session_memory.storage.schema import nodes, revisions, summaries
+from langchain_session_memory.storage.sql import (
+    SessionTable,
+    Transaction,
+    among,
+    each,
+    insert_new,
+    matching,
+)
 from langchain_session_memory.validation import storable
 
 _BACKDATE = (
@@ -72,7 +78,7 @@ _IN_RANGE = select(nodes.c.session, *_fields(nodes).values()).where(
 # or SQLite would rather read the whole session.
 _seqs = select(nodes.c.seq).where(*matching(nodes, "session"))
 _BY_MESSAGE = each(_seqs, nodes.c.id_hash, "ids")
-_BRANCHES = _seqs.where(*matching(nodes, "parent"), nodes.c.run == nodes.c.seq)
+_BRANCHES = each(_seqs.where(nodes.c.run == nodes.c.seq), nodes.c.parent, "parents")
 _UPDATE = (
     update(nodes)
     .where(nodes.c.session == bindparam("of"), nodes.c.seq == bindparam("at"))
@@ -86,7 +92,7 @@ _REVISIONS = each(
 )
 
 
-def column_of(name: str, seq: ColumnElement[int]) -> ColumnElement[int]:
+def _column_of(name: str, seq: ColumnElement[int]) -> ColumnElement[int]:
     """A node's column, as a subquery and not a join, which a planner could turn into a scan."""
     node = nodes.alias()
     query = select(_fields(node)[name]).where(
@@ -97,11 +103,11 @@ def column_of(name: str, seq: ColumnElement[int]) -> ColumnElement[int]:
 
 _ends = select(cast(bindparam("leaf"), Integer).label("seq")).cte("ends", recursive=True)
 _ends = _ends.union_all(
-    select(column_of("parent", column_of("run", _ends.c.seq))).where(
+    select(_column_of("parent", _column_of("run", _ends.c.seq))).where(
         _ends.c.seq >= bindparam("floor")
     )
 )
-_STRETCHES = select(column_of("run", _ends.c.seq), _ends.c.seq).where(
+_STRETCHES = select(_column_of("run", _ends.c.seq), _ends.c.seq).where(
     _ends.c.seq >= bindparam("floor")
 )
 
@@ -146,9 +152,9 @@ class Nodes(SessionTable):
         rows = self.get(self.column(_BY_MESSAGE, ids=list(ids)))
         return sorted(row for row in rows if not row.hidden)
 
-    def children(self, parent: int) -> list[NodeRow]:
-        seqs = {parent + 1, *self.column(_BRANCHES, parent=parent)}
-        return sorted(row for row in self.get(seqs) if row.parent == parent)
+    def branching_from(self, parents: Iterable[int]) -> list[int]:
+        """The children of these nodes that start a stretch."""
+        return self.column(_BRANCHES, parents=list(parents))
 
     def stretches(self, leaf: int, floor: int) -> list[tuple[int, int]]:
         """The path to `leaf` as ascending (first, last) stretches, at least from `floor` on."""
@@ -167,3 +173,33 @@ class Nodes(SessionTable):
 
     def backdate(self, after: int, time: int) -> None:
         self.tx.execute(_BACKDATE, of=self.session, after=after, time=time)
+
+
+class SummaryRow(NamedTuple):
+    last: int
+    first: int
+    width: int
+    """How many messages the range holds."""
+    body: str
+    created_at: int
+
+
+_ADD_SUMMARY = insert_new(summaries)
+_REMOVE_SUMMARY = delete(summaries).where(*matching(summaries, "session", "last", "first"))
+_ENDING = (
+    select(*summaries.c[SummaryRow._fields])
+    .where(*matching(summaries, "session"))
+    .where(summaries.c.last.between(bindparam("low"), bindparam("high")))
+    .order_by(summaries.c.last, summaries.c.first)
+)
+
+
+class Summaries(SessionTable):
+    def add(self, row: SummaryRow) -> None:
+        self.execute(_ADD_SUMMARY, **row._asdict())
+
+    def ending_between(self, low: int, high: int) -> list[SummaryRow]:
+        return [SummaryRow(*row) for row in self.rows(_ENDING, low=low, high=high)]
+
+    def remove(self, row: SummaryRow) -> None:
+        self.execute(_REMOVE_SUMMARY, last=row.last, first=row.first)

@@ -16,9 +16,8 @@ from langchain_session_memory.storage.schema import (
     prompts,
     sessions,
 )
-from langchain_session_memory.storage.sql import among, insert_new, matching
+from langchain_session_memory.storage.sql import Transaction, among, insert_new, matching
 from langchain_session_memory.storage.tables.blobs import Blobs
-from langchain_session_memory.storage.transaction import Transaction
 from langchain_session_memory.times import now
 
 Owner = str | None | EllipsisType
@@ -95,9 +94,8 @@ def find(tx: Transaction, session_id: str, *, lock: bool = False) -> SessionRow 
 
 def assume(tx: Transaction, row: SessionRow) -> None:
     """Lock a row that was read earlier. If it has changed, the transaction fails as stale."""
-    if (
-        row.key and row.id not in tx.locked and tx.dialect != "sqlite"
-    ):  # There, reading is as quick.
+    # On SQLite, reading the row again is just as quick.
+    if row.key and row.id not in tx.locked and tx.dialect != "sqlite":
         tx.require(_UNCHANGED, owner=row.user_id or "", **vars(row))
         tx.locked[row.id] = row.copy()
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from langchain_session_memory.messages import SUMMARY, calls_of
+from langchain_session_memory.messages import SUMMARY, calls_of, unwrapped, with_content
 
 M = TypeVar("M", bound=BaseMessage)
 
@@ -54,10 +54,6 @@ _PACKED = re.compile(rb"/Type\s*/ObjStm.{0,200}?stream\r?\n", re.DOTALL)
 _MAX_PACKED_BYTES = 2**20
 
 
-def with_content(message: M, content: Any) -> M:
-    return message.model_copy(update={"content": content})
-
-
 def with_text(message: M, text: str) -> M:
     """The message with one more paragraph at its end."""
     if isinstance(message.content, str):
@@ -71,13 +67,6 @@ def with_blocks(message: BaseMessage, blocks: list[Any]) -> BaseMessage:
     if len(blocks) == len(message.content):
         return message
     return with_content(message, blocks or ("" if calls_of(message) else EMPTY))
-
-
-def unwrapped(block: Any) -> dict[str, Any]:
-    """A content block in its model provider's own form, which LangChain's standard form wraps."""
-    if isinstance(block, dict) and block.get("type") == "non_standard":
-        block = block.get("value")
-    return block if isinstance(block, dict) else {}
 
 
 def unusual_blocks(content: Any) -> Sequence[dict[str, Any]]:

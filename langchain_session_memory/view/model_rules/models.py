@@ -11,6 +11,8 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableSequence
 from langchain_core.runnables.base import RunnableBindingBase
 
+from langchain_session_memory.messages import unwrapped
+
 OF_THE_LIMIT = 0.9
 """How much of a model's stated limit a request may take, by our count, which is an estimate."""
 
@@ -171,8 +173,7 @@ def flaw_of(answer: BaseMessage) -> str | None:
     reasons.append((metadata.get("incomplete_details") or {}).get("reason"))
     # LangChain says "other" for any word that it does not know, even one for a normal end.
     reasons.append(str(metadata.get("normalized_finish_reason")).replace("other", ""))
-    blocks = (block.get("value", block) for block in answer.content if isinstance(block, dict))
-    kinds = [block.get("type") for block in blocks if isinstance(block, dict)]
+    kinds = [unwrapped(block).get("type") for block in answer.content]
     if "refusal" in kinds or answer.additional_kwargs.get("refusal"):
         reasons.append("refusal")
     # A reason that a stream sends twice is joined into one word, so only its start is compared:

@@ -1,0 +1,54 @@
+"""Which messages a result of our recall tools quotes, so that an erasure can find it."""
+
+import re
+
+from langchain_core.messages import BaseMessage
+
+from langchain_session_memory.messages import (
+    calls_of,
+    content_text,
+    kind_of,
+)
+from langchain_session_memory.storage.tables.erasures import BLOCK_TOOLS
+
+BLOCK_TOOL_NAMES = ("set_context", "search_context", "load_context")
+"""The tools whose calls or results can hold a block's text."""
+
+
+SOURCES = "session_memory_sources"
+"""The key, in a recall result's artifact, of the messages that it quotes."""
+
+
+_NODE_ID = r"node:\d{1,18}:(\d{1,9})"
+
+
+HIT = re.compile(rf"^\[({_NODE_ID})\] (.*?):", re.MULTILINE)
+"""The start of a line of `search_history`: a node's id, its number, and who said it when."""
+
+
+_SOURCE = re.compile(rf"[\w-]{{20}}|{_NODE_ID}")
+
+
+def asked_id(args: object) -> str:
+    """The id that a call of `read_message` asks for."""
+    return str(args.get("id") or "").strip("[] ") if isinstance(args, dict) else ""
+
+
+def sources_of(result: BaseMessage) -> list[str] | None:
+    """None if the result names none: the first release did not, and a tool node may drop them."""
+    artifact = getattr(result, "artifact", None)
+    sources = artifact.get(SOURCES) if isinstance(artifact, dict) else None
+    return list(map(str, sources)) if isinstance(sources, list | tuple) else None
+
+
+def cited_by(message: BaseMessage) -> set[str]:
+    """The sources and node ids under which `sm_quotes` lists a session that has this message."""
+    if kind_of(message) != "tool":
+        tools = [call["name"] for call in calls_of(message)]
+        names = [asked_id(c["args"]) for c in calls_of(message) if c["name"] == "read_message"]
+    else:
+        tools = [message.name]
+        hits = HIT.findall(content_text(message.content))
+        names = [*(sources_of(message) or ()), *(hit[0] for hit in hits)]
+    blocks = {BLOCK_TOOLS for tool in tools if tool in BLOCK_TOOL_NAMES}
+    return blocks.union(filter(_SOURCE.fullmatch, names))
