@@ -1,7 +1,8 @@
-"""Turns per second with 50 async threads on PostgreSQL, in one worker process and in two."""
+"""Turns a second with 50 async threads on PostgreSQL, and the threads that 200 runs take."""
 
 import asyncio
 import multiprocessing
+import threading
 import time
 from contextlib import asynccontextmanager
 
@@ -9,13 +10,14 @@ from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool
 
-from benchmarks.harness import apart, options, processes, table
-from benchmarks.workload import Talker
+from benchmarks.harness import apart, databases, options, processes, table
+from benchmarks.workload import LeasedTalker, Talker
 from integration_tests.scripted import thread
 from integration_tests.servers import Postgres
 from langchain_session_memory import SessionMemory
 
 THREADS, TURNS_EACH, WORKERS = 50, 20, (1, 2)
+RUNS = 200
 
 
 @asynccontextmanager
@@ -64,6 +66,37 @@ def rate(contestant, url, workers, turns):
     return THREADS * turns / (max(ends) - min(starts))
 
 
+async def most_threads(url, leased):
+    """The most threads that the process has while RUNS runs of three turns go on at once."""
+
+    async def talk(name):
+        for _ in range(3):
+            question = {"messages": [talker.question()]}
+            if leased:
+                async with memory.session(name).arun() as run:
+                    await talker.agent.ainvoke(question, run.config)
+            else:
+                await talker.agent.ainvoke(question, thread(name))
+
+    def watch():
+        while not over.wait(0.002):
+            counts.append(threading.active_count() - 1)
+
+    counts, over = [], threading.Event()
+    async with SessionMemory(url) as memory:
+        talker = LeasedTalker(memory) if leased else Talker(memory.checkpointer)
+        threading.Thread(target=watch).start()
+        try:
+            await asyncio.gather(*(talk(f"{leased} {number}") for number in range(RUNS)))
+        finally:
+            over.set()
+    return max(counts)
+
+
+def count_threads(url, leased):
+    return asyncio.run(most_threads(url, leased))
+
+
 def main():
     contestants = {"this package": ours, "AsyncPostgresSaver with a pool": stock}
     turns = options.turns or TURNS_EACH
@@ -74,3 +107,10 @@ def main():
         ]
     title = f"Turns per second, {THREADS} async threads of {turns} turns, by worker processes"
     table(title, ["", *WORKERS], rows)
+    with databases() as kinds:
+        rows = [
+            [kind, *(apart(count_threads, new(), leased) for leased in (False, True))]
+            for kind, new in kinds.items()
+        ]
+    header = ["", "Checkpointer alone", "Middleware and lease"]
+    table(f"The most threads, with {RUNS} async runs at once", header, rows)

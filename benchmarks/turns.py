@@ -23,6 +23,8 @@ class Cell(NamedTuple):
     cold: bool = False
     workers: int = 1
     distant: bool = False
+    leased: bool = False
+    """Whether this package runs with its middleware, in `session.run()`."""
 
 
 TIMED = {
@@ -32,6 +34,8 @@ TIMED = {
     "1000": Cell("1,000 messages", 1000),
     "cold": Cell("1,000 messages, cold", 1000, cold=True),
     "alternating": Cell("1,000 messages, two processes in turn", 1000, workers=2),
+    "leased-new": Cell("New thread, middleware and lease", leased=True),
+    "leased-1000": Cell("1,000 messages, middleware and lease", 1000, leased=True),
     "deep-new": Cell("Deep agent, new thread", deep=True),
     "deep-1000": Cell("Deep agent, 1,000 messages", 1000, deep=True),
     "latency-new": Cell("New thread, 1 ms each way", distant=True),
@@ -41,7 +45,7 @@ CELLS = (*TIMED, "disk-100", "disk-1000")
 
 
 def warm_turns(saver, location, cell, past, worker):
-    with talker_of(saver, location, cell.deep) as talker:
+    with talker_of(saver, location, cell.deep, cell.leased) as talker:
         talker.numbers = itertools.count(1_000_000 * (worker + 1))
         for _ in range(5):
             talker.turn(f"warm-up {worker}")

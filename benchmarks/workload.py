@@ -57,14 +57,17 @@ class Floor(BaseCheckpointSaver):
 
 
 @contextmanager
-def talker_of(saver, location, deep=False):
+def talker_of(saver, location, deep=False, leased=False):
     """A Talker on a newly opened saver, which is a key of SAVERS."""
     build = create_deep_agent if deep else create_agent
     if saver == "floor":
         yield Talker(Floor(), build=build)
     elif saver == "ours":
         with SessionMemory(location) as memory:
-            yield Talker(memory.checkpointer, memory=memory, build=build)
+            if leased:
+                yield LeasedTalker(memory)
+            else:
+                yield Talker(memory.checkpointer, memory=memory, build=build)
     else:
         kind = PostgresSaver if is_postgres(location) else SqliteSaver
         with kind.from_conn_string(location) as official:
@@ -183,3 +186,14 @@ class Talker:
 
     def turn(self, name="t", before=()):
         return self.agent.invoke({"messages": [*before, self.question()]}, thread(str(name)))
+
+
+class LeasedTalker(Talker):
+    """As the docs recommend for a chat: with the middleware, and each turn under a lease."""
+
+    def __init__(self, memory):
+        super().__init__(memory.checkpointer, memory=memory, middleware=[memory.middleware()])
+
+    def turn(self, name="t", before=()):
+        with self.memory.session(str(name)).run() as run:
+            return self.agent.invoke({"messages": [*before, self.question()]}, run.config)

@@ -27,10 +27,11 @@ from langchain_core.runnables.config import var_child_runnable_config
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_WORKERS = 16
-"""More threads than this only take the interpreter from each other, unless they are blocked."""
+_FEW_WORKERS, _WORKERS = 2, 8
+"""The size of a pool while the process keeps a core busy, and while it mostly waits."""
+_BUSY = 0.5
 _STALL_SECONDS = 0.05
-_WORKER_LIFE_SECONDS = 10
+_WORKER_LIFE_SECONDS = 1
 _WORKERS_FOR_A_SESSION = 8
 _MOST_HUNG = 16
 _HUNG_SECONDS = 60
@@ -69,17 +70,19 @@ def new_lock() -> threading.Lock:
 
 
 class _Workers:
-    """A few threads, and more only while none of them gets anything done.
+    """A pool of threads that grows only while more threads would get more done.
 
-    A fixed pool would either be large, or let the calls that wait for a summary, a provider or a
-    locked session hold up everyone else's.
+    In a busy process they would only take the interpreter from each other. But a pool that stays
+    small lets the calls that wait for a summary, a provider or a lock hold up everyone else's.
     """
 
     def __init__(self) -> None:
+        reset_after_fork(self, _Workers.__init__)
         self._changed = threading.Condition()
         self._jobs: deque[Callable[[], object]] = deque()
         self._threads = self._idle = self._finished = 0
-        self._is_watched = False
+        self._is_watched = self._is_busy = False
+        self._clocks = time.monotonic(), time.process_time()
 
     def submit(self, job: Callable[[], object]) -> None:
         with self._changed:
@@ -87,18 +90,24 @@ class _Workers:
             self._changed.notify()
             if len(self._jobs) <= self._idle:
                 return
-            if self._threads < _WORKERS:
+            if self._threads < self._size():
                 self._add_thread()
             elif not self._is_watched:
                 self._is_watched = True
                 threading.Thread(target=self._watch, daemon=True).start()
+
+    def _size(self) -> int:
+        if (elapsed := time.monotonic() - self._clocks[0]) >= _STALL_SECONDS:
+            self._is_busy = time.process_time() - self._clocks[1] > _BUSY * elapsed
+            self._clocks = time.monotonic(), time.process_time()
+        return _FEW_WORKERS if self._is_busy else _WORKERS
 
     def _add_thread(self) -> None:
         threading.Thread(target=self._work, name="session-memory", daemon=True).start()
         self._threads += 1
 
     def _work(self) -> None:
-        # Every thread retires in time, which brings their number down again after a stall.
+        # Every thread retires in time, which brings their number down again.
         end = time.monotonic() + _WORKER_LIFE_SECONDS
         while job := self._next_job(end):
             job()
@@ -110,7 +119,7 @@ class _Workers:
             self._idle += 1
             self._changed.wait_for(lambda: self._jobs, end - time.monotonic())
             self._idle -= 1
-            if self._jobs and (time.monotonic() < end or self._threads <= _WORKERS):
+            if self._jobs and (time.monotonic() < end or self._threads <= self._size()):
                 return self._jobs.popleft()
             self._threads -= 1
             if self._jobs:
@@ -126,13 +135,14 @@ class _Workers:
             with self._changed:
                 self._is_watched = bool(self._jobs)
                 is_stalled = self._finished == finished
-                for _ in range(min(more, len(self._jobs)) if is_stalled else 0):
+                room = max(self._size() - self._threads, more if is_stalled else 0)
+                for _ in range(min(room, len(self._jobs))):
                     self._add_thread()
                 more = 2 * more if is_stalled else 1
 
 
-workers = _Workers()
-reset_after_fork(workers, _Workers.__init__)
+_workers, committers = _Workers(), _Workers()
+"""Commits have threads of their own, since all the others may be waiting for one."""
 
 
 def _job(
@@ -153,7 +163,7 @@ def _job(
     return run, future
 
 
-def _call_soon(loop: asyncio.AbstractEventLoop, call: Callable[[], object]) -> None:
+def call_soon(loop: asyncio.AbstractEventLoop, call: Callable[[], object]) -> None:
     with suppress(RuntimeError):  # The loop has closed, so its tasks are over.
         loop.call_soon_threadsafe(call)
 
@@ -176,8 +186,8 @@ async def in_worker(call: Callable[[], T], *, session: object = None) -> T:
         share = asyncio.Semaphore(_WORKERS_FOR_A_SESSION)
         share = _shares.setdefault((loop, str(session)), share)
         await share.acquire()
-        future.add_done_callback(lambda _: _call_soon(loop, share.release))
-    workers.submit(job)
+        future.add_done_callback(lambda _: call_soon(loop, share.release))
+    _workers.submit(job)
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
@@ -334,7 +344,7 @@ def resolved(value: T | Awaitable[T]) -> T:
         task: Any = asyncio.current_task()
         _is_awaited.set(True)
         if given_up:
-            given_up.add_done_callback(lambda _: _call_soon(task.get_loop(), task.cancel))
+            given_up.add_done_callback(lambda _: call_soon(task.get_loop(), task.cancel))
         result: T = await value
         return result
 

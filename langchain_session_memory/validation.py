@@ -13,6 +13,7 @@ MAX_DEPTH = 200
 KEY_CHARS = 256
 """How much of a message id a column holds. Longer ids are told apart by their bodies."""
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _NESTING = (dict, list, tuple, BaseModel)
 
 Id = str | int | UUID
@@ -51,11 +52,13 @@ def check_depth(value: Any, what: str) -> None:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         # By identity, so that a value that holds itself twice does not double at each level.
-        nested = {id(item): item for item in level if isinstance(item, _NESTING)}.values()
+        nested = {id(v): v for v in level if type(v) not in SCALARS and isinstance(v, _NESTING)}
         if not nested:
             return
-        held = (vars(item) if isinstance(item, BaseModel) else item for item in nested)
-        level = [v for item in held for v in (item.values() if isinstance(item, dict) else item)]
+        level = []
+        for item in nested.values():
+            held = item if isinstance(item, (dict, list, tuple)) else vars(item)
+            level += held.values() if isinstance(held, dict) else held
     raise InvalidInputError(
         f"The {what} is nested more than {MAX_DEPTH} levels deep, or holds itself. Flatten it, or "
         "store it as a JSON string."

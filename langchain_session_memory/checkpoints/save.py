@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
+from operator import is_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from langchain_core.messages import BaseMessage, RemoveMessage
@@ -46,6 +47,42 @@ if TYPE_CHECKING:
     from langchain_session_memory.runs.own_edits import OwnEdits
 
 
+class _Look(NamedTuple):
+    began: str
+    """An id of the kind that checkpoints have. Within one process those only ever rise."""
+    messages: Sequence[Any]
+    loaded: LoadedWindow
+
+
+class LastLooks:
+    """For each namespace of one run, the list that was last compared, and the window it gave.
+
+    LangGraph saves in the background, so a quick graph makes several checkpoints while the first is
+    being saved. A comparison that began after a checkpoint was made holds for that one too.
+    """
+
+    def __init__(self) -> None:
+        self._looks: dict[str, _Look] = {}
+
+    def record(
+        self, recorder: Recorder, base: LoadedWindow, messages: list[Any], ns: str, made: str
+    ) -> LoadedWindow:
+        """`Recorder.record`, for the messages of the checkpoint whose id is `made`."""
+        began, kept, messages = str(uuid6()), 0, list(messages)
+        last = self._looks.get(ns)
+        if (
+            last
+            and last.loaded is base
+            and made < last.began
+            and len(last.messages) <= len(messages)
+            and all(map(is_, last.messages, messages))
+        ):
+            began, kept = last.began, len(last.messages)
+        loaded = recorder.record(base, messages, kept)
+        self._looks[ns] = _Look(began, messages, loaded)
+        return loaded
+
+
 class Address(NamedTuple):
     """A checkpoint within a session. With no id, the newest of its namespace, or none."""
 
@@ -68,6 +105,7 @@ def save_checkpoint(
     metadata: Mapping[str, Any],
     *,
     can_wait: bool = False,
+    looks: LastLooks | None = None,
     edits: "OwnEdits | None" = None,
     is_head: bool | None = None,
 ) -> None:
@@ -109,7 +147,10 @@ def save_checkpoint(
         author = _author(checkpoint, metadata) if base is stored else Author.UNKNOWN
         wrote_removal = partial(_wrote_removal, tree, parent, can_wait)
         recorder = Recorder(tree, Mode.HIDDEN if ns else Mode.VISIBLE, author, wrote_removal)
-        loaded = recorder.record(base, list(items), kept)  # The graph may go on changing its list.
+        if looks and form:
+            loaded = looks.record(recorder, base, items, ns, checkpoint["id"])
+        else:
+            loaded = recorder.record(base, items, kept)
         if edits:
             loaded = edits.after_results(loaded)
             metadata = {**metadata, **edits.marks(loaded)}

@@ -40,10 +40,15 @@ def checkpoint_write(
             return None  # The subgraph's newest checkpoint belongs to the current branch.
         left = tree.session.checkpoint
         at, is_head = heads.place(tree, parent, checkpoint["id"])
-        edits = state.edits if state.edits and state.edits.made and not parent.ns else None
-        can_wait = time.monotonic() < deadline
         save_checkpoint(
-            tree, at, checkpoint, metadata, can_wait=can_wait, edits=edits, is_head=is_head
+            tree,
+            at,
+            checkpoint,
+            metadata,
+            can_wait=time.monotonic() < deadline,
+            looks=state.looks,
+            edits=state.edits if state.edits and state.edits.made and not parent.ns else None,
+            is_head=is_head,
         )
         moved = tree.session.checkpoint == checkpoint["id"]
         if moved and metadata.get("source") == "update" and parent.id not in (None, left):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from langgraph.checkpoint.base.id import uuid6
 
-from langchain_session_memory.checkpoints.save import Address, save_update, window_of
+from langchain_session_memory.checkpoints.save import Address, LastLooks, save_update, window_of
 from langchain_session_memory.errors import NotFoundError, OwnershipError, SessionBusyError
 from langchain_session_memory.storage.sql import Transaction
 from langchain_session_memory.storage.tables import sessions
@@ -100,6 +100,7 @@ class RunState:
     heads: RunHeads = field(default_factory=RunHeads)
     edits: "OwnEdits | None" = None
     """What its own nodes and tools have changed through `Session`. It is made with the first."""
+    looks: LastLooks = field(default_factory=LastLooks)
     pending: "Pending | None" = None
     """The records of its model calls that are not stored yet. It is made with the first."""
 

@@ -4,12 +4,12 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, wait
+from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from langchain_session_memory.concurrency import workers
+from langchain_session_memory.concurrency import call_soon, committers
 from langchain_session_memory.errors import UnavailableError
 
 _USUAL_SECONDS = 0.1
@@ -20,15 +20,17 @@ BRIEF_SECONDS = 1
 
 
 class _Job:
-    def __init__(self, work: Callable[..., Any]) -> None:
+    def __init__(self, work: Callable[..., Any], wake: Callable[[], object]) -> None:
         # Another caller's thread may run the work, and a serde may take its key from the context.
         self.context = copy_context()
         self.work = partial(self.context.run, work)
+        self.wake = wake
+        """Ends its caller's wait."""
         self.is_due = False
         """Whether it has stopped lingering."""
         self.is_alone = False
         """Whether it was in a batch that failed, and so must be tried by itself."""
-        self.done: Future[None] = Future()
+        self.is_done = False
         self.result: Any = None
         self.error: BaseException | None = None
 
@@ -58,14 +60,15 @@ class CommitQueue:
 
     def run(self, line: Hashable, work: Callable[..., Any], linger: float = 0) -> Any:
         """Work first waits up to `linger` seconds to share the commit of work that follows it."""
-        job = self._add(line, work)
+        (done := threading.Lock()).acquire()
+        job = self._add(line, _Job(work, done.release))
         try:
             # What follows a commit that is under way can only arrive after it.
-            if linger and not wait([job.done], linger).done and line in self._leading:
-                wait([job.done], _USUAL_SECONDS)
+            if linger and not done.acquire(timeout=linger) and line in self._leading:
+                done.acquire(timeout=_USUAL_SECONDS)
             if self._leads(line, job):
                 self._commit_batch(line)
-            while not (job.done.done() or wait([job.done], _STUCK_SECONDS).done):
+            while not (job.is_done or done.acquire(timeout=_STUCK_SECONDS)):
                 self._give_up_unless_leading(line, job)
         except BaseException:
             self._withdraw(line, job)
@@ -74,20 +77,19 @@ class CommitQueue:
 
     async def arun(self, line: Hashable, work: Callable[..., Any], linger: float = 0) -> Any:
         """`run`, for an event loop. Cancelling it ends the wait, but not the write."""
-        job = self._add(line, work)
-        done = asyncio.wrap_future(job.done)
+        done, loop = asyncio.Event(), asyncio.get_running_loop()
+        job = self._add(line, _Job(work, partial(call_soon, loop, done.set)))
         try:
-            if linger and not await _is_done_in(done, linger) and line in self._leading:
-                await _is_done_in(done, _USUAL_SECONDS)
+            if linger and not await _is_set_in(done, linger) and line in self._leading:
+                await _is_set_in(done, _USUAL_SECONDS)
         finally:
             if self._leads(line, job):
-                workers.submit(partial(self._commit_batch, line))
-        while not (job.done.done() or await _is_done_in(done, _STUCK_SECONDS)):
+                committers.submit(partial(self._commit_batch, line))
+        while not (job.is_done or await _is_set_in(done, _STUCK_SECONDS)):
             self._give_up_unless_leading(line, job)
         return job.outcome()
 
-    def _add(self, line: Hashable, work: Callable[..., Any]) -> _Job:
-        job = _Job(work)
+    def _add(self, line: Hashable, job: _Job) -> _Job:
         with self._lock:
             self._waiting.setdefault(line, []).append(job)
         return job
@@ -138,9 +140,10 @@ class CommitQueue:
             del self._leading[line]
             if following := next((j for j in self._waiting.get(line, ()) if j.is_due), None):
                 self._leading[line] = following
-                workers.submit(partial(self._commit_batch, line))
+                committers.submit(partial(self._commit_batch, line))
         for job in jobs:
-            job.done.set_result(None)
+            job.is_done = True
+            job.wake()
 
     def _failed(self, line: Hashable, jobs: list[_Job], error: BaseException) -> list[_Job]:
         """Return the jobs that fail with the error, and queue the others of the batch again."""
@@ -162,6 +165,8 @@ class CommitQueue:
         return failed
 
 
-async def _is_done_in(future: "asyncio.Future[None]", seconds: float) -> bool:
-    done, _ = await asyncio.wait([future], timeout=seconds)
-    return bool(done)
+async def _is_set_in(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()

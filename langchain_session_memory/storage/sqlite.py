@@ -18,7 +18,7 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
 from langchain_session_memory.concurrency import later
-from langchain_session_memory.errors import InvalidInputError, StorageError
+from langchain_session_memory.errors import InvalidInputError, StorageError, UnavailableError
 from langchain_session_memory.storage import strays
 from langchain_session_memory.storage.database import Database, Work
 from langchain_session_memory.storage.group_commit import BRIEF_SECONDS
@@ -110,7 +110,7 @@ class SqliteDatabase(Database):
     def wipe(self, *, whole: bool = True) -> None:
         # A user's engine may not zero what it frees, and may enforce foreign keys to our tables.
         if whole or not self._owned or not self.write(None, strays.rewrite_marked):
-            with self._borrowed(plain=True) as tx, self._turn(tx):
+            with self._borrowed(plain=True, turn=inf) as tx:
                 tx.script("VACUUM")
             self.write(None, strays.vouch)  # The marks stay, as one may have been made since.
         self.empty_log()
@@ -130,7 +130,7 @@ class SqliteDatabase(Database):
 
     def _try_emptying(self, seconds: float) -> bool:
         """False if a reader or a writer was in the way. Writers are blocked meanwhile."""
-        with self._borrowed(plain=True) as tx, suppress(_BusyError), self._turn(tx, seconds):
+        with suppress(UnavailableError), self._borrowed(plain=True, turn=seconds) as tx:
             return not tx.value(text("PRAGMA wal_checkpoint(TRUNCATE)"))
         return False
 
@@ -174,7 +174,7 @@ class SqliteDatabase(Database):
         self, works: Sequence[Work[T]], is_brief: bool = False, *, plain: bool = False
     ) -> list[T]:
         results = []
-        with self._borrowed(plain) as tx, self._turn(tx, BRIEF_SECONDS if is_brief else inf):
+        with self._borrowed(plain, turn=BRIEF_SECONDS if is_brief else inf) as tx:
             tx.script("BEGIN IMMEDIATE")
             for work in works:
                 results.append(work(tx))
@@ -184,8 +184,11 @@ class SqliteDatabase(Database):
         return results
 
     @contextmanager
-    def _borrowed(self, plain: bool) -> Iterator[Transaction]:
-        """A connection. BEGIN, COMMIT and ROLLBACK are sent as SQL: the driver's methods vary."""
+    def _borrowed(self, plain: bool, turn: float | None = None) -> Iterator[Transaction]:
+        """A connection, and with `turn` the turn to write, for which it waits so many seconds.
+
+        BEGIN, COMMIT and ROLLBACK are sent as SQL, since what the driver's methods do varies.
+        """
         try:
             with _gate, self._exclusive, ExitStack() as stack:
                 self._make_room()
@@ -195,8 +198,13 @@ class SqliteDatabase(Database):
                     tx.driver = pooled.dbapi_connection
                 else:
                     tx = self._through_sqlalchemy(stack)
-                stack.callback(_end, tx, "ROLLBACK")
-                yield tx
+                if turn is not None:
+                    self._take_turn(tx, turn, stack)
+                try:
+                    yield tx
+                except BaseException:
+                    _end(tx, "ROLLBACK")
+                    raise
         except (SQLAlchemyError, sqlite3.Error) as error:
             cause = getattr(error, "orig", None) or error
             is_busy = getattr(cause, "sqlite_errorname", "").startswith("SQLITE_BUSY")
@@ -215,9 +223,8 @@ class SqliteDatabase(Database):
         _end(tx, "COMMIT")  # The engine's `begin` event may have opened one.
         return tx
 
-    @contextmanager
-    def _turn(self, tx: Transaction, seconds: float = inf) -> Iterator[None]:
-        """Wrap each write and each WAL checkpoint. It waits `seconds` or the busy timeout, if less.
+    def _take_turn(self, tx: Transaction, seconds: float, stack: ExitStack) -> None:
+        """For each write and each WAL checkpoint. It waits `seconds` or the busy timeout, if less.
 
         Before 3.51.3, 3.50.7 and 3.44.6, SQLite can lose commits if one connection checkpoints
         while another starts the log anew (sqlite.org/wal.html#walresetbug). Its own write lock does
@@ -226,13 +233,11 @@ class SqliteDatabase(Database):
         path, usual = settings = self._settings or tx.driver.execute(_SETTINGS).fetchone()
         self._settings = settings if self._owned else None
         deadline = time.monotonic() + min(usual / 1000, seconds)
-        with ExitStack() as stack:
-            if sys.platform != "win32" and path:
-                _lock_log(path, deadline, stack)
-            if (left := 1000 * (deadline - time.monotonic())) < 0.9 * usual:
-                _set_busy_timeout(tx, max(left, 0))
-                stack.callback(_set_busy_timeout, tx, usual)
-            yield
+        if sys.platform != "win32" and path:
+            _lock_log(path, deadline, stack)
+        if (left := 1000 * (deadline - time.monotonic())) < 0.9 * usual:
+            _set_busy_timeout(tx, max(left, 0))
+            stack.callback(_set_busy_timeout, tx, usual)
 
 
 def _end(tx: Transaction, sql: str) -> None:

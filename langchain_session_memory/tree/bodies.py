@@ -191,8 +191,6 @@ class Bodies:
         self._tx = tx
         self._session = session
         self._blobs = Blobs(tx, session.key)
-        self._erasures = Erasures(tx, session.key)
-        self._quotes = Quotes(tx, session.key)
         self._codec = codec
         self._recent, self._values = caches.recent, caches.windows
         self._streak = streak
@@ -242,7 +240,7 @@ class Bodies:
         key = self._key(("erased", self._session.erasures))
         found: set[str] | None = self._erased.get(key, self._values.get(key))
         if found is None:
-            rows = self._erasures.since(0)
+            rows = Erasures(self._tx, self._session.key).since(0)
             found = {f for data in rows for f in self._codec.load(data, "a row of sm_erasures")[0]}
             self._erased[key] = found
             size = ENTRY_BYTES + bytes_in(found)
@@ -252,13 +250,10 @@ class Bodies:
     def keep(self, body: Body) -> Body:
         if rows := self._encoded.pop(body.digest, None):
             self._kept.update((row.digest, row) for row in rows)
-            if body.role in ("ai", "tool") and (message := as_message(body.value)):
-                self._quotes.add(cited_by(message))
-            calls = (
-                calls_of(body.value)
-                if body.role == "ai" and isinstance(body.value, BaseMessage)
-                else ()
-            )
+            message = as_message(body.value) if body.role in ("ai", "tool") else None
+            if message and (cited := cited_by(message)):
+                Quotes(self._tx, self._session.key).add(cited)
+            calls = calls_of(message) if message else ()
             large = [f"call {call['id']}" for call in calls if has_large_args(call)]
             self._callers.update(dict.fromkeys(large, body))
             # The cache keys are made now, because later work in this commit may change the epoch.

@@ -28,6 +28,7 @@ from pydantic import BaseModel
 
 from langchain_session_memory.concurrency import reset_after_fork
 from langchain_session_memory.tree.cache import bytes_in
+from langchain_session_memory.validation import SCALARS
 
 _MESSAGE_BYTES = 16_384
 """A larger message gets a pattern, so that its text is not copied to compare or to read it."""
@@ -103,7 +104,6 @@ def _parts(value: Any) -> list[Any] | None:
 _NOTHING = _Pattern(object, bool, None)
 
 
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 # A model's whole state, as pickle sees it. Setting it takes a fifth of the time of `copy.copy`.
 _set_fields, _set_extra, _set_given, _set_private = (
     vars(BaseModel)[f"__{name}__"].__set__
@@ -118,16 +118,16 @@ def is_plain(value: Any) -> bool:
         return all(type(key) is str and is_plain(inner) for key, inner in value.items())
     if kind is list:
         return all(map(is_plain, value))
-    return kind in _SCALARS
+    return kind in SCALARS
 
 
 def _clone(value: Any) -> Any:
     kind = type(value)
     if kind is dict:
-        return {k: v if type(v) in _SCALARS else _clone(v) for k, v in value.items()}
+        return {k: v if type(v) in SCALARS else _clone(v) for k, v in value.items()}
     if kind is list:
-        return [v if type(v) in _SCALARS else _clone(v) for v in value]
-    return value if kind in _SCALARS else deepcopy(value)
+        return [v if type(v) in SCALARS else _clone(v) for v in value]
+    return value if kind in SCALARS else deepcopy(value)
 
 
 def unvalidated(kind: Any, fields: dict[str, Any], given: set[str]) -> BaseMessage:

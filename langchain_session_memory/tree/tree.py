@@ -3,14 +3,14 @@
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from langchain_core.messages import BaseMessage
 from langchain_core.utils.iter import batch_iterate
 
 from langchain_session_memory.errors import InvalidInputError, MissingRowError, NotFoundError
 from langchain_session_memory.storage.codec import Codec, Secret
-from langchain_session_memory.storage.sql import Transaction
+from langchain_session_memory.storage.sql import SessionTable, Transaction
 from langchain_session_memory.storage.tables import nodes
 from langchain_session_memory.storage.tables.blobs import Blobs
 from langchain_session_memory.storage.tables.blocks import Prompt
@@ -34,6 +34,7 @@ from langchain_session_memory.tree.window import (
 from langchain_session_memory.validation import KEY_CHARS
 
 T = TypeVar("T")
+S = TypeVar("S", bound=SessionTable)
 
 NODE_PREFIX = "node:"
 _PAGE = 256
@@ -53,7 +54,27 @@ class Path(NamedTuple):
         return seq == 0 or (index > 0 and seq <= self.stretches[index - 1][1])
 
 
+class _Table(Generic[S]):
+    """A tree's object for one table. It is made when it is used, as a save needs only a few."""
+
+    def __init__(self, kind: type[S]) -> None:
+        self._kind = kind
+
+    def __get__(self, tree: "Tree", _: object) -> S:
+        return self._kind(tree.tx, tree.key)
+
+
 class Tree:
+    blobs = _Table(Blobs)
+    calls = _Table(Calls)
+    checkpoints = _Table(Checkpoints)
+    erasures = _Table(Erasures)
+    metadata = _Table(Metadata)
+    nodes = _Table(Nodes)
+    prompt = _Table(Prompt)
+    quotes = _Table(Quotes)
+    summaries = _Table(Summaries)
+
     def __init__(
         self,
         tx: Transaction,
@@ -71,15 +92,6 @@ class Tree:
         self.messages_key = messages_key
         self.key = session.key
         self.codec = codec
-        self.blobs = Blobs(tx, self.key)
-        self.calls = Calls(tx, self.key)
-        self.checkpoints = Checkpoints(tx, self.key)
-        self.erasures = Erasures(tx, self.key)
-        self.metadata = Metadata(tx, self.key)
-        self.nodes = Nodes(tx, self.key)
-        self.prompt = Prompt(tx, self.key)
-        self.quotes = Quotes(tx, self.key)
-        self.summaries = Summaries(tx, self.key)
         self.streak = caches.streak(session, locked=locked)
         self.bodies = Bodies(tx, session, codec, caches, self.streak, locked=locked)
         self.changed_nodes: list[tuple[int, Body]] = []

@@ -36,6 +36,8 @@ from langchain_session_memory.storage.tables.sessions import SessionRow
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
+_as_json = lru_cache(maxsize=256)(json.dumps)
+
 
 class WriteRow(NamedTuple):
     # The first three fields are the order in which LangGraph applies a step's writes.
@@ -227,7 +229,7 @@ _SESSIONS_WITH_WRITE = select(sessions.c.key).where(
 
 
 def seeds_of(channels: Iterable[str]) -> str:
-    return json.dumps([name for name in channels if not name.startswith(TRIGGERS)])
+    return _as_json(tuple([name for name in channels if not name.startswith(TRIGGERS)]))
 
 
 def pack_row(session: int, row: CheckpointRow) -> dict[str, Any]:
