@@ -44,5 +44,5 @@ $(VENV)/.has-package: pyproject.toml $(VENV)/.has-pip
 	@touch $@
 
 $(VENV)/.has-group-%: pyproject.toml $(VENV)/.has-pip
-	$(INSTALL) $(PIP_ARGS) --editable '.[cli,embeddings,postgres,s3]' --group $*
+	$(INSTALL) $(PIP_ARGS) --editable '.[cli,postgres,s3]' --group $*
 	@touch $@

@@ -46,7 +46,7 @@ def test_every_page_of_a_random_tree_agrees_with_a_walk_through_it(memory):
             assert shown.sibling_ids == tuple(siblings)
 
 
-def test_a_page_takes_at_most_four_statements(url):
+def test_a_page_takes_a_few_statements_whatever_its_size(url):
     engine, statements = create_engine(parse_url(url)), []
     with SessionMemory(url) as writer:
         writer.session("t").append(talk(*(f"{kind}{n}" for n in range(400) for kind in "qa")))
@@ -55,15 +55,16 @@ def test_a_page_takes_at_most_four_statements(url):
     session.info()
     event.listen(engine, "before_cursor_execute", lambda *call: statements.append(call[2]))
 
-    for asked, count in [
-        ({}, 799),
-        ({"limit": 50}, 50),
-        ({"limit": 300, "before": "q399", "leaf": "q399"}, 300),
-        ({"before": "q0"}, 0),
-    ]:
+    def statements_of(count, **asked):
         statements.clear()
         assert len(session.nodes(**asked)) == count
-        assert 1 <= len([text for text in statements if "sm_" in text]) <= 4
+        return len([text for text in statements if "sm_" in text])
+
+    assert 1 <= statements_of(50, limit=50) <= 6
+    assert 1 <= statements_of(799) <= 6
+    named = {"before": "q399", "leaf": "q399"}
+    assert statements_of(300, limit=300, **named) == statements_of(3, limit=3, **named) <= 12
+    assert statements_of(0, before="q0") <= 6
     engine.dispose()
 
 

@@ -9,7 +9,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Overwrite
 
 from integration_tests.scripted import calling, texts, thread
-from langchain_session_memory.adapters import checkpointer
+from langchain_session_memory.runs import saving
 
 
 class NoReducer(TypedDict):
@@ -46,7 +46,7 @@ def test_the_same_holds_if_the_checkpoint_overtakes_its_writes(
     memory, monkeypatch, state, write, transcript
 ):
     tried = Event()
-    save_checkpoint, put_writes = checkpointer.save_checkpoint, memory.checkpointer.put_writes
+    save_checkpoint, put_writes = saving.save_checkpoint, memory.checkpointer.put_writes
 
     def saving(tree, parent, checkpoint, metadata, **options):
         try:
@@ -59,8 +59,8 @@ def test_the_same_holds_if_the_checkpoint_overtakes_its_writes(
         assert START in task_path or tried.wait(60)
         put_writes(config, writes, task_id, task_path)
 
-    monkeypatch.setattr(checkpointer, "_WRITES_SECONDS", 60)
-    monkeypatch.setattr(checkpointer, "save_checkpoint", saving)
+    monkeypatch.setattr(saving, "_WRITES_SECONDS", 60)
+    monkeypatch.setattr(saving, "save_checkpoint", saving)
     monkeypatch.setattr(memory.checkpointer, "put_writes", late)
     graph_of(memory, state, write).invoke({"messages": [HumanMessage("q", id="q")]}, thread())
     assert texts(memory.session("t").transcript()) == transcript
@@ -79,7 +79,7 @@ def test_the_tool_steps_of_one_turn_stay_if_a_node_sums_them_up(memory, note, st
 
 
 def test_a_checkpoint_whose_writes_never_come_is_saved(memory, monkeypatch):
-    monkeypatch.setattr(checkpointer, "_WRITES_SECONDS", 0.05)
+    monkeypatch.setattr(saving, "_WRITES_SECONDS", 0.05)
     memory.session("t").append(HumanMessage("q", id="q"))
     graph = graph_of(memory, MessagesState, [RemoveMessage("q"), ANSWER])
     graph.invoke({"messages": []}, thread(), durability="exit")

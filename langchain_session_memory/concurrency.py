@@ -123,7 +123,8 @@ class _Workers:
                 return self._jobs.popleft()
             self._threads -= 1
             if self._jobs:
-                self.submit(self._jobs.pop())  # The job may have counted on this thread.
+                # A job may have been queued for this thread while it was idle.
+                self.submit(self._jobs.pop())
             return None
 
     def _watch(self) -> None:
@@ -262,7 +263,7 @@ def finishes(future: "Future[Any]", seconds: float | None) -> bool:
 
 
 def polling(every: float, seconds: float = math.inf) -> Iterator[None]:
-    """For a loop that tries at once, and then after each pause until the time is up.
+    """Yield at once, and then after each pause until the time is up, for a loop that retries.
 
     Raises `CancelledError` if this thread's caller gives up.
     """
@@ -389,8 +390,9 @@ def complete(steps: Steps[T]) -> T:
 async def acomplete(
     steps: Steps[T], queue: str | None = None, undo: Callable[[], Any] = lambda: None
 ) -> T:
-    """A step that has begun cannot be cancelled, so on cancellation `undo` runs after it.
+    """Run the steps on workers, and sleep on the event loop.
 
+    A step that has begun cannot be cancelled, so on cancellation `undo` runs after it.
     The steps of one `queue` share a few workers, however many there are.
     """
     while True:

@@ -83,7 +83,7 @@ class SessionMemory:
     """
 
     _progress: Progress = iter
-    """The command line puts a progress bar here."""
+    """Wraps the sessions of a long job. The command line sets it to a progress bar."""
 
     def __init__(
         self,

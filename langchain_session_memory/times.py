@@ -69,7 +69,7 @@ def zones(timezone: Timezone) -> ZoneOf:
 def in_zone(moment: datetime, zone: tzinfo | None) -> datetime:
     try:
         return moment.astimezone(zone)
-    except (OverflowError, ValueError, OSError):  # It is at the very end of the calendar.
+    except (OverflowError, ValueError, OSError):  # The moment is at the very end of the calendar.
         return moment
 
 

@@ -191,13 +191,13 @@ class _PromptedRequest(ModelRequest[Any]):
 
 
 def _shows(messages: Sequence[BaseMessage], prompt: str) -> bool:
-    """Only the prompt's first line is looked for, so that a guard's edits of the rest stand."""
+    """Whether a request has the prompt. Its first line is enough, as a guard may edit the rest."""
     first_line = prompt.partition("\n")[0]
     return not prompt or any(first_line in message.text for message in messages[:2])
 
 
 def _record_stopped(ours: Request) -> None:
-    """The call stays open in a leased run, which ends it with the text that it keeps."""
+    """Record a call that was cut short. A leased run later adds the text that it keeps."""
     run = ours.given.run
     ours.calls.pending.add(replace(ours.call(), is_open=bool(run.caller.lease) and run.saves))
 

@@ -110,7 +110,7 @@ class _Attempt:
         self.has_output = False
 
     def cancel(self) -> None:
-        """The call stays open in a leased run, which ends it with the text that it keeps."""
+        """Note that the call was cut short. A leased run later adds the text that it keeps."""
         self._call.is_open = bool(self._request.given.run.caller.lease)
 
     def end(self, error: BaseException | None = None) -> Request | None:

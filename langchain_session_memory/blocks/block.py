@@ -165,7 +165,8 @@ def model_abilities(block: Block, provider: object) -> Can:
     if block.writable is not None:
         writable = block.writable
     elif isinstance(provider, FileSkills | VectorStoreSearch):
-        writable = block.scope == "user"  # In any other scope, every user reads them.
+        # In any other scope, all users read what a model writes there.
+        writable = block.scope == "user"
     else:
         # Who reads what a provider of the program's own keeps is for the program to know.
         writable = block.scope != "global" or not isinstance(provider, InDatabase | None)

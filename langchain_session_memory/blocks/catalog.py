@@ -67,7 +67,7 @@ class Catalog:
         }
 
     def needed(self, run: RunContext | None = None) -> dict[str, Can]:
-        """As `declared`, but skills can be searched only if there are now too many to list."""
+        """What a model may do with each block now. Skills are searched only if too many to list."""
         cans = {}
         for label, block in self.blocks.items():
             provider = self.provider_of(block, run) if run else block.provider

@@ -53,7 +53,7 @@ class Outage:
 
     @contextmanager
     def watching(self, session_id: str, turn: str) -> Iterator[None]:
-        """For `with`, around a read of the block."""
+        """Note whether the read of the block that is made inside this `with` fails."""
         try:
             yield
         except ProviderError as error:

@@ -125,7 +125,7 @@ class Prompts:
     def for_request(
         self, run: RunContext, placed: PlacedMessages, refresh: Refresh, found: Lookup | None = None
     ) -> Frozen:
-        """As `current`, and with a note for each block that someone else has changed.
+        """The stored prompt, with a note for each block that someone else has changed since.
 
         A caller that has called `look_up` in a read of its own passes what it `found`.
         """
@@ -197,7 +197,8 @@ class Prompts:
         *,
         force: bool = False,
     ) -> Frozen:
-        """`versions` were read before, so a write that comes in between is looked at again."""
+        """Render the blocks, and store the prompt."""
+        # `versions` were read before the texts, so a write in between is looked at again later.
         catalog, branch = self._catalog, Branch(placed.leaf, placed.ids)
         run, turn = run.as_user(placed.owner), turn_of(placed)
         sources, sections, cans, seen = [], [], {}, []
@@ -260,6 +261,7 @@ def _definition(block: Block) -> tuple[object, ...]:
     if not (ours or isinstance(provider, str | PathLike | None)):
         provider = getattr(provider, "__qualname__", kind.__qualname__)
     if block.writable and is_function(block.provider):
-        provider = f"{provider}, writable"  # It changes the tag if the function gives a folder.
+        # If the function gives a folder, `writable` changes the block's header.
+        provider = f"{provider}, writable"
     can = model_abilities(block, block.provider).value
     return (block.label, block.description, block.max_tokens, block.scope, provider, can)

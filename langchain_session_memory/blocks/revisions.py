@@ -147,7 +147,7 @@ class BlockRevision:
     action: Action
     key: str | None
     session_id: str
-    """Empty for a write through a `User`."""
+    """The session in which it was written. It is empty for a write through a `User`."""
     message_id: str | None
     """The AI message whose tool call wrote it. None for a write from outside."""
     on_branch: bool

@@ -78,7 +78,8 @@ class Writer:
     def check(
         self, tree: Tree, row: BlockRow, change: Change, text: str, *, may_drift: bool = False
     ) -> None:
-        """With `may_drift` one refusal is enough, as a provider's text may differ at every read."""
+        """Refuse a write that would lose text which the model has not seen."""
+        # With `may_drift` one refusal is enough, as a provider's text may differ at every read.
         if (seen := self._seen(tree, row.label)) is None:
             return
         if seen.version[0] != row.erasures:
@@ -326,7 +327,7 @@ class StoredEntries(Source):
                 self.writer.check(tree, row, change, before)
             text = self._checked(change, before)
             if is_skill:
-                skills.encode(text)  # The limits of a skill are the same everywhere.
+                skills.encode(text)  # A skill in the database has the same limits as one in a file.
             description = change.description or (skills.describe(text) if is_skill else None)
             skills.check_description(description)
             entry = EntryRow(

@@ -70,16 +70,16 @@ class Seen(NamedTuple):
     label: str
     version: Version
     digest: str
-    """Of the block's text. Empty if only the version is known."""
+    """A digest of the block's text. It is empty if only the version is known."""
     anchor: list[Any] | None = None
     """The message, as `anchor_of` names it. None holds for every request."""
     note: str = ""
-    """Empty if the model learned it from the prompt, its own write or a refusal."""
+    """The text that told the model. It is empty if the prompt, a write or a refusal did."""
     refused: bool = False
 
 
 class Frozen(NamedTuple):
-    """It is stored as a list, so a new field comes last and has a default."""
+    """A session's system prompt. It is stored as a list, so new fields go last, with a default."""
 
     text: str
     definitions: str
@@ -142,7 +142,7 @@ def is_watched(can: Can) -> bool:
 
 
 def digest_text(text: str) -> str:
-    """A provider may add or drop white space around what it was given."""
+    """A digest of the text without the white space around it, which a provider may change."""
     return digest_of(ascii(text.strip()).encode())
 
 

@@ -53,7 +53,7 @@ class Call:
     purpose: Purpose
     ns: str
     line: int
-    """Calls of one line follow each other. The conversation's is 0, and a subagent has its own."""
+    """Which series of calls it continues: 0 for the conversation's, or else a subagent's own."""
     epoch: int
     last_node: int
     bodies: Sequence[Body]
@@ -95,7 +95,7 @@ class Setup(NamedTuple):
     system: int
     prompt: int
     notes: list[list[int]]
-    """Each a message's index and a part's digest."""
+    """For each note, the index of its message and the digest of its part."""
     style: list[Any] | None
 
     def texts(self) -> list[int]:
@@ -256,7 +256,8 @@ class CallLog:
         lines = dict(self._lines) if self._current else {}
         if answers:
             lines.pop(call.line, None)
-            bodies = applied(base.bodies, data.bodies)  # A stored body's digest may differ.
+            # Storing a body may have given it another digest.
+            bodies = applied(base.bodies, data.bodies)
             lines[call.line] = Sent(*row[:2], base.depth + 1, bodies, forms, data, setup)
         if len(lines) > _MAX_LINES:
             del lines[next(line for line in lines if line)]

@@ -91,7 +91,7 @@ class Awaited:
     digest: int
     preamble: Preamble
     call: Call | None
-    """None for a history or a state, which a program may send to any number of calls."""
+    """The call's record. A history has none, as a program may send it to any number of calls."""
     keeps: Mapping[int, int | None]
     """Stored seals that stay, since an answer from another branch may be appended here again."""
     ambiguous: bool = False

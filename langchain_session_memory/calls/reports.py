@@ -42,7 +42,7 @@ class ModelCall:
     message_id: str | None
     """The answer's. None for a summary, a call that failed, or an answer that we did not see."""
     usage: UsageMetadata | None = field(hash=False)
-    """As the model provider reported it."""
+    """The tokens that the model provider reported."""
     tokens: dict[str, int] = field(hash=False)
     """Our own count of the request's "system", "tools", "summary" and "messages"."""
     prefix_change: PrefixChange | None

@@ -47,7 +47,7 @@ def copy_branch(
     counts: Callable[[BlockRevisionRow], bool],
     user_id: str | None,
 ) -> None:
-    """`counts` chooses the block revisions that belong to the branch, and so are copied."""
+    """Make a session from one branch. `counts` chooses the block revisions that go with it."""
     _copy(trees, source, target_id, partial(_fill_branch, source, leaf, user_id), counts)
 
 

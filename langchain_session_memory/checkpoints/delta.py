@@ -92,7 +92,7 @@ def _coerced(body: Body) -> Any:
 
 
 def _with_id(body: Body) -> Any:
-    """A raw form has no id, so the reducer would give the graph another than the transcript's."""
+    """The item as a replay needs it: a raw form becomes a message with the transcript's id."""
     return body.copy() if body.has_own_id else _coerced(body)
 
 

@@ -205,7 +205,8 @@ def _last_state(links: list[Link]) -> Link | None:
 
 
 def _resume(tree: Tree, link: Link, loaded: LoadedWindow) -> None:
-    """A copy has other task ids, so it would lose a pause and run its finished tasks again."""
+    """Make an earlier checkpoint the newest: a copy of it, or itself if its step is unfinished."""
+    # A copy has other task ids, so it would lose a pause and run its finished tasks again.
     if not tree.checkpoints.writes_at(link.ns, [link.id], [INTERRUPT, ERROR]):
         _copy(tree, link, loaded)
         return
@@ -279,7 +280,7 @@ def _rewind_subgraph_messages(tree: Tree, leaf: int) -> None:
 
 
 def _set_subgraph_messages(tree: Tree, newest: Link, to: Link | None, leaf: int) -> None:
-    """With no checkpoint to take them from, cut the messages where they leave `leaf`'s branch."""
+    """Give a subgraph the messages that it had at `to`, or with None those on `leaf`'s branch."""
     current = _window(tree, newest)
     loaded = _window(tree, to) if to else _cut(tree, current, leaf)
     if loaded.window != current.window:

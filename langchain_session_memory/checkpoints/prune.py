@@ -87,7 +87,7 @@ def drop(tree: Tree, choose: Choice, *, roll_back: bool = False) -> int:
             tree.move_head(newest.id if newest else None, tree.node(leaf), overlays, is_news=False)
     if count:
         drop_unused_values(tree)
-        # A later erasure cannot tell what these rows held.
+        # A later erasure cannot tell what the dropped rows held, so it must rewrite their tables.
         strays.mark(tree.tx, schema.checkpoints, schema.writes)
     return count
 

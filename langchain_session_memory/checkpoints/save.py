@@ -109,8 +109,9 @@ def save_checkpoint(
     edits: "OwnEdits | None" = None,
     is_head: bool | None = None,
 ) -> None:
-    """With `can_wait`, waits for the step's writes where it would otherwise have to guess.
+    """Store a checkpoint: its messages as a window on the tree, and its other channels packed.
 
+    With `can_wait`, it waits for the step's writes where it would otherwise have to guess.
     `is_head` is as for `save_data`. A run's checkpoint whose state cannot be rebuilt is not kept.
     """
     ns = parent.ns
@@ -198,7 +199,7 @@ def save_data(
     outside: bool = False,
     is_head: bool | None = None,
 ) -> None:
-    """`is_head` says whether a root checkpoint becomes the head. With None, its id decides."""
+    """Store a checkpoint's row, and move the head if `is_head` or, with None, if it is newest."""
     session, head = tree.session, tree.session.checkpoint or ""
     is_aside = is_head is False and not parent.ns
     if parent.ns:
@@ -277,7 +278,7 @@ def next_version(current: Any) -> Any:
 
 
 def refuse_if_paused(tree: Tree) -> None:
-    """An update checkpoint would drop the head's pending writes, and with them the pause."""
+    """Raise if the head has pending writes that a change from outside the graph would drop."""
     head = tree.session.checkpoint
     writes = tree.checkpoints.writes_at("", [head]) if head else []
     failed = {write.task_id for write in writes if write.channel == ERROR}
@@ -294,7 +295,7 @@ def refuse_if_paused(tree: Tree) -> None:
 
 
 def refuse_if_dispatched(tree: Tree, messages: list[BaseMessage]) -> None:
-    """A pending task has its own copy of its tool call, which no edit of the messages reaches."""
+    """Raise if the messages change a tool call of which a pending task has its own copy."""
     items = tree.head().items
     if not items or items[-1].body.role != "ai" or not tree.session.checkpoint:
         return

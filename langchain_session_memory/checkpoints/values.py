@@ -1,13 +1,12 @@
 """What a checkpoint's row and a write's row hold: the values of channels, as stored.
 
-Messages within it are taken out and stored as bodies. What is left, the skeleton, is serialized,
-and inline when small and a blob otherwise. The stored form is `[skeleton]` or `[skeleton, digest,
-slots]`, and a slot is a path into the skeleton and what belongs there: a digest, or a list of them
-that may start with `[leaf, overlays, count]`, the first messages of a window. In place of a
-tool call's large arguments stands `{"args_of": digest}`, which names the message that has them.
+The messages in a value are taken out and stored as bodies. What is left is its *skeleton*, which is
+serialized, and is inline when small and a blob otherwise. The stored form is `[skeleton]` or
+`[skeleton, digest, slots]`. A *slot* is a path into the skeleton, and what belongs there:
 
-The tree already stores each message once, so such a write is saved as the whole list. A channel
-that loads a list behaves like `add_messages` from then on, and so needs no `get_transcript`.
+- a body's digest;
+- a list of digests, which may start with `[leaf, overlays, count]`, the first messages of a window;
+- `{"args_of": digest}`, for the large arguments of a tool call that this message made.
 """
 
 import copy
@@ -289,7 +288,11 @@ def channel_values(
 def expanded(
     tree: Tree, ns: str, parent_id: str | None, channels: Mapping[str, Any]
 ) -> Mapping[str, Any]:
-    """The channels' values, with a list in place of each write to a `TranscriptChannel`."""
+    """The channels' values, with a list in place of each write to a `TranscriptChannel`.
+
+    The tree already stores each message once. A channel that loads a list behaves like
+    `add_messages` from then on, and so needs no `get_transcript`.
+    """
     writes = {n: v for n, v in channels.items() if type(v) in (TranscriptWrite, TranscriptRef)}
     if not writes:
         return channels

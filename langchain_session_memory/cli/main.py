@@ -49,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _command_first(arguments: list[str]) -> list[str]:
-    """`--db` and `--schema` belong to each command, and may also come before its name."""
+    """Move `--db` and `--schema` behind the command's name, since they may also come before it."""
     start = 0
     while start < len(arguments) and arguments[start].partition("=")[0] in _SHARED_OPTIONS:
         start += 1 if "=" in arguments[start] else 2

@@ -304,7 +304,7 @@ def migrate(
 
 
 def _definition(stored: list[page.StoredBlock], label: str, key: str | None, user_id: str) -> Block:
-    """The program's definitions are not at hand, so a block's kind is told from what it holds."""
+    """Define a block from what it holds, since the program's own definition is not at hand."""
     for block in stored:
         if block.label == label:
             is_keyed = block.entries or (key and not block.text)

@@ -92,7 +92,7 @@ class Memory(SessionMemory):
 def opened(
     db: str, schema: str | None, *, create: bool = False, **settings: Any
 ) -> Iterator[Memory]:
-    """Unless `create` is set, the database must exist and be up to date."""
+    """Open the memory. Unless `create` is set, the database must exist and be up to date."""
     with Memory(db, schema=schema, **settings) as memory, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This database holds the threads")
         database = memory.trees.database

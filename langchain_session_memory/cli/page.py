@@ -100,7 +100,7 @@ class _Numbered(dict[T, int]):
 
 
 def _calls_and_views(tree: Tree, texts: _Numbered[str]) -> dict[str, Any]:
-    """Each view is a chain of `links`, so views that start alike share those links.
+    """The session's calls, with each one's view as a chain of links that alike views share.
 
     A link has the number of the link before it, or -1, and a message's role, speaker and text.
     """

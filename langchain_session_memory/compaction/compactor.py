@@ -77,10 +77,10 @@ class _Order(NamedTuple):
     run: RunContext
     messages: Messages
     measurer: Measurer
-    """Decides what counts: a truncated view, or the messages as they are."""
+    """What counts the messages: as a truncated view, or as they are."""
     settings: Sized
     is_due: Callable[[MeasuredView], bool]
-    """Asked again after any wait, since another summary may have been stored meanwhile."""
+    """Tells if a summary is still due, since another may have been stored during a wait."""
     overhead: int = 0
     """The tokens of the prompt and the tools."""
     instructions: str | None = None
@@ -150,7 +150,7 @@ class Compactor:
         return done.summary if done else None
 
     def _for_turn(self, order: _Order) -> PlacedMessages:
-        """A turn goes on without its summary if that fails."""
+        """Compact now, and place the messages anew. If the summary fails, the turn goes on."""
         with suppress(CompactionError):
             if done := self._now(order, insists=False):
                 return done.placed
@@ -212,7 +212,7 @@ class Compactor:
     def _summarise(
         self, order: _Order, view: MeasuredView, chosen: Range, closings: int
     ) -> Summary:
-        """If a part fails, the summary of the parts before it is stored, for a shorter range."""
+        """Write and store the summary. If a part fails, the parts before it are stored."""
         trees, run, placed = self._trees, order.run, view.placed
         said, pending = self._said(run, view, chosen), RunCalls(trees, run).pending
         previous = _text_of(said.pop(0).message) if placed.summary else ""
@@ -363,7 +363,7 @@ def _text_of(message: BaseMessage) -> str:
 
 
 def _store_summary(tree: Tree, text: str, mark: SummaryMark) -> Summary:
-    """If the range already has a summary, that one stays."""
+    """Store the summary of a range, unless the range has one, and return the one that stays."""
     same_end = tree.summaries.ending_between(mark.last, mark.last)
     row = next((row for row in same_end if row.first == mark.first), None)
     if row is None:

@@ -240,7 +240,8 @@ def _ask(settings: Compaction, prompt: str) -> Any:
 
 
 def _text_of(answer: Any, from_models: Sequence[BaseMessage]) -> str:
-    """`from_models` are the models' own answers, of which a parser or a function keeps the text."""
+    """The summary's text. Raises `CompactionError` if it was cut off, refused or is empty."""
+    # A parser or a function keeps only the text, so the model's own answer is looked for.
     if isinstance(answer, str) and from_models and from_models[-1].text.strip() == answer.strip():
         answer = from_models[-1]
     if isinstance(answer, BaseMessage):

@@ -126,7 +126,7 @@ def delete_user_documents(catalog: Catalog, user_id: str) -> None:
 
 
 def _delete_block_documents(source: Source, names: Iterable[BlockName], key: str | None) -> None:
-    """`names` are the blocks that hold its revisions. With no key, all entries go."""
+    """Delete the vector store's documents that the revisions in `names` wrote, or one key's."""
 
     def written(tree: Tree) -> list[RevisionData]:
         rows = filter(None, (blocks.find(tree.tx, name) for name in names))
@@ -142,7 +142,7 @@ def _delete_block_documents(source: Source, names: Iterable[BlockName], key: str
 def _delete_documents(
     source: Source, keys: Iterable[str | None], session_id: str | None = None
 ) -> None:
-    """Does nothing unless the block is a vector store."""
+    """Delete the documents with these keys, if the block is a vector store."""
     if isinstance(source, External) and source.vectors:
         for key in set(keys):
             source.call(source.vectors.remove, key, session_id)
@@ -182,7 +182,7 @@ def _out_of_reach(label: str, outcome: str = "") -> InvalidInputError:
 
 
 def _is_opaque(source: Source) -> bool:
-    """Only our own providers list their entries in a form from which one can be taken out."""
+    """Whether the block's text is a user's provider's, from which we cannot take one entry."""
     return isinstance(source, External) and not (source.lists_skills or source.vectors)
 
 
@@ -232,7 +232,7 @@ def _writers(tree: Tree, label: str) -> list[RunContext]:
 
 
 def _reads(catalog: Catalog, label: str, run: RunContext) -> str | None:
-    """None if the function fails for the session, as it may for a user who has left."""
+    """The block's text for a run. None if its function fails, as for a user who has left."""
     try:
         source = catalog.open(label, run, head)
     except (ProviderError, OwnershipError):

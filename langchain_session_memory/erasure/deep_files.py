@@ -107,6 +107,6 @@ def _paths_of(message: BaseMessage) -> Iterator[str]:
 
 
 def _mark(element: re.Match[str]) -> str:
-    """The history file has no ids. It may shorten a call's arguments and link to media."""
+    """A hash of a message in the history file, which has no ids and may shorten arguments."""
     words = re.sub(r"<[^>]*>", " ", _ARGUMENTS.sub(r"\1 \2", element[2])).split()
     return hashed([element[1], words])

@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 
 class Erasure:
-    """Each session has a transaction of its own, so after a failure the same call finishes."""
+    """Destroys text, a session to a transaction. After a failure, the same call finishes it."""
 
     def __init__(self, trees: Trees, catalog: Catalog) -> None:
         self._trees, self._database, self._catalog = trees, trees.database, catalog

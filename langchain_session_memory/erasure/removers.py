@@ -84,8 +84,9 @@ def _remove_summaries(trail: Trail) -> None:
 
 
 def _overwrite_bodies(trail: Trail) -> None:
-    """A body keeps its digest, so every window, input and write that held it holds the stand-in.
+    """Replace the data of each body on the trail with a stand-in, under the same digest.
 
+    So every window, input and write that held the message now holds the stand-in.
     For the same reason, a run that sends the old text again stores nothing.
     """
     tree, labels = trail.tree, trail.scan.labels

@@ -134,7 +134,7 @@ class Scan:
         return steps
 
     def step(self, ns: str, checkpoint_id: str) -> Step:
-        """A run can save a write before its checkpoint, which then follows the head."""
+        """A checkpoint's step. One that is not stored yet is taken to follow the head."""
         return self.steps.get((ns, checkpoint_id)) or Step(self.tree.session.leaf, [])
 
     @cached_property
@@ -159,7 +159,7 @@ class Quoted:
     """
 
     sources: set[str] = field(default_factory=set)
-    """Their node ids, and their names as `source_of` gives them."""
+    """The messages' node ids, and their names as `source_of` gives them."""
     names: set[tuple[int, int | str | None]] = field(default_factory=set)
     """A session's key with a node's number or a message's id, which mean nothing elsewhere."""
     texts: set[str] = field(default_factory=set)
@@ -175,11 +175,11 @@ class Trail:
         self.whole: set[str] = set()
         """The bodies that lose all their text."""
         self.results: set[str] = set()
-        """Those of them that are results of our own tools."""
+        """The bodies in `whole` that are results of our own tools."""
         self.partly: set[str] = set()
         """The bodies that lose a block's text in a call, or a model provider's summary."""
         self.summaries: set[str] = set()
-        """The fingerprints of those summaries."""
+        """The fingerprints of the model provider's summaries that go."""
         self.blocks: set[tuple[str, str | None]] = set()
         """The label of each erased block, and the key if only one entry is erased."""
         self.searches: set[str] = set()
@@ -245,5 +245,5 @@ class Trail:
 
 
 def names_block(args: Mapping[str, Any], label: str) -> bool:
-    """A model may copy the label from the prompt's header, which is in capitals."""
+    """Whether a call names the block, in any letter case: the prompt shows labels in capitals."""
     return str(args.get("block")).strip().upper() == label.upper()

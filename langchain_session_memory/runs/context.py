@@ -1,4 +1,4 @@
-"""What a run's config says: who is calling, on which session, and from which checkpoint."""
+"""What a run's config says: who is calling, on which session, and where in its tree."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -162,7 +162,7 @@ class RunContext:
 
     @classmethod
     def of(cls, config: RunnableConfig, trees: Trees, bound: str | None = None) -> "RunContext":
-        """`bound` is the user to act for if the config names none."""
+        """Read a run's config. `bound` is the user to act for if the config names none."""
         configurable = config.get("configurable") or {}
         # A chain's chat history knows its session, whatever keys the chain's config uses.
         history = configurable.get("message_history")

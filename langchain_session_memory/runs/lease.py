@@ -55,7 +55,7 @@ class Lease:
         self.stopped_at = min(self.stopped_at, time.monotonic())
 
     def take(self) -> bool:
-        """Returns False if another run has the lease, or the session is not yet this user's."""
+        """Take the lease. False if another run has it, or the session is not yet this user's."""
 
         def work(tx: Transaction) -> float:
             sessions.insert(tx, self.session_id, self._user_id)
@@ -178,7 +178,7 @@ def presented(token: int) -> int:
 
 
 def note_state(token: int, run_state: RunState) -> None:
-    """If the graph's run is cut short, the lease's holder saves the rest with its run state."""
+    """Give the lease its graph's state, with which the rest is saved if the run is cut short."""
     if lease := _keeper.held.get(token):
         lease.run_state = run_state
 

@@ -52,7 +52,7 @@ class StoppedError(HaltedError):
 @dataclass(eq=False)
 class LiveCall:
     check_run: Callable[[float], None]
-    """Raises `HaltedError`. For a stop, only once that is so many seconds old."""
+    """Raises `HaltedError` if the run was halted, or was stopped at least so many seconds ago."""
     is_answer: bool = False
     """Whether the call is known to answer the conversation."""
     may_answer: bool = False
@@ -78,7 +78,7 @@ class LiveCall:
         return text if text.strip() else ""
 
     def check(self, patience: float = 0) -> None:
-        """Once this has raised it always does, since a call that was given up may still run."""
+        """Raise if the run was halted, and from then on always: the call may still be running."""
         if self.halt:
             raise self.halt
         try:
@@ -92,7 +92,7 @@ class LiveCall:
             self.usage = add_usage(self.usage, chunk.usage_metadata)
         self.model_name = chunk.response_metadata.get("model_name") or self.model_name
         self.check()
-        if not self.sends_events:  # Some models send both.
+        if not self.sends_events:  # Some models send both chunks and events.
             self.id = self.id or chunk.id
             self.parts.append(chunk.text)
             self.is_plain = self.is_plain and all(b["type"] == "text" for b in chunk.content_blocks)
@@ -115,7 +115,7 @@ class LiveCall:
         return result
 
     def so_far(self) -> AIMessage:
-        """Only text is kept. Half a tool call parses as another, and thinking has no signature."""
+        """The answer's text so far. Half a tool call or unsigned thinking would do harm."""
         self.id = self.id or str(uuid4())
         about = {"stopped": True} | ({"model_name": self.model_name} if self.model_name else {})
         return AIMessage(
@@ -144,7 +144,7 @@ class LiveCall:
         )
 
     def wait_for(self, future: "Future[T]") -> T:
-        """The work is on another thread, since only so can a blocked read be left behind."""
+        """Wait for a call on another thread, which a stop can leave behind even in mid-read."""
         while not wait([future], _POLL_SECONDS).done:
             self.check(_SILENT_SECONDS)
         return future.result()

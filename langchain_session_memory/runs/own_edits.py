@@ -180,7 +180,7 @@ class OwnStep:
 
     @classmethod
     def of(cls, trees: Trees, run: RunContext) -> "OwnStep | None":
-        """None unless the caller is inside a run whose graph's state this session holds.
+        """The step of this session's graph from which the caller is calling, or None.
 
         That is in one of its nodes, or in its `with` block while the graph streams.
         """

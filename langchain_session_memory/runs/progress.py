@@ -79,7 +79,7 @@ class _Task:
     call: LiveCall | None = None
     """Its latest model call that may be an answer."""
     calls: list[LiveCall] = field(default_factory=list)
-    """All such calls and those of guards, also in the nodes that it ran."""
+    """Its calls that may be an answer or a guard's, with those of the nodes that it ran."""
     expects_answer: bool = False
     """Whether our middleware or prompt has just made a request."""
 
@@ -111,7 +111,7 @@ class RunProgress(GraphCallbackHandler, CallFollower):
     def __init__(
         self, messages_key: str, check: Callable[[float], None], save: Callable[[], None]
     ) -> None:
-        """`check` is a `ModelCall.check_run`. `save` stores `unfinished()`."""
+        """`check` raises `HaltedError` once the run must end. `save` stores `unfinished()`."""
         self._key, self._check_run, self._save = messages_key, check, save
         self.halt: BaseException | None = None
         """The error with which a halt last left the graph."""
@@ -146,7 +146,7 @@ class RunProgress(GraphCallbackHandler, CallFollower):
         self.idle.set()
 
     def unfinished(self) -> Unfinished | None:
-        """None if the graph never started, or ended, failed or paused by itself."""
+        """What the graph left unsaved. None if it never began, or ended or paused by itself."""
         is_open = self._is_graph and not self.idle.is_set()
         if self._ended or not (self._started or is_open):
             return None
@@ -377,7 +377,7 @@ def _replies(task: _Task, request: list[BaseMessage]) -> bool:
 
 
 def _quotes(request: list[BaseMessage], text: str) -> bool:
-    """Only the start of the text is looked for, since a prompt may escape or shorten the rest."""
+    """Whether the request holds the start of the text. A prompt may escape or cut the rest."""
     start = text.strip().partition("\n")[0][:_QUOTE_LENGTH]
     return bool(start) and any(start in message.text for message in request[-_LAST_FEW:])
 

@@ -144,7 +144,7 @@ class Run:
             raise StoppedError(f"The run of session {name!r} was stopped.")
 
     def _end(self, error: BaseException | None) -> bool:
-        """Returns whether `error` is only the stop that was asked for."""
+        """Save the rest and release the lease. True if `error` is only the stop that was asked."""
         try:
             self._progress.idle.wait(_SETTLE_SECONDS)
             self._save()

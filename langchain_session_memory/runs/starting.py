@@ -77,7 +77,7 @@ def _has_tasks(saved: CheckpointTuple) -> bool:
 
 
 def _abandon(head: str | None, given: list[BaseMessage], tree: Tree) -> None:
-    """Only a new message ends the pause. Other input may be the graph's own way to approve."""
+    """End a pause if the input has a new message. Other input may be the graph's way to approve."""
     known = {item.body.id for item in tree.head().items} - {None}
     if tree.session.checkpoint == head and any(message.id not in known for message in given):
         for name in ["", *(links[-1].ns for links in edits.lasting_subgraphs(tree))]:

@@ -49,7 +49,7 @@ class RunHeads:
         return bool(self.ids and head) and (head not in self.ids or head == self._yielded)
 
     def yield_to_rival(self, tree: Tree, at: Address) -> None:
-        """Of two runs that go on from the head, the first to store a write there has it.
+        """Count the run as overtaken if another run has stored a write at the head first.
 
         A DeltaChannel replays all of a checkpoint's writes, so it would mix those of both.
         """
@@ -112,7 +112,7 @@ class RunState:
 @dataclass(frozen=True)
 class Caller:
     user_id: str | None = None
-    """None acts as the owner, whoever that is."""
+    """The user who is calling. None is the program, which acts as the session's owner."""
     run_state: RunState | None = None
     lease: int = 0
     """The token of the lease that the caller took, or 0."""

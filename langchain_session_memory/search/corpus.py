@@ -116,7 +116,7 @@ class Sessions(Corpora[Hit]):
         return _each(self.trees.tree(tx, SessionRow(*rows.corpus)), visible, text, rows.errors)
 
     def read(self, ranks: list[Rank], asker: Asker | None = None) -> list[Found[Hit]]:
-        """The hits have no snippet and no score yet."""
+        """Read the ranked messages as hits, which have no snippet and no score yet."""
         by_session: dict[int, dict[int, Rank]] = defaultdict(dict)
         for rank in ranks:
             by_session[rank.corpus][rank.item] = rank

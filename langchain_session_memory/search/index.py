@@ -53,7 +53,7 @@ class Segment(NamedTuple):
     corpus: int
     first: int
     version: int = 0
-    """Random, and new at each change, so that a cache never serves an earlier form."""
+    """A random number that is new at each change, so that no cache serves an earlier form."""
     items: bytes = b""
     """An `ITEM` for each number from `first` to `last`."""
     terms: bytes = b""
@@ -101,7 +101,7 @@ class Due(NamedTuple):
     first: int
     last: int
     version: int | None
-    """That of the stored segment, if there is one."""
+    """The version of the stored segment, if there is one."""
     is_behind: bool
 
 
@@ -109,7 +109,7 @@ class Claim(NamedTuple):
     """Keeps every process from sending a text to the embedding model, until a time."""
 
     failures: int
-    """0 while a worker has the text at the model for the first time."""
+    """How often the model has failed on the text."""
     until: int
 
 
@@ -234,7 +234,8 @@ class Index:
 
     def reset(self, keys: list[int], tx: Transaction) -> None:
         """Empty the index of corpora that are marked `unindexed`, and remove the mark."""
-        for statement in (self._unmark, *self._clear):  # The update comes first, as it locks them.
+        # The update comes first, since it locks the corpora.
+        for statement in (self._unmark, *self._clear):
             tx.execute(statement, keys=keys)
 
     def start_over(self, key: int, tx: Transaction) -> None:

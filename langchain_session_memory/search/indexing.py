@@ -222,7 +222,7 @@ class Backlog:
             given_up.set_result(None)
 
     def _wake_at(self, due: float) -> None:
-        """No thread waits for the time, since a process may have many memories."""
+        """Have a round begin at this time, on a timer that all the process's memories share."""
         due = max(due, time.monotonic() + self._backoff.left())
         if due < self._wakes_at:
             self._wakes_at = due

@@ -212,7 +212,7 @@ class Embedder:
             self._send(_halves(piece), known)
             known[piece] = _joined(_halves(piece), known)
         elif is_first and fault is not Fault.TEXT:
-            self._send(batch, known)  # It may have been chance.
+            self._send(batch, known)  # One failure may have been chance.
         else:
             logger.warning("The embedding model refuses a text (%s).", type(error).__name__)
             known[piece] = fault
@@ -273,7 +273,7 @@ class Reranker:
 def _pieces(text: str) -> list[str]:
     """Split a text, between words where it has any, and drop what is past the cap."""
     found = list[str]()
-    rest = _sendable(text.strip()[: PIECE_CHARS * MAX_PIECES]) or "-"  # A blank text is refused.
+    rest = _sendable(text.strip()[: PIECE_CHARS * MAX_PIECES]) or "-"  # Models refuse a blank text.
     while rest and len(found) < MAX_PIECES:
         piece, rest = _cut(rest, PIECE_CHARS)
         found.append(piece)

@@ -184,7 +184,7 @@ class Searcher:
 
 
 def _read_best(query: Query, ranks: Iterator[Rank], read: _Read[T], limit: int) -> list[Found[T]]:
-    """The index has no word order, so only an item's text tells whether it holds a phrase."""
+    """Read the best items. The index has no word order, so phrases are checked in their text."""
     found, with_phrase, checked = list[Found[T]](), 0, 0
     size = max(limit, _READ_BATCH) if query.phrases else limit
     while batch := list(islice(ranks, size)):

@@ -213,5 +213,5 @@ def _query_terms(text: str) -> list[bytes]:
 
 
 def _is_code(word: str) -> bool:
-    """In a query that has nothing else, any number is one: a PIN may look like a year."""
+    """Whether a word is a code. In a query of numbers alone all are: a PIN may look like a year."""
     return bool(_CODE.search(word) or _NUMBERED.search(word)) or not any(map(str.isalpha, word))

@@ -43,11 +43,11 @@ _QUERY_SECONDS = 5
 _COMPARED_TOGETHER = 16
 _SECOND = 10**6
 _CLAIM_SECONDS = 30
-"""After so long, other workers take it that the one with the claim has died."""
+"""After so many seconds, other workers assume that the one with the claim has died."""
 _POLL_SECONDS = 0.1
 _FOR_GOOD = 16
 _WEIGHTS = {Fault.CRASH: 1, Fault.UNKNOWN: 3, Fault.TEXT: _FOR_GOOD}
-"""As how many failures a fault counts. After n of them, a text rests for 4**n seconds."""
+"""How many failures each fault counts as. After n failures, a text rests for 4**n seconds."""
 _OUTAGE_SECONDS, _THROTTLE_SECONDS, _MIDWAY_SECONDS = 5, 35, 100
 """For how long `reindex` tries again. It is most patient once the model has taken some texts."""
 
@@ -108,7 +108,7 @@ class Vectors:
             )
 
     def _awaited(self, call: Callable[[], T], deadline: float) -> T:
-        """A call that takes too long goes on without the search, so what it pays for is kept."""
+        """Wait for a call until the deadline. A late one goes on, so what it pays for is kept."""
         if time.monotonic() >= deadline:
             raise TimeoutError("the search's time is up")
         service, running = self._embedder.service, self._backlog.start(call)
@@ -149,7 +149,7 @@ class Vectors:
             yield matrix
 
     def _of_texts(self, texts: Sequence[str], deadline: float) -> dict[int, bytes]:
-        """These texts have no row to claim, so only this process knows which were refused."""
+        """Embed texts that are stored nowhere. Only this process remembers which were refused."""
         keys = [(self._identity, "refused", hash(text)) for text in texts]
         wanted = {n: text for n, text in enumerate(texts) if not self._cache.get(keys[n])}
         made: dict[int, Made] = {}

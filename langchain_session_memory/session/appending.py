@@ -92,7 +92,7 @@ def append(
     created_at: datetime | None,
     listed: Sequence[Listing],
 ) -> list[Node]:
-    """`listed` holds the history that the answers were made from, if the caller has read one."""
+    """Append the messages. `listed` holds the history that the caller read last, if any."""
     if not isinstance(created_at, datetime | None):
         raise InvalidInputError(f"created_at is a datetime, not {created_at!r:.80}.")
     given = [message for message in to_messages(messages) if not is_summary(message)]

@@ -67,6 +67,7 @@ def page_of(
     end = tree.session.leaf if leaf is None else tree.find(leaf).seq
     if before is not None:
         end = tree.find(before.id if isinstance(before, Node) else before, end).parent
+    tree.node(end, ahead=0 if limit is None else end - limit)  # One query fetches the page.
     return nodes_of(tree, [*islice(tree.walk(end), limit)][::-1])
 
 

@@ -80,7 +80,7 @@ def fork(trees: Trees, source: RunContext, target_id: str, at: str | None) -> No
 
 
 def set_owner(parts: Parts, run: RunContext, user_id: Id) -> None:
-    """The former owner's blocks do not go along, in the stored prompt or the recorded calls."""
+    """Give the session away, without the former owner's blocks in its prompts and calls."""
     owner = check_id(user_id, "user id")
     blocks = parts.catalog.blocks.values()
     personal = [b.label for b in blocks if b.scope == "user" or is_function(b.provider)]

@@ -1,4 +1,4 @@
-"""Values to stored bytes and back, through the checkpointer's serializer."""
+"""Turning values into stored bytes and back, through the checkpointer's serializer."""
 
 import base64
 import hashlib
@@ -26,7 +26,7 @@ _ROUNDS = range(8)
 
 @dataclass(frozen=True)
 class Secret:
-    """With an empty key, digests are plain hashes and numbers stay as they are."""
+    """The key of a session's digests. An empty one gives plain hashes, and hides no number."""
 
     key: bytes = field(default=b"", repr=False)
 
@@ -61,7 +61,7 @@ NO_SECRET = Secret()
 
 _PLAIN, _ZSTD, _WITH_DICTIONARY = b"\x00", b"\x01", b"\x02"
 _MAGIC = b"\x28\xb5\x2f\xfd"
-"""Every zstd frame starts with it, so it is not stored."""
+"""The bytes that start every zstd frame, and that are therefore not stored."""
 # It was trained on the field names of messages and checkpoints, and on nobody's text. Stored data
 # cannot be read without it, so it never changes.
 _DICTIONARY = ZstdCompressionDict(files(__package__).joinpath("dictionary.bin").read_bytes())
@@ -189,7 +189,7 @@ class Codec:
         return compress(self.serialize(value))
 
     def load(self, data: bytes, row: str, read: Callable[[bytes], Any] | None = None) -> Any:
-        """`row` names where the bytes came from, for the error. `read` replaces `deserialize`."""
+        """Decode stored bytes, with `read` if it is given. `row` names them in the error."""
         try:
             return (read or self.deserialize)(decompress(data))
         except Exception as error:

@@ -20,7 +20,7 @@ T = TypeVar("T")
 Work = Callable[[Transaction], T]
 
 _MOST_IDLE = 16
-"""Idle connections to one PostgreSQL server, or to all SQLite files, besides the pool in use."""
+"""How many idle connections are kept to one server, or to all SQLite files, by other memories."""
 _REMEDIES = {
     "not a database": "Name a SQLite file, or a path where a new one can be made.",
     "denied for table": "Repeat the grants of docs/postgres.md, since an upgrade adds tables.",
@@ -60,7 +60,7 @@ class Database(ABC):
             weakref.finalize(self, engine.dispose).atexit = False
 
     def read(self, work: Work[T], *, snapshot: bool = False) -> T:
-        """On PostgreSQL the work sees one state of the database only with `snapshot`."""
+        """Run work that only reads. On PostgreSQL it sees one state only with `snapshot`."""
         self._prepare()
         return self._read(work, snapshot=snapshot)
 
@@ -81,7 +81,7 @@ class Database(ABC):
         return result
 
     def write_lightly(self, session_id: str, work: Work[T]) -> T:
-        """`write`, for work in which one statement changes something that a crash may undo."""
+        """Run work with a single statement that writes, which needs no transaction around it."""
         return self.write(session_id, work)
 
     def inspect(self, work: Work[T]) -> T:
@@ -115,7 +115,7 @@ class Database(ABC):
 
     @abstractmethod
     def _read(self, work: Work[T], *, snapshot: bool = False, plain: bool = False) -> T:
-        """`plain` asks for a transaction that goes through SQLAlchemy."""
+        """Run work that only reads. `plain` asks for a transaction that goes through SQLAlchemy."""
 
     @abstractmethod
     def _commit(
@@ -162,7 +162,7 @@ class Database(ABC):
                     other.dispose()  # It connects again if it is used.
 
     def _error(self, cause: BaseException, is_unavailable: bool) -> StorageError:
-        """`is_unavailable` blames a lock or a connection, so that other work would fail alike.
+        """Our error for a driver's. `is_unavailable` says that other work would fail alike.
 
         Raise it from the driver's own error: SQLAlchemy's prints the parameters, with users' text.
         """

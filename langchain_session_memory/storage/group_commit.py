@@ -27,7 +27,7 @@ class _Job:
         self.wake = wake
         """Ends its caller's wait."""
         self.is_due = False
-        """Whether it has stopped lingering."""
+        """Whether it has stopped waiting for later work to share its commit."""
         self.is_alone = False
         """Whether it was in a batch that failed, and so must be tried by itself."""
         self.is_done = False
@@ -151,7 +151,8 @@ class CommitQueue:
             if isinstance(error, UnavailableError):
                 # The whole line has been waiting for the same thing, so it shares one deadline.
                 self._timed_out[line], failed = time.monotonic(), jobs + self._waiting.pop(line, [])
-            elif len(jobs) == 1 or not isinstance(error, Exception):  # Ctrl-C is the leader's.
+            # Ctrl-C fails only the job whose thread it hit.
+            elif len(jobs) == 1 or not isinstance(error, Exception):
                 failed = [self._leading[line]]
             else:
                 failed = []

@@ -89,7 +89,8 @@ def parse_url(database: object) -> URL:
         raise InvalidInputError(f"{shown} does not name a database. {_FORMS}")
     backend = database.get_backend_name().lower()
     if backend in ("postgres", "postgresql"):
-        if "@" in (database.host or ""):  # The end of a password, which an error would print.
+        # The host holds the end of a password, which an error would print.
+        if "@" in (database.host or ""):
             raise InvalidInputError(_UNREADABLE)
         return database.set(drivername="postgresql+psycopg", query=_libpq_options(database))
     if backend != "sqlite":
@@ -109,7 +110,7 @@ def _libpq_options(url: URL) -> dict[str, Any]:
 
 
 def _by_libpq(text: str) -> URL | None:
-    """None for a text that only SQLAlchemy may understand."""
+    """The URL as libpq reads the text. None for a text that only SQLAlchemy may understand."""
     if not (_POSTGRES.match(text) or _KEYWORDS.match(text)) or _SQLALCHEMY_ONLY.search(text):
         return None
     try:

@@ -1,7 +1,7 @@
 """Forward-only changes to the schema, and the ledger of those applied.
 
-Each transaction moves one page of rows and deletes it from the old table, so the old tables are
-all the record of progress that there is. No value is decoded, so no serde or key is needed.
+Rows that SQL cannot convert are moved a page to a transaction, and deleted from their old table. So
+the old tables are the only record of progress. No value is decoded, so no serde or key is needed.
 """
 
 import json
@@ -104,7 +104,7 @@ class OldTable:
         return inspect(tx.connection).has_table(self.name, tx.schema)
 
     def steps(self, tx: Transaction) -> range:
-        """As many as it takes to move all rows, and one more that finds none."""
+        """The steps of the conversion: one for each page of rows, and one that finds none."""
         return range(tx.value(self._count) // PAGE + 2 if self.exists(tx) else 0)
 
     def is_emptied(self, tx: Transaction) -> bool:

@@ -309,7 +309,7 @@ class PostgresDatabase(Database):
             cause = getattr(error, "orig", None) or error
             if getattr(error, "connection_invalidated", False):
                 raise _LostError(*self._error(cause, True).args) from cause
-            # A failure to connect has no state.
+            # A failure to connect has no SQLSTATE code.
             is_down = isinstance(cause, psycopg.OperationalError) and cause.sqlstate in (
                 None,
                 _LOCK_NOT_AVAILABLE,

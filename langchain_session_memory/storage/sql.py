@@ -205,7 +205,7 @@ class Transaction:
         self.connection.exec_driver_sql(sql, execution_options={"no_parameters": True})
 
     def attempt(self, sql: str, otherwise: str | None = None) -> None:
-        """`script`, but a failure runs `otherwise`. Without it, only a missing table is ignored."""
+        """Run a statement, and `otherwise` if it fails. A missing table is no failure."""
         if self.dialect == "postgresql":
             # The server handles the error, so the transaction survives and no round trip is added.
             handler = f"OTHERS THEN {otherwise}" if otherwise else "undefined_table THEN NULL"

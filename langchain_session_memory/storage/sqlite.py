@@ -35,7 +35,7 @@ _SETTINGS = "SELECT file, timeout FROM pragma_database_list, pragma_busy_timeout
 
 def sqlite_engine(url: URL) -> Engine:
     options: dict[str, Any] = {"pool_size": 8, "max_overflow": 24, "pool_use_lifo": True}
-    if _is_in_memory(url):  # It lasts only as long as its connection.
+    if _is_in_memory(url):  # An in-memory database lasts only as long as its connection.
         options = {"poolclass": StaticPool}
     elif "uri" not in url.query:
         path = Path(str(url.database)).absolute()
@@ -112,7 +112,8 @@ class SqliteDatabase(Database):
         if whole or not self._owned or not self.write(None, strays.rewrite_marked):
             with self._borrowed(plain=True, turn=inf) as tx:
                 tx.script("VACUUM")
-            self.write(None, strays.vouch)  # The marks stay, as one may have been made since.
+            # The tables stay marked, since an erasure may have marked one after the VACUUM.
+            self.write(None, strays.vouch)
         self.empty_log()
 
     def empty_log(self) -> None:
@@ -129,7 +130,7 @@ class SqliteDatabase(Database):
         super().close()
 
     def _try_emptying(self, seconds: float) -> bool:
-        """False if a reader or a writer was in the way. Writers are blocked meanwhile."""
+        """Try once to empty the log, which blocks writers. False if a connection was in the way."""
         with suppress(UnavailableError), self._borrowed(plain=True, turn=seconds) as tx:
             return not tx.value(text("PRAGMA wal_checkpoint(TRUNCATE)"))
         return False
@@ -217,14 +218,15 @@ class SqliteDatabase(Database):
         tx.connection = stack.enter_context(self.engine.connect())
         tx.driver = tx.connection.connection.dbapi_connection
         tx.connection.begin()
-        if getattr(tx.driver, "autocommit", None) is False:  # It keeps a transaction open.
+        # In that mode the driver always keeps a transaction open.
+        if getattr(tx.driver, "autocommit", None) is False:
             tx.driver.autocommit = True
             stack.callback(setattr, tx.driver, "autocommit", False)
         _end(tx, "COMMIT")  # The engine's `begin` event may have opened one.
         return tx
 
     def _take_turn(self, tx: Transaction, seconds: float, stack: ExitStack) -> None:
-        """For each write and each WAL checkpoint. It waits `seconds` or the busy timeout, if less.
+        """Wait for the turn to write or to checkpoint the log, at most `seconds`.
 
         Before 3.51.3, 3.50.7 and 3.44.6, SQLite can lose commits if one connection checkpoints
         while another starts the log anew (sqlite.org/wal.html#walresetbug). Its own write lock does
@@ -259,7 +261,8 @@ def _lock_log(path: str, deadline: float, stack: ExitStack) -> None:
         while True:
             with suppress(BlockingIOError):
                 fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                stack.callback(fcntl.flock, log, fcntl.LOCK_UN)  # A fork may share the open file.
+                # Closing would not unlock a file that a fork has open too.
+                stack.callback(fcntl.flock, log, fcntl.LOCK_UN)
                 return
             if time.monotonic() >= deadline:
                 raise _BusyError("database is locked")

@@ -17,7 +17,7 @@ _MOST_PREPARED = 200
 _REPLAN_EVERY = 500
 """A plan that was made for a small table is slow on a large one, so none is kept for long."""
 _OUTDATED = "RevalidateCachedQuery"
-"""Where the server refuses, for good, a prepared query whose columns have changed their types."""
+"""The server's function that refuses a prepared query once its columns have changed their types."""
 
 _Key = tuple[bytes, tuple[int, ...]]
 
@@ -80,7 +80,7 @@ class Pipeline:
         return self._connection.wait(self._exchange([*statements, *last]))[: len(statements)]
 
     def _exchange(self, statements: list[Statement]) -> Generator[Any, Any, list[PGresult]]:
-        """Yields what to wait for on the socket, as `Connection.wait` expects."""
+        """Send the statements and collect their results, as a generator for `Connection.wait`."""
         pg = self._connection.pgconn
         pg.enter_pipeline_mode()
         preparing = self._send(statements)
@@ -89,7 +89,8 @@ class Pipeline:
             yield EVENT_READ | EVENT_WRITE
             pg.consume_input()
         results: list[PGresult] = []
-        while len(results) <= len(statements) + len(preparing):  # The sync has a result too.
+        # The end of the pipeline gives a result too.
+        while len(results) <= len(statements) + len(preparing):
             while pg.is_busy():
                 yield EVENT_READ
                 pg.consume_input()
@@ -105,7 +106,7 @@ class Pipeline:
             if result.status == ExecStatus.FATAL_ERROR:
                 error = psycopg.errors.error_from_result(result)
                 if error.diag.source_function == _OUTDATED:
-                    self._connection.close()  # The work is then tried again on a new one.
+                    self._connection.close()  # The work is then tried again on a new connection.
                 raise error
         return [result for place, result in enumerate(results[:-1]) if place not in preparing]
 

@@ -46,7 +46,7 @@ class _Tool(StructuredTool):
     def _parse_input(self, tool_input: str | dict[str, Any], tool_call_id: str | None) -> Any:
         fields = self.get_input_schema().model_fields  # type: ignore[union-attr]
         given = {next(iter(fields)): tool_input} if isinstance(tool_input, str) else tool_input
-        if given.get("action") == "delete":  # The one write that needs no content.
+        if given.get("action") == "delete":  # Deleting is the one write that needs no content.
             given = {**given, "content": ""}
         # Many models fill in every argument, with null or "" for those that they do not mean.
         unset = [n for n, f in fields.items() if not f.is_required() and given.get(n) in (None, "")]

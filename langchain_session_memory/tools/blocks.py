@@ -112,7 +112,8 @@ class BlockTools:
             change = replace(change, message_id=message_id, write_id=secret.digest(name.encode()))
         if isinstance(source, StoredText) and source.name.scope == "session":
             if context.messages and context.saved_elsewhere and not run.address.ns:
-                run.record(catalog.trees, context.messages)  # A branch needs nodes.
+                # Store the run's messages first, since a write is tied to the node of its message.
+                run.record(catalog.trees, context.messages)
             source.branch = branch_of(catalog.trees, context)
         return catalog.write(source, change)
 

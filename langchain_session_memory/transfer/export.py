@@ -162,7 +162,7 @@ class PartLine(_Strict):
 
 
 class CallLine(_Strict):
-    """The fields are those of `calls.log.Setup` and `CallData`."""
+    """One model call. The fields are those of `calls.log.Setup` and `CallData`."""
 
     type: Literal["call"] = "call"
     created_at: AwareDatetime

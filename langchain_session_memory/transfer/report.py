@@ -42,7 +42,7 @@ class Report:
             )
 
     def attempt(self, session_id: str, work: Callable[[], int | None]) -> None:
-        """`work` returns how much it added, or None. A bad session does not stop the others."""
+        """Import one session by `work`, which counts what it adds. A bad one stops no other."""
         try:
             user_id = check_user(self.owner(session_id)) if self.owner else None
             added = work()
@@ -57,7 +57,7 @@ class Report:
             self.unchanged += not is_changed
 
     def _give_owner(self, session_id: str, user_id: str | None) -> bool:
-        """Only a session with no owner gets one, so that no import moves a user's data."""
+        """Give an owner to a session that has none. No import moves a user's data."""
 
         def give(tree: Tree) -> bool:
             tree.session.user_id = tree.session.user_id or user_id

@@ -63,7 +63,7 @@ class Exported:
         return self._lines[kind]
 
     def add(self, line: Line) -> None:
-        """Raises `ValueError` if the line does not fit those before it."""
+        """Add the session's next line. Raises `ValueError` if it does not fit those before it."""
         match line:
             case MessageLine():
                 self._require(line.parent)
@@ -142,7 +142,7 @@ def restore(trees: Trees, items: Iterable[Exported | BlockLine], owner: OwnerOf 
 
 
 def _numbered(path: Path, max_mib: int) -> Iterator[tuple[int, bytes]]:
-    """A long line is measured a piece at a time, so that refusing it takes little memory."""
+    """The file's lines with their numbers. One that is too long is refused before it is held."""
     with path.open("rb") as file:
         for number, data in enumerate(iter(partial(file.readline, _PIECE), b""), 1):
             start, piece = file.tell() - len(data), data
@@ -179,7 +179,7 @@ def _fault(error: Exception) -> str:
 
 
 def _store_session(trees: Trees, item: Exported, tx: Transaction) -> int | None:
-    """Returns the number of messages, or None if the session is already here."""
+    """Store a session, and count its messages. None if it is already here."""
     line = item.session
     if (session := sessions.create(tx, line.id)) is None:
         session = sessions.lock_or_create(tx, line.id)
@@ -264,7 +264,7 @@ def _window(tree: Tree, item: Exported, head: HeadLine) -> LoadedWindow:
 
 
 def _store_block(codec: Codec, line: BlockLine, tx: Transaction) -> bool:
-    """False if the block is already here, and lacks some of the line's revisions."""
+    """Store a block, unless it is here. False if the one here lacks some of these revisions."""
     block = blocks.lock_or_create(tx, BlockName(line.scope, line.owner, line.label))
     if blocks.next_revision(tx, block.key) > 1:
         known = {revision.created_at for revision in blocks.revisions(tx, block.key)}

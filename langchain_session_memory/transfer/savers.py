@@ -275,7 +275,7 @@ def _import_thread(trees: Trees, source: Threads, thread_id: str) -> int | None:
 
 
 def _plan(tree: Tree, places: list[Place]) -> _Plan:
-    """Only checkpoints after the last imported one are new: older missing ones were pruned."""
+    """What is left to import. Missing checkpoints before the last imported one were pruned."""
     session = tree.session
     stored = {(link.id, link.ns) for link in tree.checkpoints.links()}
     shared = [place for place in places if place in stored]

@@ -203,7 +203,7 @@ class Bodies:
 
     @cached_property
     def secret(self) -> Secret:
-        """An encrypted session gets one with its first digest. Older ones go on without."""
+        """The key of the session's digests. Only a session that began encrypted has one."""
         session, codec = self._session, self._codec
         if session.secret:
             stored = codec.load(session.secret, f"the secret of session {session.id!r}")

@@ -34,7 +34,7 @@ def bytes_in(*values: object) -> int:
         if type(value) is not str:
             rest += gc.get_referents(value)
             if isinstance(value, dict):
-                rest += value  # The collector skips keys that are strings.
+                rest += value  # `get_referents` leaves out keys that are strings.
         elif not value.isascii():
             # Python keeps a text's UTF-8 form too, once a serializer has asked for it.
             total += len(value.encode(errors="surrogatepass"))
@@ -63,7 +63,7 @@ class Cache:
         return item and item[0]
 
     def put(self, key: Hashable, value: Any, size: int, holder: object = None) -> None:
-        """A value that is larger than the cache is kept only while its last `holder` lives."""
+        """Keep a value. One that is larger than the cache stays only while its `holder` lives."""
         with self._lock:
             self.size -= self._items.pop(key, (None, 0))[1]
             _, held = self._oversized.pop(key, (None, None))
@@ -92,7 +92,7 @@ class Streak:
         self.ended = False
 
     def holds(self, row: SessionRow, *, locked: bool) -> bool:
-        """A row that is not locked may lag behind the writes of this process."""
+        """Whether the row is in this streak. One that is not locked may lag behind our writes."""
         versions = [self.versions[-1]] if locked else list(self.versions)
         return not self.ended and row.key == self._key and row.version in versions
 

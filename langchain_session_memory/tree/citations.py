@@ -35,7 +35,7 @@ def asked_id(args: object) -> str:
 
 
 def sources_of(result: BaseMessage) -> list[str] | None:
-    """None if the result names none: the first release did not, and a tool node may drop them."""
+    """The sources in a result's artifact. None if a tool node or an old release left them out."""
     artifact = getattr(result, "artifact", None)
     sources = artifact.get(SOURCES) if isinstance(artifact, dict) else None
     return list(map(str, sources)) if isinstance(sources, list | tuple) else None

@@ -70,7 +70,7 @@ def packed(value: Any, small: int = _SMALL_BYTES) -> bytes | None:
 
 
 def pattern_of(value: Any) -> Any:
-    """For a value that holds an object of an unknown kind, a pattern that equals nothing."""
+    """The value's pattern. If it holds an object of an unknown kind, that equals nothing."""
     kind = type(value)
     if value is None or kind in (str, bytes):
         return value
@@ -167,11 +167,11 @@ class PrivateCopy:
 
     @property
     def value(self) -> Any:
-        """For reading. It must never be changed, or handed to a caller."""
+        """The value, for reading. It must never be changed, or handed to a caller."""
         return self._value if self._given is None else self.copy()
 
     def matches(self, item: Any) -> bool:
-        """True means equal. False may only mean that the item holds something unusual."""
+        """Whether the item is certainly equal. One that holds something unusual never is."""
         if type(item) is not self._kind:
             return False
         if self._given is None:
@@ -192,7 +192,7 @@ _collector_pause = threading.Lock()
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For a block that makes many lasting objects, and that waits for nothing.
+    """Pause the garbage collector in a block that makes many objects and waits for nothing.
 
     The garbage collector would start again and again, free nothing, and move those objects to its
     oldest generation, which brings on collections of the whole heap.

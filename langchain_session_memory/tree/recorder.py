@@ -84,7 +84,7 @@ class Appended(NamedTuple):
 
 
 def appended(tree: Tree, loaded: LoadedWindow, bodies: list[Body], *, may_edit: bool) -> Appended:
-    """Only the branch of `loaded` counts: a message that is known from another one is new."""
+    """Sort messages into new, changed and known ones. One from another branch counts as new."""
     inserted = {item.body.id: item.body for item in loaded.items if not item.seq}
     known = tree.on_branch((body.id for body in bodies), loaded.leaf.seq)
     revisions = defaultdict(list)

@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Work = Callable[[Tree], T]
-"""May be run more than once, so it has no effect outside its transaction."""
+"""A function of a tree. It may be run again, so it must have no effect outside its transaction."""
 Progress = Callable[[list[str]], Iterable[str]]
 """Wraps the list of session ids that a long job goes through."""
 
@@ -133,12 +133,12 @@ class Trees:
         create: bool = True,
         calls: PendingCalls | None = None,
     ) -> T | None:
-        """`apply`, in a transaction that other writes to the session may share."""
+        """Run `work` on the locked tree, in a transaction that other writes to it may share."""
         result: T | None = self.commit(Write(session_id, work, caller, create, calls))
         return result
 
     def commit(self, write: "Write", failure: Exception | None = None) -> Any:
-        """`write`, with all of its options. `failure` is that of a try that was already made."""
+        """Run a write until it commits, or its policy gives up. `failure` is an earlier try's."""
         while True:
             if failure:
                 write.after(failure)

@@ -74,7 +74,7 @@ class Preamble(NamedTuple):
     """The session's epoch, which each erasure changes. 0 if nothing was ever erased."""
 
     def seal_name(self, answer: Traits) -> int:
-        """A chain's answer has two seals: one for the history, and one for the view of that."""
+        """The name of an answer's seal. In a chain it has two: for the history and for its view."""
         return answer.name + (_VIEW if self.digest else _HISTORY)
 
     def seals(self, sent: int, answer: Traits) -> dict[int, int]:

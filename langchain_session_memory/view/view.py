@@ -57,7 +57,7 @@ class MeasuredView:
     odd: list[int] | None
     """The indexes of the only messages that may need a repair. None if any message may."""
     pairs: list[ToolPair]
-    """The tool calls of those messages."""
+    """The tool calls of the messages in `odd`, each with its result."""
     loads: list[Load]
     read_from: int | None = None
     """The index of the model provider's own latest summary. What is before it costs no tokens."""
@@ -81,7 +81,7 @@ class _Measure(NamedTuple):
     version: int
     """The version of the token counter that gave these counts."""
     form: int
-    """Its form while it is recent."""
+    """The message's form for as long as it is recent."""
     tokens: int
     saving: int
     """The tokens that shortening it saves once it is old."""
@@ -154,7 +154,7 @@ class Measurer:
 
 
 def _is_odd(message: BaseMessage) -> bool:
-    """False for a message that needs no attention, wherever it stands and whichever the model."""
+    """Whether the message may need a repair or a change, in some place or for some model."""
     repair = content.not_empty if role_of(message) == "human" else content.for_claude
     return (
         repair(message) is not message

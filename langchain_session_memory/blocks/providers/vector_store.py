@@ -122,7 +122,8 @@ class VectorStoreSearch:
         return [d.metadata[_KEY] for d in found or () if _KEY in d.metadata]
 
     def _id_of(self, key: str) -> str:
-        name = key if self._user is None else f"{self._user}\n{key}"  # A key has no line break.
+        # No key has a line break, so no two users' names collide.
+        name = key if self._user is None else f"{self._user}\n{key}"
         return str(uuid.uuid5(_KEY_NAMESPACE, name))  # Some stores take only UUIDs as ids.
 
     def _can_delete(self) -> bool:
@@ -139,7 +140,7 @@ class VectorStoreSearch:
             visible = list(filter(self._visible, found))[:MAX_RESULTS]
             if len(found) < k or len(visible) == MAX_RESULTS:
                 return visible
-        # Other users' documents crowd these out.
+        # Other users' documents fill the nearest thousand, so only a filter can find more.
         more = self._filtered(query, MAX_RESULTS, self._visible)
         if more is None and not visible:
             raise ProviderError(
@@ -151,7 +152,7 @@ class VectorStoreSearch:
     def _filtered(
         self, query: str, k: int, wanted: Callable[[Document], bool]
     ) -> list[Document] | None:
-        """None if the store refuses or ignores both forms of filter. Most take the first."""
+        """Search with a filter: a dict, or else a function. None if the store honours neither."""
         for form in ({_USER: self._user}, wanted) if self._user else (wanted,):
             with suppress(Exception):
                 found = sync_or_async(self._store, "similarity_search", query, k=k, filter=form)
@@ -160,7 +161,7 @@ class VectorStoreSearch:
         return None
 
     def _with_id(self, document_id: str) -> list[Document] | None:
-        """None if the store cannot look up ids, or this form of id. An outage shows in a write."""
+        """The documents with this id. None if the store cannot look it up, or is down."""
         try:
             return list(sync_or_async(self._store, "get_by_ids", [document_id]))
         except Exception:

@@ -76,7 +76,7 @@ def running(tx: Transaction, rows: Iterable[SessionRow]) -> set[int]:
 
 
 def take(tx: Transaction, session_id: str, user_id: str | None, token: int, seconds: float) -> None:
-    """Raises `StaleRowError` if another run has the lease, or the session is not this user's."""
+    """Take the lease. Raises `StaleRowError` if a run has it, or the session is not the user's."""
     tx.execute(_TAKE, name=session_id, user=user_id, token=token, micros=int(seconds * 1e6))
     tx.require(_TAKEN, name=session_id, token=token)
 

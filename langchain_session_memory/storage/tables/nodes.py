@@ -42,7 +42,7 @@ class NodeRow(NamedTuple):
     latest: str
     id_hash: int | None
     hidden: bool
-    """Not part of the conversation: so far only a subgraph or a summariser has seen it."""
+    """Whether it is outside the conversation: only a subgraph or a summariser has seen it."""
     created_at: int
 
     def child(self, seq: int, body: str, message_id: str | None, created_at: int) -> "NodeRow":
@@ -62,7 +62,7 @@ ROOT = NodeRow(0, 0, 0, 0, "", "", None, False, 0)
 
 
 def _fields(table: Any) -> dict[str, Any]:
-    """`latest` is stored only once it differs from `body`."""
+    """A node's columns. `latest` is stored only once it differs from `body`."""
     latest = func.coalesce(table.c.latest, table.c.body).label("latest")
     return {name: table.c[name] for name in NodeRow._fields} | {"latest": latest}
 

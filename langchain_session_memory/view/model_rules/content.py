@@ -115,7 +115,7 @@ def is_screenshot(message: BaseMessage) -> bool:
 
 
 def blank_screenshot(result: BaseMessage) -> BaseMessage:
-    """A computer call takes no text as its result, so this stands in for a missing image."""
+    """The result with a blank image, since a computer call takes no text as its result."""
     extras = {**result.additional_kwargs, "type": _SCREENSHOT}
     return result.model_copy(update={"content": BLANK_IMAGE, "additional_kwargs": extras})
 
@@ -132,7 +132,7 @@ def another_id(call_id: str, number: int) -> str:
 
 
 def may_be_bound(message: BaseMessage) -> bool:
-    """False if `unbound` and `without_reasoning` would change nothing. It is much quicker."""
+    """A quick test of whether `unbound` or `without_reasoning` might change the message."""
     chained = str(message.response_metadata.get("id")).startswith("resp_")
     reasons = not _REASONING_FIELDS.isdisjoint(message.additional_kwargs)
     return chained or reasons or (type(message.content) is list and message.type == "ai")
