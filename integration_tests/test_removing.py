@@ -48,7 +48,7 @@ def test_the_same_holds_if_the_checkpoint_overtakes_its_writes(
     tried = Event()
     save_checkpoint, put_writes = saving.save_checkpoint, memory.checkpointer.put_writes
 
-    def saving(tree, parent, checkpoint, metadata, **options):
+    def telling(tree, parent, checkpoint, metadata, **options):
         try:
             save_checkpoint(tree, parent, checkpoint, metadata, **options)
         finally:
@@ -60,7 +60,7 @@ def test_the_same_holds_if_the_checkpoint_overtakes_its_writes(
         put_writes(config, writes, task_id, task_path)
 
     monkeypatch.setattr(saving, "_WRITES_SECONDS", 60)
-    monkeypatch.setattr(saving, "save_checkpoint", saving)
+    monkeypatch.setattr(saving, "save_checkpoint", telling)
     monkeypatch.setattr(memory.checkpointer, "put_writes", late)
     graph_of(memory, state, write).invoke({"messages": [HumanMessage("q", id="q")]}, thread())
     assert texts(memory.session("t").transcript()) == transcript

@@ -2,14 +2,16 @@
 
 from typing import Annotated, TypedDict
 
+import pytest
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
-from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
 from integration_tests.scripted import texts, thread
 from integration_tests.test_graphs import DURABILITY
+
+TranscriptChannel = pytest.importorskip("langgraph.channels.transcript").TranscriptChannel
 
 
 class State(TypedDict):

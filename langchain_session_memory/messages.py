@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 from urllib.parse import unquote
+from uuid import uuid4
 
 from langchain_core.messages import (
     AIMessage,
@@ -131,6 +132,11 @@ def id_of(item: Any) -> str | None:
         item = item["kwargs"]
     found = item.get("id") if isinstance(item, dict) else getattr(item, "id", None)
     return found if found and isinstance(found, str) else None
+
+
+def with_id(message: BaseMessage) -> BaseMessage:
+    """The message, or if it has no id a copy with a new one."""
+    return message if message.id else message.model_copy(update={"id": str(uuid4())})
 
 
 def role_of(message: BaseMessage | None) -> str:

@@ -5,7 +5,7 @@ import json
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ProviderToolSearchMiddleware
-from langchain_anthropic.middleware import AnthropicPauseTurnMiddleware
+from langchain_anthropic import middleware as anthropic
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import StructuredTool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -97,7 +97,9 @@ def test_each_answer_of_a_paused_turn_keeps_its_thinking_and_its_record(memory, 
     service, reasons = stand_ins["claude"], ["pause_turn", "pause_turn", "end_turn", "end_turn"]
     answer = service.answer
     service.answer = lambda *given: answer(*given) | {"stop_reason": reasons.pop(0)}
-    middleware = [memory.middleware(), AnthropicPauseTurnMiddleware()]
+    if not hasattr(anthropic, "AnthropicPauseTurnMiddleware"):
+        pytest.skip("This langchain-anthropic cannot continue a paused turn.")
+    middleware = [memory.middleware(), anthropic.AnthropicPauseTurnMiddleware()]
 
     talk(agent_of(memory, models["claude"], middleware=middleware), [0, 1])
 

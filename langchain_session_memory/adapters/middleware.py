@@ -187,7 +187,8 @@ class _PromptedRequest(ModelRequest[Any]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        vars(self).update(vars(replace(self)))
+        if "prompt" in vars(self):  # The constructor sets it last.
+            vars(self).update(vars(replace(self)))
 
 
 def _shows(messages: Sequence[BaseMessage], prompt: str) -> bool:

@@ -32,7 +32,7 @@ from langchain_session_memory.langgraph_compat import (
     step_of_state,
     stream_frame,
 )
-from langchain_session_memory.messages import as_message, id_of
+from langchain_session_memory.messages import as_message, id_of, with_id
 from langchain_session_memory.runs.context import field_of
 from langchain_session_memory.runs.model_call import (
     GUARD_SECONDS,
@@ -288,7 +288,8 @@ class RunProgress(GraphCallbackHandler, CallFollower):
         task = self._within.pop(run_id, self._root)
         task.tools.discard(run_id)
         if task.results is not None and task.parent and not task.parent.in_tool:
-            task.results += [message for message in _messages_in(output, self._key) if message.id]
+            given = _messages_in(output, self._key)
+            task.results += [with_id(m) for m in given if m.id or m.type == "tool"]
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         self._within.pop(run_id, self._root).tools.discard(run_id)

@@ -1,6 +1,5 @@
 """Appending to a session from outside a graph, with the compaction that a graph's turn would do."""
 
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
@@ -18,7 +17,7 @@ from langchain_session_memory.calls.pending import Listing, RunCalls
 from langchain_session_memory.checkpoints import edits
 from langchain_session_memory.compaction.compactor import Compactor
 from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.messages import is_summary
+from langchain_session_memory.messages import is_summary, with_id
 from langchain_session_memory.runs.context import RunContext
 from langchain_session_memory.runs.own_edits import OwnStep, edit_messages
 from langchain_session_memory.session.parts import Parts
@@ -62,10 +61,7 @@ def to_messages(given: Any) -> list[BaseMessage]:
     is_pair = isinstance(given, tuple) and len(given) == 2 and given[0] in _ROLES
     if is_pair or isinstance(given, str | BaseMessage | Mapping) or not isinstance(given, Iterable):
         given = [given]
-    return [
-        message if message.id else message.model_copy(update={"id": str(uuid.uuid4())})
-        for message in map(to_message, given)
-    ]
+    return [with_id(to_message(item)) for item in given]
 
 
 def listing_at(trees: Trees, run: RunContext, leaf: str | None) -> Listing:
