@@ -18,7 +18,7 @@ from integration_tests.scripted import Scripted, agent_of, calling, thread
 from integration_tests.writing import one_database
 from langchain_session_memory import concurrency
 from langchain_session_memory.runs import saving
-from langchain_session_memory.storage import wire
+from langchain_session_memory.storage import group_commit, wire
 
 PACKAGE = str(Path(langchain_session_memory.__file__).parent)
 
@@ -122,6 +122,8 @@ def test_each_save_is_one_round_trip_on_postgres(new_turn, monkeypatch):
 async def test_many_async_runs_share_a_few_threads(memory, monkeypatch):
     # On a loaded machine a pool would take a slow moment for a stall, and grow.
     monkeypatch.setattr(concurrency, "_STALL_SECONDS", 60)
+    monkeypatch.setattr(concurrency, "_workers", concurrency._Workers())
+    monkeypatch.setattr(group_commit, "committers", concurrency._Workers())
     agent, before, counts = agent_of(memory), set(threading.enumerate()), []
 
     async def turn(name):

@@ -5,6 +5,8 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -162,3 +164,15 @@ while ours["_hung"]:
 
 def test_the_coroutines_of_several_greenlets_overlap_and_can_be_cancelled():
     subprocess.run([sys.executable, "-c", GREENLETS, concurrency.__file__], check=True, timeout=120)
+
+
+def test_a_busy_process_keeps_few_workers_and_one_that_waits_gets_more(monkeypatch):
+    clocks = {"monotonic": 0.0, "process_time": 0.0}
+    fake = SimpleNamespace(sleep=time.sleep, **{name: partial(clocks.get, name) for name in clocks})
+    monkeypatch.setattr(concurrency, "time", fake)
+    workers = concurrency._Workers()
+
+    clocks.update(monotonic=1, process_time=0.9)
+    assert workers._size() == concurrency._FEW_WORKERS
+    clocks.update(monotonic=2, process_time=1)
+    assert workers._size() == concurrency._WORKERS
