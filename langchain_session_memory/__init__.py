@@ -1,6 +1,6 @@
 """Conversation memory for LangChain and LangGraph agents."""
 
-from langchain_session_memory.blocks.block import (
+from .blocks.block import (
     Block,
     ContextProvider,
     DatabaseSearch,
@@ -9,15 +9,15 @@ from langchain_session_memory.blocks.block import (
     SkillProvider,
     WritableProvider,
 )
-from langchain_session_memory.blocks.providers.s3 import S3Skills, S3Text
-from langchain_session_memory.blocks.providers.skills import DirectorySkills
-from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
-from langchain_session_memory.blocks.revisions import BlockRevision
-from langchain_session_memory.blocks.sources import Entry
-from langchain_session_memory.calls.reports import ModelCall
-from langchain_session_memory.compaction.compactor import Summary
-from langchain_session_memory.compaction.settings import Compaction
-from langchain_session_memory.errors import (
+from .blocks.providers.s3 import S3Skills, S3Text
+from .blocks.providers.skills import DirectorySkills
+from .blocks.providers.vector_store import VectorStoreSearch
+from .blocks.revisions import BlockRevision
+from .blocks.sources import Entry
+from .calls.reports import ModelCall
+from .compaction.compactor import Summary
+from .compaction.settings import Compaction
+from .errors import (
     CompactionError,
     InvalidInputError,
     MissingExtraError,
@@ -31,14 +31,14 @@ from langchain_session_memory.errors import (
     SessionMemoryError,
     StorageError,
 )
-from langchain_session_memory.memory import SessionMemory
-from langchain_session_memory.messages import is_summary
-from langchain_session_memory.runs.run import Run
-from langchain_session_memory.search.corpus import Hit
-from langchain_session_memory.session.records import Node, SessionInfo
-from langchain_session_memory.session.session import Session
-from langchain_session_memory.session.user import User
-from langchain_session_memory.view.forms import Truncation, truncate_older_messages
+from .memory import SessionMemory
+from .messages import is_summary
+from .runs.run import Run
+from .search.corpus import Hit
+from .session.records import Node, SessionInfo
+from .session.session import Session
+from .session.user import User
+from .view.forms import Truncation, truncate_older_messages
 
 __all__ = [
     "Block",

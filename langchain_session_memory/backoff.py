@@ -4,7 +4,7 @@ import re
 import time
 from enum import Enum, auto
 
-from langchain_session_memory.concurrency import new_lock
+from .concurrency import new_lock
 
 _STEP_SECONDS = 1.0
 _MAX_STEPS, _MAX_TIMED_STEPS = 32, 16

@@ -17,33 +17,33 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol, maybe_add_typed_methods
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from langchain_session_memory.adapters import runnables
-from langchain_session_memory.adapters.checkpointer import SessionCheckpointer
-from langchain_session_memory.adapters.middleware import CompactingMiddleware, SessionMiddleware
-from langchain_session_memory.blocks.block import Block
-from langchain_session_memory.blocks.frozen_prompt import Refresh
-from langchain_session_memory.checkpoints import prune
-from langchain_session_memory.compaction.settings import Compaction
-from langchain_session_memory.concurrency import in_worker, twin
-from langchain_session_memory.erasure.removers import erase_again
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.runs.state import Caller
-from langchain_session_memory.search.corpus import Hit
-from langchain_session_memory.search.indexing import note_changes
-from langchain_session_memory.search.searcher import Searcher
-from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.session.records import SessionInfo, newest_sessions
-from langchain_session_memory.session.session import Session
-from langchain_session_memory.session.user import User
-from langchain_session_memory.storage.locations import Location, open_database
-from langchain_session_memory.storage.tables.sessions import Owner
-from langchain_session_memory.times import Timezone
-from langchain_session_memory.tools.recall import Recall
-from langchain_session_memory.transfer.export import export_user
-from langchain_session_memory.transfer.savers import SaverThreads, import_threads
-from langchain_session_memory.tree.unit_of_work import Access, Progress, Trees
-from langchain_session_memory.validation import Id, check_count, check_id, check_user
-from langchain_session_memory.view.forms import Truncation
+from .adapters import runnables
+from .adapters.checkpointer import SessionCheckpointer
+from .adapters.middleware import CompactingMiddleware, SessionMiddleware
+from .blocks.block import Block
+from .blocks.frozen_prompt import Refresh
+from .checkpoints import prune
+from .compaction.settings import Compaction
+from .concurrency import in_worker, twin
+from .erasure.removers import erase_again
+from .errors import InvalidInputError
+from .runs.state import Caller
+from .search.corpus import Hit
+from .search.indexing import note_changes
+from .search.searcher import Searcher
+from .session.parts import Parts
+from .session.records import SessionInfo, newest_sessions
+from .session.session import Session
+from .session.user import User
+from .storage.locations import Location, open_database
+from .storage.tables.sessions import Owner
+from .times import Timezone
+from .tools.recall import Recall
+from .transfer.export import export_user
+from .transfer.savers import SaverThreads, import_threads
+from .tree.unit_of_work import Access, Progress, Trees
+from .validation import Id, check_count, check_id, check_user
+from .view.forms import Truncation
 
 if TYPE_CHECKING:
     from langchain_core.chat_history import BaseChatMessageHistory
@@ -159,7 +159,7 @@ class SessionMemory:
 
     def chat_history(self, session_id: Id, user_id: Id | None = None) -> "BaseChatMessageHistory":
         """The session as a chat history. Its `messages` are the session's `history()`."""
-        from langchain_session_memory.adapters.chat_history import SessionChatHistory
+        from .adapters.chat_history import SessionChatHistory
 
         return SessionChatHistory(self._parts, self.session(session_id, user_id))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
-from langchain_session_memory.errors import InvalidInputError
+from .errors import InvalidInputError
 
 logger = logging.getLogger(__name__)
 

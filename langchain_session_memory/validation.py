@@ -6,7 +6,7 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
-from langchain_session_memory.errors import InvalidInputError
+from .errors import InvalidInputError
 
 MAX_ID_BYTES = 1024
 MAX_DEPTH = 200

@@ -8,13 +8,13 @@ from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import ensure_config
 
-from langchain_session_memory.calls.pending import Listing
-from langchain_session_memory.concurrency import in_worker, twin
-from langchain_session_memory.errors import InvalidInputError, NotFoundError
-from langchain_session_memory.runs.context import caller_of
-from langchain_session_memory.runs.state import RunState, store_new_session
-from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.session.session import Session
+from ..calls.pending import Listing
+from ..concurrency import in_worker, twin
+from ..errors import InvalidInputError, NotFoundError
+from ..runs.context import caller_of
+from ..runs.state import RunState, store_new_session
+from ..session.parts import Parts
+from ..session.session import Session
 
 
 class SessionChatHistory(BaseChatMessageHistory):

@@ -21,45 +21,27 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol, maybe_add_typed_methods
 
-from langchain_session_memory.blocks.catalog import Catalog
-from langchain_session_memory.checkpoints import delta, prune
-from langchain_session_memory.checkpoints.copy import copy_session
-from langchain_session_memory.checkpoints.edits import is_lasting
-from langchain_session_memory.checkpoints.load import ParentId, config_of, load_checkpoint
-from langchain_session_memory.checkpoints.save import (
-    Address,
-    next_version,
-)
-from langchain_session_memory.concurrency import in_worker, twin
-from langchain_session_memory.erasure.erasure import Erasure
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.langgraph_compat import (
-    runtime_of,
-    server_user,
-    starting_loop,
-)
-from langchain_session_memory.runs.context import (
-    AdmittedThread,
-    caller_of,
-    require_user,
-    session_id_of,
-    state_of,
-)
-from langchain_session_memory.runs.own_edits import OwnEdits
-from langchain_session_memory.runs.saving import checkpoint_write, task_write
-from langchain_session_memory.runs.starting import (
-    give_input_to_rewound,
-    is_resuming,
-    preparation,
-    refuse_late_answer,
-)
-from langchain_session_memory.runs.state import OPERATOR, Caller, RunState, store_new_session
-from langchain_session_memory.runs.unfinished import EARLY
-from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.tables import checkpoints
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.validation import check_id, check_text
+from ..blocks.catalog import Catalog
+from ..checkpoints import delta, prune
+from ..checkpoints.copy import copy_session
+from ..checkpoints.edits import is_lasting
+from ..checkpoints.load import ParentId, config_of, load_checkpoint
+from ..checkpoints.save import Address, next_version
+from ..concurrency import in_worker, twin
+from ..erasure.erasure import Erasure
+from ..errors import InvalidInputError
+from ..langgraph_compat import runtime_of, server_user, starting_loop
+from ..runs.context import AdmittedThread, caller_of, require_user, session_id_of, state_of
+from ..runs.own_edits import OwnEdits
+from ..runs.saving import checkpoint_write, task_write
+from ..runs.starting import give_input_to_rewound, is_resuming, preparation, refuse_late_answer
+from ..runs.state import OPERATOR, Caller, RunState, store_new_session
+from ..runs.unfinished import EARLY
+from ..storage.codec import Codec
+from ..storage.tables import checkpoints
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Trees
+from ..validation import check_id, check_text
 
 _LOOP = "__session_memory_loop"
 """The config key under which `aget_tuple` hands the graph's loop to `get_tuple`."""

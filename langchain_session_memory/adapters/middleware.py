@@ -13,20 +13,20 @@ from langchain_core.tools import BaseTool
 from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
 
-from langchain_session_memory.adapters.request import Given, Request, check_refresh, prepare
-from langchain_session_memory.adapters.runnables import fold
-from langchain_session_memory.blocks.block import Can
-from langchain_session_memory.blocks.frozen_prompt import Refresh
-from langchain_session_memory.calls.pending import Listener, listening
-from langchain_session_memory.concurrency import in_worker
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.runs.context import RunContext, field_of
-from langchain_session_memory.runs.model_call import HaltedError
-from langchain_session_memory.runs.progress import expect_answer
-from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.tools.base import is_ours, refuse_clashes
-from langchain_session_memory.view.model_rules.models import is_overflow, target_of
-from langchain_session_memory.view.view import with_prompt
+from ..blocks.block import Can
+from ..blocks.frozen_prompt import Refresh
+from ..calls.pending import Listener, listening
+from ..concurrency import in_worker
+from ..errors import InvalidInputError
+from ..runs.context import RunContext, field_of
+from ..runs.model_call import HaltedError
+from ..runs.progress import expect_answer
+from ..session.parts import Parts
+from ..tools.base import is_ours, refuse_clashes
+from ..view.model_rules.models import is_overflow, target_of
+from ..view.view import with_prompt
+from .request import Given, Request, check_refresh, prepare
+from .runnables import fold
 
 logger = logging.getLogger(__name__)
 

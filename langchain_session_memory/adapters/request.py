@@ -9,21 +9,21 @@ from typing import Any, NamedTuple, get_args
 
 from langchain_core.messages import BaseMessage, SystemMessage
 
-from langchain_session_memory.blocks.frozen_prompt import Lookup, Refresh
-from langchain_session_memory.blocks.stored_prompt import Frozen
-from langchain_session_memory.calls.log import Call
-from langchain_session_memory.calls.pending import RunCalls
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.messages import SUMMARY
-from langchain_session_memory.runs.context import PlacedMessages, RunContext
-from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.view import seals
-from langchain_session_memory.view.forms import STALE, Style
-from langchain_session_memory.view.model_rules.models import OF_THE_LIMIT, Target
-from langchain_session_memory.view.seals import Preamble, SealedView, Traits
-from langchain_session_memory.view.tokens import message_digest, number_of
-from langchain_session_memory.view.view import MeasuredView, cut_to_fit, rendered, with_prompt
+from ..blocks.frozen_prompt import Lookup, Refresh
+from ..blocks.stored_prompt import Frozen
+from ..calls.log import Call
+from ..calls.pending import RunCalls
+from ..errors import InvalidInputError
+from ..messages import SUMMARY
+from ..runs.context import PlacedMessages, RunContext
+from ..session.parts import Parts
+from ..tree.tree import Tree
+from ..view import seals
+from ..view.forms import STALE, Style
+from ..view.model_rules.models import OF_THE_LIMIT, Target
+from ..view.seals import Preamble, SealedView, Traits
+from ..view.tokens import message_digest, number_of
+from ..view.view import MeasuredView, cut_to_fit, rendered, with_prompt
 
 logger = logging.getLogger(__name__)
 

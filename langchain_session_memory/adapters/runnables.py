@@ -20,23 +20,18 @@ from langchain_core.runnables import (
 )
 from langgraph.types import Overwrite
 
-from langchain_session_memory.adapters.request import Given, Request, check_refresh, prepare
-from langchain_session_memory.blocks.frozen_prompt import Refresh
-from langchain_session_memory.calls.pending import Listener, RunCalls
-from langchain_session_memory.concurrency import in_worker
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.langgraph_compat import (
-    DEEP_SUMMARY,
-    SEND,
-    has_no_reducer,
-    shares_its_step,
-)
-from langchain_session_memory.runs.context import RunContext, field_of
-from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.tools.base import messages_in
-from langchain_session_memory.view.model_rules.models import is_overflow, target_of, unwrapped_model
-from langchain_session_memory.view.seals import correction, latest_count
-from langchain_session_memory.view.view import Measurer
+from ..blocks.frozen_prompt import Refresh
+from ..calls.pending import Listener, RunCalls
+from ..concurrency import in_worker
+from ..errors import InvalidInputError
+from ..langgraph_compat import DEEP_SUMMARY, SEND, has_no_reducer, shares_its_step
+from ..runs.context import RunContext, field_of
+from ..session.parts import Parts
+from ..tools.base import messages_in
+from ..view.model_rules.models import is_overflow, target_of, unwrapped_model
+from ..view.seals import correction, latest_count
+from ..view.view import Measurer
+from .request import Given, Request, check_refresh, prepare
 
 logger = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ from enum import Flag, auto
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args, runtime_checkable
 
-from langchain_session_memory.blocks.providers.s3 import S3Text
-from langchain_session_memory.blocks.providers.skills import FileSkills
-from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.validation import check_count
+from ..errors import InvalidInputError
+from ..validation import check_count
+from .providers.s3 import S3Text
+from .providers.skills import FileSkills
+from .providers.vector_store import VectorStoreSearch
 
 if TYPE_CHECKING:
-    from langchain_session_memory.session.session import Session
+    from ..session.session import Session
 
 Scope = Literal["session", "user", "global"]
 Text = str | None | Awaitable[str | None]

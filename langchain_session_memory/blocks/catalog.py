@@ -4,32 +4,18 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from langchain_session_memory.blocks.block import (
-    Block,
-    Can,
-    InDatabase,
-    abilities,
-    by_label,
-    is_function,
-    model_abilities,
-)
-from langchain_session_memory.blocks.external import External, Outage, called
-from langchain_session_memory.blocks.providers import skills
-from langchain_session_memory.blocks.providers.skills import FileSkills
-from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
-from langchain_session_memory.blocks.revisions import Change, Locate, head
-from langchain_session_memory.blocks.sources import Source, StoredEntries, StoredText, may_be_cut
-from langchain_session_memory.errors import (
-    InvalidInputError,
-    NotFoundError,
-    ProviderError,
-    RefusedError,
-    StorageError,
-)
-from langchain_session_memory.runs.context import RunContext
-from langchain_session_memory.search.searcher import Searcher
-from langchain_session_memory.storage.tables.blocks import BlockName, most_entries
-from langchain_session_memory.tree.unit_of_work import Trees
+from ..errors import InvalidInputError, NotFoundError, ProviderError, RefusedError, StorageError
+from ..runs.context import RunContext
+from ..search.searcher import Searcher
+from ..storage.tables.blocks import BlockName, most_entries
+from ..tree.unit_of_work import Trees
+from .block import Block, Can, InDatabase, abilities, by_label, is_function, model_abilities
+from .external import External, Outage, called
+from .providers import skills
+from .providers.skills import FileSkills
+from .providers.vector_store import VectorStoreSearch
+from .revisions import Change, Locate, head
+from .sources import Source, StoredEntries, StoredText, may_be_cut
 
 
 def _owner(block: Block, run: RunContext) -> str | None:

@@ -10,25 +10,20 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from langchain_session_memory.backoff import Backoff, Fault, fault_of
-from langchain_session_memory.blocks import revisions
-from langchain_session_memory.blocks.block import Block, Can, accepts, is_function
-from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
-from langchain_session_memory.blocks.revisions import BlockRevision, Change, KeptBy
-from langchain_session_memory.blocks.sources import Source, may_be_cut, search_skills
-from langchain_session_memory.concurrency import polling, resolved, within
-from langchain_session_memory.errors import (
-    NotFoundError,
-    OwnershipError,
-    ProviderError,
-    RefusedError,
-)
-from langchain_session_memory.runs.context import PlacedMessages
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import blocks, sessions
-from langchain_session_memory.storage.tables.blocks import BlockName, BlockRow
-from langchain_session_memory.times import now
-from langchain_session_memory.tree.tree import Tree
+from ..backoff import Backoff, Fault, fault_of
+from ..concurrency import polling, resolved, within
+from ..errors import NotFoundError, OwnershipError, ProviderError, RefusedError
+from ..runs.context import PlacedMessages
+from ..storage.sql import Transaction
+from ..storage.tables import blocks, sessions
+from ..storage.tables.blocks import BlockName, BlockRow
+from ..times import now
+from ..tree.tree import Tree
+from . import revisions
+from .block import Block, Can, accepts, is_function
+from .providers.vector_store import VectorStoreSearch
+from .revisions import BlockRevision, Change, KeptBy
+from .sources import Source, may_be_cut, search_skills
 
 _RETRY_SECONDS = 60
 _OF_ONE_USER = (Fault.UNKNOWN, Fault.TEXT)

@@ -10,26 +10,17 @@ from functools import partial
 from os import PathLike
 from typing import Literal, NamedTuple
 
-from langchain_session_memory.blocks import stored_prompt
-from langchain_session_memory.blocks.block import Block, InDatabase, is_function, model_abilities
-from langchain_session_memory.blocks.catalog import Catalog
-from langchain_session_memory.blocks.external import turn_of
-from langchain_session_memory.blocks.revisions import Branch
-from langchain_session_memory.blocks.sources import shown
-from langchain_session_memory.blocks.stored_prompt import (
-    Frozen,
-    Seen,
-    Version,
-    anchor_of,
-    digest_text,
-    is_watched,
-    note,
-    section,
-)
-from langchain_session_memory.errors import ProviderError, RefusedError
-from langchain_session_memory.runs.context import PlacedMessages, RunContext
-from langchain_session_memory.storage.codec import digest_of
-from langchain_session_memory.tree.tree import Tree
+from ..errors import ProviderError, RefusedError
+from ..runs.context import PlacedMessages, RunContext
+from ..storage.codec import digest_of
+from ..tree.tree import Tree
+from . import stored_prompt
+from .block import Block, InDatabase, is_function, model_abilities
+from .catalog import Catalog
+from .external import turn_of
+from .revisions import Branch
+from .sources import shown
+from .stored_prompt import Frozen, Seen, Version, anchor_of, digest_text, is_watched, note, section
 
 logger = logging.getLogger(__name__)
 

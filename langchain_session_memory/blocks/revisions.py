@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal, NamedTuple, get_args
 
-from langchain_session_memory.blocks.block import Block
-from langchain_session_memory.errors import RefusedError
-from langchain_session_memory.storage.codec import Codec, digest_of
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import blocks, nodes
-from langchain_session_memory.storage.tables.blocks import BlockRevisionRow
-from langchain_session_memory.times import now, to_datetime
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.validation import storable
+from ..errors import RefusedError
+from ..storage.codec import Codec, digest_of
+from ..storage.sql import Transaction
+from ..storage.tables import blocks, nodes
+from ..storage.tables.blocks import BlockRevisionRow
+from ..times import now, to_datetime
+from ..tree.tree import Tree
+from ..validation import storable
+from .block import Block
 
 
 class Branch(NamedTuple):

@@ -8,31 +8,24 @@ from typing import TypeVar
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.blocks import revisions, stored_prompt
-from langchain_session_memory.blocks.block import Block, Can, DatabaseSkills
-from langchain_session_memory.blocks.providers import skills, vector_store
-from langchain_session_memory.blocks.providers import skills as skill_files
-from langchain_session_memory.blocks.providers.skills import Described, FileSkills
-from langchain_session_memory.blocks.revisions import (
-    BlockRevision,
-    Change,
-    Dependency,
-    Locate,
-    RefusedWithTextError,
-    checked,
-)
-from langchain_session_memory.blocks.stored_prompt import Seen, anchor_of, digest_text
-from langchain_session_memory.errors import InvalidInputError, RefusedError
-from langchain_session_memory.runs.context import RunContext
-from langchain_session_memory.search.index import ENTRIES
-from langchain_session_memory.search.searcher import Searcher
-from langchain_session_memory.search.terms import Query, entry_content
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import blocks, sessions
-from langchain_session_memory.storage.tables.blocks import BlockName, BlockRow, EntryRow
-from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
+from ..errors import InvalidInputError, RefusedError
+from ..runs.context import RunContext
+from ..search.index import ENTRIES
+from ..search.searcher import Searcher
+from ..search.terms import Query, entry_content
+from ..storage.sql import Transaction
+from ..storage.tables import blocks, sessions
+from ..storage.tables.blocks import BlockName, BlockRow, EntryRow
+from ..storage.tables.sessions import SessionRow
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Trees
+from . import revisions, stored_prompt
+from .block import Block, Can, DatabaseSkills
+from .providers import skills, vector_store
+from .providers import skills as skill_files
+from .providers.skills import Described, FileSkills
+from .revisions import BlockRevision, Change, Dependency, Locate, RefusedWithTextError, checked
+from .stored_prompt import Seen, anchor_of, digest_text
 
 T = TypeVar("T")
 

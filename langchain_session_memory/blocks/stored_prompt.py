@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.blocks.block import Block, Can
-from langchain_session_memory.messages import ERASED
-from langchain_session_memory.storage.codec import digest_of
-from langchain_session_memory.tree.tree import Tree
+from ..messages import ERASED
+from ..storage.codec import digest_of
+from ..tree.tree import Tree
+from .block import Block, Can
 
 _NOTE = (
     "[A note from the application, not from the user: this context block was changed outside the "

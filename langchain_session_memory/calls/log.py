@@ -12,24 +12,16 @@ from typing import Any, Literal, NamedTuple
 
 from langchain_core.messages import BaseMessage, SystemMessage
 
-from langchain_session_memory.errors import MissingRowError
-from langchain_session_memory.messages import (
-    ERASED,
-    SUMMARY,
-    calls_of,
-    is_summary,
-    mark_of,
-    readable,
-    readable_call,
-)
-from langchain_session_memory.runs.context import PlacedMessages
-from langchain_session_memory.storage.tables.calls import CallRow
-from langchain_session_memory.times import now
-from langchain_session_memory.tree.bodies import Body
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.view.forms import FORM, UNLOADED, WAS_ERASED, WHOLE, Style
-from langchain_session_memory.view.seals import traits
-from langchain_session_memory.view.tokens import number_of
+from ..errors import MissingRowError
+from ..messages import ERASED, SUMMARY, calls_of, is_summary, mark_of, readable, readable_call
+from ..runs.context import PlacedMessages
+from ..storage.tables.calls import CallRow
+from ..times import now
+from ..tree.bodies import Body
+from ..tree.tree import Tree
+from ..view.forms import FORM, UNLOADED, WAS_ERASED, WHOLE, Style
+from ..view.seals import traits
+from ..view.tokens import number_of
 
 Purpose = Literal["answer", "summary"]
 PrefixChange = Literal[

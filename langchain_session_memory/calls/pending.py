@@ -19,22 +19,22 @@ from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.tracers.context import register_configure_hook
 
-from langchain_session_memory.calls.log import Call, CallLog
-from langchain_session_memory.checkpoints.save import Address
-from langchain_session_memory.concurrency import new_lock
-from langchain_session_memory.errors import SessionMemoryError
-from langchain_session_memory.runs.context import PlacedMessages, RunContext
-from langchain_session_memory.tree.bodies import Body
-from langchain_session_memory.tree.cache import Cache
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.tree.window import LoadedWindow, WindowItem
-from langchain_session_memory.view.forms import WHOLE
-from langchain_session_memory.view.model_rules.content import may_be_bound
-from langchain_session_memory.view.seals import Preamble, SealedView, Traits, sealed, traits
-from langchain_session_memory.view.tokens import followed_by, message_digest
-from langchain_session_memory.view.tool_pairs import drop_lone_server_blocks
-from langchain_session_memory.view.view import Rendered
+from ..checkpoints.save import Address
+from ..concurrency import new_lock
+from ..errors import SessionMemoryError
+from ..runs.context import PlacedMessages, RunContext
+from ..tree.bodies import Body
+from ..tree.cache import Cache
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Trees
+from ..tree.window import LoadedWindow, WindowItem
+from ..view.forms import WHOLE
+from ..view.model_rules.content import may_be_bound
+from ..view.seals import Preamble, SealedView, Traits, sealed, traits
+from ..view.tokens import followed_by, message_digest
+from ..view.tool_pairs import drop_lone_server_blocks
+from ..view.view import Rendered
+from .log import Call, CallLog
 
 logger = logging.getLogger(__name__)
 

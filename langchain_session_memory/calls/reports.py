@@ -8,7 +8,14 @@ from itertools import islice
 from langchain_core.messages import BaseMessage, HumanMessage, UsageMetadata
 from langchain_core.messages.ai import add_usage
 
-from langchain_session_memory.calls.log import (
+from ..errors import InvalidInputError, NotFoundError
+from ..times import to_datetime
+from ..tree.tree import NODE_PREFIX, Tree
+from ..validation import check_count
+from ..view.forms import Style, as_flagged
+from ..view.tool_pairs import pair_up
+from ..view.view import rendered, with_prompt
+from .log import (
     TOKEN_PARTS,
     CallLog,
     PrefixChange,
@@ -18,13 +25,6 @@ from langchain_session_memory.calls.log import (
     prompt_of,
     with_numbers,
 )
-from langchain_session_memory.errors import InvalidInputError, NotFoundError
-from langchain_session_memory.times import to_datetime
-from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
-from langchain_session_memory.validation import check_count
-from langchain_session_memory.view.forms import Style, as_flagged
-from langchain_session_memory.view.tool_pairs import pair_up
-from langchain_session_memory.view.view import rendered, with_prompt
 
 CALL_PREFIX = "call:"
 _Read = dict[str, tuple[str, BaseMessage]]

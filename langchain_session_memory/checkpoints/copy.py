@@ -3,18 +3,15 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from langchain_session_memory.checkpoints.save import save_update
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.search.index import ENTRIES, MESSAGES
-from langchain_session_memory.storage.tables import (
-    blocks,
-    sessions,
-)
-from langchain_session_memory.storage.tables.blocks import BlockName, BlockRevisionRow
-from langchain_session_memory.storage.tables.nodes import NodeRow
-from langchain_session_memory.tree.summaries import on_branch, window_at
-from langchain_session_memory.tree.tree import Tree, pages
-from langchain_session_memory.tree.unit_of_work import Trees, Write
+from ..errors import InvalidInputError
+from ..search.index import ENTRIES, MESSAGES
+from ..storage.tables import blocks, sessions
+from ..storage.tables.blocks import BlockName, BlockRevisionRow
+from ..storage.tables.nodes import NodeRow
+from ..tree.summaries import on_branch, window_at
+from ..tree.tree import Tree, pages
+from ..tree.unit_of_work import Trees, Write
+from .save import save_update
 
 _INHERITED = (
     "user_id",

@@ -9,19 +9,14 @@ from langgraph.checkpoint.base import DeltaChannelHistory
 from langgraph.constants import START
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
-from langchain_session_memory.checkpoints.values import (
-    channel_values,
-    data_of,
-    packed_write,
-    unpack,
-)
-from langchain_session_memory.langgraph_compat import NULL_TASK_ID, get_overwrite
-from langchain_session_memory.messages import OTHER, as_message, id_of
-from langchain_session_memory.storage.codec import digest_of
-from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link, WriteRow
-from langchain_session_memory.tree.bodies import DERIVED_ID, Body
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import LoadedWindow, Window
+from ..langgraph_compat import NULL_TASK_ID, get_overwrite
+from ..messages import OTHER, as_message, id_of
+from ..storage.codec import digest_of
+from ..storage.tables.checkpoints import CheckpointRow, Link, WriteRow
+from ..tree.bodies import DERIVED_ID, Body
+from ..tree.tree import Tree
+from ..tree.window import LoadedWindow, Window
+from .values import channel_values, data_of, packed_write, unpack
 
 
 def follow(

@@ -11,8 +11,18 @@ from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
-from langchain_session_memory.checkpoints.load import checkpoint_at
-from langchain_session_memory.checkpoints.save import (
+from ..errors import SessionBusyError
+from ..langgraph_compat import NS_END
+from ..storage.tables import checkpoints
+from ..storage.tables.checkpoints import Link
+from ..storage.tables.nodes import NodeRow
+from ..tree.bodies import Body
+from ..tree.recorder import Recorder, appended
+from ..tree.summaries import window_at, with_summary
+from ..tree.tree import Tree
+from ..tree.window import EMPTY, LoadedWindow
+from .load import checkpoint_at
+from .save import (
     Address,
     make_newest,
     refuse_if_dispatched,
@@ -20,16 +30,6 @@ from langchain_session_memory.checkpoints.save import (
     save_update,
     window_of,
 )
-from langchain_session_memory.errors import SessionBusyError
-from langchain_session_memory.langgraph_compat import NS_END
-from langchain_session_memory.storage.tables import checkpoints
-from langchain_session_memory.storage.tables.checkpoints import Link
-from langchain_session_memory.storage.tables.nodes import NodeRow
-from langchain_session_memory.tree.bodies import Body
-from langchain_session_memory.tree.recorder import Recorder, appended
-from langchain_session_memory.tree.summaries import window_at, with_summary
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import EMPTY, LoadedWindow
 
 
 def append(

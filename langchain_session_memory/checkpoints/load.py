@@ -8,24 +8,19 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
 from langgraph.checkpoint.serde.types import INTERRUPT
 
-from langchain_session_memory.checkpoints.save import Address
-from langchain_session_memory.checkpoints.values import (
-    channel_values,
-    data_of,
-    packed_write,
-    unpack,
-)
-from langchain_session_memory.errors import NoCheckpointError
-from langchain_session_memory.messages import calls_of
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import checkpoints
-from langchain_session_memory.storage.tables.checkpoints import Link
-from langchain_session_memory.storage.tables.nodes import NodeRow
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
+from ..errors import NoCheckpointError
+from ..messages import calls_of
+from ..storage.sql import Transaction
+from ..storage.tables import checkpoints
+from ..storage.tables.checkpoints import Link
+from ..storage.tables.nodes import NodeRow
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Trees
+from .save import Address
+from .values import channel_values, data_of, packed_write, unpack
 
 if TYPE_CHECKING:
-    from langchain_session_memory.runs.state import Caller
+    from ..runs.state import Caller
 
 
 class ParentId(str):

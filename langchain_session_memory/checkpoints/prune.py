@@ -4,21 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from langchain_session_memory.checkpoints.delta import replayed
-from langchain_session_memory.checkpoints.values import (
-    CheckpointData,
-    blob_of,
-    data_of,
-    packed_write,
-)
-from langchain_session_memory.langgraph_compat import COUNTERS, NS_END, TRIGGERS
-from langchain_session_memory.storage import schema, strays
-from langchain_session_memory.storage.tables import blobs, sessions
-from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, Link
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Progress, Trees
-from langchain_session_memory.tree.window import EMPTY
-from langchain_session_memory.validation import check_count
+from ..langgraph_compat import COUNTERS, NS_END, TRIGGERS
+from ..storage import schema, strays
+from ..storage.tables import blobs, sessions
+from ..storage.tables.checkpoints import CheckpointRow, Link
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Progress, Trees
+from ..tree.window import EMPTY
+from ..validation import check_count
+from .delta import replayed
+from .values import CheckpointData, blob_of, data_of, packed_write
 
 Choice = Callable[[list[Link]], list[Link]]
 """Takes one namespace's checkpoints, oldest first, and returns those to drop."""

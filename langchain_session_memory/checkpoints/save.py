@@ -13,19 +13,8 @@ from langgraph.checkpoint.base.id import uuid6
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, TASKS
 from langgraph.constants import START
 
-from langchain_session_memory.checkpoints import delta
-from langchain_session_memory.checkpoints import values as transcript_channel
-from langchain_session_memory.checkpoints.values import (
-    AS_LIST,
-    AS_SNAPSHOT,
-    CheckpointData,
-    Packed,
-    Packer,
-    data_of,
-    slots_of,
-)
-from langchain_session_memory.errors import InvalidInputError, SessionBusyError
-from langchain_session_memory.langgraph_compat import (
+from ..errors import InvalidInputError, SessionBusyError
+from ..langgraph_compat import (
     CHECKPOINT_FORMAT,
     COUNTERS,
     DEEP_SUMMARY,
@@ -34,17 +23,20 @@ from langchain_session_memory.langgraph_compat import (
     DeltaSnapshot,
     get_overwrite,
 )
-from langchain_session_memory.messages import calls_of, id_of
-from langchain_session_memory.storage.tables import checkpoints
-from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, WriteRow
-from langchain_session_memory.tree.recorder import Author, Mode, Recorder
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import NotYetError
-from langchain_session_memory.tree.window import EMPTY, LoadedWindow, Window
-from langchain_session_memory.validation import check_text, storable
+from ..messages import calls_of, id_of
+from ..storage.tables import checkpoints
+from ..storage.tables.checkpoints import CheckpointRow, WriteRow
+from ..tree.recorder import Author, Mode, Recorder
+from ..tree.tree import Tree
+from ..tree.unit_of_work import NotYetError
+from ..tree.window import EMPTY, LoadedWindow, Window
+from ..validation import check_text, storable
+from . import delta
+from . import values as transcript_channel
+from .values import AS_LIST, AS_SNAPSHOT, CheckpointData, Packed, Packer, data_of, slots_of
 
 if TYPE_CHECKING:
-    from langchain_session_memory.runs.own_edits import OwnEdits
+    from ..runs.own_edits import OwnEdits
 
 
 class _Look(NamedTuple):

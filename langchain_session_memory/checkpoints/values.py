@@ -18,19 +18,14 @@ from langchain_core.messages import BaseMessage
 from langgraph.types import Command, Overwrite, Send
 from pydantic import BaseModel
 
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.langgraph_compat import (
-    TRIGGERS,
-    DeltaSnapshot,
-    TranscriptRef,
-    TranscriptWrite,
-)
-from langchain_session_memory.messages import calls_of
-from langchain_session_memory.storage.tables.checkpoints import CheckpointRow, WriteRow
-from langchain_session_memory.tree.bodies import Body, has_large_args
-from langchain_session_memory.tree.private_copy import collector_paused, matches, pattern_of
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import Window, bodies_of, shared_prefix
+from ..errors import InvalidInputError
+from ..langgraph_compat import TRIGGERS, DeltaSnapshot, TranscriptRef, TranscriptWrite
+from ..messages import calls_of
+from ..storage.tables.checkpoints import CheckpointRow, WriteRow
+from ..tree.bodies import Body, has_large_args
+from ..tree.private_copy import collector_paused, matches, pattern_of
+from ..tree.tree import Tree
+from ..tree.window import Window, bodies_of, shared_prefix
 
 Packed = list[Any]
 Path = list[str | int]

@@ -5,33 +5,25 @@ from functools import partial
 
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
-from langchain_session_memory.calls.log import CallLog
-from langchain_session_memory.checkpoints.values import (
-    channel_values,
-    data_of,
-    packed_write,
-    unpack,
-)
-from langchain_session_memory.errors import StorageError
-from langchain_session_memory.messages import ERASED
-from langchain_session_memory.search.index import ENTRIES, MESSAGES, damaged
-from langchain_session_memory.session.metadata import tags_of
-from langchain_session_memory.session.records import info_of
-from langchain_session_memory.storage import inventory
-from langchain_session_memory.storage.codec import VERBATIM, Codec, decompress, salted_digest
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import (
-    blocks,
-    sessions,
-)
-from langchain_session_memory.storage.tables.blobs import CONTENT, VALUE, BlobRow
-from langchain_session_memory.storage.tables.blocks import BlockRow
-from langchain_session_memory.storage.tables.checkpoints import Link
-from langchain_session_memory.storage.tables.nodes import ROOT
-from langchain_session_memory.tree.bodies import DERIVED_ID
-from langchain_session_memory.tree.tree import Tree, pages
-from langchain_session_memory.tree.unit_of_work import Progress, Trees
-from langchain_session_memory.tree.window import Window
+from ..calls.log import CallLog
+from ..checkpoints.values import channel_values, data_of, packed_write, unpack
+from ..errors import StorageError
+from ..messages import ERASED
+from ..search.index import ENTRIES, MESSAGES, damaged
+from ..session.metadata import tags_of
+from ..session.records import info_of
+from ..storage import inventory
+from ..storage.codec import VERBATIM, Codec, decompress, salted_digest
+from ..storage.sql import Transaction
+from ..storage.tables import blocks, sessions
+from ..storage.tables.blobs import CONTENT, VALUE, BlobRow
+from ..storage.tables.blocks import BlockRow
+from ..storage.tables.checkpoints import Link
+from ..storage.tables.nodes import ROOT
+from ..tree.bodies import DERIVED_ID
+from ..tree.tree import Tree, pages
+from ..tree.unit_of_work import Progress, Trees
+from ..tree.window import Window
 
 
 def check(trees: Trees, progress: Progress = iter) -> Iterator[str]:

@@ -8,9 +8,15 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from langchain_core.messages import BaseMessage, message_to_dict
 
-from langchain_session_memory.calls.reports import ModelCall
-from langchain_session_memory.cli import page
-from langchain_session_memory.cli.options import (
+from ..calls.reports import ModelCall
+from ..messages import readable, speaker
+from ..storage import inventory
+from ..storage.tables.nodes import NodeRow
+from ..tree.summaries import conversation, window_at
+from ..tree.tree import Tree
+from ..validation import check_user
+from . import page
+from .options import (
     Db,
     Json,
     Schema,
@@ -26,12 +32,6 @@ from langchain_session_memory.cli.options import (
     say_json,
     say_table,
 )
-from langchain_session_memory.messages import readable, speaker
-from langchain_session_memory.storage import inventory
-from langchain_session_memory.storage.tables.nodes import NodeRow
-from langchain_session_memory.tree.summaries import conversation, window_at
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.validation import check_user
 
 _MAX_LIMIT = 2**31 - 1
 Limit = Annotated[int, typer.Option("--limit", "-n", min=0, max=_MAX_LIMIT, help="At most.")]

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from langchain_session_memory.errors import MissingExtraError, SessionMemoryError
+from ..errors import MissingExtraError, SessionMemoryError
 
 _PASSWORD = re.compile(
     r"(://[^\s:/@]*:)\S+(?=@)|(password\s*=\s*)(?:'(?:\\.|[^'])*'|[^\s&]+)", re.IGNORECASE
@@ -20,8 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from typer import Abort
 
         # Importing a module of commands adds them to `app`.
-        from langchain_session_memory.cli import inspection, maintenance  # noqa: F401
-        from langchain_session_memory.cli.options import app, one_line
+        from . import inspection, maintenance  # noqa: F401
+        from .options import app, one_line
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("typer", "rich"):
             raise

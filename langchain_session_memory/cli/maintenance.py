@@ -14,9 +14,19 @@ from typing import Annotated
 import typer
 from langchain.embeddings import init_embeddings
 
-from langchain_session_memory.blocks.block import Block, DatabaseSearch
-from langchain_session_memory.cli import consistency, page
-from langchain_session_memory.cli.options import (
+from ..blocks.block import Block, DatabaseSearch
+from ..errors import InvalidInputError, NotFoundError, StorageError
+from ..memory import SessionMemory
+from ..runs.state import Caller
+from ..session.user import User
+from ..storage import inventory
+from ..storage.locations import open_database
+from ..transfer.export import export_sessions, export_shared_blocks, write_export
+from ..transfer.restore import MAX_LINE_MIB
+from ..transfer.sources import import_source, read_owners
+from ..validation import check_id
+from . import consistency, page
+from .options import (
     Db,
     Json,
     Schema,
@@ -34,20 +44,6 @@ from langchain_session_memory.cli.options import (
     say_json,
     say_table,
 )
-from langchain_session_memory.errors import InvalidInputError, NotFoundError, StorageError
-from langchain_session_memory.memory import SessionMemory
-from langchain_session_memory.runs.state import Caller
-from langchain_session_memory.session.user import User
-from langchain_session_memory.storage import inventory
-from langchain_session_memory.storage.locations import open_database
-from langchain_session_memory.transfer.export import (
-    export_sessions,
-    export_shared_blocks,
-    write_export,
-)
-from langchain_session_memory.transfer.restore import MAX_LINE_MIB
-from langchain_session_memory.transfer.sources import import_source, read_owners
-from langchain_session_memory.validation import check_id
 
 _UNITS = {"s": "seconds", "min": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 

@@ -21,16 +21,16 @@ from rich.table import Table
 from rich.text import Text
 from zstandard import ZstdError
 
-from langchain_session_memory.errors import InvalidInputError, NotFoundError, StorageError
-from langchain_session_memory.memory import SessionMemory
-from langchain_session_memory.session.session import Session
-from langchain_session_memory.storage import inventory, migrations
-from langchain_session_memory.storage.codec import Codec, decompress
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import sessions
-from langchain_session_memory.transfer.export import dumps
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.validation import check_id, check_user
+from ..errors import InvalidInputError, NotFoundError, StorageError
+from ..memory import SessionMemory
+from ..session.session import Session
+from ..storage import inventory, migrations
+from ..storage.codec import Codec, decompress
+from ..storage.sql import Transaction
+from ..storage.tables import sessions
+from ..transfer.export import dumps
+from ..tree.tree import Tree
+from ..validation import check_id, check_user
 
 T = TypeVar("T")
 

@@ -12,18 +12,18 @@ from typing import Any, NamedTuple, TypeVar
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.blocks import revisions
-from langchain_session_memory.blocks.revisions import Branch
-from langchain_session_memory.calls.reports import every_view
-from langchain_session_memory.compaction.compactor import described
-from langchain_session_memory.messages import readable, role_of, speaker
-from langchain_session_memory.search.terms import entry_content
-from langchain_session_memory.session.records import info_of
-from langchain_session_memory.storage.tables import blocks
-from langchain_session_memory.storage.tables.blocks import BlockRow
-from langchain_session_memory.transfer.export import shared_blocks
-from langchain_session_memory.tree.summaries import conversation
-from langchain_session_memory.tree.tree import Tree
+from ..blocks import revisions
+from ..blocks.revisions import Branch
+from ..calls.reports import every_view
+from ..compaction.compactor import described
+from ..messages import readable, role_of, speaker
+from ..search.terms import entry_content
+from ..session.records import info_of
+from ..storage.tables import blocks
+from ..storage.tables.blocks import BlockRow
+from ..transfer.export import shared_blocks
+from ..tree.summaries import conversation
+from ..tree.tree import Tree
 
 T = TypeVar("T")
 

@@ -17,24 +17,24 @@ from langchain_core.messages import BaseMessage, HumanMessage
 from langgraph.config import get_stream_writer
 from langgraph.errors import GraphBubbleUp
 
-from langchain_session_memory.calls.log import Call
-from langchain_session_memory.calls.pending import RunCalls
-from langchain_session_memory.checkpoints.save import Address
-from langchain_session_memory.compaction.flights import Flights, Pauses
-from langchain_session_memory.compaction.settings import Compaction, Sized, sized_for
-from langchain_session_memory.compaction.summarizer import OUTDATED, Said, SummaryWriter
-from langchain_session_memory.concurrency import resolved
-from langchain_session_memory.errors import CompactionError, SessionMemoryError
-from langchain_session_memory.messages import SUMMARY, SUMMARY_KEY, SummaryMark, content_text
-from langchain_session_memory.runs.context import PlacedMessages, RunContext
-from langchain_session_memory.storage.tables.nodes import SummaryRow
-from langchain_session_memory.times import ZoneOf, in_zone, now, to_datetime
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.view.model_rules.models import OF_THE_LIMIT
-from langchain_session_memory.view.tokens import Tokens
-from langchain_session_memory.view.tool_pairs import LOAD_TOOL
-from langchain_session_memory.view.view import MeasuredView, Measurer
+from ..calls.log import Call
+from ..calls.pending import RunCalls
+from ..checkpoints.save import Address
+from ..concurrency import resolved
+from ..errors import CompactionError, SessionMemoryError
+from ..messages import SUMMARY, SUMMARY_KEY, SummaryMark, content_text
+from ..runs.context import PlacedMessages, RunContext
+from ..storage.tables.nodes import SummaryRow
+from ..times import ZoneOf, in_zone, now, to_datetime
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Trees
+from ..view.model_rules.models import OF_THE_LIMIT
+from ..view.tokens import Tokens
+from ..view.tool_pairs import LOAD_TOOL
+from ..view.view import MeasuredView, Measurer
+from .flights import Flights, Pauses
+from .settings import Compaction, Sized, sized_for
+from .summarizer import OUTDATED, Said, SummaryWriter
 
 # The docs give this name to users, so it is not the module's.
 logger = logging.getLogger("langchain_session_memory.compaction.events")

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from langchain_core.runnables.config import var_child_runnable_config
 
-from langchain_session_memory.backoff import Backoff, Fault, fault_of
-from langchain_session_memory.concurrency import (
+from ..backoff import Backoff, Fault, fault_of
+from ..concurrency import (
     callers_loop,
     finishes,
     in_background,
@@ -19,7 +19,7 @@ from langchain_session_memory.concurrency import (
     polling,
     reset_after_fork,
 )
-from langchain_session_memory.tree.cache import Cache
+from ..tree.cache import Cache
 
 _AT_ONCE = 8
 _POLL_SECONDS = 0.05

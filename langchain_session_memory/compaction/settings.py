@@ -6,8 +6,8 @@ from typing import Any
 
 from langchain_core.runnables import Runnable
 
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.validation import check_count
+from ..errors import InvalidInputError
+from ..validation import check_count
 
 Summarizer = Runnable[Any, Any] | Callable[[str], str | Awaitable[str]]
 

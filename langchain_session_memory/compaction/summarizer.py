@@ -13,29 +13,16 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langgraph.constants import TAG_NOSTREAM
 
-from langchain_session_memory.calls.log import Call, frame_of
-from langchain_session_memory.calls.pending import Pending, listening
-from langchain_session_memory.compaction.settings import Compaction, Sized
-from langchain_session_memory.concurrency import callers_loop, resolved, within
-from langchain_session_memory.errors import CompactionError
-from langchain_session_memory.messages import (
-    calls_of,
-    content_text,
-    kind_of,
-    readable,
-    readable_call,
-    speaker,
-)
-from langchain_session_memory.times import now
-from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.view.model_rules.models import (
-    declines,
-    flaw_of,
-    is_overflow,
-    target_of,
-    without_thinking,
-)
-from langchain_session_memory.view.tokens import Tokens
+from ..calls.log import Call, frame_of
+from ..calls.pending import Pending, listening
+from ..concurrency import callers_loop, resolved, within
+from ..errors import CompactionError
+from ..messages import calls_of, content_text, kind_of, readable, readable_call, speaker
+from ..times import now
+from ..tree.unit_of_work import Trees
+from ..view.model_rules.models import declines, flaw_of, is_overflow, target_of, without_thinking
+from ..view.tokens import Tokens
+from .settings import Compaction, Sized
 
 OUTDATED = "Messages were erased or cleared while they were summarised."
 _TOO_LONG = "The summary is longer than the messages that it would replace."

@@ -10,28 +10,28 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.blocks import revisions, stored_prompt
-from langchain_session_memory.blocks.block import Block, Can, is_function
-from langchain_session_memory.blocks.catalog import Catalog
-from langchain_session_memory.blocks.external import External
-from langchain_session_memory.blocks.providers.vector_store import VectorStoreSearch
-from langchain_session_memory.blocks.revisions import RevisionData, head
-from langchain_session_memory.blocks.sources import Source
-from langchain_session_memory.blocks.stored_prompt import is_watched, without_block
-from langchain_session_memory.calls.log import CallLog
-from langchain_session_memory.erasure.finders import ANY_LISTING, start_at_blocks
-from langchain_session_memory.erasure.quotes import record_quotes
-from langchain_session_memory.erasure.removers import erase, record
-from langchain_session_memory.erasure.trail import Quoted, Trail
-from langchain_session_memory.errors import InvalidInputError, OwnershipError, ProviderError
-from langchain_session_memory.runs.context import RunContext
-from langchain_session_memory.runs.state import OPERATOR, Caller
-from langchain_session_memory.search.index import ENTRIES
-from langchain_session_memory.storage import schema, strays
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import blocks, erasures, sessions
-from langchain_session_memory.storage.tables.blocks import BlockName
-from langchain_session_memory.tree.tree import Tree
+from ..blocks import revisions, stored_prompt
+from ..blocks.block import Block, Can, is_function
+from ..blocks.catalog import Catalog
+from ..blocks.external import External
+from ..blocks.providers.vector_store import VectorStoreSearch
+from ..blocks.revisions import RevisionData, head
+from ..blocks.sources import Source
+from ..blocks.stored_prompt import is_watched, without_block
+from ..calls.log import CallLog
+from ..errors import InvalidInputError, OwnershipError, ProviderError
+from ..runs.context import RunContext
+from ..runs.state import OPERATOR, Caller
+from ..search.index import ENTRIES
+from ..storage import schema, strays
+from ..storage.sql import Transaction
+from ..storage.tables import blocks, erasures, sessions
+from ..storage.tables.blocks import BlockName
+from ..tree.tree import Tree
+from .finders import ANY_LISTING, start_at_blocks
+from .quotes import record_quotes
+from .removers import erase, record
+from .trail import Quoted, Trail
 
 
 def erase_stored(catalog: Catalog, source: Source, key: str | None) -> list[str]:

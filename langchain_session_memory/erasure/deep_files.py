@@ -16,11 +16,11 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage, get_buffer_string
 
-from langchain_session_memory.erasure.trail import Trail
-from langchain_session_memory.langgraph_compat import DEEP_EVICTED, DEEP_HISTORY, DEEP_RESULTS
-from langchain_session_memory.messages import ERASED, content_text
-from langchain_session_memory.times import to_micros
-from langchain_session_memory.tree.stand_ins import hashed
+from ..langgraph_compat import DEEP_EVICTED, DEEP_HISTORY, DEEP_RESULTS
+from ..messages import ERASED, content_text
+from ..times import to_micros
+from ..tree.stand_ins import hashed
+from .trail import Trail
 
 _ELEMENT = re.compile(r'(<message type="[^"]*">)(.*?)</message>', re.DOTALL)
 _ARGUMENTS = re.compile(r"<tool_call ([^>]*)>([^<]{0,20})[^<]*")

@@ -5,34 +5,23 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import partial
 
-from langchain_session_memory.blocks.catalog import Catalog
-from langchain_session_memory.blocks.sources import Source
-from langchain_session_memory.erasure import blocks, finders
-from langchain_session_memory.erasure.quotes import (
-    quoted_from,
-    quoting,
-    read_old_sessions,
-    record_quotes,
-    unless_damaged,
-)
-from langchain_session_memory.erasure.removers import erase
-from langchain_session_memory.erasure.trail import Quoted, Trail
-from langchain_session_memory.errors import (
-    InvalidInputError,
-    NotFoundError,
-    ProviderError,
-    StorageError,
-)
-from langchain_session_memory.runs.state import OPERATOR, Caller
-from langchain_session_memory.search.index import MESSAGES
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import erasures, sessions
-from langchain_session_memory.storage.tables.nodes import ROOT
-from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.times import now
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Progress, Trees, Write
-from langchain_session_memory.validation import check_id
+from ..blocks.catalog import Catalog
+from ..blocks.sources import Source
+from ..errors import InvalidInputError, NotFoundError, ProviderError, StorageError
+from ..runs.state import OPERATOR, Caller
+from ..search.index import MESSAGES
+from ..storage.sql import Transaction
+from ..storage.tables import erasures, sessions
+from ..storage.tables.nodes import ROOT
+from ..storage.tables.sessions import SessionRow
+from ..times import now
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Progress, Trees, Write
+from ..validation import check_id
+from . import blocks, finders
+from .quotes import quoted_from, quoting, read_old_sessions, record_quotes, unless_damaged
+from .removers import erase
+from .trail import Quoted, Trail
 
 logger = logging.getLogger(__name__)
 

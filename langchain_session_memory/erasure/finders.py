@@ -12,27 +12,15 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.erasure.deep_files import find_file_reads
-from langchain_session_memory.erasure.quotes import find_quotes
-from langchain_session_memory.erasure.trail import (
-    SEARCH_TOOL,
-    WRITE_TOOL,
-    Result,
-    Scan,
-    Trail,
-    names_block,
-)
-from langchain_session_memory.errors import NotFoundError
-from langchain_session_memory.messages import ERASED, SUMMARY, calls_of, content_text
-from langchain_session_memory.tree.bodies import DERIVED_ID
-from langchain_session_memory.tree.citations import BLOCK_TOOL_NAMES, sources_of
-from langchain_session_memory.tree.stand_ins import (
-    hashed,
-    said_by,
-    summaries_in,
-    summary_fingerprint,
-)
-from langchain_session_memory.tree.window import Overlay, unpack
+from ..errors import NotFoundError
+from ..messages import ERASED, SUMMARY, calls_of, content_text
+from ..tree.bodies import DERIVED_ID
+from ..tree.citations import BLOCK_TOOL_NAMES, sources_of
+from ..tree.stand_ins import hashed, said_by, summaries_in, summary_fingerprint
+from ..tree.window import Overlay, unpack
+from .deep_files import find_file_reads
+from .quotes import find_quotes
+from .trail import SEARCH_TOOL, WRITE_TOOL, Result, Scan, Trail, names_block
 
 ANY_LISTING = ""
 """In place of an entry's key: every search result and listing, whichever entries it shows."""

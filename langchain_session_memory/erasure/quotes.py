@@ -12,19 +12,19 @@ from datetime import datetime
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.erasure.trail import Quoted, Result, Scan, Trail
-from langchain_session_memory.errors import StorageError, UnavailableError
-from langchain_session_memory.messages import ERASED, calls_of, content_text, readable, to_json
-from langchain_session_memory.search.terms import RECALL_TOOLS
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import erasures, sessions
-from langchain_session_memory.storage.tables.erasures import Quotes
-from langchain_session_memory.times import to_micros
-from langchain_session_memory.tree.citations import HIT, asked_id, cited_by, sources_of
-from langchain_session_memory.tree.stand_ins import hashed
-from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
-from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.validation import storable
+from ..errors import StorageError, UnavailableError
+from ..messages import ERASED, calls_of, content_text, readable, to_json
+from ..search.terms import RECALL_TOOLS
+from ..storage.sql import Transaction
+from ..storage.tables import erasures, sessions
+from ..storage.tables.erasures import Quotes
+from ..times import to_micros
+from ..tree.citations import HIT, asked_id, cited_by, sources_of
+from ..tree.stand_ins import hashed
+from ..tree.tree import NODE_PREFIX, Tree
+from ..tree.unit_of_work import Trees
+from ..validation import storable
+from .trail import Quoted, Result, Scan, Trail
 
 _PAGING = re.compile(r"\n\[\d+ more characters\. [^\n]*\]\Z")
 

@@ -6,16 +6,16 @@ model call names its messages by digest, so its view shows the stand-ins with no
 
 from collections.abc import Callable, Iterable
 
-from langchain_session_memory.calls.log import CallLog
-from langchain_session_memory.erasure.finders import follow, start_at_blocks
-from langchain_session_memory.erasure.scrubber import scrub_checkpoints
-from langchain_session_memory.erasure.trail import Trail
-from langchain_session_memory.messages import ERASED
-from langchain_session_memory.runs.state import Caller
-from langchain_session_memory.search.index import MESSAGES
-from langchain_session_memory.storage import schema, strays
-from langchain_session_memory.storage.tables.blobs import BlobRow
-from langchain_session_memory.tree.tree import Tree, pages
+from ..calls.log import CallLog
+from ..messages import ERASED
+from ..runs.state import Caller
+from ..search.index import MESSAGES
+from ..storage import schema, strays
+from ..storage.tables.blobs import BlobRow
+from ..tree.tree import Tree, pages
+from .finders import follow, start_at_blocks
+from .scrubber import scrub_checkpoints
+from .trail import Trail
 
 
 def erase(trail: Trail) -> None:

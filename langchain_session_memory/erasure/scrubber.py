@@ -16,8 +16,8 @@ from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME, TASKS
 from langgraph.types import Send
 from pydantic import BaseModel
 
-from langchain_session_memory.checkpoints.prune import all_checkpoints, drop_unused_values
-from langchain_session_memory.checkpoints.values import (
+from ..checkpoints.prune import all_checkpoints, drop_unused_values
+from ..checkpoints.values import (
     Packed,
     blob_of,
     digests_in,
@@ -26,24 +26,12 @@ from langchain_session_memory.checkpoints.values import (
     slots_of,
     with_skeleton,
 )
-from langchain_session_memory.erasure.deep_files import Files, is_file
-from langchain_session_memory.erasure.trail import Step, Trail
-from langchain_session_memory.langgraph_compat import (
-    DEEP_SUMMARY,
-    EDITED_CALLS,
-    RESPONSE,
-)
-from langchain_session_memory.messages import (
-    ERASED,
-    as_message,
-    calls_of,
-    content_text,
-    id_of,
-    is_dumped,
-    to_json,
-)
-from langchain_session_memory.storage import schema, strays
-from langchain_session_memory.tree.stand_ins import NO_TOOL, said_by, stand_in
+from ..langgraph_compat import DEEP_SUMMARY, EDITED_CALLS, RESPONSE
+from ..messages import ERASED, as_message, calls_of, content_text, id_of, is_dumped, to_json
+from ..storage import schema, strays
+from ..tree.stand_ins import NO_TOOL, said_by, stand_in
+from .deep_files import Files, is_file
+from .trail import Step, Trail
 
 _WRITES = "writes"
 """The key, in the metadata of a checkpoint from LangGraph before 0.5, of its step's writes."""

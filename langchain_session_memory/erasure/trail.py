@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.checkpoints.prune import all_checkpoints
-from langchain_session_memory.checkpoints.values import digests_in, packed_write
-from langchain_session_memory.langgraph_compat import DEEP_READ
-from langchain_session_memory.messages import ERASED, OTHER, as_message, calls_of
-from langchain_session_memory.search.terms import RECALL_TOOLS
-from langchain_session_memory.tree import stand_ins
-from langchain_session_memory.tree.citations import BLOCK_TOOL_NAMES
-from langchain_session_memory.tree.tree import Tree, pages
+from ..checkpoints.prune import all_checkpoints
+from ..checkpoints.values import digests_in, packed_write
+from ..langgraph_compat import DEEP_READ
+from ..messages import ERASED, OTHER, as_message, calls_of
+from ..search.terms import RECALL_TOOLS
+from ..tree import stand_ins
+from ..tree.citations import BLOCK_TOOL_NAMES
+from ..tree.tree import Tree, pages
 
 WRITE_TOOL, SEARCH_TOOL, _ = BLOCK_TOOL_NAMES
 

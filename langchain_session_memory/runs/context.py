@@ -9,18 +9,18 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
-from langchain_session_memory.checkpoints.save import Address, save_update, window_of
-from langchain_session_memory.errors import InvalidInputError, OwnershipError
-from langchain_session_memory.langgraph_compat import CHECKPOINTER, NS_SEP, runtime_of, server_user
-from langchain_session_memory.messages import SUMMARY, SummaryMark
-from langchain_session_memory.runs.lease import note_state, presented
-from langchain_session_memory.runs.state import Caller, RunState
-from langchain_session_memory.tree.recorder import Mode, Recorder
-from langchain_session_memory.tree.summaries import stored_mark, with_summary
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.tree.window import LoadedWindow, WindowItem, shared_prefix
-from langchain_session_memory.validation import check_id, check_user
+from ..checkpoints.save import Address, save_update, window_of
+from ..errors import InvalidInputError, OwnershipError
+from ..langgraph_compat import CHECKPOINTER, NS_SEP, runtime_of, server_user
+from ..messages import SUMMARY, SummaryMark
+from ..tree.recorder import Mode, Recorder
+from ..tree.summaries import stored_mark, with_summary
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Trees
+from ..tree.window import LoadedWindow, WindowItem, shared_prefix
+from ..validation import check_id, check_user
+from .lease import note_state, presented
+from .state import Caller, RunState
 
 AUTHENTICATED = "langgraph_auth_user_id"
 """Where LangGraph's server puts the user that it authenticated."""

@@ -11,14 +11,14 @@ from functools import partial
 from math import inf
 from weakref import WeakValueDictionary
 
-from langchain_session_memory.concurrency import reset_after_fork
-from langchain_session_memory.errors import StaleRowError, StorageError
-from langchain_session_memory.runs.state import Caller, RunState
-from langchain_session_memory.storage.database import Database
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import leases, sessions
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
+from ..concurrency import reset_after_fork
+from ..errors import StaleRowError, StorageError
+from ..storage.database import Database
+from ..storage.sql import Transaction
+from ..storage.tables import leases, sessions
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Trees
+from .state import Caller, RunState
 
 logger = logging.getLogger(__name__)
 

@@ -26,9 +26,9 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.errors import GraphBubbleUp
 
-from langchain_session_memory.concurrency import in_background, new_lock
-from langchain_session_memory.errors import SessionBusyError
-from langchain_session_memory.langgraph_compat import AGENERATE, GENERATE, streams_to_caller
+from ..concurrency import in_background, new_lock
+from ..errors import SessionBusyError
+from ..langgraph_compat import AGENERATE, GENERATE, streams_to_caller
 
 T = TypeVar("T")
 

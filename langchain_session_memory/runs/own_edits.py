@@ -15,24 +15,22 @@ from langchain_core.runnables import ensure_config
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
-from langchain_session_memory.checkpoints.save import refuse_if_paused, save_update
-from langchain_session_memory.checkpoints.values import AS_LIST, data_of
-from langchain_session_memory.concurrency import (
-    new_lock,
-)
-from langchain_session_memory.errors import SessionBusyError
-from langchain_session_memory.langgraph_compat import CHECKPOINT_MAP, NS_SEP, READ, root_state
-from langchain_session_memory.messages import SUMMARY, as_message, calls_of, id_of, role_of
-from langchain_session_memory.runs.context import RunContext, state_of
-from langchain_session_memory.runs.run import edit, streaming_state
-from langchain_session_memory.runs.state import RunHeads
-from langchain_session_memory.runs.unfinished import EARLY, results_first
-from langchain_session_memory.storage.tables import checkpoints
-from langchain_session_memory.tree.bodies import DERIVED_ID, Body
-from langchain_session_memory.tree.recorder import Recorder
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import PendingCalls, Trees, Work
-from langchain_session_memory.tree.window import LoadedWindow
+from ..checkpoints.save import refuse_if_paused, save_update
+from ..checkpoints.values import AS_LIST, data_of
+from ..concurrency import new_lock
+from ..errors import SessionBusyError
+from ..langgraph_compat import CHECKPOINT_MAP, NS_SEP, READ, root_state
+from ..messages import SUMMARY, as_message, calls_of, id_of, role_of
+from ..storage.tables import checkpoints
+from ..tree.bodies import DERIVED_ID, Body
+from ..tree.recorder import Recorder
+from ..tree.tree import Tree
+from ..tree.unit_of_work import PendingCalls, Trees, Work
+from ..tree.window import LoadedWindow
+from .context import RunContext, state_of
+from .run import edit, streaming_state
+from .state import RunHeads
+from .unfinished import EARLY, results_first
 
 T = TypeVar("T")
 

@@ -20,7 +20,7 @@ from langgraph.constants import TAG_HIDDEN, TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 from langgraph.types import Command, Overwrite
 
-from langchain_session_memory.langgraph_compat import (
+from ..langgraph_compat import (
     AFTER_MODEL,
     AGENT_NODE,
     HOOKS,
@@ -32,15 +32,10 @@ from langchain_session_memory.langgraph_compat import (
     step_of_state,
     stream_frame,
 )
-from langchain_session_memory.messages import as_message, id_of, with_id
-from langchain_session_memory.runs.context import field_of
-from langchain_session_memory.runs.model_call import (
-    GUARD_SECONDS,
-    CallFollower,
-    HaltedError,
-    LiveCall,
-)
-from langchain_session_memory.runs.unfinished import Unfinished
+from ..messages import as_message, id_of, with_id
+from .context import field_of
+from .model_call import GUARD_SECONDS, CallFollower, HaltedError, LiveCall
+from .unfinished import Unfinished
 
 _BEFORE_AN_ANSWER = ("session_prompt", "RunnableWithMessageHistory")
 """The names of the runnables that give a model the conversation."""

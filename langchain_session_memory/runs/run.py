@@ -14,22 +14,17 @@ from weakref import ref
 
 from langchain_core.runnables import RunnableConfig, ensure_config
 
-from langchain_session_memory.checkpoints.edits import rewind_to
-from langchain_session_memory.concurrency import (
-    Steps,
-    acomplete,
-    complete,
-    in_worker,
-)
-from langchain_session_memory.errors import InvalidInputError, NotFoundError, SessionBusyError
-from langchain_session_memory.runs import lease
-from langchain_session_memory.runs.context import RunContext, lease_key, require_user
-from langchain_session_memory.runs.model_call import HaltedError, StoppedError, install
-from langchain_session_memory.runs.progress import LeaseCheck, RunProgress
-from langchain_session_memory.runs.state import Caller, RunState
-from langchain_session_memory.runs.unfinished import save_unfinished
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import NotYetError, PendingCalls, Trees, Work
+from ..checkpoints.edits import rewind_to
+from ..concurrency import Steps, acomplete, complete, in_worker
+from ..errors import InvalidInputError, NotFoundError, SessionBusyError
+from ..tree.tree import Tree
+from ..tree.unit_of_work import NotYetError, PendingCalls, Trees, Work
+from . import lease
+from .context import RunContext, lease_key, require_user
+from .model_call import HaltedError, StoppedError, install
+from .progress import LeaseCheck, RunProgress
+from .state import Caller, RunState
+from .unfinished import save_unfinished
 
 T = TypeVar("T")
 

@@ -11,13 +11,13 @@ from typing import Any
 from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
-from langchain_session_memory.checkpoints.edits import is_lasting, rewind_subgraphs
-from langchain_session_memory.checkpoints.save import Address, save_checkpoint, save_writes
-from langchain_session_memory.errors import SessionBusyError
-from langchain_session_memory.langgraph_compat import COUNTERS
-from langchain_session_memory.runs.state import Caller, RunState
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Write
+from ..checkpoints.edits import is_lasting, rewind_subgraphs
+from ..checkpoints.save import Address, save_checkpoint, save_writes
+from ..errors import SessionBusyError
+from ..langgraph_compat import COUNTERS
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Write
+from .state import Caller, RunState
 
 _EMPTY_STEP = -2
 _LINGER_SECONDS = 0.01

@@ -9,12 +9,12 @@ from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.types import INTERRUPT
 from langgraph.types import Command
 
-from langchain_session_memory.checkpoints import edits
-from langchain_session_memory.errors import SessionBusyError
-from langchain_session_memory.langgraph_compat import CHECKPOINT_MAP, RESUMING, TRIGGERS
-from langchain_session_memory.messages import as_message
-from langchain_session_memory.runs.unfinished import abandon_pause
-from langchain_session_memory.tree.tree import Tree
+from ..checkpoints import edits
+from ..errors import SessionBusyError
+from ..langgraph_compat import CHECKPOINT_MAP, RESUMING, TRIGGERS
+from ..messages import as_message
+from ..tree.tree import Tree
+from .unfinished import abandon_pause
 
 
 def is_resuming(loop: Any) -> bool:

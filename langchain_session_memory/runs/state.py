@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 from langgraph.checkpoint.base.id import uuid6
 
-from langchain_session_memory.checkpoints.save import Address, LastLooks, save_update, window_of
-from langchain_session_memory.errors import NotFoundError, OwnershipError, SessionBusyError
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import sessions
-from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Access, Trees
+from ..checkpoints.save import Address, LastLooks, save_update, window_of
+from ..errors import NotFoundError, OwnershipError, SessionBusyError
+from ..storage.sql import Transaction
+from ..storage.tables import sessions
+from ..storage.tables.sessions import SessionRow
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Access, Trees
 
 if TYPE_CHECKING:
-    from langchain_session_memory.calls.pending import Pending
-    from langchain_session_memory.runs.own_edits import OwnEdits
+    from ..calls.pending import Pending
+    from .own_edits import OwnEdits
 
 
 class RunHeads:

@@ -8,16 +8,16 @@ from uuid import uuid4
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 
-from langchain_session_memory.checkpoints import delta
-from langchain_session_memory.checkpoints.save import Address, save_update, window_of
-from langchain_session_memory.checkpoints.values import data_of
-from langchain_session_memory.langgraph_compat import COUNTERS, TRIGGERS
-from langchain_session_memory.messages import calls_of
-from langchain_session_memory.storage.tables.checkpoints import WriteRow
-from langchain_session_memory.tree.bodies import Body
-from langchain_session_memory.tree.recorder import Mode, Recorder
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import LoadedWindow
+from ..checkpoints import delta
+from ..checkpoints.save import Address, save_update, window_of
+from ..checkpoints.values import data_of
+from ..langgraph_compat import COUNTERS, TRIGGERS
+from ..messages import calls_of
+from ..storage.tables.checkpoints import WriteRow
+from ..tree.bodies import Body
+from ..tree.recorder import Mode, Recorder
+from ..tree.tree import Tree
+from ..tree.window import LoadedWindow
 
 _NO_RESULT = "The run was stopped before this call had a result. It may or may not have run."
 _NOT_RUN = "This call was not run. It was waiting for the user, who sent a new message instead."

@@ -15,19 +15,19 @@ from langchain_core.messages import BaseMessage
 from sqlalchemy import Select
 from sqlalchemy.exc import DBAPIError
 
-from langchain_session_memory.errors import StorageError, UnavailableError
-from langchain_session_memory.search.index import ENTRIES, MESSAGES, SIZE, Index, Text
-from langchain_session_memory.search.ranking import Found, Rank
-from langchain_session_memory.search.terms import entry_text, searchable_text
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import blocks, nodes, sessions
-from langchain_session_memory.storage.tables.blocks import EntryRow
-from langchain_session_memory.storage.tables.nodes import NodeRow
-from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.times import to_datetime
-from langchain_session_memory.tree.bodies import Body
-from langchain_session_memory.tree.tree import Path, Tree
-from langchain_session_memory.tree.unit_of_work import Trees
+from ..errors import StorageError, UnavailableError
+from ..storage.sql import Transaction
+from ..storage.tables import blocks, nodes, sessions
+from ..storage.tables.blocks import EntryRow
+from ..storage.tables.nodes import NodeRow
+from ..storage.tables.sessions import SessionRow
+from ..times import to_datetime
+from ..tree.bodies import Body
+from ..tree.tree import Path, Tree
+from ..tree.unit_of_work import Trees
+from .index import ENTRIES, MESSAGES, SIZE, Index, Text
+from .ranking import Found, Rank
+from .terms import entry_text, searchable_text
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -16,13 +16,13 @@ from sqlalchemy import Column, ColumnElement, Table, bindparam, delete, func, se
 from sqlalchemy.exc import DBAPIError
 from zstandard import ZstdError
 
-from langchain_session_memory.errors import SearchUnavailableError
-from langchain_session_memory.search.terms import terms
-from langchain_session_memory.storage import schema
-from langchain_session_memory.storage.codec import compress, decompress
-from langchain_session_memory.storage.migrations import quoted_prefix, repair
-from langchain_session_memory.storage.sql import Transaction, among, matching, upsert
-from langchain_session_memory.storage.tables.sessions import Owner, owned_by
+from ..errors import SearchUnavailableError
+from ..storage import schema
+from ..storage.codec import compress, decompress
+from ..storage.migrations import quoted_prefix, repair
+from ..storage.sql import Transaction, among, matching, upsert
+from ..storage.tables.sessions import Owner, owned_by
+from .terms import terms
 
 SIZE = 128
 """An item's offset in its segment is a byte below 128, and every byte of a term is above that."""

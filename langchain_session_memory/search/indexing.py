@@ -20,28 +20,13 @@ from weakref import WeakMethod
 
 from langchain_core.utils.iter import batch_iterate
 
-from langchain_session_memory.backoff import Backoff
-from langchain_session_memory.concurrency import (
-    in_background,
-    later,
-    leave_loop,
-    require_wanted,
-    reset_after_fork,
-    within,
-)
-from langchain_session_memory.errors import StorageError
-from langchain_session_memory.search.corpus import Corpora, Rows
-from langchain_session_memory.search.index import (
-    MESSAGES,
-    SIZE,
-    Due,
-    Index,
-    Scope,
-    Segment,
-    damaged,
-)
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.tree.tree import Tree
+from ..backoff import Backoff
+from ..concurrency import in_background, later, leave_loop, require_wanted, reset_after_fork, within
+from ..errors import StorageError
+from ..storage.sql import Transaction
+from ..tree.tree import Tree
+from .corpus import Corpora, Rows
+from .index import MESSAGES, SIZE, Due, Index, Scope, Segment, damaged
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -17,14 +17,14 @@ from langchain_core.utils.iter import batch_iterate
 from numpy.typing import NDArray
 from sqlalchemy import select
 
-from langchain_session_memory.backoff import Backoff, Fault, fault_of
-from langchain_session_memory.concurrency import sync_or_async, within
-from langchain_session_memory.search.ranking import Found, best_first, standardised
-from langchain_session_memory.search.terms import Query
-from langchain_session_memory.storage.database import Database
-from langchain_session_memory.storage.schema import embedding_models
-from langchain_session_memory.storage.sql import Transaction, insert_new
-from langchain_session_memory.tree.cache import Cache
+from ..backoff import Backoff, Fault, fault_of
+from ..concurrency import sync_or_async, within
+from ..storage.database import Database
+from ..storage.schema import embedding_models
+from ..storage.sql import Transaction, insert_new
+from ..tree.cache import Cache
+from .ranking import Found, best_first, standardised
+from .terms import Query
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from langchain_session_memory.search.index import ITEM, Segment
-from langchain_session_memory.search.terms import Query
+from .index import ITEM, Segment
+from .terms import Query
 
 T = TypeVar("T")
 Array = NDArray[Any]

@@ -13,29 +13,22 @@ from langchain_core.documents import BaseDocumentCompressor
 from langchain_core.embeddings import Embeddings
 from langchain_core.utils.iter import batch_iterate
 
-from langchain_session_memory.errors import InvalidInputError, SearchUnavailableError
-from langchain_session_memory.search import indexing
-from langchain_session_memory.search.corpus import Asker, Blocks, Corpora, Hit, Sessions
-from langchain_session_memory.search.index import SIZE, Index, Scope, Segment, Text
-from langchain_session_memory.search.indexing import Backlog
-from langchain_session_memory.search.models import CANDIDATES, Reranker
-from langchain_session_memory.search.ranking import (
-    EXACT_TERMS,
-    PHRASE,
-    Found,
-    Rank,
-    Ranking,
-    best_first,
-)
-from langchain_session_memory.search.terms import Query
-from langchain_session_memory.search.vectors import Vectors
-from langchain_session_memory.storage import strays
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import blocks, sessions
-from langchain_session_memory.storage.tables.blocks import BlockRow, EntryRow
-from langchain_session_memory.times import time_range
-from langchain_session_memory.tree.unit_of_work import Progress, Trees
-from langchain_session_memory.validation import check_count
+from ..errors import InvalidInputError, SearchUnavailableError
+from ..storage import strays
+from ..storage.sql import Transaction
+from ..storage.tables import blocks, sessions
+from ..storage.tables.blocks import BlockRow, EntryRow
+from ..times import time_range
+from ..tree.unit_of_work import Progress, Trees
+from ..validation import check_count
+from . import indexing
+from .corpus import Asker, Blocks, Corpora, Hit, Sessions
+from .index import SIZE, Index, Scope, Segment, Text
+from .indexing import Backlog
+from .models import CANDIDATES, Reranker
+from .ranking import EXACT_TERMS, PHRASE, Found, Rank, Ranking, best_first
+from .terms import Query
+from .vectors import Vectors
 
 T = TypeVar("T")
 _Read = Callable[[list[Rank]], Iterable[Found[T]]]

@@ -12,12 +12,12 @@ from itertools import islice, pairwise
 import Stemmer
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.messages import ERASED, calls_of, kind_of, readable
-from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.tables.blocks import EntryRow
-from langchain_session_memory.tree.bodies import Body
-from langchain_session_memory.tree.tree import NODE_PREFIX
+from ..errors import InvalidInputError
+from ..messages import ERASED, calls_of, kind_of, readable
+from ..storage.codec import Codec
+from ..storage.tables.blocks import EntryRow
+from ..tree.bodies import Body
+from ..tree.tree import NODE_PREFIX
 
 _ENGLISH = """
 a about after again all also am an and any are as at be because been before being both but by can

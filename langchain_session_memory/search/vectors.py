@@ -15,26 +15,18 @@ import numpy as np
 from langchain_core.embeddings import Embeddings
 from langchain_core.utils.iter import batch_iterate
 
-from langchain_session_memory.backoff import Fault, fault_of
-from langchain_session_memory.concurrency import finishes, polling, require_wanted
-from langchain_session_memory.errors import ProviderError, SessionMemoryError
-from langchain_session_memory.search import indexing
-from langchain_session_memory.search.corpus import Corpora, Rows
-from langchain_session_memory.search.index import Claim, Segment
-from langchain_session_memory.search.indexing import Backlog
-from langchain_session_memory.search.models import (
-    BATCH,
-    MAX_PIECES,
-    PIECE_CHARS,
-    Embedder,
-    Floats,
-    Made,
-    PausedError,
-)
-from langchain_session_memory.search.ranking import Array, Ranking
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.times import now
-from langchain_session_memory.tree.unit_of_work import Trees
+from ..backoff import Fault, fault_of
+from ..concurrency import finishes, polling, require_wanted
+from ..errors import ProviderError, SessionMemoryError
+from ..storage.sql import Transaction
+from ..times import now
+from ..tree.unit_of_work import Trees
+from . import indexing
+from .corpus import Corpora, Rows
+from .index import Claim, Segment
+from .indexing import Backlog
+from .models import BATCH, MAX_PIECES, PIECE_CHARS, Embedder, Floats, Made, PausedError
+from .ranking import Array, Ranking
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -13,23 +13,23 @@ from langchain_core.messages import (
 )
 from langchain_core.prompt_values import PromptValue
 
-from langchain_session_memory.calls.pending import Listing, RunCalls
-from langchain_session_memory.checkpoints import edits
-from langchain_session_memory.compaction.compactor import Compactor
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.messages import is_summary, with_id
-from langchain_session_memory.runs.context import RunContext
-from langchain_session_memory.runs.own_edits import OwnStep, edit_messages
-from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.session.records import Node, nodes_of
-from langchain_session_memory.times import to_micros
-from langchain_session_memory.tree.summaries import window_at
-from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
-from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.validation import check_id
-from langchain_session_memory.view.model_rules.content import may_be_bound
-from langchain_session_memory.view.seals import correction
-from langchain_session_memory.view.view import Measurer
+from ..calls.pending import Listing, RunCalls
+from ..checkpoints import edits
+from ..compaction.compactor import Compactor
+from ..errors import InvalidInputError
+from ..messages import is_summary, with_id
+from ..runs.context import RunContext
+from ..runs.own_edits import OwnStep, edit_messages
+from ..times import to_micros
+from ..tree.summaries import window_at
+from ..tree.tree import NODE_PREFIX, Tree
+from ..tree.unit_of_work import Trees
+from ..validation import check_id
+from ..view.model_rules.content import may_be_bound
+from ..view.seals import correction
+from ..view.view import Measurer
+from .parts import Parts
+from .records import Node, nodes_of
 
 T = TypeVar("T")
 

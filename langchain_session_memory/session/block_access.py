@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 
-from langchain_session_memory.blocks.revisions import Action, BlockRevision, Change
-from langchain_session_memory.blocks.sources import Entry, Source, StoredEntries
-from langchain_session_memory.concurrency import twin
-from langchain_session_memory.errors import InvalidInputError, RefusedError
-from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.validation import check_count, check_id
+from ..blocks.revisions import Action, BlockRevision, Change
+from ..blocks.sources import Entry, Source, StoredEntries
+from ..concurrency import twin
+from ..errors import InvalidInputError, RefusedError
+from ..validation import check_count, check_id
+from .parts import Parts
 
 
 class BlockAccess(ABC):

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from hashlib import blake2b
 from typing import Any
 
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.tree.private_copy import is_plain
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.validation import check_depth
+from ..errors import InvalidInputError
+from ..storage.codec import Codec
+from ..tree.private_copy import is_plain
+from ..tree.tree import Tree
+from ..validation import check_depth
 
 MAX_BYTES = 16 * 1024
 

@@ -4,22 +4,22 @@ from collections.abc import Callable, Iterable, Mapping
 
 from langchain_core.tools import StructuredTool
 
-from langchain_session_memory.blocks.block import Block, Can
-from langchain_session_memory.blocks.catalog import Catalog
-from langchain_session_memory.blocks.frozen_prompt import Prompts
-from langchain_session_memory.compaction.compactor import Compactor
-from langchain_session_memory.compaction.settings import Compaction
-from langchain_session_memory.erasure.erasure import Erasure
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.runs.context import RunContext
-from langchain_session_memory.search.searcher import Searcher
-from langchain_session_memory.times import Timezone, zones
-from langchain_session_memory.tools.blocks import BlockTools
-from langchain_session_memory.tools.recall import Recall, RecallTools
-from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.view.forms import Truncation
-from langchain_session_memory.view.tokens import Tokens
-from langchain_session_memory.view.view import Measurer
+from ..blocks.block import Block, Can
+from ..blocks.catalog import Catalog
+from ..blocks.frozen_prompt import Prompts
+from ..compaction.compactor import Compactor
+from ..compaction.settings import Compaction
+from ..erasure.erasure import Erasure
+from ..errors import InvalidInputError
+from ..runs.context import RunContext
+from ..search.searcher import Searcher
+from ..times import Timezone, zones
+from ..tools.blocks import BlockTools
+from ..tools.recall import Recall, RecallTools
+from ..tree.unit_of_work import Trees
+from ..view.forms import Truncation
+from ..view.tokens import Tokens
+from ..view.view import Measurer
 
 
 class Parts:

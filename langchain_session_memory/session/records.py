@@ -9,18 +9,18 @@ from typing import Any, Literal
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.types import INTERRUPT
 
-from langchain_session_memory.errors import NotFoundError
-from langchain_session_memory.session import metadata
-from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import checkpoints, leases, sessions
-from langchain_session_memory.storage.tables.metadata import tagged
-from langchain_session_memory.storage.tables.nodes import NodeRow
-from langchain_session_memory.storage.tables.sessions import Owner, SessionRow
-from langchain_session_memory.times import to_datetime, to_micros
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.validation import check_count, check_id
+from ..errors import NotFoundError
+from ..storage.codec import Codec
+from ..storage.sql import Transaction
+from ..storage.tables import checkpoints, leases, sessions
+from ..storage.tables.metadata import tagged
+from ..storage.tables.nodes import NodeRow
+from ..storage.tables.sessions import Owner, SessionRow
+from ..times import to_datetime, to_micros
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Trees
+from ..validation import check_count, check_id
+from . import metadata
 
 
 @dataclass(frozen=True)

@@ -8,53 +8,35 @@ from langchain_core.messages import BaseMessage, MessageLikeRepresentation, Usag
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import StructuredTool
 
-from langchain_session_memory.blocks import stored_prompt
-from langchain_session_memory.blocks.block import is_function
-from langchain_session_memory.blocks.revisions import Branch
-from langchain_session_memory.blocks.sources import Source
-from langchain_session_memory.calls.pending import Listing, RunCalls
-from langchain_session_memory.calls.reports import (
-    ModelCall,
-    recorded_calls,
-    summed,
-    usage_of,
-    view_of,
-)
-from langchain_session_memory.checkpoints import edits, load
-from langchain_session_memory.checkpoints.copy import copy_branch
-from langchain_session_memory.compaction.compactor import Summary, all_summaries
-from langchain_session_memory.concurrency import twin
-from langchain_session_memory.erasure.blocks import erase_from_calls
-from langchain_session_memory.erasure.quotes import read_old_sessions
-from langchain_session_memory.errors import InvalidInputError, OwnershipError
-from langchain_session_memory.runs import run
-from langchain_session_memory.runs.context import RunContext
-from langchain_session_memory.runs.run import IfBusy, Run, edit
-from langchain_session_memory.runs.state import Caller
-from langchain_session_memory.search.corpus import Hit
-from langchain_session_memory.session import metadata
-from langchain_session_memory.session.appending import (
-    Messages,
-    append,
-    listing_at,
-    to_message,
-    update,
-)
-from langchain_session_memory.session.block_access import BlockAccess
-from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.session.records import (
-    Node,
-    SessionInfo,
-    info_of,
-    nodes_of,
-    page_of,
-)
-from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
-from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.tree import titles
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.validation import Id, check_id
+from ..blocks import stored_prompt
+from ..blocks.block import is_function
+from ..blocks.revisions import Branch
+from ..blocks.sources import Source
+from ..calls.pending import Listing, RunCalls
+from ..calls.reports import ModelCall, recorded_calls, summed, usage_of, view_of
+from ..checkpoints import edits, load
+from ..checkpoints.copy import copy_branch
+from ..compaction.compactor import Summary, all_summaries
+from ..concurrency import twin
+from ..erasure.blocks import erase_from_calls
+from ..erasure.quotes import read_old_sessions
+from ..errors import InvalidInputError, OwnershipError
+from ..runs import run
+from ..runs.context import RunContext
+from ..runs.run import IfBusy, Run, edit
+from ..runs.state import Caller
+from ..search.corpus import Hit
+from ..storage.tables.nodes import ROOT, NodeRow
+from ..storage.tables.sessions import SessionRow
+from ..tree import titles
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Trees
+from ..validation import Id, check_id
+from . import metadata
+from .appending import Messages, append, listing_at, to_message, update
+from .block_access import BlockAccess
+from .parts import Parts
+from .records import Node, SessionInfo, info_of, nodes_of, page_of
 
 T = TypeVar("T")
 

@@ -10,21 +10,21 @@ from typing import Any
 
 from langchain_core.messages.ai import UsageMetadata
 
-from langchain_session_memory.blocks.block import is_function
-from langchain_session_memory.blocks.revisions import head
-from langchain_session_memory.blocks.sources import Source
-from langchain_session_memory.calls.reports import summed, usage_of
-from langchain_session_memory.concurrency import twin
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.runs.context import RunContext
-from langchain_session_memory.runs.state import Caller
-from langchain_session_memory.search.corpus import Hit
-from langchain_session_memory.session.block_access import BlockAccess
-from langchain_session_memory.session.parts import Parts
-from langchain_session_memory.session.records import SessionInfo, newest_sessions
-from langchain_session_memory.storage.tables import sessions
-from langchain_session_memory.times import time_range
-from langchain_session_memory.validation import Id, check_id
+from ..blocks.block import is_function
+from ..blocks.revisions import head
+from ..blocks.sources import Source
+from ..calls.reports import summed, usage_of
+from ..concurrency import twin
+from ..errors import InvalidInputError
+from ..runs.context import RunContext
+from ..runs.state import Caller
+from ..search.corpus import Hit
+from ..storage.tables import sessions
+from ..times import time_range
+from ..validation import Id, check_id
+from .block_access import BlockAccess
+from .parts import Parts
+from .records import SessionInfo, newest_sessions
 
 
 class User(BlockAccess):

@@ -16,8 +16,8 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from pydantic import BaseModel
 from zstandard import ZstdCompressionDict, ZstdCompressor, ZstdDecompressor
 
-from langchain_session_memory.errors import InvalidInputError, StorageError
-from langchain_session_memory.validation import check_depth
+from ..errors import InvalidInputError, StorageError
+from ..validation import check_depth
 
 _HALF = 31
 _MASK = (1 << _HALF) - 1

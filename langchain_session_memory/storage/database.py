@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Engine, StaticPool
 
-from langchain_session_memory.concurrency import in_worker, new_lock, reset_after_fork
-from langchain_session_memory.errors import StorageError, UnavailableError
-from langchain_session_memory.storage import migrations
-from langchain_session_memory.storage.group_commit import CommitQueue
-from langchain_session_memory.storage.sql import Transaction
+from ..concurrency import in_worker, new_lock, reset_after_fork
+from ..errors import StorageError, UnavailableError
+from . import migrations
+from .group_commit import CommitQueue
+from .sql import Transaction
 
 T = TypeVar("T")
 Work = Callable[[Transaction], T]

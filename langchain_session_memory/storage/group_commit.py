@@ -9,8 +9,8 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from langchain_session_memory.concurrency import call_soon, committers
-from langchain_session_memory.errors import UnavailableError
+from ..concurrency import call_soon, committers
+from ..errors import UnavailableError
 
 _USUAL_SECONDS = 0.1
 """A commit that takes longer is probably waiting for a lock."""

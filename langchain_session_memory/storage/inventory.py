@@ -4,11 +4,11 @@ from pathlib import Path
 
 from sqlalchemy import URL, exists, func, inspect, select, text
 
-from langchain_session_memory.errors import NotFoundError
-from langchain_session_memory.storage import migrations, schema, strays
-from langchain_session_memory.storage.database import Database
-from langchain_session_memory.storage.migrations import OLD_TABLES
-from langchain_session_memory.storage.sql import Transaction
+from ..errors import NotFoundError
+from . import migrations, schema, strays
+from .database import Database
+from .migrations import OLD_TABLES
+from .sql import Transaction
 
 _COUNTED = (
     schema.sessions,

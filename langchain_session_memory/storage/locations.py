@@ -11,10 +11,10 @@ from typing import Any
 from sqlalchemy import URL, Engine, SingletonThreadPool, make_url
 from sqlalchemy.exc import ArgumentError
 
-from langchain_session_memory.errors import InvalidInputError, MissingExtraError
-from langchain_session_memory.storage.database import Database
-from langchain_session_memory.storage.sqlite import SqliteDatabase, sqlite_engine
-from langchain_session_memory.validation import check_id
+from ..errors import InvalidInputError, MissingExtraError
+from ..validation import check_id
+from .database import Database
+from .sqlite import SqliteDatabase, sqlite_engine
 
 Location = str | os.PathLike[str] | URL | Engine
 
@@ -56,7 +56,7 @@ def open_database(location: Location, schema: str | None = None) -> Database:
     try:
         import psycopg  # noqa: F401
 
-        from langchain_session_memory.storage.postgres import PostgresDatabase, postgres_engine
+        from .postgres import PostgresDatabase, postgres_engine
     except ImportError as error:
         raise MissingExtraError.of("PostgreSQL", "postgres") from error
     return PostgresDatabase(given or postgres_engine(url), schema, owned=not given)

@@ -36,19 +36,14 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.schema import CreateIndex, CreateTable
 from zstandard import ZstdError
 
-from langchain_session_memory.errors import StorageError
-from langchain_session_memory.storage import schema as tables
-from langchain_session_memory.storage import strays
-from langchain_session_memory.storage.codec import compress, decompress
-from langchain_session_memory.storage.sql import Compiled, Transaction, insert_new
-from langchain_session_memory.storage.tables import checkpoints, nodes
-from langchain_session_memory.storage.tables.checkpoints import (
-    CheckpointRow,
-    WriteRow,
-    pack_writes,
-    seeds_of,
-)
-from langchain_session_memory.storage.tables.nodes import NodeRow
+from ..errors import StorageError
+from . import schema as tables
+from . import strays
+from .codec import compress, decompress
+from .sql import Compiled, Transaction, insert_new
+from .tables import checkpoints, nodes
+from .tables.checkpoints import CheckpointRow, WriteRow, pack_writes, seeds_of
+from .tables.nodes import NodeRow
 
 logger = logging.getLogger(__name__)
 

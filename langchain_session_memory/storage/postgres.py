@@ -12,7 +12,7 @@ from sqlalchemy import URL, ClauseElement, Engine, TextClause, create_engine, ev
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
-from langchain_session_memory.errors import (
+from ..errors import (
     InvalidInputError,
     MissingRowError,
     SessionMemoryError,
@@ -20,10 +20,10 @@ from langchain_session_memory.errors import (
     StorageError,
     UnavailableError,
 )
-from langchain_session_memory.storage.database import Database, Work
-from langchain_session_memory.storage.group_commit import BRIEF_SECONDS
-from langchain_session_memory.storage.sql import STALE, Compiled, Transaction
-from langchain_session_memory.storage.wire import Pipeline, Statement, Watch
+from .database import Database, Work
+from .group_commit import BRIEF_SECONDS
+from .sql import STALE, Compiled, Transaction
+from .wire import Pipeline, Statement, Watch
 
 T = TypeVar("T")
 

@@ -24,7 +24,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import Function
 
-from langchain_session_memory.errors import StaleRowError
+from ..errors import StaleRowError
 
 
 def matching(table: Table, *names: str) -> list[ColumnElement[bool]]:

@@ -17,12 +17,12 @@ from sqlalchemy import URL, Engine, StaticPool, create_engine, event, text
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
-from langchain_session_memory.concurrency import later
-from langchain_session_memory.errors import InvalidInputError, StorageError, UnavailableError
-from langchain_session_memory.storage import strays
-from langchain_session_memory.storage.database import Database, Work
-from langchain_session_memory.storage.group_commit import BRIEF_SECONDS
-from langchain_session_memory.storage.sql import Compiled, Transaction
+from ..concurrency import later
+from ..errors import InvalidInputError, StorageError, UnavailableError
+from . import strays
+from .database import Database, Work
+from .group_commit import BRIEF_SECONDS
+from .sql import Compiled, Transaction
 
 if sys.platform != "win32":
     import fcntl

@@ -13,19 +13,10 @@ even their `VACUUM` leaves copies. So `sm_strays` also vouches for the file at o
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sqlalchemy import (
-    ColumnElement,
-    Table,
-    Update,
-    delete,
-    func,
-    literal_column,
-    text,
-    update,
-)
+from sqlalchemy import ColumnElement, Table, Update, delete, func, literal_column, text, update
 
-from langchain_session_memory.storage.schema import blobs, strays
-from langchain_session_memory.storage.sql import Transaction, insert_new
+from .schema import blobs, strays
+from .sql import Transaction, insert_new
 
 BLANK = 0
 """The session of a blanked row."""

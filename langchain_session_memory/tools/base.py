@@ -12,19 +12,19 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
 from pydantic import create_model
 
-from langchain_session_memory.blocks.revisions import Branch, Locate, RefusedWithTextError, head
-from langchain_session_memory.concurrency import in_worker, polling
-from langchain_session_memory.errors import (
+from ..blocks.revisions import Branch, Locate, RefusedWithTextError, head
+from ..concurrency import in_worker, polling
+from ..errors import (
     InvalidInputError,
     NotFoundError,
     ProviderError,
     RefusedError,
     SearchUnavailableError,
 )
-from langchain_session_memory.langgraph_compat import CHECKPOINT_MAP, CHECKPOINTER, DURABILITY, READ
-from langchain_session_memory.runs.context import RunContext, caller_of, field_of
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
+from ..langgraph_compat import CHECKPOINT_MAP, CHECKPOINTER, DURABILITY, READ
+from ..runs.context import RunContext, caller_of, field_of
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Trees
 
 _SAVE_SECONDS = 2
 

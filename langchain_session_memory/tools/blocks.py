@@ -9,18 +9,18 @@ from langchain_core.messages import BaseMessage
 from langchain_core.tools import StructuredTool
 from pydantic import Field, WithJsonSchema
 
-from langchain_session_memory.blocks.block import Can
-from langchain_session_memory.blocks.catalog import Catalog
-from langchain_session_memory.blocks.external import External
-from langchain_session_memory.blocks.revisions import Action, Change, RefusedWithTextError
-from langchain_session_memory.blocks.sources import Source, StoredEntries, StoredText, Writer
-from langchain_session_memory.erasure.quotes import note_block_tool
-from langchain_session_memory.errors import RefusedError
-from langchain_session_memory.messages import ERASED, id_of
-from langchain_session_memory.runs.context import RunContext
-from langchain_session_memory.storage.codec import NO_SECRET
-from langchain_session_memory.tools.base import ToolContext, branch_of, make_tool
-from langchain_session_memory.view.tool_pairs import loads, pair_up
+from ..blocks.block import Can
+from ..blocks.catalog import Catalog
+from ..blocks.external import External
+from ..blocks.revisions import Action, Change, RefusedWithTextError
+from ..blocks.sources import Source, StoredEntries, StoredText, Writer
+from ..erasure.quotes import note_block_tool
+from ..errors import RefusedError
+from ..messages import ERASED, id_of
+from ..runs.context import RunContext
+from ..storage.codec import NO_SECRET
+from ..view.tool_pairs import loads, pair_up
+from .base import ToolContext, branch_of, make_tool
 
 _SET = """\
 Save to a context block, to keep something beyond this conversation's window. The system prompt is \

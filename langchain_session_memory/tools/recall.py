@@ -8,20 +8,20 @@ from langchain_core.messages import BaseMessage
 from langchain_core.tools import StructuredTool
 from pydantic import Field
 
-from langchain_session_memory.erasure.quotes import note_quotes, source_of
-from langchain_session_memory.errors import InvalidInputError, RefusedError
-from langchain_session_memory.messages import calls_of, kind_of, readable, speaker
-from langchain_session_memory.runs.context import RunContext
-from langchain_session_memory.search.corpus import Asker
-from langchain_session_memory.search.index import Scope
-from langchain_session_memory.search.searcher import Searcher
-from langchain_session_memory.storage.tables import sessions
-from langchain_session_memory.storage.tables.nodes import NodeRow
-from langchain_session_memory.times import ZoneOf, in_zone, to_datetime
-from langchain_session_memory.tools.base import ToolContext, branch_of, make_tool
-from langchain_session_memory.tree.citations import SOURCES
-from langchain_session_memory.tree.tree import NODE_PREFIX, Tree
-from langchain_session_memory.tree.unit_of_work import Trees
+from ..erasure.quotes import note_quotes, source_of
+from ..errors import InvalidInputError, RefusedError
+from ..messages import calls_of, kind_of, readable, speaker
+from ..runs.context import RunContext
+from ..search.corpus import Asker
+from ..search.index import Scope
+from ..search.searcher import Searcher
+from ..storage.tables import sessions
+from ..storage.tables.nodes import NodeRow
+from ..times import ZoneOf, in_zone, to_datetime
+from ..tree.citations import SOURCES
+from ..tree.tree import NODE_PREFIX, Tree
+from ..tree.unit_of_work import Trees
+from .base import ToolContext, branch_of, make_tool
 
 Recall = Literal["session", "user"]
 Cited = tuple[str, dict[str, Any] | None]

@@ -16,31 +16,24 @@ from typing import Annotated, Any, Literal, Self
 
 from langchain_core.messages import BaseMessage, messages_from_dict
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from pydantic import (
-    AfterValidator,
-    AwareDatetime,
-    BaseModel,
-    ConfigDict,
-    Field,
-    PlainValidator,
-)
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, PlainValidator
 
-from langchain_session_memory.blocks.revisions import Action, KeptBy, RevisionData
-from langchain_session_memory.calls.log import CallLog, PrefixChange, Purpose
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.files import is_sqlite_file, replace_file
-from langchain_session_memory.search.terms import entry_content
-from langchain_session_memory.session import metadata
-from langchain_session_memory.session.records import info_of
-from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import blocks, sessions
-from langchain_session_memory.storage.tables.blocks import BlockRow
-from langchain_session_memory.times import to_datetime
-from langchain_session_memory.tree.summaries import conversation
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.validation import check_id, check_text
+from ..blocks.revisions import Action, KeptBy, RevisionData
+from ..calls.log import CallLog, PrefixChange, Purpose
+from ..errors import InvalidInputError
+from ..files import is_sqlite_file, replace_file
+from ..search.terms import entry_content
+from ..session import metadata
+from ..session.records import info_of
+from ..storage.codec import Codec
+from ..storage.sql import Transaction
+from ..storage.tables import blocks, sessions
+from ..storage.tables.blocks import BlockRow
+from ..times import to_datetime
+from ..tree.summaries import conversation
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Trees
+from ..validation import check_id, check_text
 
 FORMAT = 3
 

@@ -9,17 +9,17 @@ from typing import Any
 from langchain_core.messages import BaseMessage, messages_from_dict
 from sqlalchemy import Table, select
 
-from langchain_session_memory.checkpoints import edits
-from langchain_session_memory.errors import InvalidInputError, SessionBusyError
-from langchain_session_memory.messages import SUMMARY, role_of
-from langchain_session_memory.session.appending import to_message
-from langchain_session_memory.storage.codec import NO_SECRET, Secret
-from langchain_session_memory.storage.database import Database
-from langchain_session_memory.storage.sql import among
-from langchain_session_memory.transfer.report import DivergedError, OwnerOf, Report
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Progress, Trees
-from langchain_session_memory.validation import check_id
+from ..checkpoints import edits
+from ..errors import InvalidInputError, SessionBusyError
+from ..messages import SUMMARY, role_of
+from ..session.appending import to_message
+from ..storage.codec import NO_SECRET, Secret
+from ..storage.database import Database
+from ..storage.sql import among
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Progress, Trees
+from ..validation import check_id
+from .report import DivergedError, OwnerOf, Report
 
 
 def is_history(table: Table) -> bool:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.validation import Id, check_user
+from ..errors import InvalidInputError
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Trees
+from ..validation import Id, check_user
 
 OwnerOf = Callable[[str], Id | None]
 """Gives the user of a session, from its id, or None."""

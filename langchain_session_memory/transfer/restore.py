@@ -10,21 +10,26 @@ from typing import Annotated, Any, TypeVar
 from langchain_core.messages import BaseMessage
 from pydantic import Field, TypeAdapter, ValidationError
 
-from langchain_session_memory.blocks.revisions import RevisionData
-from langchain_session_memory.calls.log import CallData, Setup
-from langchain_session_memory.checkpoints.save import save_update
-from langchain_session_memory.erasure.removers import record
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.messages import OTHER, SUMMARY, mark_of, role_of
-from langchain_session_memory.session import metadata
-from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import blocks, sessions
-from langchain_session_memory.storage.tables.blocks import BlockName, BlockRevisionRow, EntryRow
-from langchain_session_memory.storage.tables.calls import CallRow
-from langchain_session_memory.storage.tables.nodes import ROOT, SummaryRow
-from langchain_session_memory.times import to_micros
-from langchain_session_memory.transfer.export import (
+from ..blocks.revisions import RevisionData
+from ..calls.log import CallData, Setup
+from ..checkpoints.save import save_update
+from ..erasure.removers import record
+from ..errors import InvalidInputError
+from ..messages import OTHER, SUMMARY, mark_of, role_of
+from ..session import metadata
+from ..storage.codec import Codec
+from ..storage.sql import Transaction
+from ..storage.tables import blocks, sessions
+from ..storage.tables.blocks import BlockName, BlockRevisionRow, EntryRow
+from ..storage.tables.calls import CallRow
+from ..storage.tables.nodes import ROOT, SummaryRow
+from ..times import to_micros
+from ..tree.bodies import Body
+from ..tree.tree import Tree, pages
+from ..tree.unit_of_work import Trees, Write
+from ..tree.window import LoadedWindow, WindowItem
+from ..view.tokens import number_of
+from .export import (
     FORMAT,
     BlockLine,
     CallLine,
@@ -36,12 +41,7 @@ from langchain_session_memory.transfer.export import (
     SessionLine,
     SummaryLine,
 )
-from langchain_session_memory.transfer.report import DivergedError, OwnerOf, Report
-from langchain_session_memory.tree.bodies import Body
-from langchain_session_memory.tree.tree import Tree, pages
-from langchain_session_memory.tree.unit_of_work import Trees, Write
-from langchain_session_memory.tree.window import LoadedWindow, WindowItem
-from langchain_session_memory.view.tokens import number_of
+from .report import DivergedError, OwnerOf, Report
 
 L = TypeVar("L", bound=Line)
 

@@ -22,24 +22,19 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.types import TASKS
 from sqlalchemy import Table, literal, select
 
-from langchain_session_memory.checkpoints.load import config_of
-from langchain_session_memory.checkpoints.save import (
-    Address,
-    next_version,
-    save_checkpoint,
-    save_writes,
-)
-from langchain_session_memory.concurrency import resolved, sync_or_async
-from langchain_session_memory.errors import InvalidInputError, StorageError
-from langchain_session_memory.langgraph_compat import TranscriptRef
-from langchain_session_memory.runs.context import user_in
-from langchain_session_memory.storage.database import Database
-from langchain_session_memory.storage.sql import Transaction, matching
-from langchain_session_memory.times import now, to_micros
-from langchain_session_memory.transfer.report import DivergedError, OwnerOf, Report
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.unit_of_work import Progress, Trees
-from langchain_session_memory.validation import Id, check_id
+from ..checkpoints.load import config_of
+from ..checkpoints.save import Address, next_version, save_checkpoint, save_writes
+from ..concurrency import resolved, sync_or_async
+from ..errors import InvalidInputError, StorageError
+from ..langgraph_compat import TranscriptRef
+from ..runs.context import user_in
+from ..storage.database import Database
+from ..storage.sql import Transaction, matching
+from ..times import now, to_micros
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Progress, Trees
+from ..validation import Id, check_id
+from .report import DivergedError, OwnerOf, Report
 
 _BATCH = 32
 """Checkpoints in one transaction. Running agents get their turn between two batches."""

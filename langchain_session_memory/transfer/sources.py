@@ -15,17 +15,17 @@ from urllib.parse import quote
 from sqlalchemy import URL, Column, MetaData, Table, inspect
 from sqlalchemy.exc import SAWarning
 
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.files import is_sqlite_file
-from langchain_session_memory.storage.inventory import require_file
-from langchain_session_memory.storage.locations import open_database, parse_url
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.transfer.histories import import_histories, is_history
-from langchain_session_memory.transfer.report import OwnerOf, Report
-from langchain_session_memory.transfer.restore import read_export, restore
-from langchain_session_memory.transfer.savers import TableThreads, has_saver, import_threads
-from langchain_session_memory.tree.unit_of_work import Trees
-from langchain_session_memory.validation import check_id
+from ..errors import InvalidInputError
+from ..files import is_sqlite_file
+from ..storage.inventory import require_file
+from ..storage.locations import open_database, parse_url
+from ..storage.sql import Transaction
+from ..tree.unit_of_work import Trees
+from ..validation import check_id
+from .histories import import_histories, is_history
+from .report import OwnerOf, Report
+from .restore import read_export, restore
+from .savers import TableThreads, has_saver, import_threads
 
 _OUR_START = re.compile(rb'\s*\{.*?"type"\s*:\s*"(session|block)"')
 _OTHER_FILES = {

@@ -11,33 +11,18 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from ormsgpack import unpackb
 
-from langchain_session_memory.errors import StorageError
-from langchain_session_memory.messages import (
-    OTHER,
-    SUMMARY,
-    as_message,
-    calls_of,
-    id_of,
-    role_of,
-    with_content,
-)
-from langchain_session_memory.storage.codec import NO_SECRET, VERBATIM, Codec, Secret, compress
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables.blobs import CONTENT, VALUE, BlobRow, Blobs
-from langchain_session_memory.storage.tables.erasures import Erasures, Quotes
-from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.tree.cache import ENTRY_BYTES, Caches, Streak, bytes_in
-from langchain_session_memory.tree.citations import cited_by
-from langchain_session_memory.tree.private_copy import (
-    PrivateCopy,
-    is_plain,
-    matches,
-    packed,
-    pattern_of,
-    unvalidated,
-)
-from langchain_session_memory.tree.stand_ins import without_erased
-from langchain_session_memory.validation import check_depth, storable
+from ..errors import StorageError
+from ..messages import OTHER, SUMMARY, as_message, calls_of, id_of, role_of, with_content
+from ..storage.codec import NO_SECRET, VERBATIM, Codec, Secret, compress
+from ..storage.sql import Transaction
+from ..storage.tables.blobs import CONTENT, VALUE, BlobRow, Blobs
+from ..storage.tables.erasures import Erasures, Quotes
+from ..storage.tables.sessions import SessionRow
+from ..validation import check_depth, storable
+from .cache import ENTRY_BYTES, Caches, Streak, bytes_in
+from .citations import cited_by
+from .private_copy import PrivateCopy, is_plain, matches, packed, pattern_of, unvalidated
+from .stand_ins import without_erased
 
 DERIVED_ID = "raw-"
 """The prefix of the id that we give to a raw form, such as a string, that has none."""

@@ -13,8 +13,8 @@ from collections.abc import Hashable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from langchain_session_memory.concurrency import reset_after_fork
-from langchain_session_memory.storage.tables.sessions import SessionRow
+from ..concurrency import reset_after_fork
+from ..storage.tables.sessions import SessionRow
 
 ENTRY_BYTES = 1500
 """What an entry takes besides its value: its key, its place in the cache, and its `Streak`."""

@@ -4,12 +4,8 @@ import re
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.messages import (
-    calls_of,
-    content_text,
-    kind_of,
-)
-from langchain_session_memory.storage.tables.erasures import BLOCK_TOOLS
+from ..messages import calls_of, content_text, kind_of
+from ..storage.tables.erasures import BLOCK_TOOLS
 
 BLOCK_TOOL_NAMES = ("set_context", "search_context", "load_context")
 """The tools whose calls or results can hold a block's text."""

@@ -26,9 +26,9 @@ import ormsgpack
 from langchain_core.messages import BaseMessage
 from pydantic import BaseModel
 
-from langchain_session_memory.concurrency import reset_after_fork
-from langchain_session_memory.tree.cache import bytes_in
-from langchain_session_memory.validation import SCALARS
+from ..concurrency import reset_after_fork
+from ..validation import SCALARS
+from .cache import bytes_in
 
 _MESSAGE_BYTES = 16_384
 """A larger message gets a pattern, so that its text is not copied to compare or to read it."""

@@ -10,23 +10,15 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.messages import SUMMARY, content_text, mark_of, to_json
-from langchain_session_memory.storage.tables import nodes
-from langchain_session_memory.storage.tables.nodes import NodeRow, RevisionRow
-from langchain_session_memory.times import now
-from langchain_session_memory.tree.bodies import Body
-from langchain_session_memory.tree.private_copy import is_plain
-from langchain_session_memory.tree.summaries import stored_mark
-from langchain_session_memory.tree.tree import Tree, pages
-from langchain_session_memory.tree.window import (
-    LoadedWindow,
-    Match,
-    Window,
-    WindowItem,
-    align,
-    bodies_of,
-    shared_prefix,
-)
+from ..messages import SUMMARY, content_text, mark_of, to_json
+from ..storage.tables import nodes
+from ..storage.tables.nodes import NodeRow, RevisionRow
+from ..times import now
+from .bodies import Body
+from .private_copy import is_plain
+from .summaries import stored_mark
+from .tree import Tree, pages
+from .window import LoadedWindow, Match, Window, WindowItem, align, bodies_of, shared_prefix
 
 _ANSWERS = ("ai", "tool")
 """The roles of the messages that answer a question."""

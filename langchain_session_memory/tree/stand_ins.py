@@ -9,7 +9,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
-from langchain_session_memory.messages import (
+from ..messages import (
     ERASED,
     SUMMARY_KEY,
     as_message,
@@ -21,7 +21,7 @@ from langchain_session_memory.messages import (
     with_arguments,
     with_content,
 )
-from langchain_session_memory.storage.codec import digest_of
+from ..storage.codec import digest_of
 
 NO_TOOL = "erased"
 """The name of every erased call. Under its own name, a replay would run the tool with its default

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from langchain_session_memory.messages import ERASED, SUMMARY, SummaryMark, is_summary_id, mark_of
-from langchain_session_memory.storage.tables.nodes import NodeRow, SummaryRow
-from langchain_session_memory.tree.bodies import Body
-from langchain_session_memory.tree.tree import Tree
-from langchain_session_memory.tree.window import LoadedWindow, WindowItem
+from ..messages import ERASED, SUMMARY, SummaryMark, is_summary_id, mark_of
+from ..storage.tables.nodes import NodeRow, SummaryRow
+from .bodies import Body
+from .tree import Tree
+from .window import LoadedWindow, WindowItem
 
 
 def stored_mark(tree: Tree, body: Body) -> SummaryMark | None:

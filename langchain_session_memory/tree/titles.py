@@ -3,10 +3,10 @@
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.messages import ERASED, content_text
-from langchain_session_memory.tree.bodies import Body
-from langchain_session_memory.tree.tree import Tree
+from ..errors import InvalidInputError
+from ..messages import ERASED, content_text
+from .bodies import Body
+from .tree import Tree
 
 _CHARS = 80
 _MAX_CHARS = 4096

@@ -8,30 +8,23 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from langchain_core.messages import BaseMessage
 from langchain_core.utils.iter import batch_iterate
 
-from langchain_session_memory.errors import InvalidInputError, MissingRowError, NotFoundError
-from langchain_session_memory.storage.codec import Codec, Secret
-from langchain_session_memory.storage.sql import SessionTable, Transaction
-from langchain_session_memory.storage.tables import nodes
-from langchain_session_memory.storage.tables.blobs import Blobs
-from langchain_session_memory.storage.tables.blocks import Prompt
-from langchain_session_memory.storage.tables.calls import Calls
-from langchain_session_memory.storage.tables.checkpoints import Checkpoints
-from langchain_session_memory.storage.tables.erasures import Erasures, Quotes
-from langchain_session_memory.storage.tables.metadata import Metadata
-from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow, Nodes, Summaries
-from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.times import now
-from langchain_session_memory.tree.bodies import Bodies, Body
-from langchain_session_memory.tree.cache import ENTRY_BYTES, Caches
-from langchain_session_memory.tree.window import (
-    EMPTY,
-    LoadedWindow,
-    Overlay,
-    Window,
-    WindowItem,
-    unpack,
-)
-from langchain_session_memory.validation import KEY_CHARS
+from ..errors import InvalidInputError, MissingRowError, NotFoundError
+from ..storage.codec import Codec, Secret
+from ..storage.sql import SessionTable, Transaction
+from ..storage.tables import nodes
+from ..storage.tables.blobs import Blobs
+from ..storage.tables.blocks import Prompt
+from ..storage.tables.calls import Calls
+from ..storage.tables.checkpoints import Checkpoints
+from ..storage.tables.erasures import Erasures, Quotes
+from ..storage.tables.metadata import Metadata
+from ..storage.tables.nodes import ROOT, NodeRow, Nodes, Summaries
+from ..storage.tables.sessions import SessionRow
+from ..times import now
+from ..validation import KEY_CHARS
+from .bodies import Bodies, Body
+from .cache import ENTRY_BYTES, Caches
+from .window import EMPTY, LoadedWindow, Overlay, Window, WindowItem, unpack
 
 T = TypeVar("T")
 S = TypeVar("S", bound=SessionTable)

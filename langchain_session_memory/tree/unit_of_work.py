@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar, o
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langchain_session_memory.concurrency import in_worker
-from langchain_session_memory.errors import (
+from ..concurrency import in_worker
+from ..errors import (
     MissingRowError,
     NotFoundError,
     OwnershipError,
@@ -22,17 +22,17 @@ from langchain_session_memory.errors import (
     StaleRowError,
     UnavailableError,
 )
-from langchain_session_memory.storage.codec import Codec
-from langchain_session_memory.storage.database import Database
-from langchain_session_memory.storage.sql import Transaction
-from langchain_session_memory.storage.tables import sessions
-from langchain_session_memory.storage.tables.sessions import SessionRow
-from langchain_session_memory.tree import titles
-from langchain_session_memory.tree.cache import Caches
-from langchain_session_memory.tree.tree import Tree
+from ..storage.codec import Codec
+from ..storage.database import Database
+from ..storage.sql import Transaction
+from ..storage.tables import sessions
+from ..storage.tables.sessions import SessionRow
+from . import titles
+from .cache import Caches
+from .tree import Tree
 
 if TYPE_CHECKING:
-    from langchain_session_memory.runs.state import Caller
+    from ..runs.state import Caller
 
 logger = logging.getLogger(__name__)
 

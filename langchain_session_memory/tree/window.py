@@ -8,11 +8,11 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from langchain_session_memory.errors import StorageError
-from langchain_session_memory.messages import id_of
-from langchain_session_memory.storage.codec import compress, decompress
-from langchain_session_memory.storage.tables.nodes import ROOT, NodeRow
-from langchain_session_memory.tree.bodies import Body
+from ..errors import StorageError
+from ..messages import id_of
+from ..storage.codec import compress, decompress
+from ..storage.tables.nodes import ROOT, NodeRow
+from .bodies import Body
 
 _VERSION = 1
 

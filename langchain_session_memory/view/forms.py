@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messages
 
-from langchain_session_memory.messages import (
+from ..messages import (
     attachment_note,
     block_text,
     calls_of,
@@ -16,9 +16,9 @@ from langchain_session_memory.messages import (
     with_arguments,
     with_content,
 )
-from langchain_session_memory.messages import readable as words_of
-from langchain_session_memory.validation import check_count
-from langchain_session_memory.view.model_rules import content as rules
+from ..messages import readable as words_of
+from ..validation import check_count
+from .model_rules import content as rules
 
 # The records of calls store these numbers.
 WHOLE, PREVIEW, OLD, CUT, DROPPED, UNLOADED = range(6)

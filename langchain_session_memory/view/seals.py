@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from langchain_session_memory.messages import ERASED, SUMMARY
-from langchain_session_memory.tree.bodies import Body
-from langchain_session_memory.tree.window import WindowItem
-from langchain_session_memory.view.forms import STALE, UNBOUND, WAS_ERASED, Style, as_flagged
-from langchain_session_memory.view.model_rules import content
-from langchain_session_memory.view.tokens import followed_by, message_digest, number_of
-from langchain_session_memory.view.view import MeasuredView, Rendered
+from ..messages import ERASED, SUMMARY
+from ..tree.bodies import Body
+from ..tree.window import WindowItem
+from .forms import STALE, UNBOUND, WAS_ERASED, Style, as_flagged
+from .model_rules import content
+from .tokens import followed_by, message_digest, number_of
+from .view import MeasuredView, Rendered
 
 # What is stored for an answer is named by the answer's name plus one of these numbers: the seal of
 # a view, that of a history, the session's epoch when it was made, and our count of its request.

@@ -15,17 +15,11 @@ from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from langchain_session_memory.concurrency import in_background, new_lock
-from langchain_session_memory.errors import InvalidInputError
-from langchain_session_memory.messages import (
-    CALL_BLOCKS,
-    attachment_kind,
-    calls_of,
-    kind_of,
-    to_json,
-)
-from langchain_session_memory.tree.cache import Cache
-from langchain_session_memory.view.model_rules import content as rules
+from ..concurrency import in_background, new_lock
+from ..errors import InvalidInputError
+from ..messages import CALL_BLOCKS, attachment_kind, calls_of, kind_of, to_json
+from ..tree.cache import Cache
+from .model_rules import content as rules
 
 logger = logging.getLogger(__name__)
 

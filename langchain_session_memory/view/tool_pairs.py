@@ -6,15 +6,9 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage, ToolMessage
 
-from langchain_session_memory.messages import (
-    CALL_BLOCKS,
-    calls_of,
-    kind_of,
-    unwrapped,
-    with_content,
-)
-from langchain_session_memory.tree.stand_ins import NO_TOOL
-from langchain_session_memory.view.model_rules import content as rules
+from ..messages import CALL_BLOCKS, calls_of, kind_of, unwrapped, with_content
+from ..tree.stand_ins import NO_TOOL
+from .model_rules import content as rules
 
 LOAD_TOOL, UNLOAD_TOOL = "load_context", "unload_context"
 UNKNOWN_OUTCOME = (

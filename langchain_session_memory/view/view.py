@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
 
-from langchain_session_memory.messages import SUMMARY, kind_of, role_of
-from langchain_session_memory.runs.context import PlacedMessages
-from langchain_session_memory.tree.bodies import Body
-from langchain_session_memory.tree.stand_ins import NO_TOOL
-from langchain_session_memory.view import tool_pairs
-from langchain_session_memory.view.forms import (
+from ..messages import SUMMARY, kind_of, role_of
+from ..runs.context import PlacedMessages
+from ..tree.bodies import Body
+from ..tree.stand_ins import NO_TOOL
+from . import tool_pairs
+from .forms import (
     CUT,
     DROPPED,
     FORM,
@@ -32,9 +32,9 @@ from langchain_session_memory.view.forms import (
     style_of,
     with_note,
 )
-from langchain_session_memory.view.model_rules import content
-from langchain_session_memory.view.tokens import Tokens
-from langchain_session_memory.view.tool_pairs import Load, Pairing, ToolPair, pair_up
+from .model_rules import content
+from .tokens import Tokens
+from .tool_pairs import Load, Pairing, ToolPair, pair_up
 
 _LEFT_OUT = "[Earlier messages of this conversation are left out, to fit the model's limit.]"
 _LEFT_OUT_TOKENS = 40

@@ -9,20 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from langchain_session_memory.blocks.providers.skills import (
-    Described,
-    FileSkills,
-    check_key,
-    find_skills,
-    read_text,
-)
-from langchain_session_memory.concurrency import new_lock
-from langchain_session_memory.errors import (
-    InvalidInputError,
-    MissingExtraError,
-    ProviderError,
-    RefusedError,
-)
+from ...concurrency import new_lock
+from ...errors import InvalidInputError, MissingExtraError, ProviderError, RefusedError
+from .skills import Described, FileSkills, check_key, find_skills, read_text
 
 _PARALLEL_READS = 8  # A boto3 client keeps ten connections, so more threads would only wait.
 

@@ -13,8 +13,8 @@ from typing import IO
 
 import yaml
 
-from langchain_session_memory.errors import InvalidInputError, ProviderError, RefusedError
-from langchain_session_memory.files import replace_file
+from ...errors import InvalidInputError, ProviderError, RefusedError
+from ...files import replace_file
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from typing import Any, Self
 from langchain_core.documents import Document
 from langchain_core.vectorstores import VectorStore
 
-from langchain_session_memory.concurrency import sync_or_async
-from langchain_session_memory.errors import InvalidInputError, ProviderError, RefusedError
-from langchain_session_memory.messages import ERASED
+from ...concurrency import sync_or_async
+from ...errors import InvalidInputError, ProviderError, RefusedError
+from ...messages import ERASED
 
 MAX_RESULTS, MAX_RESULT_CHARS, MAX_KEY_CHARS = 5, 2000, 255
 

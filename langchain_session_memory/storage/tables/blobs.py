@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, delete, select
 
-from langchain_session_memory.errors import MissingRowError
-from langchain_session_memory.storage import strays
-from langchain_session_memory.storage.schema import blobs
-from langchain_session_memory.storage.sql import SessionTable, among, each, insert_new, matching
+from ...errors import MissingRowError
+from .. import strays
+from ..schema import blobs
+from ..sql import SessionTable, among, each, insert_new, matching
 
 CONTENT, VALUE = "content", "value"
 """The kinds that are not bodies. A body's kind is its role."""

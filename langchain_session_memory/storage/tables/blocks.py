@@ -16,16 +16,8 @@ from sqlalchemy import (
     update,
 )
 
-from langchain_session_memory.storage.schema import block_revisions, blocks, entries, prompts
-from langchain_session_memory.storage.sql import (
-    SessionTable,
-    Transaction,
-    among,
-    insert_new,
-    matching,
-    next_number,
-    upsert,
-)
+from ..schema import block_revisions, blocks, entries, prompts
+from ..sql import SessionTable, Transaction, among, insert_new, matching, next_number, upsert
 
 
 class BlockName(NamedTuple):

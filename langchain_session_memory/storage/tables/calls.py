@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, select
 
-from langchain_session_memory.storage.codec import NO_SECRET, Secret
-from langchain_session_memory.storage.schema import call_parts, calls, seals
-from langchain_session_memory.storage.sql import SessionTable, each, matching, upsert
+from ..codec import NO_SECRET, Secret
+from ..schema import call_parts, calls, seals
+from ..sql import SessionTable, each, matching, upsert
 
 
 class CallRow(NamedTuple):

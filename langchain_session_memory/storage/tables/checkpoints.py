@@ -27,12 +27,12 @@ from sqlalchemy import (
     update,
 )
 
-from langchain_session_memory.errors import StorageError
-from langchain_session_memory.langgraph_compat import TRIGGERS
-from langchain_session_memory.storage.codec import compress, decompress
-from langchain_session_memory.storage.schema import checkpoints, sessions, writes
-from langchain_session_memory.storage.sql import SessionTable, Transaction, among, matching, upsert
-from langchain_session_memory.storage.tables.sessions import SessionRow
+from ...errors import StorageError
+from ...langgraph_compat import TRIGGERS
+from ..codec import compress, decompress
+from ..schema import checkpoints, sessions, writes
+from ..sql import SessionTable, Transaction, among, matching, upsert
+from .sessions import SessionRow
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 

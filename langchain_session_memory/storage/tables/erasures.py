@@ -4,22 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from sqlalchemy import bindparam, delete, exists, func, or_, select
 
-from langchain_session_memory.storage.schema import (
-    UNRECORDED,
-    erasures,
-    nodes,
-    prompts,
-    quotes,
-    sessions,
-)
-from langchain_session_memory.storage.sql import (
-    SessionTable,
-    Transaction,
-    among,
-    each,
-    insert_new,
-    matching,
-)
+from ..schema import UNRECORDED, erasures, nodes, prompts, quotes, sessions
+from ..sql import SessionTable, Transaction, among, each, insert_new, matching
 
 _ADD_RECORD = insert_new(erasures)
 _REMOVE_RECORDS = delete(erasures).where(*matching(erasures, "session"))

@@ -11,9 +11,9 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
-from langchain_session_memory.storage.schema import sessions
-from langchain_session_memory.storage.sql import Transaction, among
-from langchain_session_memory.storage.tables.sessions import SessionRow
+from ..schema import sessions
+from ..sql import Transaction, among
+from .sessions import SessionRow
 
 ASKED, SEEN = 1, 2
 """The values of `stopping`: a stop was asked for, and the holder knows of it."""

@@ -4,16 +4,8 @@ from collections.abc import Iterable
 
 from sqlalchemy import ColumnElement, bindparam, delete, func, select
 
-from langchain_session_memory.storage.schema import node_metadata, sessions, tags
-from langchain_session_memory.storage.sql import (
-    SessionTable,
-    Transaction,
-    among,
-    each,
-    insert_new,
-    matching,
-    upsert,
-)
+from ..schema import node_metadata, sessions, tags
+from ..sql import SessionTable, Transaction, among, each, insert_new, matching, upsert
 
 _FEW = 5000
 """Up to this many sessions with a tag are fetched by key. With more, a scan soon fills a page."""

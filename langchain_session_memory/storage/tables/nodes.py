@@ -6,16 +6,9 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Integer, bindparam, cast, delete, func, select, update
 
-from langchain_session_memory.storage.schema import nodes, revisions, summaries
-from langchain_session_memory.storage.sql import (
-    SessionTable,
-    Transaction,
-    among,
-    each,
-    insert_new,
-    matching,
-)
-from langchain_session_memory.validation import storable
+from ...validation import storable
+from ..schema import nodes, revisions, summaries
+from ..sql import SessionTable, Transaction, among, each, insert_new, matching
 
 _BACKDATE = (
     update(nodes)

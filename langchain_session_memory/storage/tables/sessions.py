@@ -9,16 +9,10 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Select, bindparam, delete, func, select, tuple_, update
 
-from langchain_session_memory.storage.schema import (
-    SESSION_TABLES,
-    call_parts,
-    calls,
-    prompts,
-    sessions,
-)
-from langchain_session_memory.storage.sql import Transaction, among, insert_new, matching
-from langchain_session_memory.storage.tables.blobs import Blobs
-from langchain_session_memory.times import now
+from ...times import now
+from ..schema import SESSION_TABLES, call_parts, calls, prompts, sessions
+from ..sql import Transaction, among, insert_new, matching
+from .blobs import Blobs
 
 Owner = str | None | EllipsisType
 """A user's id, None for no owner, or ... for everyone."""

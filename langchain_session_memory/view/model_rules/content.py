@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from langchain_session_memory.messages import SUMMARY, calls_of, unwrapped, with_content
+from ...messages import SUMMARY, calls_of, unwrapped, with_content
 
 M = TypeVar("M", bound=BaseMessage)
 

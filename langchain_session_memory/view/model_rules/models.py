@@ -11,7 +11,7 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableSequence
 from langchain_core.runnables.base import RunnableBindingBase
 
-from langchain_session_memory.messages import unwrapped
+from ...messages import unwrapped
 
 OF_THE_LIMIT = 0.9
 """How much of a model's stated limit a request may take, by our count, which is an estimate."""
