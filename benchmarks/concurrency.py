@@ -4,7 +4,7 @@ import asyncio
 import multiprocessing
 import threading
 import time
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from psycopg.rows import dict_row
@@ -17,6 +17,8 @@ from integration_tests.servers import Postgres
 from langchain_session_memory import SessionMemory
 
 THREADS, TURNS_EACH, WORKERS = 50, 20, (1, 2)
+ROUND = 4
+"""The contestants take turns, so many turns of each thread at a time."""
 RUNS = 200
 
 
@@ -35,35 +37,47 @@ async def stock(url):
         yield Talker(saver)
 
 
-async def serve(contestant, url, names, turns, barrier):
-    async def talk(name, turns):
+CONTESTANTS = {"this package": ours, "AsyncPostgresSaver with a pool": stock}
+
+
+async def serve(urls, names, rounds, barrier):
+    """For each contestant, when each of its rounds began and ended."""
+
+    async def talk(talker, name, turns):
         for _ in range(turns):
             await talker.agent.ainvoke({"messages": [talker.question()]}, thread(str(name)))
 
-    async with contestant(url) as talker:
-        await asyncio.gather(*(talk(f"warm-up {name}", 1) for name in names))
-        if barrier:
-            barrier.wait()
-        start = time.time()
-        await asyncio.gather(*(talk(name, turns) for name in names))
-        talker.catch_up()
-        return start, time.time()
+    async with AsyncExitStack() as stack:
+        opening = zip(CONTESTANTS.values(), urls, strict=True)
+        times = {await stack.enter_async_context(opened(url)): [] for opened, url in opening}
+        await asyncio.gather(*(talk(t, f"warm-up {name}", 1) for t in times for name in names))
+        for number in range(rounds):
+            for talker in times:
+                barrier.wait()
+                start = time.time()
+                await asyncio.gather(*(talk(talker, name, ROUND) for name in names))
+                if number == rounds - 1:
+                    talker.catch_up()
+                times[talker].append((start, time.time()))
+        return list(times.values())
 
 
 def worker(*arguments):
     return asyncio.run(serve(*arguments))
 
 
-def rate(contestant, url, workers, turns):
+def rates(server, workers, rounds):
     """Each worker has its share of the threads. Indexing that was put off is counted."""
+    urls = [server.create_database() for _ in CONTESTANTS]
     # The official saver cannot create its tables from two processes at once.
-    apart(worker, contestant, url, [], 0, None)
+    apart(worker, urls, [], 0, None)
     with multiprocessing.Manager() as manager, processes(workers) as pool:
         barrier = manager.Barrier(workers)
         shares = (range(first, THREADS, workers) for first in range(workers))
-        runs = [pool.submit(worker, contestant, url, names, turns, barrier) for names in shares]
-        starts, ends = zip(*(run.result() for run in runs), strict=True)
-    return THREADS * turns / (max(ends) - min(starts))
+        runs = [pool.submit(worker, urls, names, rounds, barrier) for names in shares]
+        for of_workers in zip(*(run.result() for run in runs), strict=True):
+            spans = (zip(*one, strict=True) for one in zip(*of_workers, strict=True))
+            yield THREADS * rounds * ROUND / sum(max(ends) - min(starts) for starts, ends in spans)
 
 
 async def most_threads(url, leased):
@@ -98,13 +112,11 @@ def count_threads(url, leased):
 
 
 def main():
-    contestants = {"this package": ours, "AsyncPostgresSaver with a pool": stock}
-    turns = options.turns or TURNS_EACH
+    rounds = max((options.turns or TURNS_EACH) // ROUND, 1)
     with Postgres() as server:
-        rows = [
-            [name, *(rate(contestant, server.create_database(), n, turns) for n in WORKERS)]
-            for name, contestant in contestants.items()
-        ]
+        columns = [list(rates(server, workers, rounds)) for workers in WORKERS]
+    rows = list(zip(CONTESTANTS, *columns, strict=True))
+    turns = rounds * ROUND
     title = f"Turns per second, {THREADS} async threads of {turns} turns, by worker processes"
     table(title, ["", *WORKERS], rows)
     with databases() as kinds:

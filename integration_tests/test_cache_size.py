@@ -4,6 +4,7 @@ import gc
 import secrets
 import tracemalloc
 
+import numpy as np
 import pytest
 from langchain_core.messages import AIMessage, ToolMessage
 
@@ -27,6 +28,7 @@ MESSAGES = {
     "emoji": lambda: ["😀" + "word " * 3000],
     "artifact": lambda: result(artifact=rows(300)),
     "sets": lambda: result(artifact=[{number} for number in range(150)]),
+    "array": lambda: result(artifact=np.ones(10_000)),
     "blocks": lambda: result([{"type": "text", "text": str(number)} for number in range(200)]),
     "small fields": lambda: [AIMessage("a", response_metadata={"v": [[]] * 1500})],
 }

@@ -29,9 +29,13 @@ T = TypeVar("T")
 
 _FEW_WORKERS, _WORKERS = 2, 8
 """The size of a pool while the process keeps a core busy, and while it mostly waits."""
+_MOST_WORKERS = 256
 _BUSY = 0.5
+"""The share of a core from which a process counts as busy."""
 _STALL_SECONDS = 0.05
-_WORKER_LIFE_SECONDS = 1
+"""A job that runs for longer is taken to be waiting for something."""
+_IDLE_SECONDS = 0.1
+"""Workers finish their jobs before the process exits, so an idle one must soon end."""
 _WORKERS_FOR_A_SESSION = 8
 _MOST_HUNG = 16
 _HUNG_SECONDS = 60
@@ -70,76 +74,80 @@ def new_lock() -> threading.Lock:
 
 
 class _Workers:
-    """A pool of threads that grows only while more threads would get more done.
+    """A pool of a few threads, not counting those whose jobs are waiting for something.
 
-    In a busy process they would only take the interpreter from each other. But a pool that stays
-    small lets the calls that wait for a summary, a provider or a lock hold up everyone else's.
+    In a busy process more threads would only take the interpreter from each other. But in a fixed
+    pool, the calls that wait for a summary, a provider or a lock would hold up everyone else's.
     """
 
     def __init__(self) -> None:
         reset_after_fork(self, _Workers.__init__)
         self._changed = threading.Condition()
         self._jobs: deque[Callable[[], object]] = deque()
-        self._threads = self._idle = self._finished = 0
-        self._is_watched = self._is_busy = False
-        self._clocks = time.monotonic(), time.process_time()
+        self._began: dict[int, float] = {}
+        """For each thread that has a job, when it began."""
+        self._threads = self._idle = 0
+        self._is_watched = False
+        self._wanted, self._clocks = _WORKERS, (time.monotonic(), time.process_time())
 
     def submit(self, job: Callable[[], object]) -> None:
+        """Raises `RuntimeError`, and drops the job, if a thread that it needs cannot start."""
         with self._changed:
             self._jobs.append(job)
+            try:
+                if len(self._jobs) > self._idle:
+                    self._grow()
+            except RuntimeError:
+                self._jobs.pop()
+                raise
             self._changed.notify()
-            if len(self._jobs) <= self._idle:
-                return
-            if self._threads < self._size():
-                self._add_thread()
-            elif not self._is_watched:
-                self._is_watched = True
-                threading.Thread(target=self._watch, daemon=True).start()
 
     def _size(self) -> int:
-        if (elapsed := time.monotonic() - self._clocks[0]) >= _STALL_SECONDS:
-            self._is_busy = time.process_time() - self._clocks[1] > _BUSY * elapsed
-            self._clocks = time.monotonic(), time.process_time()
-        return _FEW_WORKERS if self._is_busy else _WORKERS
+        """How many threads there should be."""
+        now = time.monotonic()
+        if (elapsed := now - self._clocks[0]) >= _STALL_SECONDS:
+            is_busy = time.process_time() - self._clocks[1] > _BUSY * elapsed
+            waiting = sum(now - began > _STALL_SECONDS for began in self._began.values())
+            self._wanted = _FEW_WORKERS + waiting if is_busy else _WORKERS + 2 * waiting
+            self._clocks = now, time.process_time()
+        return min(self._wanted, _MOST_WORKERS)
 
-    def _add_thread(self) -> None:
-        threading.Thread(target=self._work, name="session-memory", daemon=True).start()
-        self._threads += 1
-
-    def _work(self) -> None:
-        # Every thread retires in time, which brings their number down again.
-        end = time.monotonic() + _WORKER_LIFE_SECONDS
-        while job := self._next_job(end):
-            job()
-            self._finished += 1
-            del job  # So that an idle thread keeps no memory alive.
-
-    def _next_job(self, end: float) -> Callable[[], object] | None:
-        with self._changed:
-            self._idle += 1
-            self._changed.wait_for(lambda: self._jobs, end - time.monotonic())
-            self._idle -= 1
-            if self._jobs and (time.monotonic() < end or self._threads <= self._size()):
-                return self._jobs.popleft()
-            self._threads -= 1
-            if self._jobs:
-                # A job may have been queued for this thread while it was idle.
-                self.submit(self._jobs.pop())
-            return None
+    def _grow(self) -> None:
+        """Add a thread for a queued job, or if there are enough for now, look again later."""
+        if self._threads < self._size():
+            threading.Thread(target=self._work, name="session-memory", daemon=False).start()
+            self._threads += 1
+        elif not self._is_watched:
+            threading.Thread(target=self._watch, daemon=True).start()
+            self._is_watched = True
 
     def _watch(self) -> None:
-        """While jobs are queued, add threads whenever none has finished: 1, then 2, then 4."""
-        more = 1
-        while self._is_watched:
-            finished = self._finished
+        while True:
             time.sleep(_STALL_SECONDS)
-            with self._changed:
-                self._is_watched = bool(self._jobs)
-                is_stalled = self._finished == finished
-                room = max(self._size() - self._threads, more if is_stalled else 0)
-                for _ in range(min(room, len(self._jobs))):
-                    self._add_thread()
-                more = 2 * more if is_stalled else 1
+            with self._changed, suppress(RuntimeError):
+                if not self._jobs:
+                    self._is_watched = False
+                    return
+                for _ in self._jobs:
+                    self._grow()
+
+    def _work(self) -> None:
+        while job := self._next_job():
+            job()
+            del job  # So that an idle thread keeps no memory alive.
+
+    def _next_job(self) -> Callable[[], object] | None:
+        with self._changed:
+            is_new = self._began.pop(threading.get_ident(), None) is None
+            if is_new or self._threads <= self._size():
+                self._idle += 1
+                self._changed.wait_for(lambda: self._jobs, _IDLE_SECONDS)
+                self._idle -= 1
+                if self._jobs:
+                    self._began[threading.get_ident()] = time.monotonic()
+                    return self._jobs.popleft()
+            self._threads -= 1
+            return None
 
 
 _workers, committers = _Workers(), _Workers()
@@ -188,7 +196,10 @@ async def in_worker(call: Callable[[], T], *, session: object = None) -> T:
         share = _shares.setdefault((loop, str(session)), share)
         await share.acquire()
         future.add_done_callback(lambda _: call_soon(loop, share.release))
-    _workers.submit(job)
+    if _is_awaited.get():  # A full pool may be waiting for this very call.
+        threading.Thread(target=job).start()
+    else:
+        _workers.submit(job)
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:

@@ -53,7 +53,8 @@ async def test_a_session_whose_calls_were_given_up_leaves_workers_for_others():
     assert await in_worker(lambda: "served", session="locked") == "served"
 
 
-async def test_a_coroutine_for_which_all_workers_wait_gets_a_worker():
+async def test_a_coroutine_for_which_all_workers_wait_gets_a_worker(monkeypatch):
+    monkeypatch.setattr(concurrency, "_MOST_WORKERS", concurrency._WORKERS)
     everyone = asyncio.Barrier(concurrency._WORKERS)
 
     async def provider():
@@ -176,3 +177,35 @@ def test_a_busy_process_keeps_few_workers_and_one_that_waits_gets_more(monkeypat
     assert workers._size() == concurrency._FEW_WORKERS
     clocks.update(monotonic=2, process_time=1)
     assert workers._size() == concurrency._WORKERS
+
+
+def test_workers_that_wait_do_not_count_while_others_get_done():
+    workers, freed, started = concurrency._Workers(), threading.Event(), threading.Semaphore(0)
+    try:
+        for _ in range(4 * concurrency._WORKERS):
+            workers.submit(lambda: time.sleep(0.01))
+            workers.submit(lambda: (started.release(), freed.wait(60)))
+        assert all(started.acquire(timeout=30) for _ in range(4 * concurrency._WORKERS))
+    finally:
+        freed.set()
+
+
+def test_a_call_that_was_given_up_ends_before_the_process_does():
+    program = """
+import asyncio, threading, time
+from langchain_session_memory.concurrency import in_worker
+
+def write():
+    began.set()
+    time.sleep(0.5)
+    print("stored")
+
+async def main():
+    task = asyncio.create_task(in_worker(write))
+    await asyncio.to_thread(began.wait)
+    task.cancel()
+
+began = threading.Event()
+asyncio.run(main())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "stored\n"

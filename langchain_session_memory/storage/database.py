@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Engine, StaticPool
 
-from ..concurrency import in_worker, new_lock, reset_after_fork
+from ..concurrency import finishes, in_worker, new_lock, reset_after_fork
 from ..errors import StorageError, UnavailableError
 from . import migrations
 from .group_commit import CommitQueue
@@ -126,11 +126,11 @@ class Database(ABC):
     def _prepare(self) -> None:
         """Migrate on first use. Callers who arrive meanwhile share that attempt and its error."""
         if self._ready:
-            return
+            return None
         attempt: Future[None] = Future()
         if (running := self._attempts.setdefault(None, attempt)) is not attempt:
-            running.result()
-            return
+            finishes(running, None)
+            return running.result()
         try:
             if not self._ready:
                 self.migrate()

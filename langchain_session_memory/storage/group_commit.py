@@ -84,7 +84,7 @@ class CommitQueue:
                 await _is_set_in(done, _USUAL_SECONDS)
         finally:
             if self._leads(line, job):
-                committers.submit(partial(self._commit_batch, line))
+                self._hand_over(line)
         while not (job.is_done or await _is_set_in(done, _STUCK_SECONDS)):
             self._give_up_unless_leading(line, job)
         return job.outcome()
@@ -140,10 +140,18 @@ class CommitQueue:
             del self._leading[line]
             if following := next((j for j in self._waiting.get(line, ()) if j.is_due), None):
                 self._leading[line] = following
-                committers.submit(partial(self._commit_batch, line))
         for job in jobs:
             job.is_done = True
             job.wake()
+        if following:
+            self._hand_over(line)
+
+    def _hand_over(self, line: Hashable) -> None:
+        """Have a worker commit the line's next batch, so that this thread's caller can go on."""
+        try:
+            committers.submit(partial(self._commit_batch, line))
+        except RuntimeError:  # The process can start no thread.
+            self._commit_batch(line)
 
     def _failed(self, line: Hashable, jobs: list[_Job], error: BaseException) -> list[_Job]:
         """Return the jobs that fail with the error, and queue the others of the batch again."""

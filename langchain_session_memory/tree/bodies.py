@@ -44,7 +44,8 @@ _STOCK = {
 class Body(PrivateCopy):
     __slots__ = ("content", "digest", "id", "memo", "role", "size")
 
-    def __init__(self, row: BlobRow, value: Any, content: Any) -> None:
+    def __init__(self, row: BlobRow, value: Any, content: Any, size: int) -> None:
+        """`size` is that of the serialized value, which shows buffers that `weigh` cannot see."""
         if row.content and isinstance(value, BaseMessage):
             vars(value)["content"] = content
         elif row.content:
@@ -54,7 +55,7 @@ class Body(PrivateCopy):
         self.role = row.kind
         self.content = row.content
         self.id = _known_id(value, row.digest)
-        self.size = _OBJECT_BYTES + self.weigh()
+        self.size = _OBJECT_BYTES + max(size, self.weigh())
         """Roughly the bytes of memory that the body takes."""
         self.memo: dict[Hashable, Any] = {}
         """What the view has worked out about the body, such as its tokens, to do that once."""
@@ -126,17 +127,18 @@ def encode(
     if unparsed and PrivateCopy(unparsed).matches(value):
         data = VERBATIM + data
     rows.append(BlobRow(digest, role, known_id and storable(known_id), content_digest, data))
-    return Body(rows[-1], value, content), rows
+    return Body(rows[-1], value, content, len(data)), rows
 
 
 def decode(codec: Codec, row: BlobRow, content_data: bytes | None) -> Body:
-    def read(data: bytes) -> Any:
-        is_verbatim = codec.is_stock and data.startswith(VERBATIM)
-        return (is_verbatim and _unparsed(data)) or codec.deserialize(data)
+    def read(data: bytes) -> Body:
+        unparsed = codec.is_stock and data.startswith(VERBATIM) and _unparsed(data)
+        return Body(row, unparsed or codec.deserialize(data), content, len(data))
 
     where = f"row {row.content!r} of sm_blobs (message {row.message_id!r})"
     content = codec.load(content_data, where) if content_data else None
-    return Body(row, codec.load(row.data, f"row {row.digest!r} of sm_blobs", read), content)
+    body: Body = codec.load(row.data, f"row {row.digest!r} of sm_blobs", read)
+    return body
 
 
 def _unparsed(data: bytes) -> BaseMessage | None:

@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from langchain_session_memory import concurrency
 from langchain_session_memory.errors import UnavailableError
+from langchain_session_memory.storage import group_commit
 from langchain_session_memory.storage.group_commit import CommitQueue
 
 
@@ -100,3 +102,14 @@ async def test_a_write_whose_wait_is_cancelled_is_still_committed():
     task.cancel()
 
     assert await asyncio.to_thread(committed.wait, 60)
+
+
+async def test_work_is_committed_when_the_process_can_start_no_thread(monkeypatch):
+    queue, batches = queue_with_log()
+    monkeypatch.setattr(group_commit, "committers", concurrency._Workers())
+    with monkeypatch.context() as limit:
+        limit.setattr(threading.Thread, "start", lambda _: fail(RuntimeError("no thread")))
+        assert await queue.arun("t", lambda: "first") == "first"
+
+    assert await queue.arun("t", lambda: "second") == "second"
+    assert batches == [["first"], ["second"]]
