@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(if $(UV),"$(UV)" pip install --python "$(BIN)/python","$(BIN)/python" -m pip install)
 INSTALL := $(PIP) --quiet
 # More than there are cores, since many tests wait for a server or a time limit.
-WORKERS ?= 3
+WORKERS ?= 4
 # Each worker, and each process that a test starts, would compile the same files again.
 unexport PYTHONDONTWRITEBYTECODE
 
