@@ -28,6 +28,10 @@ logger = logging.getLogger(__name__)
 _MAX_NOTES = 16
 _MAX_NOTE_CHARS = 32_000
 
+_MAX_OCCASIONS = 32
+
+_NONE = Frozen("", "", {}, [], [], [0, None])
+
 
 def news(
     catalog: Catalog,
@@ -78,11 +82,6 @@ def are_too_many(frozen: Frozen) -> bool:
 
 
 Refresh = Literal["compaction", "turn", "manual"]
-
-_MAX_OCCASIONS = 32
-
-
-_NONE = Frozen("", "", {}, [], [], [0, None])
 
 
 class Lookup(NamedTuple):

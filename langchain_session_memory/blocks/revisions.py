@@ -17,6 +17,10 @@ from ..tree.tree import Tree
 from ..validation import storable
 from .block import Block
 
+# The whole text is stored again once the changes since take as long to read as it does.
+_ROW_CHARS, _MAX_CHANGES = 200, 500
+_MARK = "mark"
+
 
 class Branch(NamedTuple):
     leaf: int
@@ -132,10 +136,6 @@ Dependency = tuple[str | None, int | None, bool]
 """A revision's message id and anchor, and whether it held on the branch that was read."""
 
 KeptBy = Literal["provider", "vector store"] | None
-
-# The whole text is stored again once the changes since take as long to read as it does.
-_ROW_CHARS, _MAX_CHANGES = 200, 500
-_MARK = "mark"
 
 
 @dataclass(frozen=True)

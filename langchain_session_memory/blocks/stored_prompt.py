@@ -19,6 +19,8 @@ _TAGS = {Can.SEARCH: "[searchable]", Can.LOAD: "[loadable]"}
 _RULE = "═" * 46
 _LIKE_A_RULE = re.compile(r"═(?:[^\w\n]?═){2,}")  # An invisible character may split a rule.
 
+_MAX_SILENT = 64
+
 
 def section(block: Block, can: Can, text: str, count: Callable[[str], int]) -> str:
     """A block's header and text, or nothing for a read-only block that is empty."""
@@ -60,8 +62,6 @@ def _plain(text: str) -> str:
 
 Version = list[int]
 """A block's count of erasures, and the number of its newest revision."""
-
-_MAX_SILENT = 64
 
 
 class Seen(NamedTuple):

@@ -38,6 +38,9 @@ from .values import AS_LIST, AS_SNAPSHOT, CheckpointData, Packed, Packer, data_o
 if TYPE_CHECKING:
     from ..runs.own_edits import OwnEdits
 
+_UNAPPLIED = "unapplied_writes"
+"""The key, in an update's metadata, of how many writes it holds for the graph to apply."""
+
 
 class _Look(NamedTuple):
     began: str
@@ -256,10 +259,6 @@ def save_writes(
         for index, (channel, value) in enumerate(writes)
     ]
     tree.checkpoints.add_writes(rows)
-
-
-_UNAPPLIED = "unapplied_writes"
-"""The key, in an update's metadata, of how many writes it holds for the graph to apply."""
 
 
 def next_version(current: Any) -> Any:

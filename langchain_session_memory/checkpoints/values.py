@@ -34,6 +34,9 @@ _MAX_DEPTH = 5
 _SHARE_FROM = 8
 """A list of this many messages is worth comparing with the window."""
 
+AS_LIST, AS_SNAPSHOT = "list", "snapshot"
+"""Stored in place of a packed value when the channel holds the checkpoint's window."""
+
 
 class Packer:
     def __init__(self, tree: Tree, ns: str, messages_key: str, salt: str) -> None:
@@ -232,10 +235,6 @@ def digests_in(packed: Packed) -> Iterator[str]:
             references = references["args_of"]
         listed = [references] if isinstance(references, str) else references
         yield from (reference for reference in listed if isinstance(reference, str))
-
-
-AS_LIST, AS_SNAPSHOT = "list", "snapshot"
-"""Stored in place of a packed value when the channel holds the checkpoint's window."""
 
 
 class CheckpointData(NamedTuple):

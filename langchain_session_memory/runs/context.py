@@ -28,6 +28,9 @@ AUTHENTICATED = "langgraph_auth_user_id"
 _states: WeakValueDictionary[tuple[int, str], RunState] = WeakValueDictionary()
 _kept_alive: WeakKeyDictionary[object, list[object]] = WeakKeyDictionary()
 
+_MANY_UNSAVED = 16
+"""A list that ends in this many messages with no node is cached, as encoding them is slow."""
+
 
 class AdmittedThread(str):
     """A thread id that remembers the user for whom the checkpointer read it.
@@ -121,10 +124,6 @@ def state_of(
         _kept_alive.setdefault(runtime.stream_writer, []).append((runtime.control, run_state))
         note_state(config["configurable"].get(lease, 0), run_state)
     return run_state
-
-
-_MANY_UNSAVED = 16
-"""A list that ends in this many messages with no node is cached, as encoding them is slow."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ from ..tree.unit_of_work import Trees
 from ..validation import check_count, check_id
 from . import metadata
 
+_PAGE = 256
+
 
 @dataclass(frozen=True)
 class Node:
@@ -72,8 +74,6 @@ def page_of(
 
 
 Status = Literal["idle", "running", "paused"]
-
-_PAGE = 256
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,17 @@ _HALF = 31
 _MASK = (1 << _HALF) - 1
 _ROUNDS = range(8)
 
+_PLAIN, _ZSTD, _WITH_DICTIONARY = b"\x00", b"\x01", b"\x02"
+_MAGIC = b"\x28\xb5\x2f\xfd"
+"""The bytes that start every zstd frame, and that are therefore not stored."""
+# It was trained on the field names of messages and checkpoints, and on nobody's text. Stored data
+# cannot be read without it, so it never changes.
+_DICTIONARY = ZstdCompressionDict(files(__package__).joinpath("dictionary.bin").read_bytes())
+_PROBE = "Is this text stored in the clear?"
+
+VERBATIM = b"="
+"""Goes before a serialized message that LangGraph's own serde read back with no field changed."""
+
 
 @dataclass(frozen=True)
 class Secret:
@@ -57,18 +68,6 @@ class Secret:
 
 
 NO_SECRET = Secret()
-
-
-_PLAIN, _ZSTD, _WITH_DICTIONARY = b"\x00", b"\x01", b"\x02"
-_MAGIC = b"\x28\xb5\x2f\xfd"
-"""The bytes that start every zstd frame, and that are therefore not stored."""
-# It was trained on the field names of messages and checkpoints, and on nobody's text. Stored data
-# cannot be read without it, so it never changes.
-_DICTIONARY = ZstdCompressionDict(files(__package__).joinpath("dictionary.bin").read_bytes())
-_PROBE = "Is this text stored in the clear?"
-
-VERBATIM = b"="
-"""Goes before a serialized message that LangGraph's own serde read back with no field changed."""
 
 
 # A zstd context is costly to make and serves one call at a time. LangGraph saves each run from new

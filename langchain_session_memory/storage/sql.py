@@ -26,6 +26,8 @@ from sqlalchemy.sql.functions import Function
 
 from ..errors import StaleRowError
 
+STALE = "Another writer changed the session."
+
 
 def matching(table: Table, *names: str) -> list[ColumnElement[bool]]:
     """Each named column equals the parameter of the same name."""
@@ -135,9 +137,6 @@ class Compiled:
         if self._has_lists:
             return tuple([json.dumps(value) if type(value) is list else value for value in values])
         return values
-
-
-STALE = "Another writer changed the session."
 
 
 @lru_cache(maxsize=64)

@@ -27,6 +27,15 @@ _MAX_NAME_CHARS = 64
 
 _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 
+MAX_SKILL_BYTES = 256 * 1024
+MAX_KEY_BYTES = 255
+MAX_LISTED = 200
+
+_MAIN_FILE = "SKILL.md"
+# YAML escapes can yield control characters and lone surrogates, which would spoil the prompt.
+_BLANKS = re.compile(r"[\s\x00-\x1f\ud800-\udfff]+")
+_CUT = "more not listed; they still load by key.)"
+
 
 def check_description(description: str | None, limit: int = _MAX_SAVED_DESCRIPTION_CHARS) -> None:
     if description and len(description) > limit:
@@ -113,15 +122,6 @@ def _with_fields(content: str, fields: dict[str, str]) -> str:
 def _normalise(content: str) -> str:
     return re.sub(r"\r\n?", "\n", content.removeprefix("\ufeff"))
 
-
-MAX_SKILL_BYTES = 256 * 1024
-MAX_KEY_BYTES = 255
-MAX_LISTED = 200
-
-_MAIN_FILE = "SKILL.md"
-# YAML escapes can yield control characters and lone surrogates, which would spoil the prompt.
-_BLANKS = re.compile(r"[\s\x00-\x1f\ud800-\udfff]+")
-_CUT = "more not listed; they still load by key.)"
 
 Described = list[tuple[str, str | None]]
 """The key and the description of each skill."""

@@ -15,14 +15,13 @@ from ...messages import ERASED
 
 MAX_RESULTS, MAX_RESULT_CHARS, MAX_KEY_CHARS = 5, 2000, 255
 
+_KEY_NAMESPACE = uuid.UUID("6f0f4f0e-5b0c-4a55-9d0b-3f2a8c1e7b64")
+_KEY, _USER, _SESSION = "context_key", "context_user", "context_session"
+
 
 def check_entry_key(key: str) -> None:
     if not key.strip() or not key.isprintable() or len(key) > MAX_KEY_CHARS:
         raise RefusedError(f"Give a key of 1 to {MAX_KEY_CHARS} characters, on one line.")
-
-
-_KEY_NAMESPACE = uuid.UUID("6f0f4f0e-5b0c-4a55-9d0b-3f2a8c1e7b64")
-_KEY, _USER, _SESSION = "context_key", "context_user", "context_session"
 
 
 class VectorStoreSearch:
