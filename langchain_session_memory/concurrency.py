@@ -128,7 +128,7 @@ class _Workers:
                 if not self._jobs:
                     self._is_watched = False
                     return
-                for _ in self._jobs:
+                for _ in range(min(len(self._jobs), self._size() - self._threads)):
                     self._grow()
 
     def _work(self) -> None:
@@ -215,9 +215,7 @@ def twin(
     @functools.wraps(method)
     async def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         call = functools.partial(getattr(self, method.__name__), *args, **kwargs)
-        # A `Session` has an id, and the methods of the checkpointer take a config first.
-        session = getattr(self, "id", None) or _session_in(next(iter(args), None))
-        result: T = await in_worker(call, session=session)
+        result: T = await in_worker(call, session=getattr(self, "id", None))
         return result
 
     run.__name__ = f"a{method.__name__}"

@@ -40,7 +40,7 @@ from ..runs.unfinished import EARLY
 from ..storage.codec import Codec
 from ..storage.tables import checkpoints
 from ..tree.tree import Tree
-from ..tree.unit_of_work import Trees
+from ..tree.unit_of_work import Trees, Write
 from ..validation import check_id, check_text
 
 _LOOP = "__session_memory_loop"
@@ -159,13 +159,10 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        session_id, parent, caller = self._locate(config)
-        merged = get_checkpoint_metadata(config, metadata)
-        write = checkpoint_write(session_id, parent, caller, checkpoint, merged)
+        write, saved = self._saving(config, checkpoint, metadata)
         if error := self.trees.commit(write):
             raise error
-        saved = config_of(config["configurable"]["thread_id"], parent.ns, checkpoint["id"])
-        return self._naming_user(saved, caller)
+        return saved
 
     async def aput(
         self,
@@ -174,13 +171,10 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        session_id, parent, caller = self._locate(config)
-        merged = get_checkpoint_metadata(config, metadata)
-        write = checkpoint_write(session_id, parent, caller, checkpoint, merged)
+        write, saved = self._saving(config, checkpoint, metadata)
         if error := await self.trees.acommit(write):
             raise error
-        saved = config_of(config["configurable"]["thread_id"], parent.ns, checkpoint["id"])
-        return self._naming_user(saved, caller)
+        return saved
 
     def put_writes(
         self,
@@ -267,6 +261,16 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
     def _locate(self, config: RunnableConfig) -> tuple[str, Address, Caller]:
         session_id, address = _locate(config)
         return session_id, address, caller_of(config, self.trees, session_id)
+
+    def _saving(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
+    ) -> tuple[Write, RunnableConfig]:
+        """The write that stores a checkpoint, and the config that names it once it is stored."""
+        session_id, parent, caller = self._locate(config)
+        merged = get_checkpoint_metadata(config, metadata)
+        write = checkpoint_write(session_id, parent, caller, checkpoint, merged)
+        saved = config_of(config["configurable"]["thread_id"], parent.ns, checkpoint["id"])
+        return write, self._naming_user(saved, caller)
 
     def _naming_user(self, config: RunnableConfig, caller: Caller) -> RunnableConfig:
         """LangGraph calls us again with a config that we return, which must then name a user."""

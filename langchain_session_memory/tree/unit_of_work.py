@@ -140,7 +140,7 @@ class Trees:
     def commit(self, write: "Write", failure: Exception | None = None) -> Any:
         """Run a write until it commits, or its policy gives up. `failure` is an earlier try's."""
         while True:
-            if failure:
+            if failure is not None:
                 write.after(failure)
             try:
                 work = partial(self.apply, write)
