@@ -14,6 +14,8 @@ NAMES = (
     "footprint",
     "recall",
     "search",
+    "store",
+    "groups",
     "prefix",
     "calls",
     "erase",
@@ -33,7 +35,7 @@ if __name__ == "__main__":
         "--stored",
         nargs="+",
         type=int,
-        help="flat, search, erase, upgrade: the numbers of messages",
+        help="flat, search, erase, upgrade, store, groups: how many are stored",
     )
     parser.parse_args(namespace=options)
     if unknown := set(options.names).difference(NAMES):

@@ -25,7 +25,8 @@ class NotInstalledError(RuntimeError):
 def find_program(name):
     # Debian keeps PostgreSQL's server programs, and PgBouncer, off an ordinary user's PATH.
     debian = sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)
-    path = shutil.which(name, path=os.pathsep.join([*debian, *os.get_exec_path(), "/usr/sbin"]))
+    folders = [os.environ.get("POSTGRES_BIN"), *debian, *os.get_exec_path(), "/usr/sbin"]
+    path = shutil.which(name, path=os.pathsep.join(filter(None, folders)))
     if path is None:
         raise NotInstalledError(f"{name} is not installed")
     return path

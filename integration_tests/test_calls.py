@@ -43,6 +43,7 @@ from langchain_session_memory.calls.pending import RunCalls
 from langchain_session_memory.cli.consistency import check
 from langchain_session_memory.runs.context import RunContext
 from langchain_session_memory.storage.sql import Transaction
+from langchain_session_memory.store.ownership import Ownership
 from langchain_session_memory.transfer.export import export_sessions
 from langchain_session_memory.transfer.restore import read_export, restore
 
@@ -256,7 +257,9 @@ def test_records_are_encrypted_and_survive_an_export_to_another_serializer(tmp_p
         source = secret.session("t")
         source.update(HumanMessage("changed", id=source.transcript()[0].id))
         (tmp_path / "t.jsonl").write_text("".join(export_sessions(secret._trees, ["t"])))
-        restore(memory._trees, read_export(tmp_path / "t.jsonl", 1), None).raise_if_failed()
+        lines = read_export(tmp_path / "t.jsonl", 1)
+        (report,) = restore(memory._trees, lines, None, Ownership([], ()))
+        report.raise_if_failed()
 
         session = memory.session("t")
         assert session.calls() == source.calls()

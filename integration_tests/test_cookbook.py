@@ -96,8 +96,13 @@ def test_the_assistant_recalls_its_own_users_other_chat_by_meaning(run, minilm):
 def test_the_deep_agents_transcript_leaves_out_its_subagents_steps(run):
     output = run("deep_agent.py")
     assert "ai: task\ntool: PostgreSQL suits many writers.\n" in output
-    assert "write_file" not in output
-    assert output.endswith("Files: ['/notes.md']\nDecisions: Use PostgreSQL.\n")
+    assert output.count("ai: write_file") == 1
+    assert output.splitlines()[-4:] == [
+        "This chat's files: ['/notes.md']",
+        "Ann's files: ['/stack.md']",
+        "Decisions: Use PostgreSQL.",
+        "After deleting Ann: []",
+    ]
 
 
 def test_a_script_that_is_given_no_server_names_the_variable(run):

@@ -107,7 +107,9 @@ def test_a_subclass_comes_back_as_the_stock_message_with_its_fields(url, memory,
     assert (type(message), message.text, message.stars) == (AIMessage, "fine", 4)
 
 
-def test_what_only_a_subgraph_said_is_not_exported(url, memory, original, export):
+def test_what_only_a_subgraph_said_is_exported_apart_from_the_conversation(
+    url, memory, original, export
+):
     helper = create_agent(Scripted(replies=["private"]))
 
     def ask(state):
@@ -118,8 +120,10 @@ def test_what_only_a_subgraph_said_is_not_exported(url, memory, original, export
     graph.compile(checkpointer=original.checkpointer).invoke({"messages": "hello"}, thread())
     path = export()
 
-    assert "private" not in path.read_text()
-    assert run("import", path, "--db", url).ok
+    lines = path.read_text().splitlines()
+    assert [json.loads(line)["type"] for line in lines if "private" in line] == ["hidden"]
+    assert "2 messages" in run("import", path, "--db", url).ok
+    assert memory.session("t").search("private") == []
     assert texts(memory.session("t").transcript()) == ["hello", "public"]
     assert run("check", "--db", url).ok
 

@@ -11,7 +11,7 @@ from integration_tests.command import run, sql
 from integration_tests.scripted import texts, thread
 from integration_tests.test_import_checkpoints import chat, say
 from langchain_session_memory import InvalidInputError, OwnershipError, SessionMemory
-from langchain_session_memory.transfer.sources import read_owners
+from langchain_session_memory.transfer.owners_file import read_owners
 
 
 def owners_in(memory):
@@ -111,7 +111,7 @@ def test_a_wrong_owner_imports_nothing(tmp_path, owner):
 def test_an_owners_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
     (path := tmp_path / "owners.csv").write_bytes(text.encode(encoding))
 
-    assert read_owners(path) == {"007": "Åse", "T2": "bob"}
+    assert read_owners(path) == {"007": {"user_id": "Åse"}, "T2": {"user_id": "bob"}}
 
 
 @pytest.mark.parametrize(

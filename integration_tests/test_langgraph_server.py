@@ -68,12 +68,34 @@ def memory(server):
 
 
 def test_a_run_belongs_to_the_authenticated_user_whatever_the_client_names(server, memory):
-    name = server.new_thread("bob")
-    server.send("bob", name, "I like tea", config={"configurable": {"user_id": "cy"}})
+    name, named = server.new_thread("bob"), {"user_id": "cy", "tenant_id": "acme"}
+    server.send("bob", name, "I like tea", config={"configurable": named})
 
     assert texts(memory.session(name, "bob").transcript())[::3] == ["I like tea", "Noted."]
     facts = [memory.session("other", user).read_block("facts") for user in ("bob", "cy")]
     assert facts == ["Likes tea.", ""]
+    assert memory.session(name).info().groups == {"tenant_id": "globex"}
+
+
+def test_the_servers_store_keeps_users_and_tenants_apart(server, memory):
+    def put(user, *namespace):
+        item = {"namespace": namespace, "key": "k", "value": {"text": f"Tea for {user}"}}
+        return server.request(user, "PUT", "/store/items", **item)
+
+    def found(user):
+        asked = {"namespace_prefix": [], "query": "tea"}
+        items = server.request(user, "POST", "/store/items/search", **asked).json()["items"]
+        return sorted(item["namespace"] for item in items)
+
+    for user, *namespace in [("ann", "memories", "ann"), ("ann", "files", "acme"), ("bob", "faq")]:
+        put(user, *namespace).raise_for_status()
+    assert put("bob", "memories", "ann").is_error and put("bob", "files", "acme").is_error
+
+    assert found("ann") == [["faq"], ["files", "acme"], ["memories", "ann"]]
+    assert found("bob") == [["faq"]]
+    listed = server.request("bob", "POST", "/store/namespaces", limit=9).json()
+    assert listed["namespaces"] == [["faq"]]
+    assert memory.store([]).get(("memories", "ann"), "k").value == {"text": "Tea for ann"}
 
 
 def test_the_owner_reads_updates_copies_and_deletes_a_thread(server, memory):

@@ -26,7 +26,7 @@ from langchain_session_memory import (
     SessionMemory,
 )
 from langchain_session_memory.cli import maintenance
-from langchain_session_memory.search import indexing, searcher
+from langchain_session_memory.search import backlog, searcher
 from langchain_session_memory.search.models import MAX_PIECES, PIECE_CHARS
 
 SYNONYMS = {"volvo": "car", "beagle": "dog"}
@@ -165,7 +165,7 @@ def test_a_model_that_hangs_is_waited_for_once(open_memory, no_background):
 
 @one_database
 def test_a_model_that_answers_after_close_finds_nobody_to_store_for(open_memory, url, monkeypatch):
-    monkeypatch.setattr(indexing, "_CLOSE_SECONDS", 0.05)
+    monkeypatch.setattr(backlog, "_CLOSE_SECONDS", 0.05)
     model, asked, answer = Topics(), threading.Event(), threading.Event()
 
     def hold(texts, vectors):

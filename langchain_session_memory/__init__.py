@@ -35,9 +35,10 @@ from .memory import SessionMemory
 from .messages import is_summary
 from .runs.run import Run
 from .search.corpus import Hit
+from .session.owner import Group, User
 from .session.records import Node, SessionInfo
 from .session.session import Session
-from .session.user import User
+from .store.store import Store
 from .view.forms import Truncation, truncate_older_messages
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "DatabaseSkills",
     "DirectorySkills",
     "Entry",
+    "Group",
     "Hit",
     "InvalidInputError",
     "MissingExtraError",
@@ -72,6 +74,7 @@ __all__ = [
     "SessionMemoryError",
     "SkillProvider",
     "StorageError",
+    "Store",
     "Summary",
     "Truncation",
     "User",

@@ -40,6 +40,8 @@ __all__ = ["CHECKPOINTER", "CHECKPOINT_MAP", "DURABILITY", "NS_END", "NS_SEP", "
 __all__ += ["NULL_TASK_ID", "DeltaSnapshot", "TranscriptRef", "TranscriptWrite", "get_overwrite"]
 __all__ += ["RESUMING"]
 
+AUTHENTICATED = "langgraph_auth_user_id"
+"""Where LangGraph's server puts the user that it authenticated."""
 CHECKPOINT_FORMAT = 4
 """The layout of the checkpoints that we write ourselves. LangGraph migrates older layouts."""
 COUNTERS = "counters_since_delta_snapshot"
@@ -73,14 +75,18 @@ def runtime_of(config: RunnableConfig) -> Runtime[Any]:
     return (config.get("configurable") or {}).get(RUNTIME) or DEFAULT_RUNTIME
 
 
-def server_user() -> str | None:
-    """The user of the request that LangGraph's server is handling, if this process is one.
+def server_user(configurable: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The id of the user that LangGraph's server authenticated, and what its handler returned.
 
-    The server names its user in the config of a run, but not when it reads or updates state.
+    The server names its user in the config of a run, but not when it reads or updates state, or
+    uses the store. Then the request that this process is handling has it.
     """
+    if (user_id := configurable.get(AUTHENTICATED)) not in (None, ""):
+        return user_id, configurable.get("langgraph_auth_user")
     utils = sys.modules.get("langgraph_api.utils")
     request = utils and utils.get_auth_ctx()
-    return utils.get_user_id(request.user) if utils and request else None
+    user_id = utils.get_user_id(request.user) if utils and request else None
+    return (user_id, request.user) if request and user_id else (None, None)
 
 
 def is_graph_run(metadata: Mapping[str, Any]) -> bool:

@@ -16,6 +16,7 @@ from langchain_core.tools import StructuredTool
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol, maybe_add_typed_methods
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.store.base import IndexConfig, TTLConfig
 
 from .adapters import runnables
 from .adapters.checkpointer import SessionCheckpointer
@@ -27,19 +28,23 @@ from .compaction.settings import Compaction
 from .concurrency import in_worker, twin
 from .erasure.removers import erase_again
 from .errors import InvalidInputError
+from .owners import USER, check_group_keys, check_owner
 from .runs.state import Caller
 from .search.corpus import Hit
 from .search.indexing import note_changes
 from .search.searcher import Searcher
+from .session.owner import Group, User
 from .session.parts import Parts
 from .session.records import SessionInfo, newest_sessions
 from .session.session import Session
-from .session.user import User
 from .storage.locations import Location, open_database
-from .storage.tables.sessions import Owner
+from .storage.tables.sessions import Whose
+from .store.ownership import Owned, Ownership
+from .store.store import Store
 from .times import Timezone
 from .tools.recall import Recall
-from .transfer.export import export_user
+from .transfer.export import export_owner
+from .transfer.report import OwnerOf
 from .transfer.savers import SaverThreads, import_threads
 from .tree.unit_of_work import Access, Progress, Trees
 from .validation import Id, check_count, check_id, check_user
@@ -48,11 +53,8 @@ from .view.forms import Truncation
 if TYPE_CHECKING:
     from langchain_core.chat_history import BaseChatMessageHistory
 
+Groups = Mapping[str, Id | None]
 _TRUNCATION = Truncation()
-
-
-def _owner(user_id: Id | EllipsisType | None) -> Owner:
-    return ... if user_id is ... else check_user(user_id)
 
 
 class SessionMemory:
@@ -74,7 +76,9 @@ class SessionMemory:
         cache_bytes: The size of the caches. In real memory they take at most twice as much.
         provider_timeout: The seconds that a call to a block's provider may take, and that a
             search waits for `embeddings` or for `reranker`.
-        require_user: Whether a run, a state read or a chat history must name a user.
+        require_user: Whether a run, a state read or a chat history must name a user, and
+            every group.
+        groups: The keys, such as "tenant_id", under which a run names its groups.
         shared_sessions: Lets any user into any session, for group chats.
         embeddings: Makes every search match meaning as well as words.
         reranker: Reorders the best candidates of every search.
@@ -101,6 +105,7 @@ class SessionMemory:
         cache_bytes: int = 128 * 2**20,
         provider_timeout: float = 20,
         require_user: bool = False,
+        groups: Iterable[str] = (),
         shared_sessions: bool = False,
         embeddings: Embeddings | None = None,
         reranker: BaseDocumentCompressor | None = None,
@@ -120,7 +125,7 @@ class SessionMemory:
             messages_key=check_id(messages_key, "messages_key"),
             max_message_bytes=max_message_bytes,
             cache_bytes=cache_bytes,
-            access=Access(require_user, shared_sessions),
+            access=Access(require_user, shared_sessions, check_group_keys(groups)),
             erase_again=erase_again,
             index=lambda tree: note_changes(tree, searcher.written),
         )
@@ -128,7 +133,7 @@ class SessionMemory:
         self._parts = Parts(
             self._trees,
             self._searcher,
-            self.session,
+            self._session,
             blocks=blocks,
             compaction=compaction,
             truncation=truncation,
@@ -149,19 +154,48 @@ class SessionMemory:
         )
         """The LangGraph checkpointer, for sync and async graphs alike."""
 
-    def session(self, session_id: Id, user_id: Id | None = None) -> Session:
+    def session(
+        self, session_id: Id, user_id: Id | None = None, groups: Groups | None = None
+    ) -> Session:
         """A handle on the session with this thread id. Nothing is stored until a write."""
-        return Session(self._parts, session_id, Caller(check_user(user_id)))
+        named = check_owner(groups, self._trees.access.groups)
+        return self._session(session_id, Caller(check_user(user_id), named))
 
     def user(self, user_id: Id) -> User:
-        """A handle on a user's sessions and blocks, which needs no session."""
-        return User(self._parts, user_id, partial(export_user, self._trees))
+        """A handle on a user's sessions, blocks and items, which needs no session."""
+        export = partial(export_owner, self._parts.catalog)
+        return User(self._parts, USER, check_id(user_id, "user id"), export)
 
-    def chat_history(self, session_id: Id, user_id: Id | None = None) -> "BaseChatMessageHistory":
+    def group(self, key: str, value: Id) -> Group:
+        """The same for a group: one of the keys in `groups`, with one value."""
+        check_owner({key: value}, self._trees.access.groups)
+        export = partial(export_owner, self._parts.catalog)
+        return Group(self._parts, key, check_id(value, key), export)
+
+    def store(
+        self, owned: Owned, *, index: IndexConfig | None = None, ttl: TTLConfig | None = None
+    ) -> Store:
+        """A LangGraph store in this database, for sync and async graphs alike.
+
+        Args:
+            owned: The namespace prefixes whose items have an owner, as in
+                `[("memories", "{user_id}")]`, or a function from a namespace to a dict of the
+                user's id and the groups' values. All other items are shared by everyone.
+            index: LangGraph's settings for search by meaning. With None, a query uses the
+                memory's own search.
+            ttl: LangGraph's settings for expiry.
+        """
+        ownership = Ownership(owned, self._trees.access.groups)
+        self._parts.ownerships.add(ownership)
+        return Store(self._trees, self._searcher, ownership, index, ttl)
+
+    def chat_history(
+        self, session_id: Id, user_id: Id | None = None, groups: Groups | None = None
+    ) -> "BaseChatMessageHistory":
         """The session as a chat history. Its `messages` are the session's `history()`."""
         from .adapters.chat_history import SessionChatHistory
 
-        return SessionChatHistory(self._parts, self.session(session_id, user_id))
+        return SessionChatHistory(self._parts, self.session(session_id, user_id, groups))
 
     def middleware(self, *, refresh: Refresh = "compaction") -> AgentMiddleware[Any, Any]:
         """For `create_agent`: the prompt, the tools, the view and compaction in one.
@@ -187,31 +221,33 @@ class SessionMemory:
         self,
         *,
         user_id: Id | EllipsisType | None = ...,
+        groups: Groups | None = None,
         limit: int = 50,
         before: SessionInfo | Id | datetime | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> list[SessionInfo]:
         """The sessions that changed last. For the next page, pass the last one as `before`.
 
-        Without `user_id` they are everyone's; None means those with no owner. `metadata` keeps
-        those that have these values, where None matches a missing key.
+        Without `user_id` they are everyone's; None means those with no owner. `groups` and
+        `metadata` keep those that have these values, where None matches a missing key.
         """
-        return newest_sessions(self._trees, _owner(user_id), limit, before, metadata)
+        return newest_sessions(self._trees, self._whose(user_id, groups), limit, before, metadata)
 
     def search(
         self,
         query: str,
         *,
         user_id: Id | EllipsisType | None = ...,
+        groups: Groups | None = None,
         limit: int = 10,
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> list[Hit]:
-        """The best matches in many sessions, chosen by `user_id` as in `sessions`."""
-        return self._searcher.messages(_owner(user_id), query, limit, since, until)
+        """The best matches in many sessions, chosen by `user_id` and `groups` as in `sessions`."""
+        return self._searcher.messages(self._whose(user_id, groups), query, limit, since, until)
 
     def delete_user(self, user_id: Id) -> None:
-        """Destroy the user's sessions and user-scoped blocks."""
+        """Destroy the user's sessions, blocks and items."""
         self.user(user_id).delete()
 
     def prune_checkpoints(self, *, keep: int = 1, dry_run: bool = False) -> int:
@@ -231,7 +267,7 @@ class SessionMemory:
         saver: BaseCheckpointSaver[Any],
         *,
         thread_ids: Iterable[Id] | None = None,
-        owner: Callable[[str], Id | None] | None = None,
+        owner: OwnerOf | None = None,
     ) -> int:
         """Copy another checkpointer's threads, or those named, and count the new checkpoints.
 
@@ -239,8 +275,9 @@ class SessionMemory:
         history here is left alone, with a warning. If a thread cannot be stored,
         `InvalidInputError` is raised once the others are.
 
-        `owner` gives the user id, or None, for a thread whose checkpoints name no user. A warning
-        counts the sessions that are left with no owner.
+        `owner` gives the user id, or None, for a thread whose checkpoints name no user. It may
+        give a dict with "user_id" and the groups' keys. A warning counts the sessions that are
+        left with no owner, or without a group.
         """
         report = import_threads(self._trees, SaverThreads(saver, thread_ids), owner)
         for note in (*report.on_histories(), *report.on_owners()):
@@ -254,6 +291,14 @@ class SessionMemory:
             self._parts.compactor.flights.close()
         self._searcher.close()
         self._trees.database.close()
+
+    def _session(self, session_id: Id, caller: Caller) -> Session:
+        return Session(self._parts, session_id, caller)
+
+    def _whose(self, user_id: Id | EllipsisType | None, groups: Groups | None) -> Whose:
+        named = check_owner(groups, self._trees.access.groups)
+        user = {} if user_id is ... else {USER: check_user(user_id)}
+        return {**user, **{key: named.get(key) for key in groups or ()}}
 
     def __enter__(self) -> Self:
         return self

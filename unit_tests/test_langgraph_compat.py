@@ -14,7 +14,7 @@ from langgraph.checkpoint.base import CheckpointMetadata
 from langgraph.pregel._checkpoint import LATEST_VERSION
 
 from langchain_session_memory import langgraph_compat
-from langchain_session_memory.runs.context import user_of
+from langchain_session_memory.runs.context import named_in
 
 COMPAT = Path(langgraph_compat.__file__)
 SPELLED_OUT = re.compile(r"__pregel|_summarization_event|counters_since_delta|checkpoint_map")
@@ -48,7 +48,7 @@ def test_a_name_that_langgraph_removes_fails_at_import(name, monkeypatch):
 def test_a_runtime_whose_context_was_renamed_does_not_read_as_no_user():
     runtime = SimpleNamespace(renamed={"user_id": "ann"})
     with pytest.raises(AttributeError, match="context"):
-        user_of({"configurable": {CONFIG_KEY_RUNTIME: runtime}})
+        named_in({"configurable": {CONFIG_KEY_RUNTIME: runtime}}, ())
 
 
 def test_the_names_that_cannot_be_imported_are_still_the_ones_in_use():

@@ -10,17 +10,31 @@ from pathlib import Path
 import pytest
 
 import langchain_session_memory as package
-from langchain_session_memory import Block, DatabaseSearch, DatabaseSkills, Session, SessionMemory
+from langchain_session_memory import (
+    Block,
+    DatabaseSearch,
+    DatabaseSkills,
+    Group,
+    Session,
+    SessionMemory,
+    Store,
+)
 
 WITHOUT_STORAGE = {
     "chat_history",
     "compaction_node",
+    "group",
     "middleware",
     "prompt",
     "session",
+    "store",
     "tools",
     "user",
 }
+
+
+HANDLES = ("Group", "Run", "Session", "Store", "User")
+"""Users get these from a method, so their constructors are not public."""
 
 
 def signature(function):
@@ -49,7 +63,7 @@ def class_lines(cls):
     yield f"class {cls.__name__}"
     if dataclasses.is_dataclass(cls):
         yield f"    {'frozen ' * cls.__dataclass_params__.frozen}fields{signature(cls)}"
-    elif is_ours(cls.__init__) and cls.__name__ not in ("Run", "Session", "User"):
+    elif is_ours(cls.__init__) and cls.__name__ not in HANDLES:
         yield f"    __init__{signature(cls.__init__)}"
     for name, method in methods(cls).items():
         yield f"    {'async ' * inspect.iscoroutinefunction(method)}{name}{signature(method)}"
@@ -77,7 +91,10 @@ def test_the_public_api_equals_its_snapshot():
     assert list(api_lines()) == snapshot.splitlines()
 
 
-@pytest.mark.parametrize(("cls", "exempt"), [(SessionMemory, WITHOUT_STORAGE), (Session, set())])
+@pytest.mark.parametrize(
+    ("cls", "exempt"),
+    [(SessionMemory, WITHOUT_STORAGE), (Session, set()), (Group, set()), (Store, set())],
+)
 def test_every_method_that_touches_storage_has_an_async_twin(cls, exempt):
     public = {name: method for name, method in methods(cls).items() if name[0] != "_"}
     sync = {name for name, method in public.items() if not inspect.iscoroutinefunction(method)}

@@ -4,14 +4,17 @@ from langgraph_sdk import Auth
 
 auth = Auth()
 
-USERS = {"Bearer token-of-ann": "ann", "Bearer token-of-bob": "bob"}  # A placeholder.
+USERS = {  # A placeholder.
+    "Bearer token-of-ann": {"identity": "ann", "tenant_id": "acme"},
+    "Bearer token-of-bob": {"identity": "bob", "tenant_id": "globex"},
+}
 
 
 @auth.authenticate
 async def authenticate(authorization: str | None):
     if authorization not in USERS:
         raise Auth.exceptions.HTTPException(status_code=401, detail="Sign in first.")
-    return {"identity": USERS[authorization]}
+    return USERS[authorization]
 
 
 @auth.on.threads

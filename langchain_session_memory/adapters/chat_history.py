@@ -11,6 +11,7 @@ from langchain_core.runnables import ensure_config
 from ..calls.pending import Listing
 from ..concurrency import in_worker, twin
 from ..errors import InvalidInputError, NotFoundError
+from ..owners import owner_of
 from ..runs.context import caller_of
 from ..runs.state import RunState, store_new_session
 from ..session.parts import Parts
@@ -23,8 +24,9 @@ class SessionChatHistory(BaseChatMessageHistory):
     def __init__(self, parts: Parts, session: Session) -> None:
         self._parts, self.id = parts, session.id
         self._listing: list[Listing] = []
-        # `memory.prompt()` finds the chain's session, user and run state in these three.
-        self.session, self.user_id, self.run_state = session, session.user_id, RunState()
+        # `memory.prompt()` finds the chain's session, owner and run state in these three.
+        self.session, self.run_state = session, RunState()
+        self.owner = owner_of(session.user_id, session.groups)
 
     @property
     def messages(self) -> list[BaseMessage]:
@@ -52,7 +54,7 @@ class SessionChatHistory(BaseChatMessageHistory):
     def _admitted(self) -> Iterator[Session]:
         config, name = ensure_config(), self.session.id
         in_chain = config["configurable"].get("message_history") is self
-        caller = caller_of(config, self._parts.trees, name, self.user_id)
+        caller = caller_of(config, self._parts.trees, name, self.owner)
         if in_chain and not caller.run_state:
             caller = replace(caller, run_state=self.run_state)
         try:

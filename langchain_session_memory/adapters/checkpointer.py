@@ -30,8 +30,15 @@ from ..checkpoints.save import Address, next_version
 from ..concurrency import in_worker, twin
 from ..erasure.erasure import Erasure
 from ..errors import InvalidInputError
-from ..langgraph_compat import runtime_of, server_user, starting_loop
-from ..runs.context import AdmittedThread, caller_of, require_user, session_id_of, state_of
+from ..langgraph_compat import runtime_of, starting_loop
+from ..runs.context import (
+    AdmittedThread,
+    caller_of,
+    named_in,
+    require_user,
+    session_id_of,
+    state_of,
+)
 from ..runs.own_edits import OwnEdits
 from ..runs.saving import checkpoint_write, task_write
 from ..runs.starting import give_input_to_rewound, is_resuming, preparation, refuse_late_answer
@@ -124,13 +131,13 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         equal, caller = {}, OPERATOR
         if config and config.get("configurable"):
             equal["session"], address, caller = self._locate(config)
-            if caller.user_id:
+            if caller.owner:
                 self.trees.read(equal["session"], lambda _: None, caller)
             if config["configurable"].get("checkpoint_ns") is not None:
                 equal["ns"] = address.ns
             if address.id:
                 equal["id"] = address.id
-        require_user(self.trees, caller.user_id)
+        require_user(self.trees, caller.owner)
         limit = None if limit is None else max(limit, 0)
         bound = get_checkpoint_id(before) if before else None
         found = self.trees.database.read(
@@ -276,8 +283,8 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         """LangGraph calls us again with a config that we return, which must then name a user."""
         if self.trees.access.require_user:
             thread = AdmittedThread(config["configurable"]["thread_id"])
-            thread.user_id = caller.user_id
-            config["configurable"].update(thread_id=thread, user_id=caller.user_id)
+            thread.owner = caller.owner
+            config["configurable"].update(thread.owner, thread_id=thread)
         return config
 
     def _load(
@@ -296,7 +303,7 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
 
     def _maintainer(self) -> Caller:
         """LangGraph's server lets a client make a thread with any id, and then delete it."""
-        return Caller(server_user() or None)
+        return Caller.of(named_in({}, self.trees.access.groups))
 
     aget_delta_channel_history = twin(get_delta_channel_history)
     adelete_thread = twin(delete_thread)

@@ -1,13 +1,14 @@
 """A block's definition, and what its provider can do."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import KW_ONLY, dataclass
 from enum import Flag, auto
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from ..errors import InvalidInputError
+from ..owners import is_group_key
 from ..validation import check_count
 from .providers.s3 import S3Text
 from .providers.skills import FileSkills
@@ -16,7 +17,6 @@ from .providers.vector_store import VectorStoreSearch
 if TYPE_CHECKING:
     from ..session.session import Session
 
-Scope = Literal["session", "user", "global"]
 Text = str | None | Awaitable[str | None]
 
 _MAX_LABEL_CHARS = 64
@@ -94,8 +94,9 @@ class Block:
 
     With no provider it is writable text in the database. A function as provider is called with
     the `Session`. `max_tokens` caps a writable text, or each entry of a searchable or loadable
-    block. `scope` says who shares what the database keeps. `writable` says whether a model may
-    write, which by default it may not where other users would read it. A program always may.
+    block. `scope` says who shares what the database keeps: a "session", a "user", a group by its
+    key, or with "global" everyone. `writable` says whether a model may write, which by default it
+    may not where other users would read it. A program always may.
     """
 
     label: str
@@ -103,7 +104,7 @@ class Block:
     description: str | None = None
     max_tokens: int | None = None
     provider: Provider | ProviderFunction | None = None
-    scope: Scope = "session"
+    scope: str = "session"
     writable: bool | None = None
 
     def __post_init__(self) -> None:
@@ -117,20 +118,30 @@ class Block:
             raise InvalidInputError(f"The description of block {label!r} must be text.")
         if self.max_tokens is not None:
             check_count(self.max_tokens, f"max_tokens of block {label!r}")
-        if self.scope not in get_args(Scope):
-            raise InvalidInputError(
-                f"The scope of block {label!r} is 'session', 'user' or 'global', "
-                f"not {self.scope!r}."
-            )
+        if self.scope not in ("session", "user", "global") and not is_group_key(self.scope):
+            raise _bad_scope(self)
         if not isinstance(self.writable, bool | None):
             raise InvalidInputError(f"writable of block {label!r} must be True, False or None.")
         if Can.WRITE not in abilities(self.provider, label) and self.writable:
             raise InvalidInputError(f"Block {label!r} cannot be writable: its provider has no set.")
-        if self.scope == "user" and isinstance(self.provider, FileSkills | S3Text):
+        if is_owned(self.scope) and isinstance(self.provider, FileSkills | S3Text):
             raise InvalidInputError(
-                f"Block {label!r} has scope='user', but {self.provider!r} is the same for all "
-                "users. Leave the scope out, or pass a function that returns the user's provider."
+                f"Block {label!r} has scope={self.scope!r}, but {self.provider!r} is the same for "
+                "all users. Leave the scope out, or pass a function that returns each one's "
+                "provider."
             )
+
+
+def is_owned(scope: str) -> bool:
+    """Whether the blocks of a scope are a user's or a group's."""
+    return scope == "user" or is_group_key(scope)
+
+
+def _bad_scope(block: Block) -> InvalidInputError:
+    return InvalidInputError(
+        f"The scope of block {block.label!r} is 'session', 'user', 'global' or a key of "
+        f"SessionMemory(groups=[...]), not {block.scope!r:.80}."
+    )
 
 
 def is_function(provider: object) -> bool:
@@ -169,7 +180,8 @@ def model_abilities(block: Block, provider: object) -> Can:
         writable = block.scope == "user"
     else:
         # Who reads what a provider of the program's own keeps is for the program to know.
-        writable = block.scope != "global" or not isinstance(provider, InDatabase | None)
+        is_private = block.scope in ("session", "user")
+        writable = is_private or not isinstance(provider, InDatabase | None)
     can = abilities(provider, block.label)
     return can if writable else can & ~Can.WRITE
 
@@ -182,11 +194,13 @@ def accepts(method: Any, *arguments: object) -> bool:
     return True
 
 
-def by_label(blocks: Iterable[Block]) -> dict[str, Block]:
+def by_label(blocks: Iterable[Block], groups: Collection[str]) -> dict[str, Block]:
     found: dict[str, Block] = {}
     for block in blocks if isinstance(blocks, Iterable) else [None]:
         if not isinstance(block, Block):
             raise InvalidInputError(f"blocks must be a list of Block objects, not {blocks!r:.80}.")
+        if is_group_key(block.scope) and block.scope not in groups:
+            raise _bad_scope(block)
         # The prompt shows labels in capitals, so labels that differ only in case would clash.
         if any(label.upper() == block.label.upper() for label in found):
             raise InvalidInputError(f"Duplicate block label {block.label!r}. Labels must differ.")

@@ -5,11 +5,21 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ..errors import InvalidInputError, NotFoundError, ProviderError, RefusedError, StorageError
+from ..owners import Owner, key_of, scope_of
 from ..runs.context import RunContext
+from ..runs.state import Caller
 from ..search.searcher import Searcher
 from ..storage.tables.blocks import BlockName, most_entries
 from ..tree.unit_of_work import Trees
-from .block import Block, Can, InDatabase, abilities, by_label, is_function, model_abilities
+from .block import (
+    Block,
+    Can,
+    InDatabase,
+    abilities,
+    by_label,
+    is_function,
+    model_abilities,
+)
 from .external import External, Outage, called
 from .providers import skills
 from .providers.skills import FileSkills
@@ -18,8 +28,13 @@ from .revisions import Change, Locate, head
 from .sources import Source, StoredEntries, StoredText, may_be_cut
 
 
+def owners_by_scope(session_id: str, owner: Owner) -> dict[str, str]:
+    """For each scope in which a session has blocks, the `owner` of their names."""
+    return {"session": session_id, **{scope_of(k): v for k, v in owner.items()}, "global": ""}
+
+
 def _owner(block: Block, run: RunContext) -> str | None:
-    return {"session": run.session_id, "user": run.user_id, "global": ""}[block.scope]
+    return owners_by_scope(run.session_id, run.caller.owner).get(block.scope)
 
 
 class Catalog:
@@ -29,14 +44,14 @@ class Catalog:
         trees: Trees,
         searcher: Searcher,
         count: Callable[[str], int],
-        session_of: Callable[[str, str | None], object],
+        session_of: Callable[[str, Caller], object],
         timeout: float,
     ) -> None:
         if type(timeout) not in (int, float) or not 0 < timeout < threading.TIMEOUT_MAX:
             raise InvalidInputError(
                 f"provider_timeout is a finite number of seconds above 0, not {timeout!r}."
             )
-        self.blocks = by_label(blocks)
+        self.blocks = by_label(blocks, trees.access.groups)
         self.outages = {label: Outage(block) for label, block in self.blocks.items()}
         self.trees = trees
         self._searcher = searcher
@@ -80,9 +95,9 @@ class Catalog:
         return {label for label, block in self.blocks.items() if may_be_cut(block.provider)}
 
     def at_head(self, run: RunContext) -> tuple[RunContext, Locate]:
-        """The run, acting for the session's owner if it names no user, and the head's branch."""
+        """The run, acting for the session's owner where it names none, and the head's branch."""
         session = self.trees.read(run.session_id, lambda tree: tree.session, run.caller)
-        return run.as_user(run.user_id or session.user_id), head
+        return run.acting_for(session.owner), head
 
     def block(self, label: str) -> Block:
         if not isinstance(label, str) or label not in self.blocks:
@@ -94,14 +109,17 @@ class Catalog:
         owner = _owner(block, run)
         if owner is None:
             raise InvalidInputError(
-                f"Block {label!r} is kept per user, and session {run.session_id!r} has none. "
-                'Pass user_id in config["configurable"], or to memory.session().'
+                f"Block {label!r} is kept per {block.scope}, and session {run.session_id!r} has "
+                f'none. Pass {key_of(block.scope)} in config["configurable"], or to '
+                "memory.session()."
             )
         provider = self.provider_of(block, run)
         if isinstance(provider, VectorStoreSearch) and block.scope == "user":
             provider = provider.for_user(owner)
         elif isinstance(provider, VectorStoreSearch) and block.scope == "session":
             provider = provider.for_session(owner)
+        elif isinstance(provider, VectorStoreSearch) and block.scope != "global":
+            provider = provider.for_group(block.scope, owner)
         cans = abilities(provider, label), model_abilities(block, provider)
         name = BlockName(block.scope, owner, label)
         shared = (block, *cans, name, self.trees, self._searcher, run, branch, self.count)
@@ -115,7 +133,7 @@ class Catalog:
         provider = block.provider
         if not (callable(provider) and is_function(provider)):
             return provider
-        session = self._session_of(run.session_id, run.user_id)
+        session = self._session_of(run.session_id, Caller.of(run.caller.owner))
         answer = called(block.label, self._timeout, provider, session)
         if is_function(answer):
             raise InvalidInputError(f"The function of block {block.label!r} returned a function.")

@@ -100,11 +100,12 @@ class External(Source):
         """Where the revisions are kept.
 
         A function may give each tenant a text of their own, and we cannot tell who shares which.
-        So the revisions of its global block are kept with the user who wrote them.
+        So the revisions of its global block are kept with the user who wrote them, or in a group
+        with the session, since a user may be in several.
         """
         if self.name.scope != "global" or not is_function(self.block.provider):
             return self.name
-        user, label = self.run.user_id, self.name.label
+        user, label = None if self.run.caller.groups else self.run.user_id, self.name.label
         return BlockName("user" if user else "session", user or self.run.session_id, label)
 
     def history(self, limit: int | None = None) -> list[BlockRevision]:
@@ -113,7 +114,7 @@ class External(Source):
 
         def is_own(tree: Tree, session_id: str) -> bool:
             row = sessions.find(tree.tx, session_id) if self.run.user_id else None
-            return row.user_id == self.run.user_id if row else session_id == self.run.session_id
+            return row.owner == self.run.caller.owner if row else session_id == self.run.session_id
 
         # Before schema version 3, all users' revisions were kept together.
         old = super().history()

@@ -11,12 +11,13 @@ from os import PathLike
 from typing import Literal, NamedTuple
 
 from ..errors import ProviderError, RefusedError
+from ..owners import USER, Owner, groups_in
 from ..runs.context import PlacedMessages, RunContext
 from ..storage.codec import digest_of
 from ..tree.tree import Tree
 from . import stored_prompt
 from .block import Block, InDatabase, is_function, model_abilities
-from .catalog import Catalog
+from .catalog import Catalog, owners_by_scope
 from .external import turn_of
 from .revisions import Branch
 from .sources import shown
@@ -62,7 +63,7 @@ def news(
             continue
         try:
             with outage.watching(run.session_id, turn):
-                source = catalog.open(label, run.as_user(placed.owner), branch)
+                source = catalog.open(label, run.acting_for(placed.owner), branch)
                 text = source.get()
         except (ProviderError, RefusedError) as error:
             logger.warning("Session %r is not told of a change yet. %s", run.session_id, error)
@@ -172,7 +173,7 @@ class Prompts:
     def _stored(
         self, tree: Tree, placed: PlacedMessages
     ) -> tuple[Frozen | None, dict[str, Version]]:
-        data, found = tree.prompt.with_versions(tree.session.id, placed.owner)
+        data, found = tree.prompt.with_versions(owners_by_scope(tree.session.id, placed.owner))
         blocks = self._catalog.blocks.values()
         versions = {block.label: found.get((block.scope, block.label), [0, 0]) for block in blocks}
         return stored_prompt.decoded(tree, data), versions
@@ -190,7 +191,7 @@ class Prompts:
         """Render the blocks, and store the prompt."""
         # `versions` were read before the texts, so a write in between is looked at again later.
         catalog, branch = self._catalog, Branch(placed.leaf, placed.ids)
-        run, turn = run.as_user(placed.owner), turn_of(placed)
+        run, turn = run.acting_for(placed.owner), turn_of(placed)
         sources, sections, cans, seen = [], [], {}, []
         for label in catalog.blocks:
             try:
@@ -228,11 +229,16 @@ class Prompts:
         return saved or self._render(run, placed, old, now, occasions, force=force)
 
 
-def fingerprint(blocks: Collection[Block]) -> Callable[[str | None], str]:
+def fingerprint(blocks: Collection[Block]) -> Callable[[Owner], str]:
     """From a session's owner to a digest of the blocks. Only a function can see the owner."""
     definitions = repr(list(map(_definition, blocks)))
     personal = any(is_function(block.provider) for block in blocks)
-    return lambda owner: digest_of(repr((definitions, personal and owner)).encode())
+
+    def digest(owner: Owner) -> str:
+        seen = (owner.get(USER), *sorted(groups_in(owner).items())) if personal else (False,)
+        return digest_of(repr((definitions, *seen)).encode())
+
+    return digest
 
 
 def _occasions(placed: PlacedMessages, refresh: Refresh) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from ..errors import InvalidInputError
+from ..owners import USER, Owner, groups_in
 from ..search.index import ENTRIES, MESSAGES
 from ..storage.tables import blocks, sessions
 from ..storage.tables.blocks import BlockName, BlockRevisionRow
@@ -15,6 +16,7 @@ from .save import save_update
 
 _INHERITED = (
     "user_id",
+    "group_values",
     "title",
     "title_node",
     "metadata",
@@ -42,14 +44,14 @@ def copy_branch(
     target_id: str,
     leaf: NodeRow | None,
     counts: Callable[[BlockRevisionRow], bool],
-    user_id: str | None,
+    named: Owner,
 ) -> None:
     """Make a session from one branch. `counts` chooses the block revisions that go with it."""
-    _copy(trees, source, target_id, partial(_fill_branch, source, leaf, user_id), counts)
+    _copy(trees, source, target_id, partial(_fill_branch, source, leaf, named), counts)
 
 
-def _fill_branch(source: Tree, leaf: NodeRow | None, user_id: str | None, target: Tree) -> None:
-    target.session.user_id = target.session.user_id or user_id
+def _fill_branch(source: Tree, leaf: NodeRow | None, named: Owner, target: Tree) -> None:
+    target.session.claim(named.get(USER), groups_in(named))
     loaded = window_at(source, leaf)
 
     def copy_bodies(digests: Iterable[str]) -> None:

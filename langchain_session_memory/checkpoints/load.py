@@ -10,6 +10,7 @@ from langgraph.checkpoint.serde.types import INTERRUPT
 
 from ..errors import NoCheckpointError
 from ..messages import calls_of
+from ..owners import Owner
 from ..storage.sql import Transaction
 from ..storage.tables import checkpoints
 from ..storage.tables.checkpoints import Link
@@ -131,8 +132,7 @@ def _asker_with_open_calls(tree: Tree, node: NodeRow) -> NodeRow | None:
     return None
 
 
-def config_at(tree: Tree, node: NodeRow, user_id: str | None = None) -> RunnableConfig:
+def config_at(tree: Tree, node: NodeRow, named: Owner) -> RunnableConfig:
     config = config_of(tree.session.id, "", checkpoint_at(tree, node).id)
-    if user_id := user_id or tree.session.user_id:
-        config["configurable"]["user_id"] = user_id
+    config["configurable"].update({**tree.session.owner, **named})
     return config

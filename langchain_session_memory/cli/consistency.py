@@ -15,11 +15,12 @@ from ..session.records import info_of
 from ..storage import inventory
 from ..storage.codec import VERBATIM, Codec, decompress, salted_digest
 from ..storage.sql import Transaction
-from ..storage.tables import blocks, sessions
+from ..storage.tables import blocks, items, sessions
 from ..storage.tables.blobs import CONTENT, VALUE, BlobRow
 from ..storage.tables.blocks import BlockRow
 from ..storage.tables.checkpoints import Link
 from ..storage.tables.nodes import ROOT
+from ..store.rows import content_of
 from ..tree.bodies import DERIVED_ID
 from ..tree.tree import Tree, pages
 from ..tree.unit_of_work import Progress, Trees
@@ -41,6 +42,8 @@ def check(trees: Trees, progress: Progress = iter) -> Iterator[str]:
         yield from run(f"Session {session_id!r}", partial(_session, trees, session_id))
     for row in database.read(blocks.every):
         yield from run(f"Block {row.label!r} of {row.owner!r}", partial(_block, trees.codec, row))
+    for page in pages(database.read(items.ids)):
+        yield from run("Store", partial(_items, trees.codec, page))
 
 
 def _failures(work: Callable[[], Iterable[str]]) -> Iterator[str]:
@@ -61,7 +64,7 @@ def _orphans(tx: Transaction) -> Iterator[str]:
 def _index(codec: Codec, tx: Transaction) -> Iterator[str]:
     if not codec.opaque:
         for index in (MESSAGES, ENTRIES):
-            _, unindexed = index.due(tx, ...)
+            _, unindexed = index.due(tx, sessions.EVERYONE)
             if unindexed:
                 yield str(damaged("a change could not be written to it"))
 
@@ -73,6 +76,14 @@ def _block(codec: Codec, row: BlockRow, tx: Transaction) -> Iterable[str]:
         for data in (entry.description, entry.data):
             codec.load(data, f"entry {entry.key!r} of sm_entries")
     return ()
+
+
+def _items(codec: Codec, ids: list[int], tx: Transaction) -> Iterator[str]:
+    for row in items.by_ids(tx, ids).values():
+        try:
+            content_of(codec, row)
+        except StorageError as error:
+            yield str(error)
 
 
 def _session(trees: Trees, session_id: str, tx: Transaction) -> Iterator[str]:

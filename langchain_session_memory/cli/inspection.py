@@ -10,6 +10,7 @@ from langchain_core.messages import BaseMessage, message_to_dict
 
 from ..calls.reports import ModelCall
 from ..messages import readable, speaker
+from ..owners import owner_of
 from ..storage import inventory
 from ..storage.tables.nodes import NodeRow
 from ..tree.summaries import conversation, window_at
@@ -18,12 +19,14 @@ from ..validation import check_user
 from . import page
 from .options import (
     Db,
+    GroupOption,
     Json,
     Schema,
     SessionId,
     UserOption,
     app,
     counted,
+    group_of,
     local_time,
     one_line,
     opened,
@@ -46,13 +49,15 @@ def list_sessions(
     db: Db,
     schema: Schema = None,
     user: UserOption = None,
+    group: GroupOption = None,
     limit: Limit = 50,
     before: Annotated[str | None, typer.Option(help="Go on after this session.")] = None,
     as_json: Json = False,
 ) -> None:
     """List the sessions that changed last."""
-    with opened(db, schema) as memory:
-        found = memory.sessions(user_id=check_user(user) or ..., limit=limit + 1, before=before)
+    user_id, groups = check_user(user) or ..., group_of(group)
+    with opened(db, schema, groups=list(groups)) as memory:
+        found = memory.sessions(user_id=user_id, groups=groups, limit=limit + 1, before=before)
     shown = found[:limit]
     if as_json:
         say_json([asdict(info) for info in shown])
@@ -151,15 +156,17 @@ def search(
     schema: Schema = None,
     session: Annotated[str | None, typer.Option(help="Only this session.")] = None,
     user: UserOption = None,
+    group: GroupOption = None,
     limit: Limit = 10,
     as_json: Json = False,
 ) -> None:
     """Find messages, on every branch."""
-    query, owner = " ".join(words), check_user(user)
-    with opened(db, schema) as memory:
+    query, user_id, groups = " ".join(words), check_user(user), group_of(group)
+    named = owner_of(user_id, groups)
+    with opened(db, schema, groups=list(groups)) as memory:
         if session is None:
-            hits = memory.search(query, user_id=owner or ..., limit=limit)
-        elif owner in (None, memory.read(session, lambda tree: tree.session.user_id)):
+            hits = memory.search(query, user_id=user_id or ..., groups=groups, limit=limit)
+        elif named.items() <= memory.read(session, lambda tree: tree.session.owner).items():
             hits = memory.session(session).search(query, limit)
         else:
             hits = []
@@ -180,7 +187,7 @@ def show_blocks(
     db: Db,
     session: Annotated[
         str | None,
-        typer.Argument(metavar="[SESSION]", help="With none, all user and global blocks."),
+        typer.Argument(metavar="[SESSION]", help="With none, all that are no session's."),
     ] = None,
     schema: Schema = None,
     as_json: Json = False,

@@ -4,7 +4,6 @@ import re
 import sys
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import asdict
 from datetime import timedelta
 from enum import StrEnum
 from itertools import chain
@@ -14,20 +13,24 @@ from typing import Annotated
 import typer
 from langchain.embeddings import init_embeddings
 
-from ..blocks.block import Block, DatabaseSearch
 from ..errors import InvalidInputError, NotFoundError, StorageError
 from ..memory import SessionMemory
+from ..owners import USER, check_group_keys, owner_of
 from ..runs.state import Caller
-from ..session.user import User
 from ..storage import inventory
 from ..storage.locations import open_database
-from ..transfer.export import export_sessions, export_shared_blocks, write_export
+from ..store.importing import ItemsReport
+from ..store.ownership import Ownership
+from ..transfer.export import export_sessions, export_shared, write_export
+from ..transfer.owners_file import read_owners
+from ..transfer.report import Report
 from ..transfer.restore import MAX_LINE_MIB
-from ..transfer.sources import import_source, read_owners
-from ..validation import check_id
+from ..transfer.sources import import_source
+from ..validation import check_id, check_user
 from . import consistency, page
 from .options import (
     Db,
+    GroupOption,
     Json,
     Schema,
     UserOption,
@@ -35,14 +38,12 @@ from .options import (
     app,
     confirm,
     counted,
-    local_time,
+    group_of,
     one_line,
     opened,
     progress,
     say,
-    say_indented,
     say_json,
-    say_table,
 )
 
 _UNITS = {"s": "seconds", "min": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -54,64 +55,15 @@ class Format(StrEnum):
 
 
 @app.command()
-def user(
-    user_id: Annotated[str, typer.Argument(metavar="USER")],
-    db: Db,
-    schema: Schema = None,
-    as_json: Json = False,
-    write: Annotated[
-        tuple[str, str] | None,
-        typer.Option(
-            metavar="LABEL TEXT", help="Replace a block's text, or with --key an entry's."
-        ),
-    ] = None,
-    erase: Annotated[
-        str | None, typer.Option(metavar="LABEL", help="Destroy a block, or with --key an entry.")
-    ] = None,
-    key: Annotated[str | None, typer.Option(help="The entry to write or erase.")] = None,
-    export: Annotated[Path | None, typer.Option(help="Write it all to this file.")] = None,
-    delete: Annotated[bool, typer.Option("--delete", help="Destroy it all.")] = False,
-    yes: Yes = False,
-) -> None:
-    """Show a user's sessions and blocks, or correct, erase, export or delete them."""
-    if sum((write is not None, erase is not None, export is not None, delete)) > 1:
-        raise typer.BadParameter("Pass only one of --write, --erase, --export and --delete.")
-    if key is not None and write is None and erase is None:
-        raise typer.BadParameter("--key goes with --write or --erase.")
-    with opened(db, schema) as memory:
-        stored = memory.trees.read("", lambda tree: page.shared(tree, check_id(user_id, "user id")))
-    blocks = []
-    if (label := write[0] if write else erase) is not None:
-        blocks.append(_definition(stored, label, key, user_id))
-    with opened(db, schema, blocks=blocks) as memory:
-        handle = memory.user(user_id)
-        what = one_line(f"{f'entry {key!r} of ' if key else ''}block {label!r}")
-        if write:
-            handle.write_block(*write, key=key)
-            say(f"Wrote {what}.")
-        elif erase is not None:
-            confirm(f"Erase {what}, with its history and its copies?", yes)
-            handle.erase_block(erase, key)
-            say(f"Erased {what}.")
-        elif export:
-            say(f"Exported {counted(handle.export(export), 'sessions')}.")
-        elif delete:
-            confirm(f"Delete all sessions and blocks of user {user_id!r}?", yes)
-            handle.delete()
-            say(one_line(f"Deleted user {user_id!r}."))
-        else:
-            _show_user(handle, stored, as_json)
-
-
-@app.command()
 def export(
     db: Db,
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[SESSION]...", help="With none, all, and the shared blocks."),
+        typer.Argument(metavar="[SESSION]...", help="With none, all, with blocks and items."),
     ] = None,
     schema: Schema = None,
     user: UserOption = None,
+    group: GroupOption = None,
     path: Annotated[
         Path | None, typer.Option("--output", "-o", help="A file, in place of standard output.")
     ] = None,
@@ -124,18 +76,19 @@ def export(
     is_html = form is Format.html if form else path and path.suffix.lower() in (".html", ".htm")
     if is_html and len(names or ()) != 1:
         raise typer.BadParameter("An HTML page shows one session. Name it.")
-    if names and user is not None:
-        raise typer.BadParameter("Name sessions or pass --user, not both.")
+    if sum((bool(names), user is not None, group is not None)) > 1:
+        raise typer.BadParameter("Name sessions, or pass --user or --group, not both.")
+    owner = next(iter(owner_of(check_user(user), group_of(group)).items()), None)
     texts: Iterable[str]
     with opened(db, schema) as memory:
         if names and is_html:
             texts = [memory.read(names[0], page.page)]
         else:
-            ids = [memory.stored(name).id for name in names] if names else memory.session_ids(user)
+            ids = [memory.stored(name).id for name in names] if names else memory.session_ids(owner)
             # A progress bar would be drawn over lines that go to the terminal.
             texts = export_sessions(memory.trees, progress(ids) if path else ids)
             if not names:
-                texts = chain(texts, export_shared_blocks(memory.trees, user))
+                texts = chain(texts, export_shared(memory.trees, owner))
         if path:
             write_export(texts, path)
         else:
@@ -149,32 +102,41 @@ def import_(
     db: Db,
     schema: Schema = None,
     source_schema: Annotated[str | None, typer.Option(help="Its PostgreSQL schema.")] = None,
-    table: Annotated[str | None, typer.Option(help="Only this chat history table.")] = None,
+    table: Annotated[
+        str | None, typer.Option(help='Only this chat history table, or "store".')
+    ] = None,
     messages_key: Annotated[
         str, typer.Option(help="The state's channel that holds the conversation.")
     ] = "messages",
     owners: Annotated[
-        Path | None, typer.Option(help="A CSV of thread ids and user ids, for those with no owner.")
+        Path | None, typer.Option(help="A CSV of thread ids with their users and groups.")
+    ] = None,
+    group: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="A group's key, to take from checkpoints and --owners."),
+    ] = None,
+    owned: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Who owns a store's items: memories.{user_id}"),
     ] = None,
     max_line_mib: Annotated[
         int, typer.Option(min=1, help="The longest line of an export.")
     ] = MAX_LINE_MIB,
 ) -> None:
-    """Import from SqliteSaver, PostgresSaver, SQLChatMessageHistory or an export."""
-    owner = read_owners(owners).get if owners else None
-    with opened(db, schema, create=True, messages_key=messages_key) as memory:
-        reports = list(
-            import_source(memory.trees, source, source_schema, table, owner, max_line_mib, progress)
-        )
+    """Import from LangGraph's savers and stores, SQLChatMessageHistory or an export."""
+    named = read_owners(owners, group or ()) if owners else {}
+    patterns = [pattern.split(".") for pattern in owned or ()]
+    keys = {*(group or ()), *chain(*named.values())} - {USER}
+    in_braces = {key for pattern in owned or () for key in re.findall("{(.*?)}", pattern)}
+    ownership = Ownership(patterns, check_group_keys(in_braces - {USER}))
+    with opened(db, schema, create=True, messages_key=messages_key, groups=sorted(keys)) as memory:
+        arguments = source_schema, table, named.get, ownership, max_line_mib, progress
+        reports = list(import_source(memory.trees, source, *arguments))
     for report in reports:
-        say(
-            f"Imported {counted(report.added, report.unit)} into "
-            f"{counted(report.changed, 'sessions')}; {report.unchanged:,} already up to date."
-        )
-        for note in report.on_owners():
-            say(note)
-        for note in [*report.on_histories(), *report.failed[1:]]:
-            say(one_line(note), err=True)
+        if isinstance(report, ItemsReport):
+            _say_of_items(report)
+        else:
+            _say_of_sessions(report)
     for report in reports:
         report.raise_if_failed()
 
@@ -203,7 +165,9 @@ def erase(
     what = counted(len(ids), "messages") if ids else "every message that holds the text"
     where = f"session {session!r}" if user is None else f"all sessions of user {user!r}"
     with opened(db, schema) as memory:
-        names = memory.session_ids(user) if session is None else [session]
+        names = (
+            memory.session_ids((USER, check_id(user, "user id"))) if session is None else [session]
+        )
         if not (names and memory.session(names[0]).info()):
             raise NotFoundError(f"No session is stored for {session or user!r}. Check the id.")
         confirm(f"Erase {what} in {where}?", yes)
@@ -299,30 +263,28 @@ def migrate(
             typer.echo("-- The schema is up to date.")
 
 
-def _definition(stored: list[page.StoredBlock], label: str, key: str | None, user_id: str) -> Block:
-    """Define a block from what it holds, since the program's own definition is not at hand."""
-    for block in stored:
-        if block.label == label:
-            is_keyed = block.entries or (key and not block.text)
-            return Block(label, scope="user", provider=DatabaseSearch() if is_keyed else None)
-    raise InvalidInputError(f"User {user_id!r} has no block {label!r}.")
+def _say_of_sessions(report: Report) -> None:
+    say(
+        f"Imported {counted(report.added, report.unit)} into "
+        f"{counted(report.changed, 'sessions')}; {report.unchanged:,} already up to date."
+    )
+    if report.owner and (groups := report.trees.access.groups):
+        say(f"The keys of their groups: {', '.join(groups)}.")
+    for note in report.on_owners():
+        say(note)
+    for note in [*report.on_histories(), *report.failed[1:]]:
+        say(one_line(note), err=True)
 
 
-def _show_user(handle: User, blocks: list[page.StoredBlock], as_json: bool) -> None:
-    sessions = handle.sessions(limit=2**31 - 1)
-    if as_json:
-        listed = {"sessions": list(map(asdict, sessions)), "blocks": [b._asdict() for b in blocks]}
-        say_json({"id": handle.id, **listed, "usage": handle.usage()})
-    elif sessions or blocks:
-        rows = ((s.id, local_time(s.updated_at), s.message_count, s.title) for s in sessions)
-        say_table(["Session", "Updated", "Messages", "Title"], rows)
-        for block in blocks:
-            say()
-            say(one_line(block.label), bold=True)
-            entries = (f"- {key}: {text}" for key, text in block.entries.items())
-            say_indented("\n".join(entries) or block.text)
-    else:
-        say(one_line(f"Nothing is stored for user {handle.id!r}."), err=True)
+def _say_of_items(report: ItemsReport) -> None:
+    say(f"Imported {counted(report.count, 'items')}, except any that are newer here.")
+    if report.ownerless:
+        say(
+            f"No owner is named for {report.ownerless:,} of them, so this command's exports and "
+            "deletions of a user or a group miss those. If any has one, import again with --owned."
+        )
+    for note in report.failed[1:]:
+        say(one_line(note), err=True)
 
 
 def _duration(text: str) -> timedelta:

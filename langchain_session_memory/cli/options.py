@@ -23,14 +23,15 @@ from zstandard import ZstdError
 
 from ..errors import InvalidInputError, NotFoundError, StorageError
 from ..memory import SessionMemory
+from ..owners import KeyAndValue, check_group_keys, check_owner
 from ..session.session import Session
 from ..storage import inventory, migrations
 from ..storage.codec import Codec, decompress
 from ..storage.sql import Transaction
 from ..storage.tables import sessions
-from ..transfer.export import dumps
+from ..transfer.lines import dumps
 from ..tree.tree import Tree
-from ..validation import check_id, check_user
+from ..validation import check_id
 
 T = TypeVar("T")
 
@@ -50,6 +51,9 @@ Schema = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 UserOption = Annotated[str | None, typer.Option("--user", help="Only this user's sessions.")]
+GroupOption = Annotated[
+    str | None, typer.Option("--group", metavar="KEY=VALUE", help="Only this group's sessions.")
+]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 SessionId = Annotated[str, typer.Argument(metavar="SESSION", help="A session's (thread's) id.")]
 
@@ -83,9 +87,9 @@ class Memory(SessionMemory):
         """As `session`, but a mistyped id is an error and not an empty session."""
         return self.session(self.read(session_id, lambda tree: tree.session.id))
 
-    def session_ids(self, user_id: str | None) -> list[str]:
-        """The sessions of one user, or with None of all."""
-        return self.trees.database.read(lambda tx: sessions.ids(tx, check_user(user_id) or ...))
+    def session_ids(self, owner: KeyAndValue | None) -> list[str]:
+        """The sessions of one user or group, or with None of all."""
+        return self.trees.database.read(lambda tx: sessions.ids(tx, dict([owner] if owner else [])))
 
 
 @contextmanager
@@ -103,6 +107,14 @@ def opened(
         if version:
             _require_same_key(memory.trees.codec, database.inspect(inventory.newest_data))
         yield memory
+
+
+def group_of(option: str | None) -> dict[str, str]:
+    """The value of `--group`, as a dict of one key or of none."""
+    key, equals, value = (option or "").partition("=")
+    if option is not None and not equals:
+        raise typer.BadParameter("Write it as in tenant_id=acme.", param_hint="--group")
+    return {} if option is None else check_owner({key: value}, check_group_keys([key]))
 
 
 def printable(text: str) -> str:

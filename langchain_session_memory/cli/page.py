@@ -13,10 +13,12 @@ from typing import Any, NamedTuple, TypeVar
 from langchain_core.messages import BaseMessage
 
 from ..blocks import revisions
+from ..blocks.catalog import owners_by_scope
 from ..blocks.revisions import Branch
 from ..calls.reports import every_view
 from ..compaction.compactor import described
 from ..messages import readable, role_of, speaker
+from ..owners import KeyAndValue
 from ..search.terms import entry_content
 from ..session.records import info_of
 from ..storage.tables import blocks
@@ -40,19 +42,14 @@ class StoredBlock(NamedTuple):
 
 
 def seen_by(tree: Tree) -> list[StoredBlock]:
-    """The session's blocks, its owner's and the global ones."""
-    owners = {"session": tree.session.id, "user": tree.session.user_id, "global": ""}
-    return [
-        _read(tree, row)
-        for scope, owner in owners.items()
-        if owner is not None
-        for row in blocks.owned_by(tree.tx, scope, owner)
-    ]
+    """The session's blocks, those of its user and its groups, and the global ones."""
+    owners = owners_by_scope(tree.session.id, tree.session.owner).items()
+    return [_read(tree, row) for owner in owners for row in blocks.owned_by(tree.tx, *owner)]
 
 
-def shared(tree: Tree, user_id: str | None = None) -> list[StoredBlock]:
+def shared(tree: Tree, owner: KeyAndValue | None = None) -> list[StoredBlock]:
     """The blocks that `shared_blocks` lists. They follow no branch, so any tree will do."""
-    return [_read(tree, row) for row in shared_blocks(tree.tx, user_id)]
+    return [_read(tree, row) for row in shared_blocks(tree.tx, owner)]
 
 
 def page(tree: Tree) -> str:

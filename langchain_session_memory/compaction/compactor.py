@@ -23,6 +23,7 @@ from ..checkpoints.save import Address
 from ..concurrency import resolved
 from ..errors import CompactionError, SessionMemoryError
 from ..messages import SUMMARY, SUMMARY_KEY, SummaryMark, content_text
+from ..owners import USER
 from ..runs.context import PlacedMessages, RunContext
 from ..storage.tables.nodes import SummaryRow
 from ..times import ZoneOf, in_zone, now, to_datetime
@@ -251,7 +252,7 @@ class Compactor:
         rows = self._trees.read(
             run.session_id, lambda t: t.nodes.get(i.seq for i in items), run.caller
         )
-        zone = self._zone_of(run.user_id or view.placed.owner)
+        zone = self._zone_of(view.placed.owner.get(USER))
         times = {row.seq: in_zone(to_datetime(row.created_at), zone) for row in rows}
         # The pinned message stays verbatim, so a range does not end with it.
         stops = {cut for cut in view.cuts() if cut - 1 != chosen.pinned} | {chosen.stop}

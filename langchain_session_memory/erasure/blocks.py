@@ -3,23 +3,23 @@
 Only a block's revisions say which documents it put into a vector store, so those go first.
 """
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from ..blocks import revisions, stored_prompt
-from ..blocks.block import Block, Can, is_function
+from ..blocks import documents, revisions, stored_prompt
+from ..blocks.block import Can, is_function, is_owned
 from ..blocks.catalog import Catalog
 from ..blocks.external import External
-from ..blocks.providers.vector_store import VectorStoreSearch
 from ..blocks.revisions import RevisionData, head
 from ..blocks.sources import Source
 from ..blocks.stored_prompt import is_watched, without_block
 from ..calls.log import CallLog
-from ..errors import InvalidInputError, OwnershipError, ProviderError
+from ..errors import OwnershipError, ProviderError
+from ..owners import key_of
 from ..runs.context import RunContext
 from ..runs.state import OPERATOR, Caller
 from ..search.index import ENTRIES
@@ -95,36 +95,6 @@ def delete_owned(tx: Transaction, scope: str, owner: str) -> None:
         ENTRIES.erase(tx, block.key)
 
 
-def delete_session_documents(catalog: Catalog, session_id: str, caller: Caller = OPERATOR) -> None:
-    written = partial(_documents, scope="session", owner=session_id, defined=catalog.blocks)
-    for label, writes in catalog.trees.read(session_id, written, caller).items():
-        source = catalog.open(label, *catalog.at_head(RunContext(session_id, caller)))
-        _delete_documents(source, (write.key for write in writes), session_id)
-
-
-def delete_user_documents(catalog: Catalog, user_id: str) -> None:
-    trees = catalog.trees
-    found = trees.read("", lambda tree: _documents(tree, "user", user_id, catalog.blocks))
-    for session_id in trees.database.read(lambda tx: sessions.ids(tx, user_id)):
-        delete_session_documents(catalog, session_id)
-    for label, block in catalog.blocks.items():
-        fixed = block.scope == "user" and isinstance(block.provider, VectorStoreSearch)
-        keys: dict[str, list[str | None]] = {"": []} if fixed else {}
-        for write in found.get(label, ()):
-            # A function may give each session another store.
-            keys.setdefault("" if fixed else write.session_id, []).append(write.key)
-        for session_id, known in keys.items():
-            source = catalog.open(label, RunContext(session_id, Caller(user_id)), head)
-            _delete_documents(source, known)
-            # The store is asked too, since a write that timed out has left no revision.
-            tried: set[str] = set()
-            while isinstance(source, External) and source.vectors:
-                if not (more := set(source.call(source.vectors.some_keys)) - tried):
-                    break
-                _delete_documents(source, more)
-                tried |= more
-
-
 def _delete_block_documents(source: Source, names: Iterable[BlockName], key: str | None) -> None:
     """Delete the vector store's documents that the revisions in `names` wrote, or one key's."""
 
@@ -135,50 +105,9 @@ def _delete_block_documents(source: Source, names: Iterable[BlockName], key: str
 
     writes = source.trees.read("", written)
     if not isinstance(source, External) and any(w.kept_by == "vector store" for w in writes):
-        raise _out_of_reach(source.name.label)
-    _delete_documents(source, [key] if key else (write.key for write in writes))
-
-
-def _delete_documents(
-    source: Source, keys: Iterable[str | None], session_id: str | None = None
-) -> None:
-    """Delete the documents with these keys, if the block is a vector store."""
-    if isinstance(source, External) and source.vectors:
-        for key in set(keys):
-            source.call(source.vectors.remove, key, session_id)
-
-
-def _documents(
-    tree: Tree, scope: str, owner: str, defined: Mapping[str, Block]
-) -> dict[str, list[RevisionData]]:
-    """By label, the writes to vector stores that go with a user or a session.
-
-    Raises if there is one to a block that is not `defined`, as no record of it would be left.
-    """
-    found: dict[str, list[RevisionData]] = {}
-    for row in blocks.owned_by(tree.tx, scope, owner):
-        provider = block.provider if (block := defined.get(row.label)) else None
-        if block and not (isinstance(provider, VectorStoreSearch) or is_function(provider)):
-            continue
-        for revision, data in revisions.stored(tree.tx, tree.codec, row.key):
-            # A fork has copies of its source's revisions. What the program wrote in a session
-            # with no owner was meant for everyone.
-            own = data.session_id == owner and (tree.session.user_id or revision.message_id)
-            if not (data.key and data.kept_by != "provider" and (own or scope == "user")):
-                continue
-            if block is None and data.kept_by:
-                raise _out_of_reach(row.label, f"The {scope} {owner!r} stays. ")
-            # A global block whose provider is a function keeps its revisions with their writer.
-            if block and block.scope == scope:
-                found.setdefault(row.label, []).append(data)
-    return found
-
-
-def _out_of_reach(label: str, outcome: str = "") -> InvalidInputError:
-    return InvalidInputError(
-        f"{outcome}The documents that block {label!r} put into a vector store must be deleted "
-        "first. Use a SessionMemory in which this block has its VectorStoreSearch."
-    )
+        raise documents.out_of_reach(source.name.label)
+    for document in documents.with_keys(source, [key] if key else (w.key for w in writes)):
+        document.delete()
 
 
 def _is_opaque(source: Source) -> bool:
@@ -199,9 +128,10 @@ def _reach(catalog: Catalog, source: Source) -> tuple[list[str], set[BlockName],
     if scope == "session":
         ids = [owner] if trees.read(owner, lambda tree: tree.key) else []
         return ids, {source.name} if ids else set(), set()
-    ids = trees.database.read(partial(sessions.ids, owner=owner or ...))
+    whose = {key_of(scope): owner} if owner else sessions.EVERYONE
+    ids = trees.database.read(partial(sessions.ids, whose=whose))
     names = {source.name} if source.name.scope != "session" else set()
-    if not by_function or source.name.scope == "user":
+    if not by_function or is_owned(source.name.scope):
         own = ids if source.name.scope == "session" else []
         return ids, names | {BlockName("session", name, label) for name in own}, set()
 

@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import partial
 
+from ..blocks import documents
 from ..blocks.catalog import Catalog
+from ..blocks.documents import Document
 from ..blocks.sources import Source
 from ..errors import InvalidInputError, NotFoundError, ProviderError, StorageError
+from ..owners import scope_of
 from ..runs.state import OPERATOR, Caller
 from ..search.index import MESSAGES
 from ..storage.sql import Transaction
-from ..storage.tables import erasures, sessions
+from ..storage.tables import erasures, items, sessions
 from ..storage.tables.nodes import ROOT
 from ..storage.tables.sessions import SessionRow
 from ..times import now
@@ -84,18 +87,25 @@ class Erasure:
         self._database.empty_log()
 
     def delete_session(self, session_id: str, caller: Caller) -> None:
-        blocks.delete_session_documents(self._catalog, session_id, caller)
+        _delete_each(documents.of_session(self._catalog, session_id, caller))
         self._destroy(session_id, _delete, caller)
         self._database.empty_log()
 
-    def delete_user(self, user_id: str) -> None:
-        blocks.delete_user_documents(self._catalog, user_id)
+    def delete_owner(self, key: str, value: str) -> None:
+        """Destroy all that is a user's or a group's."""
+
+        def delete_rest(tx: Transaction) -> None:
+            blocks.delete_owned(tx, scope_of(key), value)
+            items.remove_owned(tx, key, value)
+
+        _delete_each(documents.of_owner(self._catalog, key, value))
         # A session may be forked before its turn comes, so list them until none is left.
-        while ids := self._database.read(partial(sessions.ids, owner=user_id)):
+        while ids := self._database.read(partial(sessions.ids, whose={key: value})):
             # Newer sessions quote older ones, so if they go first, no quote needs erasing.
             for name in reversed(ids):
-                self._destroy(name, _delete, only_if=lambda row: row.user_id == user_id)
-        self._database.write(None, lambda tx: blocks.delete_owned(tx, "user", user_id))
+                self._destroy(name, _delete, only_if=lambda row: row.owner.get(key) == value)
+        # This comes last: a run that is under way can write to these only while it has its session.
+        self._database.write(None, delete_rest)
         self._database.wipe()
 
     def delete_idle(self, idle_for: timedelta, dry_run: bool, progress: Progress) -> list[str]:
@@ -110,7 +120,7 @@ class Erasure:
         for name in progress(idle):
             try:
                 if self._trees.read(name, lambda tree: tree.session.updated_at < since):
-                    blocks.delete_session_documents(self._catalog, name)
+                    _delete_each(documents.of_session(self._catalog, name))
             except (InvalidInputError, ProviderError) as error:
                 failures.append(error)
                 continue
@@ -197,6 +207,12 @@ class Erasure:
                 skipped.add(name)
                 self._trees.apply(Write(name, work, create=False), tx)
         return failures
+
+
+def _delete_each(found: Iterable[Document]) -> None:
+    """A session's or an owner's documents go before it, since only its rows say which they are."""
+    for document in found:
+        document.delete()
 
 
 def _clear(tree: Tree) -> None:

@@ -11,19 +11,17 @@ from langchain_core.runnables import RunnableConfig
 
 from ..checkpoints.save import Address, save_update, window_of
 from ..errors import InvalidInputError, OwnershipError
-from ..langgraph_compat import CHECKPOINTER, NS_SEP, runtime_of, server_user
+from ..langgraph_compat import AUTHENTICATED, CHECKPOINTER, NS_SEP, runtime_of, server_user
 from ..messages import SUMMARY, SummaryMark
+from ..owners import USER, Owner
 from ..tree.recorder import Mode, Recorder
 from ..tree.summaries import stored_mark, with_summary
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
 from ..tree.window import LoadedWindow, WindowItem, shared_prefix
-from ..validation import check_id, check_user
+from ..validation import check_id
 from .lease import note_state, presented
 from .state import Caller, RunState
-
-AUTHENTICATED = "langgraph_auth_user_id"
-"""Where LangGraph's server puts the user that it authenticated."""
 
 _states: WeakValueDictionary[tuple[int, str], RunState] = WeakValueDictionary()
 _kept_alive: WeakKeyDictionary[object, list[object]] = WeakKeyDictionary()
@@ -33,13 +31,13 @@ _MANY_UNSAVED = 16
 
 
 class AdmittedThread(str):
-    """A thread id that remembers the user for whom the checkpointer read it.
+    """A thread id that remembers the user and the groups for whom the checkpointer read it.
 
     To read a subgraph's state, LangGraph keeps nothing of the caller's config but this value.
     It counts only beside a subgraph's namespace, so reusing it in a new config grants nothing.
     """
 
-    user_id: str | None = None
+    owner: Owner
 
 
 def field_of(holder: Any, name: str) -> Any:
@@ -57,45 +55,68 @@ def session_id_of(*candidates: object) -> str:
     return check_id(found, "thread_id")
 
 
-def user_of(config: RunnableConfig) -> str | None:
-    configurable = config.get("configurable") or {}
+def named_in(config: RunnableConfig, groups: Sequence[str]) -> dict[str, str]:
+    """The user that a run names, and its values for the keys of these groups."""
+    configurable, context = config.get("configurable") or {}, runtime_of(config).context
     thread = configurable.get("thread_id") if configurable.get("checkpoint_ns") else None
-    return _first_user(
-        configurable.get(AUTHENTICATED),
-        server_user(),
-        configurable.get("user_id"),
-        field_of(runtime_of(config).context, "user_id"),
-        thread.user_id if isinstance(thread, AdmittedThread) else None,
-    )
+    admitted = thread.owner if isinstance(thread, AdmittedThread) else {}
+    user_id, signed_in = server_user(configurable)
+    named = {}
+    for key in (USER, *groups):
+        given = configurable.get(key), field_of(context, key), admitted.get(key)
+        if key == USER:
+            value = _first(key, user_id, *given)
+        elif signed_in is None:
+            value = _first(key, *given)
+        elif not (value := _first(key, field_of(signed_in, key))) and _first(key, *given):
+            raise OwnershipError(
+                f"The run names a {key}, which a client of LangGraph's server could choose freely. "
+                f"Return {key!r} from your @auth.authenticate handler, beside the identity."
+            )
+        if value:
+            named[key] = value
+    return named
 
 
-def user_in(metadata: Mapping[str, Any]) -> str | None:
-    """The user of the run that saved a checkpoint, as LangGraph copied it from the config."""
-    named = metadata.get(AUTHENTICATED), metadata.get("user_id")
-    return _first_user(*(str(user) for user in named if user is not None))
+def owner_in(metadata: Mapping[str, Any], groups: Sequence[str]) -> Owner:
+    """Whom the run that saved a checkpoint named, as LangGraph copied that from its config."""
+    found = {key: metadata.get(key) for key in (USER, *groups)}
+    found[USER] = metadata.get(AUTHENTICATED) or found[USER]
+    return {key: check_id(str(v), key) for key, v in found.items() if v not in (None, "")}
 
 
-def _first_user(*candidates: object) -> str | None:
-    return check_user(next((user for user in candidates if user not in (None, "")), None))
+def _first(key: str, *candidates: object) -> str | None:
+    for value in candidates:
+        if value not in (None, ""):
+            return check_id(value, "user id" if key == USER else key)
+    return None
 
 
-def require_user(trees: Trees, user_id: str | None) -> str | None:
-    if user_id is None and trees.access.require_user:
+def require_user(trees: Trees, owner: Owner) -> None:
+    """Under `require_user`, raise unless the caller names a user and every group."""
+    if not trees.access.require_user:
+        return
+    if USER not in owner:
         raise OwnershipError(
             "This memory has require_user=True, and no user is calling. Pass user_id in "
             'config["configurable"] or on the runtime context, or to session() or chat_history().'
         )
-    return user_id
+    if missing := [key for key in trees.access.groups if key not in owner]:
+        raise OwnershipError(
+            f"This memory has require_user=True, and the caller names no {missing[0]}. Pass it in "
+            'config["configurable"] or on the runtime context, or in the groups= of session() or '
+            "chat_history()."
+        )
 
 
 def caller_of(
-    config: RunnableConfig, trees: Trees, session_id: str, bound: str | None = None
+    config: RunnableConfig, trees: Trees, session_id: str, bound: Owner | None = None
 ) -> Caller:
-    """Who is calling on a session. The run's user outranks the one that a tool is `bound` to."""
+    """Who is calling on a session. The run's own names outrank those that a tool is `bound` to."""
     configurable = config.get("configurable") or {}
-    user_id = require_user(trees, user_of(config) or bound)
+    require_user(trees, named := {**(bound or {}), **named_in(config, trees.access.groups)})
     run_state, lease = state_of(config, trees, session_id), lease_key(trees, session_id)
-    return Caller(user_id, run_state=run_state, lease=presented(configurable.get(lease, 0)))
+    return Caller(named.pop(USER, None), named, run_state, presented(configurable.get(lease, 0)))
 
 
 def lease_key(trees: Trees, session_id: str) -> str:
@@ -138,7 +159,8 @@ class PlacedMessages:
     folds: bool
     """Whether applying the summary changed the list, and a graph can take it as its state."""
     epoch: int
-    owner: str | None
+    owner: Owner
+    """Whom the caller names, and for the other keys the session's own."""
     last_node: int
     erased: bool = False
     """Whether anything of the session was ever erased."""
@@ -160,15 +182,16 @@ class RunContext:
     """Whether the graph's state is kept by another checkpointer, or by none."""
 
     @classmethod
-    def of(cls, config: RunnableConfig, trees: Trees, bound: str | None = None) -> "RunContext":
-        """Read a run's config. `bound` is the user to act for if the config names none."""
+    def of(cls, config: RunnableConfig, trees: Trees, bound: Owner | None = None) -> "RunContext":
+        """Read a run's config. `bound` is whom to act for where the config names none."""
         configurable = config.get("configurable") or {}
         # A chain's chat history knows its session, whatever keys the chain's config uses.
         history = configurable.get("message_history")
         in_history = field_of(field_of(history, "session"), "id")
         names = configurable.get("thread_id"), configurable.get("session_id")
         session_id = session_id_of(in_history, *names)
-        caller = caller_of(config, trees, session_id, field_of(history, "user_id") or bound)
+        owner = history.owner if history and in_history else {}
+        caller = caller_of(config, trees, session_id, {**(bound or {}), **owner})
         if (info := runtime_of(config).execution_info) is None or in_history:
             run_state = caller.run_state or field_of(history, "run_state")
             return cls(session_id, replace(caller, run_state=run_state))
@@ -186,8 +209,8 @@ class RunContext:
     def user_id(self) -> str | None:
         return self.caller.user_id
 
-    def as_user(self, user_id: str | None) -> "RunContext":
-        return replace(self, caller=replace(self.caller, user_id=user_id))
+    def acting_for(self, owner: Owner) -> "RunContext":
+        return replace(self, caller=self.caller.acting_for(owner))
 
     def read(self, trees: Trees, messages: Sequence[BaseMessage] | None) -> PlacedMessages:
         """Place the messages in the tree, or with None read the head. Nothing is written."""
@@ -215,7 +238,7 @@ class RunContext:
             messages = [given.get(id(item)) or item.body.message() for item in items]
         session = tree.session
         summary = _summary_among(tree, items)
-        owner = self.user_id or session.user_id
+        owner = {**session.owner, **self.caller.owner}
         return PlacedMessages(
             messages,
             items,

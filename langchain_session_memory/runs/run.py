@@ -51,17 +51,18 @@ class Run:
             raise InvalidInputError(f"if_busy is 'reject', 'wait' or 'interrupt', not {if_busy!r}.")
         if type(timeout) not in (int, float) or not 0 <= timeout < float("inf"):
             raise InvalidInputError(f"timeout is a number of seconds, 0 or more, not {timeout!r}.")
-        name, user_id = handle.session_id, require_user(trees, handle.user_id)
+        name, named = handle.session_id, handle.caller.owner
+        require_user(trees, named)
         self._trees, self._handle, self._used = trees, handle, False
         self._if_busy, self._at, self._timeout = if_busy, at, timeout
-        self._lease = lease.Lease(trees, name, user_id)
+        self._lease = lease.Lease(trees, name, handle.user_id)
         self._progress = RunProgress(trees.messages_key, self._check, self._save)
         self._leaving = False
         self._undo_rewind: Callable[[Tree], None] | None = None
         install()
         configurable = {"thread_id": name, lease_key(trees, name): self._lease.token}
         self.config: RunnableConfig = {
-            "configurable": configurable | ({"user_id": user_id} if user_id else {}),
+            "configurable": {**configurable, **named},
             "callbacks": [self._progress, LeaseCheck(self._lease.refresh, self._progress)],
         }
 
@@ -96,6 +97,10 @@ class Run:
         deadline, sleep = time.monotonic() + self._timeout, 0.02
         if self._at is not None:
             trees.read(name, lambda tree: tree.find(str(self._at)), caller)
+        # Taking the lease checks only the user. This checks the groups, and gives any that are new.
+        stored = trees.read(name, lambda tree: tree.session.groups, caller) if caller.groups else {}
+        if caller.groups.keys() - stored.keys():
+            trees.write(name, lambda _: None, caller)
         while not self._lease.take():
             while token := (yield from lease.holder(trees, name, caller)):
                 if self._if_busy == "interrupt":

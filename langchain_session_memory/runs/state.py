@@ -1,7 +1,7 @@
 """Who is reading or writing a session, and what their run has seen of it."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ from langgraph.checkpoint.base.id import uuid6
 
 from ..checkpoints.save import Address, LastLooks, save_update, window_of
 from ..errors import NotFoundError, OwnershipError, SessionBusyError
+from ..owners import USER, Owner, groups_in, owner_of, scope_of
 from ..storage.sql import Transaction
 from ..storage.tables import sessions
 from ..storage.tables.sessions import SessionRow
@@ -113,9 +114,24 @@ class RunState:
 class Caller:
     user_id: str | None = None
     """The user who is calling. None is the program, which acts as the session's owner."""
+    groups: Mapping[str, str] = field(default_factory=dict)
+    """The groups that the caller names. For any other key, the session's own value counts."""
     run_state: RunState | None = None
     lease: int = 0
     """The token of the lease that the caller took, or 0."""
+
+    @classmethod
+    def of(cls, owner: Owner) -> "Caller":
+        return cls(owner.get(USER), groups_in(owner))
+
+    @property
+    def owner(self) -> Owner:
+        return owner_of(self.user_id, self.groups)
+
+    def acting_for(self, owner: Owner) -> "Caller":
+        """The caller, with this owner's user and groups wherever it names none."""
+        groups = {**groups_in(owner), **self.groups}
+        return replace(self, user_id=self.user_id or owner.get(USER), groups=groups)
 
     def admit(
         self, tx: Transaction, row: SessionRow, access: Access, *, writes: bool = False
@@ -128,7 +144,10 @@ class Caller:
                 "go on. Start a new one."
             )
         if self.user_id not in (None, row.user_id) and not access.shared_sessions:
-            _refuse_stranger(self.user_id, row, access)
+            _refuse_stranger(USER, self.user_id, row, access)
+        for key, value in self.groups.items():
+            if value != row.groups.get(key):
+                _refuse_stranger(key, value, row, access)
         if writes and self.lease and self.lease != row.lease:
             raise SessionBusyError(
                 f"This run no longer has the lease of session {row.id!r}: the run has ended, the "
@@ -145,15 +164,18 @@ class Caller:
         )
 
 
-def _refuse_stranger(user_id: str | None, row: SessionRow, access: Access) -> None:
-    """Raise, unless the user may become the owner of a session that has none."""
-    if row.user_id is not None:
-        raise OwnershipError(f"Session {row.id!r} belongs to another user than {user_id!r}.")
+def _refuse_stranger(key: str, value: str | None, row: SessionRow, access: Access) -> None:
+    """Raise, unless the session has no value for the key, and may take the caller's."""
+    if key in row.owner:
+        raise OwnershipError(
+            f"Session {row.id!r} belongs to another {scope_of(key)} than {value!r}."
+        )
     # Node numbers go on after a `clear`, so they show messages only if there has been none.
     if access.require_user and (row.checkpoint or row.leaf or (row.last_node and not row.clears)):
+        lack, more = ("owner", "") if key == USER else (key, f", groups={{{key!r}: ...}}")
         raise OwnershipError(
-            f"Session {row.id!r} has messages and no owner, so require_user=True lets no user "
-            "in. Give it one with memory.session(id).set_owner(user_id)."
+            f"Session {row.id!r} has messages and no {lack}, so require_user=True lets no user "
+            f"in. Give it one with memory.session(id).set_owner(user_id{more})."
         )
 
 
@@ -170,4 +192,7 @@ def store_new_session(trees: Trees, session_id: str, caller: Caller) -> None:
         caller.admit(tx, row, trees.access)
         trees.caches.streak(row, locked=False)
 
-    trees.database.write_lightly(session_id, insert)
+    if caller.groups:  # They have rows of their own, so one statement will not do.
+        trees.write(session_id, lambda _: None, caller)
+    else:
+        trees.database.write_lightly(session_id, insert)

@@ -21,7 +21,7 @@ from ..storage import schema
 from ..storage.codec import compress, decompress
 from ..storage.migrations import quoted_prefix, repair
 from ..storage.sql import Transaction, among, matching, upsert
-from ..storage.tables.sessions import Owner, owned_by
+from ..storage.tables.sessions import Whose, owned_by
 from .terms import terms
 
 SIZE = 128
@@ -36,8 +36,8 @@ ITEM = np.dtype([("to_parent", "<i4"), ("created_at", "<i8"), ("terms", "<i4"), 
 _OFFSETS = re.compile(rb"[\x00-\x7f]*")
 _TERM_AND_OFFSETS = re.compile(rb"([\x80-\xff]+)([\x00-\x7f]+)")
 
-Scope = list[int] | Owner
-"""The keys of some corpora, or the owner of sessions."""
+Scope = list[int] | Whose
+"""The keys of some corpora, or whose sessions they are."""
 
 
 class Text(NamedTuple):

@@ -59,17 +59,11 @@ class Ranking:
         self.query = query
         self.segments = [segment for segment, _ in scanned]
         self.items = np.frombuffer(b"".join(s.items for s in self.segments), ITEM)
-        sizes = np.array([len(s.items) // ITEM.itemsize for s in self.segments], int)
-        self._starts = sizes.cumsum() - sizes
+        self.sizes = [len(s.items) // ITEM.itemsize for s in self.segments]
+        self._starts = starts_of(self.sizes)
         self._allowed = self.items["chars"] > 0
         by_term = zip(*(offsets for _, offsets in scanned), strict=True)
-        self._occurrences = list(map(self.positions, by_term))
-
-    def positions(self, offsets: Sequence[bytes]) -> Array:
-        """Turn some offsets in each segment into positions."""
-        shifts = np.repeat(self._starts, list(map(len, offsets)))
-        found: Array = shifts + np.frombuffer(b"".join(offsets), np.uint8)
-        return found
+        self._occurrences = [positions(self._starts, offsets) for offsets in by_term]
 
     def keep_within(self, times: range) -> None:
         created_at = self.items["created_at"]
@@ -148,8 +142,26 @@ class Ranking:
         return gained
 
 
+def starts_of(sizes: Sequence[int]) -> Array:
+    """Return the position of each segment's first item."""
+    return np.cumsum([0, *sizes])[:-1]
+
+
+def positions(starts: Array, offsets: Sequence[bytes]) -> Array:
+    """Turn some offsets in each segment into positions."""
+    shifts = np.repeat(starts, list(map(len, offsets)))
+    found: Array = shifts + np.frombuffer(b"".join(offsets), np.uint8)
+    return found
+
+
 def best_first(found: Iterable[Found[T]]) -> list[Found[T]]:
     return sorted(found, key=lambda item: item.rank, reverse=True)
+
+
+def scores_of(best: Sequence[Found[T]]) -> list[float]:
+    """Return one number for each rank, in which a higher tier always counts for more."""
+    step = max((found.rank.score for found in best), default=0)
+    return [found.rank.score + step * found.rank.tier for found in best]
 
 
 def standardised(values: Array) -> Array:

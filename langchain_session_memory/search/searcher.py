@@ -22,15 +22,16 @@ from ..times import time_range
 from ..tree.unit_of_work import Progress, Trees
 from ..validation import check_count
 from . import indexing
+from .backlog import Backlog
 from .corpus import Asker, Blocks, Corpora, Hit, Sessions
 from .index import SIZE, Index, Scope, Segment, Text
-from .indexing import Backlog
 from .models import CANDIDATES, Reranker
-from .ranking import EXACT_TERMS, PHRASE, Found, Rank, Ranking, best_first
+from .ranking import EXACT_TERMS, PHRASE, Array, Found, Rank, Ranking, best_first, scores_of
 from .terms import Query
 from .vectors import Vectors
 
 T = TypeVar("T")
+K = TypeVar("K")
 _Read = Callable[[list[Rank]], Iterable[Found[T]]]
 
 _WORDS_DELAY, _VECTORS_DELAY = 300, 1
@@ -61,12 +62,20 @@ class Searcher:
             corpora.index: corpora for corpora in (self._sessions, self._blocks)
         }
         delay = _WORDS_DELAY if embeddings is None else _VECTORS_DELAY
-        self._backlog = Backlog(self._catch_up, delay)
+        self._backlogs: weakref.WeakSet[Backlog[Any, Any]] = weakref.WeakSet()
+        self._backlog = self.backlog(self._catch_up, delay, "Indexing")
         weakref.finalize(trees, self._backlog.abandon)
+        self._timeout = timeout
         self._reranker = None if reranker is None else Reranker(reranker, timeout)
-        self._vectors = None
-        if embeddings is not None:
-            self._vectors = Vectors(self._trees, embeddings, self._backlog, timeout)
+        self.vectors = None if embeddings is None else self.vectors_of(embeddings)
+
+    def vectors_of(self, embeddings: Embeddings) -> Vectors:
+        return Vectors(self._trees, embeddings, self._backlog, self._timeout)
+
+    def backlog(self, work: Callable[[K, list[T]], None], delay: float, name: str) -> Backlog[K, T]:
+        """Return a new backlog, which ends when the memory is closed."""
+        self._backlogs.add(backlog := Backlog(work, delay, name))
+        return backlog
 
     def messages(
         self,
@@ -86,10 +95,9 @@ class Searcher:
         if asker:
             ranking.leave_out(asker.session, asker.turn)
         best = self._best(ranking, self._sessions, partial(self._sessions.read, asker=asker), limit)
-        step = max((found.rank.score for found in best), default=0)
         return [
-            replace(hit, snippet=query.snippet(said), score=rank.score + step * rank.tier)
-            for rank, said, hit in best
+            replace(hit, snippet=query.snippet(said), score=score)
+            for (_, said, hit), score in zip(best, scores_of(best), strict=True)
         ]
 
     def entries(self, block: BlockRow | None, text: str, limit: int) -> list[EntryRow]:
@@ -135,8 +143,8 @@ class Searcher:
 
         trees.database.write(None, repair)
         ids = trees.database.read(sessions.ids)
-        if self._vectors:
-            self._vectors.complete(rebuilt())
+        if self.vectors:
+            self.vectors.complete(rebuilt())
         else:
             deque(rebuilt(), maxlen=0)
         return len(ids)
@@ -147,26 +155,39 @@ class Searcher:
             self._backlog.add(index, key, 0 if filled else None)
 
     def close(self) -> None:
-        self._backlog.close()
+        for backlog in list(self._backlogs):
+            backlog.close()
 
-    def _best(
-        self, ranking: Ranking, source: Corpora[Any] | Sequence[str], read: _Read[T], limit: int
+    def best(
+        self,
+        ranking: Ranking,
+        compare: Callable[[Vectors], Array | None] | None,
+        read: _Read[T],
+        limit: int,
     ) -> list[Found[T]]:
-        """Every search ends here: rank the items, read the best of them, and rerank those."""
+        """Every search ends here: rank the items, read the best of them, and rerank those.
+
+        `compare` gives each item's cosine with the query. It is called if meaning is to count.
+        """
         query, cosines = ranking.query, None
         # The words find all that holds a code or a phrase, unless it has only common words.
         words_suffice = not query.text.strip() or (query.is_exact and query.terms)
-        if self._vectors and ranking.segments and not words_suffice:
-            cosines = self._vectors.cosines(ranking, source)
+        if compare and self.vectors and ranking.segments and not words_suffice:
+            cosines = compare(self.vectors)
         if self._reranker is None:
             return _read_best(query, ranking.best(cosines), read, limit)
         found = _read_best(query, ranking.best(cosines), read, max(limit, CANDIDATES))
         return self._reranker.reordered(query, found)[:limit]
 
+    def _best(
+        self, ranking: Ranking, source: Corpora[Any] | Sequence[str], read: _Read[T], limit: int
+    ) -> list[Found[T]]:
+        return self.best(ranking, lambda vectors: vectors.cosines(ranking, source), read, limit)
+
     def _catch_up(self, index: Index, keys: list[int]) -> None:
         indexing.catch_up(self._kinds[index], keys)
-        if self._vectors:
-            self._vectors.catch_up(self._kinds[index], keys)
+        if self.vectors:
+            self.vectors.catch_up(self._kinds[index], keys)
 
     def _require_index(self) -> None:
         if self._trees.codec.opaque:

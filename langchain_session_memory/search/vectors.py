@@ -7,7 +7,7 @@ held, and stores the answer. An item that the model fails on keeps its claim, fo
 import logging
 import time
 from asyncio import CancelledError
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,11 +22,11 @@ from ..storage.sql import Transaction
 from ..times import now
 from ..tree.unit_of_work import Trees
 from . import indexing
+from .backlog import Backlog
 from .corpus import Corpora, Rows
-from .index import Claim, Segment
-from .indexing import Backlog
+from .index import Claim, Index, Segment
 from .models import BATCH, MAX_PIECES, PIECE_CHARS, Embedder, Floats, Made, PausedError
-from .ranking import Array, Ranking
+from .ranking import Array, Ranking, positions, starts_of
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -44,7 +44,7 @@ _OUTAGE_SECONDS, _THROTTLE_SECONDS, _MIDWAY_SECONDS = 5, 35, 100
 """For how long `reindex` tries again. It is most patient once the model has taken some texts."""
 
 
-class _Matrix(NamedTuple):
+class Matrix(NamedTuple):
     """The vectors of one segment."""
 
     offsets: bytes
@@ -52,14 +52,24 @@ class _Matrix(NamedTuple):
     data: bytes
     lengths: bytes
 
+    @classmethod
+    def of(cls, vectors: Mapping[int, bytes], dimensions: int) -> "Matrix":
+        """`vectors` has those of each item, by its offset."""
+        offsets = b"".join(bytes([n]) * (len(vectors[n]) // dimensions) for n in vectors)
+        data = b"".join(vectors.values())
+        rows = np.frombuffer(data, np.int8).reshape(-1, dimensions).astype(np.float32)
+        return cls(offsets, data, np.linalg.norm(rows, axis=1).clip(1).tobytes())
+
 
 class Vectors:
-    def __init__(self, trees: Trees, model: Embeddings, backlog: Backlog, timeout: float) -> None:
+    def __init__(
+        self, trees: Trees, model: Embeddings, backlog: Backlog[Index, int], timeout: float
+    ) -> None:
         self._trees = trees
         self._cache = trees.caches.search
-        self._embedder = Embedder(model, self._cache)
+        self.embedder = Embedder(model, self._cache)
         self._backlog = backlog
-        self._timeout = timeout
+        self.timeout = timeout
         self._identity = object()
 
     def cosines(self, ranking: Ranking, source: Corpora[Any] | Sequence[str]) -> Array | None:
@@ -68,21 +78,30 @@ class Vectors:
         `source` has the items: corpora, or texts that are stored nowhere, numbered from 0. Their
         missing vectors are made first, as far as the time allows. The other items get NaN.
         """
-        embedder, deadline = self._embedder, time.monotonic() + self._timeout
-        try:
-            embedder.service.require_awake()
-            soon = min(deadline, time.monotonic() + _QUERY_SECONDS)
-            query = self._awaited(partial(embedder.query, ranking.query.text), soon)
+
+        def matrices(deadline: float) -> Iterator[Matrix]:
             if isinstance(source, Corpora):
-                model = embedder.key(self._trees.database)
-                matrices = self._of_corpora(source, ranking.segments, model, deadline)
-            else:
-                known = self._of_texts(source, deadline)
-                matrices = (self._matrix(segment, known) for segment in ranking.segments)
+                model = self.embedder.key(self._trees.database)
+                return self._of_corpora(source, ranking.segments, model, deadline)
+            known = self._of_texts(source, deadline)
+            return (self._matrix(segment, known) for segment in ranking.segments)
+
+        return self.compare(ranking.query.text, matrices, ranking.sizes)
+
+    def compare(
+        self, text: str, matrices: Callable[[float], Iterator[Matrix]], sizes: Sequence[int]
+    ) -> Array | None:
+        """`cosines`, for any items. `matrices` takes a deadline, and `sizes` counts their items."""
+        deadline = time.monotonic() + self.timeout
+        try:
+            self.embedder.service.require_awake()
+            soon = min(deadline, time.monotonic() + _QUERY_SECONDS)
+            query = self._awaited(partial(self.embedder.query, text), soon)
+            found = matrices(deadline)
         except Exception as error:
             logger.warning("Searching by words alone, as the model failed: %s", repr(error))
             return None
-        return _closest(query, ranking, matrices)
+        return _closest(query, found, sizes)
 
     def catch_up(self, corpora: Corpora[Any], keys: list[int]) -> None:
         """Embed what these corpora lack and nobody has claimed."""
@@ -92,7 +111,7 @@ class Vectors:
 
     def complete(self, segments: Iterable[tuple[Corpora[Any], Segment]]) -> None:
         """Embed all that the segments lack, or raise `ProviderError`."""
-        at_first = self._embedder.accepted
+        at_first = self.embedder.accepted
         if refused := sum(self._fill_patiently(*pair, at_first) for pair in segments):
             raise ProviderError(
                 f"The embedding model refused {refused} of the texts, which are found by their "
@@ -103,7 +122,7 @@ class Vectors:
         """Wait for a call until the deadline. A late one goes on, so what it pays for is kept."""
         if time.monotonic() >= deadline:
             raise TimeoutError("the search's time is up")
-        service, running = self._embedder.service, self._backlog.start(call)
+        service, running = self.embedder.service, self._backlog.start(call)
         if not finishes(running, deadline - time.monotonic()):
             error = service.too_slow()
             running.add_done_callback(lambda f: None if f.exception() else service.caught_up())
@@ -112,7 +131,7 @@ class Vectors:
             raise TimeoutError("the call was cancelled")
         return running.result()
 
-    def _succeeds(self, embed: Callable[[], object], deadline: float) -> bool:
+    def succeeds(self, embed: Callable[[], object], deadline: float) -> bool:
         try:
             self._awaited(embed, deadline)
         except Exception as error:
@@ -122,7 +141,7 @@ class Vectors:
 
     def _of_corpora(
         self, corpora: Corpora[Any], segments: Sequence[Segment], model: int, deadline: float
-    ) -> Iterator[_Matrix]:
+    ) -> Iterator[Matrix]:
         working = True
         for segment in segments:
             if cached := self._cache.get(key := (self._identity, segment.version)):
@@ -131,7 +150,7 @@ class Vectors:
             read = partial(corpora.index.vectors, segment, model)
             stored, wanted = self._trees.database.read(read), set(segment.with_text())
             if working and not wanted <= stored.keys():
-                working = self._succeeds(partial(self._fill, corpora, segment), deadline)
+                working = self.succeeds(partial(self._fill, corpora, segment), deadline)
                 stored = self._trees.database.read(read)
             matrix = self._matrix(segment, stored)
             if wanted <= stored.keys():
@@ -145,18 +164,14 @@ class Vectors:
         keys = [(self._identity, "refused", hash(text)) for text in texts]
         wanted = {n: text for n, text in enumerate(texts) if not self._cache.get(keys[n])}
         made: dict[int, Made] = {}
-        self._succeeds(partial(self._embedder.documents, wanted, made), deadline)
+        self.succeeds(partial(self.embedder.documents, wanted, made), deadline)
         for number in (n for n in wanted if made.get(n) in (Fault.TEXT, Fault.UNKNOWN)):
             self._cache.put(keys[number], True, 600)
         return {n: data for n in wanted if isinstance(data := made.get(n), bytes)}
 
-    def _matrix(self, segment: Segment, vectors: dict[int, bytes]) -> _Matrix:
-        size = len(self._embedder.probe())
-        own = {n: vectors[n] for n in range(segment.first, segment.last + 1) if n in vectors}
-        offsets = b"".join(bytes([n - segment.first]) * (len(own[n]) // size) for n in own)
-        data = b"".join(own.values())
-        rows = np.frombuffer(data, np.int8).reshape(-1, size).astype(np.float32)
-        return _Matrix(offsets, data, np.linalg.norm(rows, axis=1).clip(1).tobytes())
+    def _matrix(self, segment: Segment, vectors: dict[int, bytes]) -> Matrix:
+        own = (n for n in range(segment.first, segment.last + 1) if n in vectors)
+        return Matrix.of({n - segment.first: vectors[n] for n in own}, len(self.embedder.probe()))
 
     def _fill(self, corpora: Corpora[Any], segment: Segment, waits_below: int = 1) -> int:
         """Embed the segment's items, and count those that are left under a claim.
@@ -172,7 +187,7 @@ class Vectors:
         return len(claims)
 
     def _fill_patiently(self, corpora: Corpora[Any], segment: Segment, at_first: int) -> int:
-        embedder, pauses = self._embedder, polling(_POLL_SECONDS)
+        embedder, pauses = self.embedder, polling(_POLL_SECONDS)
         accepted, since = -1, 0.0
         while True:
             next(pauses)
@@ -193,7 +208,7 @@ class Vectors:
     def _embed_unclaimed(self, corpora: Corpora[Any], segment: Segment) -> list[Claim]:
         """Return the claims on the items that are left."""
         database, gone = self._trees.database, set[int]()
-        model = self._embedder.key(database)
+        model = self.embedder.key(database)
 
         def read(items: list[int], tx: Transaction) -> tuple[Rows | None, dict[int, str]]:
             rows = corpora.rows(tx, [segment.corpus], segment.first).get(segment.corpus)
@@ -217,7 +232,7 @@ class Vectors:
     ) -> None:
         """Claim, send and store as many of the texts as fill about one request."""
         database, index, key = self._trees.database, corpora.index, segment.corpus
-        model, taken, size = self._embedder.key(database), [], 0
+        model, taken, size = self.embedder.key(database), [], 0
         for number, text in texts.items():
             if size < BATCH * PIECE_CHARS:
                 taken.append(number)
@@ -249,12 +264,12 @@ class Vectors:
         made: dict[int, Made] = {}
         if mine := database.write(f"index {key}", claim):
             try:
-                self._embedder.documents({number: texts[number] for number in mine}, made)
+                self.embedder.documents({number: texts[number] for number in mine}, made)
             finally:
                 database.write(f"index {key}", save)
 
 
-def _closest(query: Floats, ranking: Ranking, matrices: Iterator[_Matrix]) -> Array:
+def _closest(query: Floats, matrices: Iterator[Matrix], sizes: Sequence[int]) -> Array:
     """Return for each item the cosine of its closest piece. Few vectors are held at a time."""
     offsets, cosines = list[bytes](), []
     for batch in batch_iterate(_COMPARED_TOGETHER, matrices):
@@ -262,8 +277,8 @@ def _closest(query: Floats, ranking: Ranking, matrices: Iterator[_Matrix]) -> Ar
         lengths = np.frombuffer(b"".join(m.lengths for m in batch), np.float32)
         cosines.append(np.einsum("ij,j->i", rows, query) / lengths)
         offsets += (matrix.offsets for matrix in batch)
-    closest = np.full(len(ranking.items), np.nan, np.float32)
-    np.fmax.at(closest, ranking.positions(offsets), np.concatenate(cosines))
+    closest = np.full(sum(sizes), np.nan, np.float32)
+    np.fmax.at(closest, positions(starts_of(sizes), offsets), np.concatenate(cosines))
     return closest
 
 

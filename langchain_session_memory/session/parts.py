@@ -1,6 +1,7 @@
 """What a memory's sessions and adapters share."""
 
 from collections.abc import Callable, Iterable, Mapping
+from weakref import WeakSet
 
 from langchain_core.tools import StructuredTool
 
@@ -12,7 +13,9 @@ from ..compaction.settings import Compaction
 from ..erasure.erasure import Erasure
 from ..errors import InvalidInputError
 from ..runs.context import RunContext
+from ..runs.state import Caller
 from ..search.searcher import Searcher
+from ..store.ownership import Ownership
 from ..times import Timezone, zones
 from ..tools.blocks import BlockTools
 from ..tools.recall import Recall, RecallTools
@@ -27,7 +30,7 @@ class Parts:
         self,
         trees: Trees,
         searcher: Searcher,
-        session_of: Callable[[str, str | None], object],
+        session_of: Callable[[str, Caller], object],
         *,
         blocks: Iterable[Block],
         compaction: Compaction | None,
@@ -50,6 +53,8 @@ class Parts:
             blocks, trees, searcher, self.tokens.text, session_of, provider_timeout
         )
         self.erasure = Erasure(trees, self.catalog)
+        self.ownerships: WeakSet[Ownership] = WeakSet()
+        """How each of the memory's stores tells whose a namespace is."""
         self.prompts = Prompts(self.catalog)
         self.measurer = Measurer(self.tokens, truncation, readable=recall is not None)
         zone_of = zones(timezone)

@@ -15,7 +15,7 @@ from ..storage.sql import Transaction
 from ..storage.tables import checkpoints, leases, sessions
 from ..storage.tables.metadata import tagged
 from ..storage.tables.nodes import NodeRow
-from ..storage.tables.sessions import Owner, SessionRow
+from ..storage.tables.sessions import SessionRow, Whose
 from ..times import to_datetime, to_micros
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
@@ -88,10 +88,11 @@ class SessionInfo:
     metadata: dict[str, Any] = field(hash=False)
     status: Status
     """Running while a run has the lease, else paused while the graph waits in `interrupt()`."""
+    groups: dict[str, str] = field(hash=False)
 
 
 def newest_sessions(
-    trees: Trees, owner: Owner, limit: int, before: object, having: Mapping[str, Any] | None = None
+    trees: Trees, whose: Whose, limit: int, before: object, having: Mapping[str, Any] | None = None
 ) -> list[SessionInfo]:
     check_count(limit, "limit", 0)
     codec, wanted = trees.codec, {} if having is None else metadata.checked(having)
@@ -99,9 +100,9 @@ def newest_sessions(
     def work(tx: Transaction) -> list[SessionInfo]:
         where, bound = tagged(tx, metadata.wanted_tags(wanted, codec.opaque)), _bound(tx, before)
         if not (codec.opaque and wanted):
-            return _infos(tx, codec, sessions.newest(tx, owner, limit, bound, where))
+            return _infos(tx, codec, sessions.newest(tx, whose, limit, bound, where))
         found: list[SessionRow] = []
-        while len(found) < limit and (rows := sessions.newest(tx, owner, _PAGE, bound, where)):
+        while len(found) < limit and (rows := sessions.newest(tx, whose, _PAGE, bound, where)):
             found += [r for r in rows if metadata.holds(metadata.read(codec, r.metadata), wanted)]
             bound = rows[-1].updated_at, rows[-1].key
         return _infos(tx, codec, found[:limit])
@@ -141,6 +142,7 @@ def _infos(tx: Transaction, codec: Codec, rows: list[SessionRow]) -> list[Sessio
             row.message_count,
             metadata.read(codec, row.metadata),
             "running" if row.key in running else "paused" if row.key in paused else "idle",
+            row.groups,
         )
         for row in rows
     ]

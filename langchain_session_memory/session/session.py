@@ -21,6 +21,7 @@ from ..concurrency import twin
 from ..erasure.blocks import erase_from_calls
 from ..erasure.quotes import read_old_sessions
 from ..errors import InvalidInputError, OwnershipError
+from ..owners import USER, Owner, check_owner, groups_in, owner_of, packed, scope_of
 from ..runs import run
 from ..runs.context import RunContext
 from ..runs.run import IfBusy, Run, edit
@@ -51,7 +52,7 @@ def fork(trees: Trees, source: RunContext, target_id: str, at: str | None) -> No
             target_id,
             leaf,
             lambda row: branch.counts(tree, row.message_id, row.anchor),
-            source.user_id,
+            source.caller.owner,
         )
         return True
 
@@ -61,22 +62,22 @@ def fork(trees: Trees, source: RunContext, target_id: str, at: str | None) -> No
         trees.database.write(target_id, lambda tx: work(trees.tree(tx, empty)))
 
 
-def set_owner(parts: Parts, run: RunContext, user_id: Id) -> None:
+def set_owner(parts: Parts, run: RunContext, given: Owner) -> None:
     """Give the session away, without the former owner's blocks in its prompts and calls."""
-    owner = check_id(user_id, "user id")
-    blocks = parts.catalog.blocks.values()
-    personal = [b.label for b in blocks if b.scope == "user" or is_function(b.provider)]
 
     def work(tree: Tree) -> None:
-        if run.user_id and tree.session.user_id not in (None, run.user_id):
+        session = tree.session
+        if run.user_id and session.user_id not in (None, run.user_id):
             raise OwnershipError(f"Only the owner of session {run.session_id!r} may give it away.")
-        if tree.session.user_id not in (None, owner):
+        if left := {scope_of(k) for k, v in session.owner.items() if given.get(k, v) != v}:
             if frozen := stored_prompt.load(tree):
                 stored_prompt.save(tree, frozen._replace(text="", definitions="", seen=()))
-            for label in personal:
-                erase_from_calls(tree, label)
-            tree.session.invalidate_caches()
-        tree.session.user_id = owner
+            for block in parts.catalog.blocks.values():
+                if block.scope in left or is_function(block.provider):
+                    erase_from_calls(tree, block.label)
+            session.invalidate_caches()
+        session.user_id = given.get(USER, session.user_id)
+        session.group_values = packed(session.groups | groups_in(given))
 
     # An erasure finds quotes from before schema version 3 by reading the owner's sessions, so
     # record those of the former owner while this session is still one of theirs.
@@ -93,15 +94,15 @@ class Session(BlockAccess):
     """One conversation. Get it from `SessionMemory.session`.
 
     `parent`, `leaf`, `at` and `before` take a node id or a message id; an unknown one raises
-    `NotFoundError`. Every method raises `OwnershipError` if another user owns the session, and has
-    an async twin with an `a` prefix.
+    `NotFoundError`. Every method raises `OwnershipError` if the session is another user's or
+    another group's, and has an async twin with an `a` prefix.
     """
 
     def __init__(
         self, parts: Parts, session_id: Id, caller: Caller, listing: list[Listing] | None = None
     ) -> None:
         self.id = check_id(session_id, "session id")
-        self.user_id = caller.user_id
+        self.user_id, self.groups = caller.user_id, dict(caller.groups)
         self._parts = parts
         self._trees = parts.trees
         self._run = RunContext(self.id, caller)
@@ -109,7 +110,8 @@ class Session(BlockAccess):
         """Holds the last `history()`, which the answers that are appended next were made from."""
 
     def __repr__(self) -> str:
-        return f"Session({self.id!r}, user_id={self.user_id!r})"
+        groups = f", groups={self.groups!r}" if self.groups else ""
+        return f"Session({self.id!r}, user_id={self.user_id!r}{groups})"
 
     def run(self, *, if_busy: IfBusy = "reject", at: str | None = None, timeout: float = 60) -> Run:
         """For `with`: takes the session's lease, so that one turn runs at a time.
@@ -188,11 +190,11 @@ class Session(BlockAccess):
 
         Raises `NoCheckpointError` if no checkpoint ends there.
         """
-        return self._read(lambda tree: load.config_at(tree, tree.find(at), self.user_id))
+        return self._read(lambda tree: load.config_at(tree, tree.find(at), self._run.caller.owner))
 
     def fork(self, new_id: Id, at: str | None = None) -> "Session":
         """Copy a branch, with its summaries and session blocks, to a session with a new id."""
-        target = Session(self._parts, new_id, Caller(self.user_id))
+        target = Session(self._parts, new_id, Caller.of(self._run.caller.owner))
         fork(self._trees, self._run, target.id, at)
         return target
 
@@ -212,9 +214,14 @@ class Session(BlockAccess):
         given = metadata.checked(values)
         self._write(lambda tree: metadata.merge(tree, (_at(tree, at) or ROOT).seq, given))
 
-    def set_owner(self, user_id: Id) -> None:
-        """Give the session to a user. Raises `SessionBusyError` while a run has the lease."""
-        set_owner(self._parts, self._run, user_id)
+    def set_owner(self, user_id: Id | None, groups: Mapping[str, Id | None] | None = None) -> None:
+        """Give the session to a user, and to these groups. What is None or left out stays.
+
+        Raises `SessionBusyError` while a run has the lease.
+        """
+        named = check_owner(groups, self._trees.access.groups)
+        user = None if named and user_id is None else check_id(user_id, "user id")
+        set_owner(self._parts, self._run, owner_of(user, named))
 
     def rename(self, title: str) -> None:
         """Set the title, which is otherwise the start of the first human message."""

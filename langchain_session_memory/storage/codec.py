@@ -1,18 +1,24 @@
 """Turning values into stored bytes and back, through the checkpointer's serializer."""
 
 import base64
+import dataclasses
 import hashlib
+import math
 import secrets
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import date
 from importlib.resources import files
 from queue import Empty, SimpleQueue
 from typing import Any
 
+import numpy as np
 from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.types import Send
 from pydantic import BaseModel
 from zstandard import ZstdCompressionDict, ZstdCompressor, ZstdDecompressor
 
@@ -196,3 +202,26 @@ class Codec:
                 f"Cannot decode {row}: {error!r}. The row is damaged, or was written with "
                 "another serde or key."
             ) from error
+
+
+def as_json(value: Any) -> Any:
+    """Any value that a serde takes, as dicts, lists and scalars. It is for reading, not for use."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, Mapping):
+        return {str(key): as_json(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return list(map(as_json, value))
+    if isinstance(value, BaseModel):
+        return as_json(dict(value))
+    if dataclasses.is_dataclass(value):
+        return {f.name: as_json(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, Send):
+        return {"node": value.node, "arg": as_json(value.arg)}
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, np.ndarray):
+        return as_json(value.tolist())
+    return value.isoformat() if isinstance(value, date) else str(value)

@@ -19,6 +19,7 @@ _COUNTED = (
     schema.summaries,
     schema.blocks,
     schema.entries,
+    schema.items,
 )
 _SIZE = {
     "sqlite": text("SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()"),
@@ -60,7 +61,7 @@ def pending_sql(database: Database) -> list[str]:
 
 def newest_data(tx: Transaction) -> bytes | None:
     """A stored value, from whose type tag the caller can tell which serde wrote the database."""
-    for table in (schema.checkpoints, schema.block_revisions):
+    for table in (schema.checkpoints, schema.block_revisions, schema.items):
         newest = (column.desc() for column in table.primary_key)
         if data := tx.value(select(table.c.data).order_by(*newest).limit(1)):
             return bytes(data)
@@ -85,7 +86,8 @@ def damaged_pages(tx: Transaction) -> list[str]:
 
 def orphans(tx: Transaction) -> dict[str, int]:
     """For each table that has any, the number of rows whose session or block is gone."""
-    links = [(table.c.session, schema.sessions) for table in (*schema.SESSION_TABLES, schema.tags)]
+    by_session = (*schema.SESSION_TABLES, schema.tags, schema.groups)
+    links = [(table.c.session, schema.sessions) for table in by_session]
     links += [(table.c.block, schema.blocks) for table in (schema.block_revisions, schema.entries)]
     links += [
         (t.c.shelf, schema.sessions)

@@ -32,6 +32,7 @@ _PATIENT_WRITES = 8
 """So many writes may hold a connection while they wait for a lock. Any more ask again and again."""
 _MAX_HELD_BYTES = 1 << 20
 _DIVISION_BY_ZERO, _SERIALIZATION_FAILURE, _LOCK_NOT_AVAILABLE = "22012", "40001", "55P03"
+_DEADLOCK = "40P01"
 _LIMITS = {
     "lock_timeout": f"{LOCK_SECONDS}s",
     # A worker that freezes or loses its network in mid-write must not keep a session locked.
@@ -292,6 +293,11 @@ class PostgresDatabase(Database):
                         time.sleep(0.5)  # Meanwhile the write holds no connection.
                     else:
                         raise
+                except StorageError as error:
+                    # Writes that share a commit lock a store's items in the order of their arrival.
+                    if _state_of(error) != _DEADLOCK or time.monotonic() > deadline:
+                        raise
+                    unanswered = None
         finally:
             if is_patient:
                 self._patient.release()

@@ -74,6 +74,7 @@ sessions = Table(
     _zero("last_call"),
     Column("secret", LargeBinary),
     Column("quotes_recorded", Boolean, nullable=False, server_default=text("FALSE")),
+    Column("group_values", _Name, nullable=False, server_default=""),
     Index("sm_sessions_recent", "updated_at", "key"),
     Index("sm_sessions_owned", "user_id", "updated_at", "key"),
     Index(
@@ -81,6 +82,19 @@ sessions = Table(
     ),
     sqlite_autoincrement=True,
 )
+
+# It repeats `group_values` and `updated_at`, so that an index lists a group's newest sessions.
+groups = Table(
+    "sm_groups",
+    metadata,
+    _key("session", BigInteger),
+    _key("name", _Name),
+    _required("value", _Name),
+    _required("updated_at", BigInteger),
+    Index("sm_groups_recent", "name", "value", "updated_at", "session"),
+    sqlite_with_rowid=False,
+)
+
 
 blobs = Table(
     "sm_blobs",
@@ -300,6 +314,32 @@ entries = Table(
     _required("description", LargeBinary),
     _required("data", LargeBinary),
     Index("sm_entries_key", "block", "key", unique=True),
+)
+
+items = Table(
+    "sm_items",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    _required("namespace", _Name),
+    _required("key", _Name),
+    _required("user_id", _Name),
+    _required("group_values", _Name),
+    _required("version", BigInteger),
+    _required("created_at", BigInteger),
+    _required("updated_at", BigInteger),
+    Column("ttl", BigInteger),
+    Column("expires_at", BigInteger),
+    # The large columns come last, since SQLite reads a row from its start.
+    Column("vectors", LargeBinary),
+    _required("data", LargeBinary),
+    Index("sm_items_key", "namespace", "key", unique=True),
+    Index("sm_items_owned", "user_id", "group_values", "namespace"),
+    Index(
+        "sm_items_expiring",
+        "expires_at",
+        sqlite_where=text("expires_at IS NOT NULL"),
+        postgresql_where=text("expires_at IS NOT NULL"),
+    ),
 )
 
 

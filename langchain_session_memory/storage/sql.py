@@ -107,6 +107,13 @@ def upsert(table: Table) -> Insert:
     return insert
 
 
+def merge(table: Table, on_conflict: str, *, omit: str) -> Insert:
+    """Insert a row, or do what the SQL `on_conflict` says."""
+    insert = insert_new(table, omit=omit)
+    insert.on_conflict = on_conflict
+    return insert
+
+
 def next_number(column: ColumnElement[int]) -> ColumnElement[int]:
     return func.coalesce(func.max(column), 0) + 1
 

@@ -112,9 +112,9 @@ def _context(
     configurable, key = config["configurable"], trees.messages_key
     session_id = configurable.get("thread_id", configurable.get("session_id"))
     if bound and str(session_id) != bound.session_id:
-        caller = caller_of(config, trees, bound.session_id, bound.user_id)
+        caller = caller_of(config, trees, bound.session_id, bound.caller.owner)
         return ToolContext(RunContext(bound.session_id, caller), call_id)
-    run = RunContext.of(config, trees, bound.user_id if bound else None)
+    run = RunContext.of(config, trees, bound.caller.owner if bound else None)
     messages = messages_in(runtime and runtime.state, key)
     if messages is None:
         # A node that invokes a tool itself, without a ToolNode, hands it no state.

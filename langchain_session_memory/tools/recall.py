@@ -11,12 +11,14 @@ from pydantic import Field
 from ..erasure.quotes import note_quotes, source_of
 from ..errors import InvalidInputError, RefusedError
 from ..messages import calls_of, kind_of, readable, speaker
+from ..owners import USER, packed
 from ..runs.context import RunContext
 from ..search.corpus import Asker
 from ..search.index import Scope
 from ..search.searcher import Searcher
 from ..storage.tables import sessions
 from ..storage.tables.nodes import NodeRow
+from ..storage.tables.sessions import ALL_GROUPS, Whose
 from ..times import ZoneOf, in_zone, to_datetime
 from ..tree.citations import SOURCES
 from ..tree.tree import NODE_PREFIX, Tree
@@ -72,7 +74,7 @@ class RecallTools:
 
         def work(tree: Tree) -> tuple[Scope, Asker, str | None]:
             asker = Asker(tree.key, locate(tree).leaf, _asking_turn(tree, call))
-            return self._wider_owner(tree, run) or [tree.key], asker, tree.session.user_id
+            return self._wider_reach(tree, run) or [tree.key], asker, tree.session.user_id
 
         scope, asker, owner = trees.read(run.session_id, work, run.caller)
         try:
@@ -124,16 +126,23 @@ class RecallTools:
         placed = call.run.read(self._trees, call.messages)
         return not placed.leaf or any(item.seq for item in placed.items)
 
-    def _wider_owner(self, tree: Tree, run: RunContext) -> str | None:
-        """Return the user whose other sessions the tools reach. Ownerless ones share nothing."""
-        return (run.user_id or tree.session.user_id) if self._scope == "user" else None
+    def _wider_reach(self, tree: Tree, run: RunContext) -> Whose | None:
+        """Return whose other sessions the tools reach: the user's that are in just the same groups.
+
+        Sessions with no user share nothing.
+        """
+        caller = run.caller.acting_for(tree.session.owner)
+        if self._scope == "user" and caller.user_id:
+            return {USER: caller.user_id, ALL_GROUPS: packed(caller.groups)}
+        return None
 
     def _find(self, tree: Tree, run: RunContext, name: str) -> tuple[BaseMessage | None, Any]:
         key = name.removeprefix(NODE_PREFIX).partition(":")[0]
         if name.startswith(NODE_PREFIX) and key.isdecimal() and len(key) < 18:
-            owner = self._wider_owner(tree, run)
+            reach = self._wider_reach(tree, run)
             for other in sessions.by_keys(tree.tx, [int(key)]):
-                if other.key != tree.key and owner and other.user_id == owner:
+                whose = {USER: other.user_id, ALL_GROUPS: other.group_values}
+                if other.key != tree.key and whose == reach:
                     tree = self._trees.tree(tree.tx, other)
         for row, body in tree.with_bodies(_current(tree, name)[-1:]):
             message, time = body.message(), to_datetime(row.created_at)

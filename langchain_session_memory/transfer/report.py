@@ -1,15 +1,17 @@
 """What an import did, session by session, and the owners that it gave."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ..errors import InvalidInputError
+from ..owners import USER, Owner, check_owner, disagree, groups_in, owner_of
+from ..storage.tables.sessions import SessionRow
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
 from ..validation import Id, check_user
 
-OwnerOf = Callable[[str], Id | None]
-"""Gives the user of a session, from its id, or None."""
+OwnerOf = Callable[[str], Id | Mapping[str, Id | None] | None]
+"""From a session's id, gives its user, or a dict of its user and its groups, or None."""
 
 
 class DivergedError(Exception):
@@ -30,6 +32,8 @@ class Report:
     diverged: list[str] = field(default_factory=list)
     """Names each session or block that was left alone."""
     ownerless: list[str] = field(default_factory=list)
+    ungrouped: dict[str, list[str]] = field(default_factory=dict)
+    """By a group's key, the sessions that are left with no value for it."""
     owned_by_another: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
     """A sentence for each session that could not be read."""
@@ -44,7 +48,10 @@ class Report:
     def attempt(self, session_id: str, work: Callable[[], int | None]) -> None:
         """Import one session by `work`, which counts what it adds. A bad one stops no other."""
         try:
-            user_id = check_user(self.owner(session_id)) if self.owner else None
+            named = self._named(session_id)
+            here = self.trees.read(session_id, lambda tree: tree.session) if named else None
+            if here and not (here.last_node or here.checkpoint) and disagree(here.owner, named):
+                raise DivergedError  # Someone else has taken the id, and must not get the messages.
             added = work()
         except DivergedError:
             self.diverged.append(f"Session {session_id!r}")
@@ -52,25 +59,37 @@ class Report:
             self.failed.append(f"Session {session_id!r:.200}: {error}")
         else:
             self.added += added or 0
-            is_changed = self._give_owner(session_id, user_id) or added is not None
+            is_changed = self._give_owner(session_id, named) or added is not None
             self.changed += is_changed
             self.unchanged += not is_changed
 
-    def _give_owner(self, session_id: str, user_id: str | None) -> bool:
-        """Give an owner to a session that has none. No import moves a user's data."""
+    def _named(self, session_id: str) -> Owner:
+        given = self.owner(session_id) if self.owner else None
+        if isinstance(given, Mapping):
+            return check_owner(given, (USER, *self.trees.access.groups))
+        return owner_of(check_user(given), {})
 
-        def give(tree: Tree) -> bool:
-            tree.session.user_id = tree.session.user_id or user_id
-            return tree.session.user_id == user_id
+    def _give_owner(self, session_id: str, named: Owner) -> bool:
+        """Give a session the user and the groups that it lacks. No import moves anyone's data."""
+
+        def give(tree: Tree) -> SessionRow:
+            if not disagree(tree.session.owner, named):
+                tree.session.claim(named.get(USER), groups_in(named))
+            return tree.session
 
         row = self.trees.read(session_id, lambda tree: tree.session)
-        if row.key and not row.user_id:
-            if user_id:
-                return bool(self.trees.write(session_id, give, create=False))
-            self.ownerless.append(session_id)
-        elif row.key and user_id not in (None, row.user_id):
+        if not row.key:
+            return False
+        before = row.owner
+        if named.keys() - before.keys():
+            row = self.trees.write(session_id, give, create=False) or row
+        if disagree(row.owner, named):
             self.owned_by_another.append(session_id)
-        return False
+        if not row.user_id:
+            self.ownerless.append(session_id)
+        for key in (key for key in self.trees.access.groups if key not in row.groups):
+            self.ungrouped.setdefault(key, []).append(session_id)
+        return row.owner != before
 
     def on_histories(self) -> list[str]:
         return [
@@ -87,6 +106,11 @@ class Report:
                 "such a session. Under require_user it is refused to everyone, and otherwise it "
                 "goes to the first user who writes to it. Import again with --owners FILE, or in "
                 "Python with owner=."
+            )
+        for key, ids in self.ungrouped.items():
+            notes.append(
+                f"{_some(ids)} no {key}. Under require_user such a session is refused to every "
+                f"run. Import again with a column {key} in --owners, or in Python with owner=."
             )
         if self.owned_by_another:
             notes.append(

@@ -4,8 +4,9 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 from langchain_core.messages import BaseMessage
 from pydantic import Field, TypeAdapter, ValidationError
@@ -16,32 +17,41 @@ from ..checkpoints.save import save_update
 from ..erasure.removers import record
 from ..errors import InvalidInputError
 from ..messages import OTHER, SUMMARY, mark_of, role_of
+from ..owners import packed
 from ..session import metadata
 from ..storage.codec import Codec
 from ..storage.sql import Transaction
 from ..storage.tables import blocks, sessions
 from ..storage.tables.blocks import BlockName, BlockRevisionRow, EntryRow
 from ..storage.tables.calls import CallRow
-from ..storage.tables.nodes import ROOT, SummaryRow
+from ..storage.tables.nodes import ROOT, RevisionRow, SummaryRow
+from ..store.importing import ItemsReport
+from ..store.ownership import Ownership
 from ..times import to_micros
 from ..tree.bodies import Body
 from ..tree.tree import Tree, pages
 from ..tree.unit_of_work import Trees, Write
 from ..tree.window import LoadedWindow, WindowItem
 from ..view.tokens import number_of
-from .export import (
+from .lines import (
     FORMAT,
     BlockLine,
     CallLine,
+    DocumentLine,
     HeadLine,
+    ItemLine,
     Line,
     MessageLine,
     PartLine,
     SealsLine,
     SessionLine,
+    Shared,
+    StateLine,
     SummaryLine,
 )
 from .report import DivergedError, OwnerOf, Report
+from .state import check_state, store_state
+from .stores import exported_row
 
 L = TypeVar("L", bound=Line)
 
@@ -89,9 +99,12 @@ class Exported:
                     raise ValueError("it refers to a call or a part that is on no earlier line")
             case HeadLine():
                 self._require(line.node, *line.window or ())
-            case BlockLine() if line.owner == self.session.id:
+            case StateLine():
+                self._require(line.node, *line.window or ())
+                check_state(line)
+            case BlockLine() if (line.scope, line.owner) == ("session", self.session.id):
                 pass
-            case SessionLine() | BlockLine():
+            case SessionLine() | BlockLine() | ItemLine() | DocumentLine():
                 raise ValueError(f"session {self.session.id!r} has had no 'head' line")
         self._lines[type(line)].append(line)
 
@@ -102,8 +115,8 @@ class Exported:
                 raise ValueError(f"node {seq} is not among the session's earlier lines")
 
 
-def read_export(path: Path, max_line_mib: int) -> Iterator[Exported | BlockLine]:
-    """Each session once it is whole, and each shared block. An error names the bad line."""
+def read_export(path: Path, max_line_mib: int) -> Iterator[Exported | Shared]:
+    """Each session once it is whole, and each line outside one. An error names the bad line."""
     current: Exported | None = None
     for number, data in _numbered(path, max_line_mib):
         try:
@@ -112,14 +125,16 @@ def read_export(path: Path, max_line_mib: int) -> Iterator[Exported | BlockLine]
                 current.add(line)
             elif isinstance(line, SessionLine):
                 current = Exported(line)
-            elif not isinstance(line, BlockLine) or line.scope == "session":
+            elif not isinstance(line, Shared) or getattr(line, "scope", None) == "session":
                 raise ValueError("no 'session' line comes before it")
+            elif isinstance(line, ItemLine):
+                line.value.read()
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise InvalidInputError(f"Line {number} of {path} {_fault(error)}.") from error
         if current and isinstance(line, HeadLine):
             yield current
             current = None
-        elif not current and isinstance(line, BlockLine):
+        elif not current and isinstance(line, Shared):
             yield line
     if current:
         raise InvalidInputError(
@@ -127,18 +142,29 @@ def read_export(path: Path, max_line_mib: int) -> Iterator[Exported | BlockLine]
         )
 
 
-def restore(trees: Trees, items: Iterable[Exported | BlockLine], owner: OwnerOf | None) -> Report:
-    """Store the sessions and blocks. One that already exists is left as it is."""
-    report = Report(trees, "messages", owner)
-    for item in items:
-        if isinstance(item, BlockLine):
-            if not trees.database.write(None, partial(_store_block, trees.codec, item)):
-                of_user = f" of user {item.owner!r}" if item.owner else ""
-                report.diverged.append(f"Block {item.label!r}{of_user}")
-        else:
-            name, work = item.session.id, partial(_store_session, trees, item)
-            report.attempt(name, partial(trees.database.write, name, work))
-    return report
+def restore(
+    trees: Trees, read: Iterable[Exported | Shared], owner: OwnerOf | None, ownership: Ownership
+) -> Iterator[Report | ItemsReport]:
+    """Store what an export holds. A session or a block that already exists is left as it is."""
+    report, of_items = Report(trees, "messages", owner), ItemsReport(trees)
+    for kind, alike in groupby(read, type):
+        if kind is ItemLine:
+            of_items.add(
+                cast(Iterable[ItemLine], alike), partial(exported_row, trees.codec, ownership)
+            )
+            continue
+        for item in alike:
+            if isinstance(item, Exported):
+                name, work = item.session.id, partial(_store_session, trees, item)
+                report.attempt(name, partial(trees.database.write, name, work))
+            elif isinstance(item, BlockLine) and not trees.database.write(
+                None, partial(_store_block, trees.codec, item)
+            ):
+                of_owner = f" of {item.scope} {item.owner!r}" if item.owner else ""
+                report.diverged.append(f"Block {item.label!r}{of_owner}")
+    yield report
+    if of_items.count or of_items.failed:
+        yield of_items
 
 
 def _numbered(path: Path, max_mib: int) -> Iterator[tuple[int, bytes]]:
@@ -188,7 +214,7 @@ def _store_session(trees: Trees, item: Exported, tx: Transaction) -> int | None:
             raise DivergedError
         return None
     trees.apply(Write(line.id, partial(_fill, item=item)), tx)
-    return len(item.nodes)
+    return sum(node.type == "message" for node in item.nodes.values())
 
 
 def _fill(tree: Tree, item: Exported) -> None:
@@ -203,12 +229,16 @@ def _fill(tree: Tree, item: Exported) -> None:
     for block in item.lines(BlockLine):
         _store_block(tree.codec, block, tree.tx)
     _store_calls(tree, item)
-    if item.nodes:
-        save_update(tree, _window(tree, item, head), keep_tasks=False)
+    states = {line.ns: line for line in item.lines(StateLine)}
+    if "" not in states and any(node.type == "message" for node in item.nodes.values()):
+        save_update(tree, _window(tree, head), keep_tasks=False)
+    for ns in sorted(states):
+        store_state(tree, states[ns], _window(tree, states[ns] if ns else head))
     if head.erased:
         record(tree, set(head.erased))
     # Saving the head gave the session a new time, so its own fields are set last.
     session.user_id, session.title_node = own.user_id, own.title_node
+    session.group_values = packed(own.groups)
     session.title = None if own.title is None else tree.codec.dump(own.title)
     session.created_at, session.updated_at = to_micros(own.created_at), to_micros(own.updated_at)
 
@@ -221,8 +251,12 @@ def _store_nodes(tree: Tree, item: Exported) -> None:
     rows = {0: ROOT}
     for page in pages(item.nodes.values()):
         for line in page:
-            seq, parent, body = line.node, rows[line.parent], _kept(tree, line.message)
-            rows[seq] = parent.child(seq, body.digest, body.id, to_micros(line.created_at))
+            seq, latest, time = line.node, _kept(tree, line.message), to_micros(line.created_at)
+            others = dict.fromkeys(_kept(tree, message).digest for message in line.revisions)
+            first, *later = [*(d for d in others if d != latest.digest), latest.digest]
+            row = rows[line.parent].child(seq, first, latest.id, time)
+            rows[seq] = row._replace(latest=latest.digest, hidden=line.type == "hidden")
+            tree.nodes.add_revisions(RevisionRow(seq, *pair) for pair in enumerate(later, 1))
         tree.nodes.add(rows[line.node] for line in page)
         tree.bodies.flush()
     for line in item.nodes.values():
@@ -250,16 +284,15 @@ def _store_calls(tree: Tree, item: Exported) -> None:
         tree.calls.put_seals(dict(seals.seals), tree.secret)
 
 
-def _window(tree: Tree, item: Exported, head: HeadLine) -> LoadedWindow:
-    leaf = tree.node(head.node)
-    if head.window is None:
-        return LoadedWindow.of(leaf, tree.latest(leaf.seq))
-    items = [
-        WindowItem(_kept(tree, item.nodes[shown].message), shown, item.nodes[shown].parent)
-        if isinstance(shown, int)
-        else WindowItem(_kept(tree, shown))
-        for shown in head.window
-    ]
+def _window(tree: Tree, line: HeadLine | StateLine) -> LoadedWindow:
+    leaf = tree.node(line.node)
+    path = tree.latest(leaf.seq)
+    if line.window is None:
+        return LoadedWindow.of(leaf, path)
+    by_seq = {item.seq: item for item in path}
+    if strays := [seq for seq in line.window if isinstance(seq, int) and seq not in by_seq]:
+        raise InvalidInputError(f"A window has node {strays[0]}, which is not on its branch.")
+    items = [by_seq[n] if isinstance(n, int) else WindowItem(_kept(tree, n)) for n in line.window]
     return LoadedWindow.of(leaf, items)
 
 

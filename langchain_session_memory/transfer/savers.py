@@ -27,7 +27,8 @@ from ..checkpoints.save import Address, next_version, save_checkpoint, save_writ
 from ..concurrency import resolved, sync_or_async
 from ..errors import InvalidInputError, StorageError
 from ..langgraph_compat import TranscriptRef
-from ..runs.context import user_in
+from ..owners import USER, disagree, groups_in
+from ..runs.context import owner_in
 from ..storage.database import Database
 from ..storage.sql import Transaction, matching
 from ..times import now, to_micros
@@ -265,7 +266,9 @@ def _import_thread(trees: Trees, source: Threads, thread_id: str) -> int | None:
             trees.write(thread_id, work, create=False)
     for start in range(0, len(new), _BATCH):
         batch = list(filter(None, (source.load(thread_id, p) for p in new[start : start + _BATCH])))
-        head = trees.write(thread_id, partial(_add, batch=batch, head=head))
+        head = trees.write(
+            thread_id, partial(_add, batch=batch, head=head, groups=trees.access.groups)
+        )
     return len(new) or None
 
 
@@ -282,14 +285,17 @@ def _plan(tree: Tree, places: list[Place]) -> _Plan:
     return _Plan(new, list(latest.values()), session.checkpoint)
 
 
-def _add(tree: Tree, batch: Sequence[Saved], head: str | None) -> str | None:
+def _add(tree: Tree, batch: Sequence[Saved], head: str | None, groups: Sequence[str]) -> str | None:
     """Save a batch, and return the head's checkpoint, which the next batch must find unchanged."""
     session = tree.session
     if (session.checkpoint or "") > max([head or "", *(s.checkpoint["id"] for s in batch)]):
         raise DivergedError
     for saved in batch:
         known, time = session.last_node, _time_of(saved.checkpoint)
-        session.user_id = session.user_id or user_in(saved.metadata)
+        named = owner_in(saved.metadata, groups)
+        if not (known or session.checkpoint) and disagree(session.owner, named):
+            raise DivergedError  # Someone else has taken the id, and must not get the messages.
+        session.claim(named.get(USER), groups_in(named))
         save_checkpoint(tree, saved.parent, saved.checkpoint, saved.metadata)
         _add_writes(tree, saved)
         if session.last_node > known:

@@ -1,8 +1,5 @@
-"""What `session-memory import` is given: a path or a URL of any kind, and a file of owners."""
+"""What `session-memory import` is given: a path or a URL, of any kind of source."""
 
-import csv
-import io
-import json
 import re
 import warnings
 from codecs import BOM_UTF8
@@ -20,14 +17,16 @@ from ..files import is_sqlite_file
 from ..storage.inventory import require_file
 from ..storage.locations import open_database, parse_url
 from ..storage.sql import Transaction
+from ..store.importing import ItemsReport
+from ..store.ownership import Ownership
 from ..tree.unit_of_work import Trees
-from ..validation import check_id
 from .histories import import_histories, is_history
 from .report import OwnerOf, Report
 from .restore import read_export, restore
 from .savers import TableThreads, has_saver, import_threads
+from .stores import has_store, import_store
 
-_OUR_START = re.compile(rb'\s*\{.*?"type"\s*:\s*"(session|block)"')
+_OUR_START = re.compile(rb'\s*\{.*?"type"\s*:\s*"(session|block|item|document)"')
 _OTHER_FILES = {
     rb"\x1f\x8b": "a gzip file. Unpack it first",
     rb"PK\x03\x04": "a zip file. Unpack it first",
@@ -42,13 +41,6 @@ _OTHER_FILES = {
     rb"": "of an unknown kind",
 }
 """What a file is, by how it starts. The first match counts."""
-_HEADINGS = (
-    re.compile(r"(thread|session|conversation|chat)[ _-]?(id)?", re.IGNORECASE),
-    re.compile(r"(user|owner)[ _-]?(id)?", re.IGNORECASE),
-)
-_NO_USER = ("", "NULL", "\\N", "#N/A")
-"""How databases and spreadsheets write a missing value."""
-_ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d+|\d+\.0")
 
 
 def import_source(
@@ -57,62 +49,35 @@ def import_source(
     schema: str | None,
     table: str | None,
     owner: OwnerOf | None,
+    ownership: Ownership,
     max_line_mib: int,
     progress: Callable[[Iterable[Any]], Iterable[Any]],
-) -> Iterator[Report]:
+) -> Iterator[Report | ItemsReport]:
     """A report for each kind of data that the source holds. With `table`, only that table."""
     url = parse_url(location)
     path = Path(url.database or "")
     if url.drivername == "sqlite" and path.is_file() and not is_sqlite_file(path):
         _require_export(path)
-        yield restore(trees, progress(read_export(path, max_line_mib)), owner)
+        yield from restore(trees, progress(read_export(path, max_line_mib)), owner, ownership)
         return
     # Only `inspect` may be called on the source, since any other use would add our tables to it.
     with closing(open_database(_read_only(url), schema)) as source:
         tables = source.inspect(_tables_of)
         is_saver = not table and has_saver(tables)
+        is_store = table in (None, "store") and has_store(tables)
         histories = [t for name, t in tables.items() if table in (None, name) and is_history(t)]
         if len(histories) > 1:
             names = ", ".join(sorted(history.name for history in histories))
             raise InvalidInputError(f"Several tables hold messages: {names}. Choose with --table.")
-        if not (is_saver or histories):
+        if not (is_saver or is_store or histories):
             raise _nothing_to_import(tables, table)
         if is_saver:
             threads = TableThreads(source, tables, trees.codec.serde)
             yield import_threads(trees, threads, owner, progress)
         if histories:
             yield import_histories(trees, source, histories[0], owner, progress)
-
-
-def read_owners(path: Path) -> dict[str, str]:
-    """Each session's user. A header says which columns; with none, there must be just the two."""
-    rows, columns, has_header = _rows(path), [0, 1], False
-    for index, (_, cells) in enumerate(rows):
-        named = [[i for i, cell in enumerate(cells) if h.fullmatch(cell)] for h in _HEADINGS]
-        if all(len(found) == 1 for found in named):
-            rows, columns, has_header = rows[index + 1 :], [found[0] for found in named], True
-            break
-    owners: dict[str, str] = {}
-    for number, cells in rows:
-        where = f"Line {number} of {path}"
-        if len(cells) <= max(columns) or (not has_header and any(cells[2:])):
-            raise InvalidInputError(
-                f"{where} is not a thread id and a user id: {cells!r:.200}. Save just these two "
-                "columns as CSV, or head them thread_id and user_id."
-            )
-        session_id, user_id = (cells[column] for column in columns)
-        if user_id in _NO_USER:
-            continue
-        if rounded := next(filter(_ROUNDED.fullmatch, (session_id, user_id)), None):
-            raise InvalidInputError(
-                f"{where} has the id {rounded}, which was saved as a number. Save ids as text."
-            )
-        check_id(session_id, f"thread id on line {number} of {path}")
-        if owners.setdefault(session_id, user_id) != user_id:
-            raise InvalidInputError(f"{where} gives thread {session_id!r} a second user.")
-    if not owners:
-        raise InvalidInputError(f"{path} names no owner. Each row is a thread id and a user id.")
-    return owners
+        if is_store:
+            yield import_store(trees, source, tables["store"], ownership, progress)
 
 
 def _require_export(path: Path) -> None:
@@ -155,23 +120,12 @@ def _nothing_to_import(tables: dict[str, Table], table: str | None) -> InvalidIn
             "The source is a database of this package. Open it as it is, or copy its sessions "
             "with `session-memory export` and import that file."
         )
-    wanted = f"table {table!r}" if table else "SqliteSaver or PostgresSaver tables, and none"
+    wanted = (
+        f"table {table!r}"
+        if table
+        else "SqliteSaver or PostgresSaver tables, no store, and no table"
+    )
     return InvalidInputError(
         f"The source has no {wanted} with the columns id, session_id and message. Check "
         "--source-schema."
     )
-
-
-def _rows(path: Path) -> list[tuple[int, list[str]]]:
-    """The rows that hold anything, with their line numbers."""
-    data = path.read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))
-        lines = text.splitlines()
-        delimiter = max("\t;,|", key=lambda mark: sum(mark in line for line in lines))
-        file = io.StringIO(text, newline="")
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InvalidInputError(f"Cannot read {path}: {error}. Save it as CSV in UTF-8.") from error
-    return [row for row in rows if any(row[1])]

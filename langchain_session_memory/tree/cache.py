@@ -9,7 +9,8 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from itertools import compress
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -62,6 +63,14 @@ class Cache:
             item = found or self._oversized.get(key)
         return item and item[0]
 
+    def get_each(self, keys: Sequence[Hashable]) -> list[Any]:
+        """`get` for many small values, which have no `holder`."""
+        with self._lock:
+            found = list(map(self._items.get, keys))
+            for key in compress(keys, found):
+                self._items.move_to_end(key)
+        return [item and item[0] for item in found]
+
     def put(self, key: Hashable, value: Any, size: int, holder: object = None) -> None:
         """Keep a value. One that is larger than the cache stays only while its `holder` lives."""
         with self._lock:
@@ -103,7 +112,7 @@ class Caches:
         self.windows = Cache(max_bytes // 2)
         """The last window of each namespace, and the last large value of each channel."""
         self.search = Cache(max_bytes // 4)
-        """Segments of the index, and vectors."""
+        """Segments of the index, vectors, and the items of a store that searches have read."""
         self.views = Cache(max_bytes // 8)
         """Token counts, seals and parts of summaries, which spare the next model call work."""
         self.recent = Cache(max_bytes // 16)

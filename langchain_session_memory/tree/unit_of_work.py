@@ -50,6 +50,8 @@ class Access(NamedTuple):
 
     require_user: bool = False
     shared_sessions: bool = False
+    groups: tuple[str, ...] = ()
+    """The keys under which a run names its groups."""
 
 
 class PendingCalls(Protocol):
@@ -174,7 +176,7 @@ class Trees:
             return None
         tree = self.tree(tx, row, locked=True)
         if caller and write.create:
-            row.user_id = row.user_id or caller.user_id
+            row.claim(caller.user_id, caller.groups)
 
         result = write.work(tree)
 

@@ -16,7 +16,8 @@ from ...messages import ERASED
 MAX_RESULTS, MAX_RESULT_CHARS, MAX_KEY_CHARS = 5, 2000, 255
 
 _KEY_NAMESPACE = uuid.UUID("6f0f4f0e-5b0c-4a55-9d0b-3f2a8c1e7b64")
-_KEY, _USER, _SESSION = "context_key", "context_user", "context_session"
+_KEY, _SESSION = "context_key", "context_session"
+_OWNERS = _USER, _GROUP = "context_user", "context_group"
 
 
 def check_entry_key(key: str) -> None:
@@ -27,7 +28,7 @@ def check_entry_key(key: str) -> None:
 class VectorStoreSearch:
     """Searches a store's documents and adds to them.
 
-    In a block with `scope="user"`, what a user writes is tagged, and hidden from everyone else.
+    In a user's or a group's block, what is written is tagged, and hidden from everyone else.
     All users see the documents that have no tag.
     """
 
@@ -37,7 +38,8 @@ class VectorStoreSearch:
                 f"VectorStoreSearch needs a LangChain VectorStore, not {type(store).__name__}."
             )
         self._store = store
-        self._user: str | None = None
+        self._tag: dict[str, str] = {}
+        """The metadata that makes a document its owner's. It is empty if there is none."""
         self._session: str | None = None
 
     def __repr__(self) -> str:
@@ -46,7 +48,13 @@ class VectorStoreSearch:
     def for_user(self, user_id: str) -> Self:
         """Return a provider over the same store that writes and searches as this user."""
         own = copy(self)
-        own._user = user_id
+        own._tag = {_USER: user_id}
+        return own
+
+    def for_group(self, key: str, value: str) -> Self:
+        """Return a provider over the same store that writes and searches as this group."""
+        own = copy(self)
+        own._tag = {_GROUP: f"{key}={value}"}
         return own
 
     def for_session(self, session_id: str) -> Self:
@@ -75,10 +83,10 @@ class VectorStoreSearch:
         if not content.strip():
             raise RefusedError("The content is empty. Give the text to store.")
         document_id = self._id_of(key)
-        metadata = {} if self._user is None else {_USER: self._user}
+        metadata = dict(self._tag)
         # A document that other code added has its id as its key. It is everyone's, so no user's
         # write replaces it.
-        added = [] if self._user else self._with_id(key) or []
+        added = [] if self._tag else self._with_id(key) or []
         if added and self._visible(added[0]):
             document_id = key
             metadata = {name: v for name, v in added[0].metadata.items() if name != _SESSION}
@@ -95,15 +103,9 @@ class VectorStoreSearch:
         In a store that cannot delete, the text is overwritten. Raises `ProviderError`.
         """
 
-        def is_ours(document: Document) -> bool:
-            tags = document.metadata
-            wrote = session_id in (None, tags.get(_SESSION))
-            return wrote and (tags.get(_KEY), tags.get(_USER)) == (key, self._user)
-
-        own = self._id_of(key)
-        for name in (own, _spare(own)) if self._user else (own, _spare(own), key):
+        for name in self._ids_of(key):
             found = self._with_id(name)
-            if not (name != key if found is None else any(map(is_ours, found))):
+            if not (name != key if found is None else self._written(found, key, session_id)):
                 continue
             try:
                 if not self._can_delete():
@@ -115,22 +117,43 @@ class VectorStoreSearch:
                 if found or not isinstance(error, ValueError | KeyError):
                     raise ProviderError(f"{self!r} cannot delete '{key}': {error!r}") from error
 
+    def text_of(self, key: str, session_id: str | None = None) -> str | None:
+        """Return the text that `remove` would delete. Raises `ProviderError` if it cannot tell."""
+        by_id = [self._with_id(name) for name in self._ids_of(key)]
+        found: list[Document] | None = [d for documents in by_id for d in documents or ()]
+        if None in by_id:
+            tags = {**self._tag, _KEY: key}
+            found = self._filtered(key, 3, lambda d: tags.items() <= d.metadata.items(), tags)
+        if found is None:
+            raise ProviderError(f"{self!r} can neither look up an id nor search with a filter.")
+        return next((d.page_content for d in self._written(found, key, session_id)), None)
+
     def some_keys(self) -> list[str]:
-        """Return up to 100 keys that the user wrote, if the store takes a filter."""
-        found = self._filtered("entry", 100, lambda d: d.metadata.get(_USER) == self._user)
+        """Return up to 100 keys that the owner wrote, if the store takes a filter."""
+        found = self._filtered("entry", 100, lambda d: _tag_of(d) == self._tag, self._tag)
         return [d.metadata[_KEY] for d in found or () if _KEY in d.metadata]
 
+    def _written(self, found: list[Document], key: str, session_id: str | None) -> list[Document]:
+        """Those of the documents that `set` stored under the key, for this owner or session."""
+        own = (d for d in found if (d.metadata.get(_KEY), _tag_of(d)) == (key, self._tag))
+        return [d for d in own if session_id in (None, d.metadata.get(_SESSION))]
+
+    def _ids_of(self, key: str) -> list[str]:
+        """Every id that a document which was stored under the key may have."""
+        own = self._id_of(key)
+        return [own, _spare(own)] if self._tag else [own, _spare(own), key]
+
     def _id_of(self, key: str) -> str:
-        # No key has a line break, so no two users' names collide.
-        name = key if self._user is None else f"{self._user}\n{key}"
-        return str(uuid.uuid5(_KEY_NAMESPACE, name))  # Some stores take only UUIDs as ids.
+        # No key has a line break, so no two owners' names collide. Some stores take only UUIDs.
+        space = uuid.uuid5(_KEY_NAMESPACE, _GROUP) if _GROUP in self._tag else _KEY_NAMESPACE
+        return str(uuid.uuid5(space, "\n".join([*self._tag.values(), key])))
 
     def _can_delete(self) -> bool:
         kind = type(self._store)
         return (kind.delete, kind.adelete) != (VectorStore.delete, VectorStore.adelete)
 
     def _visible(self, document: Document) -> bool:
-        return document.metadata.get(_USER) in (None, self._user)
+        return _tag_of(document) in ({}, self._tag)
 
     def _nearest(self, query: str) -> list[Document]:
         """Stores share no syntax for filters, so ask for more until enough of it is visible."""
@@ -140,7 +163,7 @@ class VectorStoreSearch:
             if len(found) < k or len(visible) == MAX_RESULTS:
                 return visible
         # Other users' documents fill the nearest thousand, so only a filter can find more.
-        more = self._filtered(query, MAX_RESULTS, self._visible)
+        more = self._filtered(query, MAX_RESULTS, self._visible, self._tag)
         if more is None and not visible:
             raise ProviderError(
                 "The nearest 1,000 documents are other users', and the store takes no filter that "
@@ -149,10 +172,10 @@ class VectorStoreSearch:
         return [*visible, *(d for d in more or () if d not in visible)][:MAX_RESULTS]
 
     def _filtered(
-        self, query: str, k: int, wanted: Callable[[Document], bool]
+        self, query: str, k: int, wanted: Callable[[Document], bool], tags: dict[str, str]
     ) -> list[Document] | None:
         """Search with a filter: a dict, or else a function. None if the store honours neither."""
-        for form in ({_USER: self._user}, wanted) if self._user else (wanted,):
+        for form in (tags, wanted) if tags else (wanted,):
             with suppress(Exception):
                 found = sync_or_async(self._store, "similarity_search", query, k=k, filter=form)
                 if all(map(wanted, found)):
@@ -191,6 +214,10 @@ class VectorStoreSearch:
         drop(document_id)
         add(document_id)
         return drop(spare)
+
+
+def _tag_of(document: Document) -> dict[str, str]:
+    return {name: tag for name in _OWNERS if (tag := document.metadata.get(name)) is not None}
 
 
 def _spare(document_id: str) -> str:

@@ -10,3 +10,15 @@ CREATE TABLE {schema}sm_message_claims (shelf BIGINT NOT NULL, item INTEGER NOT 
 CREATE TABLE {schema}sm_entry_claims (shelf BIGINT NOT NULL, item INTEGER NOT NULL,
   model INTEGER NOT NULL, failures INTEGER NOT NULL, until BIGINT NOT NULL,
   PRIMARY KEY (shelf, item));
+ALTER TABLE {schema}sm_sessions ADD COLUMN group_values TEXT COLLATE "C" DEFAULT '' NOT NULL;
+CREATE TABLE {schema}sm_groups (session BIGINT NOT NULL, name TEXT COLLATE "C" NOT NULL,
+  value TEXT COLLATE "C" NOT NULL, updated_at BIGINT NOT NULL, PRIMARY KEY (session, name));
+CREATE INDEX sm_groups_recent ON {schema}sm_groups (name, value, updated_at, session);
+CREATE TABLE {schema}sm_items (id BIGSERIAL NOT NULL, namespace TEXT COLLATE "C" NOT NULL,
+  "key" TEXT COLLATE "C" NOT NULL, user_id TEXT COLLATE "C" NOT NULL,
+  group_values TEXT COLLATE "C" NOT NULL, version BIGINT NOT NULL, created_at BIGINT NOT NULL,
+  updated_at BIGINT NOT NULL, ttl BIGINT, expires_at BIGINT, vectors BYTEA, data BYTEA NOT NULL,
+  PRIMARY KEY (id));
+CREATE UNIQUE INDEX sm_items_key ON {schema}sm_items (namespace, "key");
+CREATE INDEX sm_items_owned ON {schema}sm_items (user_id, group_values, namespace);
+CREATE INDEX sm_items_expiring ON {schema}sm_items (expires_at) WHERE expires_at IS NOT NULL;

@@ -10,3 +10,15 @@ CREATE TABLE sm_message_claims (shelf BIGINT NOT NULL, item INTEGER NOT NULL,
 CREATE TABLE sm_entry_claims (shelf BIGINT NOT NULL, item INTEGER NOT NULL,
   model INTEGER NOT NULL, failures INTEGER NOT NULL, until BIGINT NOT NULL,
   PRIMARY KEY (shelf, item)) WITHOUT ROWID;
+ALTER TABLE sm_sessions ADD COLUMN group_values TEXT DEFAULT '' NOT NULL;
+CREATE TABLE sm_groups (session BIGINT NOT NULL, name TEXT NOT NULL,
+  value TEXT NOT NULL, updated_at BIGINT NOT NULL, PRIMARY KEY (session, name)) WITHOUT ROWID;
+CREATE INDEX sm_groups_recent ON sm_groups (name, value, updated_at, session);
+CREATE TABLE sm_items (id INTEGER NOT NULL, namespace TEXT NOT NULL,
+  "key" TEXT NOT NULL, user_id TEXT NOT NULL,
+  group_values TEXT NOT NULL, version BIGINT NOT NULL, created_at BIGINT NOT NULL,
+  updated_at BIGINT NOT NULL, ttl BIGINT, expires_at BIGINT, vectors BLOB, data BLOB NOT NULL,
+  PRIMARY KEY (id));
+CREATE UNIQUE INDEX sm_items_key ON sm_items (namespace, "key");
+CREATE INDEX sm_items_owned ON sm_items (user_id, group_values, namespace);
+CREATE INDEX sm_items_expiring ON sm_items (expires_at) WHERE expires_at IS NOT NULL;

@@ -1,6 +1,7 @@
 """SQL for blocks: the revisions of a text, the entries of a collection, and frozen prompts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import NamedTuple
 
 from sqlalchemy import (
@@ -23,7 +24,7 @@ from ..sql import SessionTable, Transaction, among, insert_new, matching, next_n
 class BlockName(NamedTuple):
     scope: str
     owner: str
-    """The session's or the user's id; empty for a global block."""
+    """The session's or the user's id, or the group's value; empty for a global block."""
     label: str
 
 
@@ -227,16 +228,19 @@ def descriptions(tx: Transaction, block: int) -> list[tuple[str, bytes]]:
 _GET_PROMPT = select(prompts.c.data).where(*matching(prompts, "session"))
 _PUT_PROMPT = upsert(prompts)
 _newest = select(func.max(block_revisions.c.number)).where(block_revisions.c.block == blocks.c.key)
-_in_scope = (
-    and_(blocks.c.scope == scope, blocks.c.owner == bindparam(f"{scope}_owner"))
-    for scope in ("session", "user", "global")
-)
-_WITH_VERSIONS: ClauseElement = union_all(
-    select(
-        null(), blocks.c.scope, blocks.c.label, blocks.c.erasures, _newest.scalar_subquery()
-    ).where(or_(*_in_scope)),
-    _GET_PROMPT.add_columns(null(), null(), null(), null()),
-)
+
+
+@cache
+def _with_versions(scopes: tuple[str, ...]) -> ClauseElement:
+    in_scope = (
+        and_(blocks.c.scope == scope, blocks.c.owner == bindparam(f"owned_by_{number}"))
+        for number, scope in enumerate(scopes)
+    )
+    versions = (blocks.c.scope, blocks.c.label, blocks.c.erasures, _newest.scalar_subquery())
+    return union_all(
+        select(null(), *versions).where(or_(*in_scope)),
+        _GET_PROMPT.add_columns(null(), null(), null(), null()),
+    )
 
 
 class Prompt(SessionTable):
@@ -247,13 +251,14 @@ class Prompt(SessionTable):
         self.execute(_PUT_PROMPT, data=data)
 
     def with_versions(
-        self, session_id: str, user_id: str | None
+        self, owners: Mapping[str, str]
     ) -> tuple[bytes | None, dict[tuple[str, str], list[int]]]:
         """The prompt, and each block's erasures and newest revision, by scope and label.
 
-        It is one statement, so that watching the blocks costs a request no round trip.
+        `owners` has the owner in each scope. It is one statement, so that
+        watching the blocks costs a request no round trip.
         """
-        owners = {"session_owner": session_id, "user_owner": user_id or "", "global_owner": ""}
-        rows = self.rows(_WITH_VERSIONS, **owners)
+        named = {f"owned_by_{number}": owner for number, owner in enumerate(owners.values())}
+        rows = self.rows(_with_versions(tuple(owners)), **named)
         versions = {(row[1], row[2]): [row[3], row[4] or 0] for row in rows if row[1]}
         return next((row[0] for row in rows if not row[1]), None), versions

@@ -1,21 +1,24 @@
 """SQL for the session rows. A session's row is also its write lock."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from types import EllipsisType
 from typing import Any
 
 from sqlalchemy import ColumnElement, Select, bindparam, delete, func, select, tuple_, update
 
+from ...owners import USER, Owner, owner_of, packed, unpacked
 from ...times import now
-from ..schema import SESSION_TABLES, call_parts, calls, prompts, sessions
+from ..schema import SESSION_TABLES, call_parts, calls, groups, prompts, sessions
 from ..sql import Transaction, among, insert_new, matching
 from .blobs import Blobs
 
-Owner = str | None | EllipsisType
-"""A user's id, None for no owner, or ... for everyone."""
+Whose = Mapping[str, str | None]
+"""Chooses the sessions that have these values of an `Owner`'s keys. None is for having no value."""
+EVERYONE: Whose = {}
+ALL_GROUPS = "*"
+"""A key of `Whose`, for the sessions whose `group_values` are exactly the given ones."""
 
 
 @dataclass
@@ -46,6 +49,21 @@ class SessionRow:
     last_call: int = 0
     secret: bytes | None = None
     quotes_recorded: bool = True
+    group_values: str = ""
+
+    @property
+    def groups(self) -> dict[str, str]:
+        return unpacked(self.group_values)
+
+    @property
+    def owner(self) -> Owner:
+        return owner_of(self.user_id, self.groups)
+
+    def claim(self, user_id: str | None, groups: Mapping[str, str]) -> None:
+        """Take the user and the groups that the session lacks. Those that it has stay."""
+        self.user_id = self.user_id or user_id
+        if groups:
+            self.group_values = packed({**groups, **self.groups})
 
     def copy(self) -> "SessionRow":
         return SessionRow(*vars(self).values())
@@ -67,6 +85,10 @@ _UNCHANGED = (
 _BY_KEYS = select(sessions).where(among(sessions.c.key, "keys"))
 _CREATE = insert_new(sessions, omit="key")
 _DELETE = delete(sessions).where(*matching(sessions, "key"))
+_JOIN = insert_new(groups)
+_LEAVE = delete(groups).where(*matching(groups, "session"))
+_TOUCH = update(groups).where(groups.c.session == bindparam("at"))
+_TOUCH = _TOUCH.values(updated_at=bindparam("updated_at"))
 # Blobs have a removal of their own, and a cleared session still knows what was erased.
 _EMPTY = [
     delete(table).where(*matching(table, "session"))
@@ -131,6 +153,12 @@ def save(tx: Transaction, row: SessionRow, before: SessionRow) -> None:
     old = vars(before)
     changed = {name: value for name, value in vars(row).items() if value != old[name]}
     tx.execute(_update(tuple(changed)), at=row.key, **changed)
+    if "group_values" in changed:
+        tx.execute(_LEAVE, session=row.key)
+        for name, value in row.groups.items():
+            tx.execute(_JOIN, session=row.key, name=name, value=value, updated_at=row.updated_at)
+    elif row.group_values and "updated_at" in changed:
+        tx.execute(_TOUCH, at=row.key, updated_at=row.updated_at)
 
 
 def empty(tx: Transaction, key: int) -> None:
@@ -142,6 +170,7 @@ def empty(tx: Transaction, key: int) -> None:
 
 def remove(tx: Transaction, row: SessionRow) -> None:
     tx.execute(_DELETE, key=row.key)
+    tx.execute(_LEAVE, session=row.key)
     del tx.locked[row.id]
 
 
@@ -156,30 +185,49 @@ def copy_rows(tx: Transaction, source: int, target: int) -> None:
             )
 
 
-def owned_by(owner: Owner) -> list[ColumnElement[bool]]:
-    if owner is ...:
-        return []
-    return [sessions.c.user_id.is_(None) if owner is None else sessions.c.user_id == owner]
+def _leading_group(whose: Whose) -> str | None:
+    """The group whose index finds the sessions. A user's index finds fewer, so it goes first."""
+    named = (key for key, value in whose.items() if value and key != ALL_GROUPS)
+    return None if whose.get(USER) else next(named, None)
+
+
+def owned_by(whose: Whose) -> list[ColumnElement[bool]]:
+    """The conditions on a session's row. They join `sm_groups` if there is a leading group."""
+    columns = {USER: sessions.c.user_id, ALL_GROUPS: sessions.c.group_values}
+    conditions = []
+    for key, value in whose.items():
+        if key in columns:
+            conditions.append(columns[key] == value)
+            continue
+        own = (groups if key == _leading_group(whose) else groups.alias()).c
+        of_session = [own.session == sessions.c.key, own.name == key]
+        if key == _leading_group(whose):
+            conditions += [*of_session, own.value == value]
+        else:
+            conditions.append(select(own.value).where(*of_session).scalar_subquery() == value)
+    return conditions
 
 
 def newest(
     tx: Transaction,
-    owner: Owner,
+    whose: Whose,
     limit: int,
     before: tuple[int, int] | None,
     where: Sequence[ColumnElement[bool]] = (),
 ) -> list[SessionRow]:
     """The sessions that changed last. `before` is a session's time of last change and its key."""
-    query: Select[Any] = select(sessions).where(*owned_by(owner), *where)
+    query: Select[Any] = select(sessions).where(*owned_by(whose), *where)
+    by_group = _leading_group(whose)
+    order = groups.c["updated_at", "session"] if by_group else sessions.c["updated_at", "key"]
     if before:
         time, key = (bindparam(None, part, type_=sessions.c.key.type) for part in before)
-        query = query.where(tuple_(sessions.c.updated_at, sessions.c.key) < tuple_(time, key))
-    query = query.order_by(sessions.c.updated_at.desc(), sessions.c.key.desc()).limit(limit)
+        query = query.where(tuple_(*order) < tuple_(time, key))
+    query = query.order_by(*(column.desc() for column in order)).limit(limit)
     return [SessionRow(*row) for row in tx.rows(query)]
 
 
-def ids(tx: Transaction, owner: Owner = ..., idle_since: int | None = None) -> list[str]:
-    query = select(sessions.c.id).where(*owned_by(owner)).order_by(sessions.c.key)
+def ids(tx: Transaction, whose: Whose = EVERYONE, idle_since: int | None = None) -> list[str]:
+    query = select(sessions.c.id).where(*owned_by(whose)).order_by(sessions.c.key)
     if idle_since is not None:
         query = query.where(sessions.c.updated_at < idle_since)
     return tx.column(query)

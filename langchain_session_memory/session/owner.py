@@ -1,0 +1,144 @@
+"""The handles on all that is kept for one user, or for one group."""
+
+import os
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from langchain_core.messages.ai import UsageMetadata
+
+from ..blocks.block import is_function
+from ..blocks.revisions import head
+from ..blocks.sources import Source
+from ..calls.reports import summed, usage_of
+from ..concurrency import twin
+from ..errors import InvalidInputError
+from ..owners import scope_of
+from ..runs.context import RunContext
+from ..runs.state import Caller
+from ..search.corpus import Hit
+from ..storage.tables import sessions
+from ..times import time_range
+from ..validation import Id
+from .block_access import BlockAccess
+from .parts import Parts
+from .records import SessionInfo, newest_sessions
+
+
+class OwnerAccess(BlockAccess):
+    """What a user and a group share. An owner is a key, and the value that it has."""
+
+    def __init__(
+        self, parts: Parts, key: str, value: str, export: Callable[[str, str, Path], int]
+    ) -> None:
+        self._parts, self._export = parts, export
+        self._key, self._value, self._whose = key, value, {key: value}
+
+    def sessions(
+        self,
+        *,
+        limit: int = 50,
+        before: SessionInfo | Id | datetime | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> list[SessionInfo]:
+        """The sessions that changed last, as `SessionMemory.sessions` lists them."""
+        return newest_sessions(self._parts.trees, self._whose, limit, before, metadata)
+
+    def search(
+        self,
+        query: str,
+        limit: int = 10,
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> list[Hit]:
+        """The best matches in the sessions. `until` is exclusive."""
+        return self._parts.searcher.messages(self._whose, query, limit, since, until)
+
+    def usage(
+        self, since: datetime | None = None, until: datetime | None = None
+    ) -> dict[str, UsageMetadata]:
+        """The tokens that each model reported for the sessions. `until` is exclusive."""
+        trees, during = self._parts.trees, time_range(since, until)
+        ids = trees.database.read(partial(sessions.ids, whose=self._whose))
+        found = (trees.read(name, lambda tree: list(usage_of(tree, during))) for name in ids)
+        return summed(chain.from_iterable(found))
+
+    def export(self, path: str | os.PathLike[str]) -> int:
+        """Write all that `delete` destroys as JSON Lines, and count the sessions."""
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidInputError(f"Give the path of the file to write, not {path!r:.80}.")
+        self._claim_items()
+        return self._export(self._key, self._value, Path(path).expanduser())
+
+    def erase(self, *, containing: str) -> None:
+        """Erase every message that holds this exact text, in all of the sessions."""
+        ids = self._parts.trees.database.read(partial(sessions.ids, whose=self._whose))
+        self._parts.erasure.erase_text(ids, containing, Caller.of(self._whose))
+
+    def delete(self) -> None:
+        """Destroy the sessions, blocks and items, and what blocks put into vector stores."""
+        self._claim_items()
+        self._parts.erasure.delete_owner(self._key, self._value)
+
+    def _claim_items(self) -> None:
+        for ownership in list(self._parts.ownerships):
+            ownership.claim(self._parts.trees.database, self._key, self._value)
+
+    def _block(self, label: str, *, changes: bool = False) -> Source:
+        block = self._parts.catalog.block(label)
+        if is_function(block.provider) or block.scope == "session":
+            raise InvalidInputError(f"Block {label!r} needs a session. Use memory.session().")
+        if changes and block.scope == "global":
+            raise InvalidInputError(
+                f"Block {label!r} is shared by all users. Change it through memory.session()."
+            )
+        if block.scope not in ("global", scope_of(self._key)):
+            handle = "user(id)" if block.scope == "user" else f"group({block.scope!r}, value)"
+            raise InvalidInputError(
+                f"Block {label!r} is kept per {block.scope}. Use memory.{handle}."
+            )
+        return self._parts.catalog.open(label, RunContext("", Caller.of(self._whose)), head)
+
+    asessions = twin(sessions)
+    asearch = twin(search)
+    ausage = twin(usage)
+    aexport = twin(export)
+    aerase = twin(erase)
+    adelete = twin(delete)
+
+
+class User(OwnerAccess):
+    """One user's sessions, blocks and items. Get it from `SessionMemory.user`.
+
+    The block methods take the user's own blocks, and can also read global ones. Every method has
+    an async twin with an `a` prefix.
+    """
+
+    @property
+    def id(self) -> str:
+        return self._value
+
+    def __repr__(self) -> str:
+        return f"User({self.id!r})"
+
+
+class Group(OwnerAccess):
+    """One group's sessions, blocks and items. Get it from `SessionMemory.group`.
+
+    It has the methods of a `User`.
+    """
+
+    @property
+    def key(self) -> str:
+        return self._key
+
+    @property
+    def value(self) -> str:
+        return self._value
+
+    def __repr__(self) -> str:
+        return f"Group({self.key!r}, {self.value!r})"
