@@ -32,8 +32,8 @@ class Lists(Instant):
 
 
 def index():
-    # Only the owner's items have the field, since embedding everyone's takes many minutes. And
-    # PostgresStore searches exactly, as an approximate index misses one owner's items among all.
+    # Only the owner's items have the field, since embedding everyone's takes many minutes.
+    # PostgresStore searches exactly: an approximate index misses one owner's items among all.
     fields = {"fields": ["text"], "text_fields": ["text"]}
     return {"embed": Lists(), "dims": 384, **fields, "ann_index_config": {"kind": "flat"}}
 

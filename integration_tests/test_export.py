@@ -107,9 +107,7 @@ def test_a_subclass_comes_back_as_the_stock_message_with_its_fields(url, memory,
     assert (type(message), message.text, message.stars) == (AIMessage, "fine", 4)
 
 
-def test_what_only_a_subgraph_said_is_exported_apart_from_the_conversation(
-    url, memory, original, export
-):
+def test_what_only_a_subgraph_said_is_exported_apart(url, memory, original, export):
     helper = create_agent(Scripted(replies=["private"]))
 
     def ask(state):

@@ -59,6 +59,10 @@ def graph_of(memory, *nodes, lasting=None):
     return graph.compile(checkpointer=memory.checkpointer if memory else lasting)
 
 
+OUTSIDE = {}
+"""By session, the text of a provider."""
+
+
 class Ways:
     """Each public method puts a text in for one owner, by another way, in a session of its own."""
 
@@ -98,6 +102,11 @@ class Ways:
 
     def system_prompt(self, text):
         agent_of(self._memory, system_prompt=text).invoke({"messages": "Hi"}, self._config)
+
+    def frozen_prompt(self, text):
+        OUTSIDE[self._name] = text
+        self._session.freeze_system_prompt()
+        del OUTSIDE[self._name]
 
     def session_block(self, text):
         for content in (text, "Replaced"):
@@ -204,6 +213,7 @@ def test_each_text_is_in_its_owners_export_and_goes_with_its_owner(
         ),
         blocks=[
             Block("notes"),
+            Block("outside", provider=lambda session: OUTSIDE.get(session.id)),
             Block("own", scope=scope),
             Block("entries", scope=scope, provider=DatabaseSearch()),
             Block("skills", provider=DatabaseSkills()),
@@ -238,7 +248,7 @@ def test_each_text_is_in_its_owners_export_and_goes_with_its_owner(
     assert run("import", tmp_path / "kept.jsonl", "--db", copy).ok
     assert run("check", "--db", copy).ok
     again = set(re.findall(r"mark_\w+", run("export", "--db", copy).ok))
-    assert again == {mark for mark in marks["kept"] if "document" not in mark}
+    assert again == {mark for mark in marks["kept"] if not re.search("document|frozen", mark)}
 
 
 @pytest.fixture

@@ -91,7 +91,7 @@ def test_the_command_reads_an_official_stores_table_with_its_expiry(memory, url)
         fill(old)
         old.put(NS, "brief", {}, ttl=60)
         expected = everything(old)
-        old.put(NS, "expired", {}, ttl=1e-9)
+        old.put(NS, "expired", {}, ttl=1e-5)
 
     said = run("import", url, "--db", url).ok
     assert "Imported 1,104 items" in said and "No owner is named for 1,104" in said

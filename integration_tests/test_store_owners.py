@@ -243,3 +243,20 @@ async def test_a_deep_agent_keeps_a_tenants_files_in_the_store(memory, is_async)
     text, names = await results("bob", "acme", read, listed)
     assert "In June" in text and names.count(".md") == 150
     assert "not found" in (await results("cy", "globex", read))[0]
+
+
+@one_database
+def test_what_a_run_reads_does_not_grow_with_the_items_of_others(memory):
+    store, steps = filled(memory.store(OWNED)), []
+    chain = RunnableLambda(lambda _: reached(store))
+
+    def cost():
+        steps.clear()
+        chain.invoke("go", {"configurable": ANN})
+        return len(steps)
+
+    with memory._trees.database.engine.connect() as connection:
+        connection.connection.set_progress_handler(lambda: steps.append(1), 1)
+    before = cost()
+    store.batch([PutOp(("memories", f"user{n % 50}"), f"k{n}", {}) for n in range(2000)])
+    assert 0 < cost() < 1.1 * before

@@ -210,7 +210,7 @@ class Source(ABC):
             tree = trees.tree(tx, sessions.find(tx, session_id) or SessionRow(0, session_id))
             return work(tree, blocks.lock_or_create(tx, self.name))
 
-        if self.name.scope != "session" and not (session_id and self.run.user_id):
+        if self.name.scope != "session" and not (session_id and self.run.caller.owner):
             return trees.database.write(repr(self.name), shared)
         return trees.write(
             session_id,

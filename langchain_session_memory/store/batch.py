@@ -24,6 +24,8 @@ from .rows import Content, content_of
 Place = tuple[str, str]
 """An item's namespace and key."""
 _READ_TOGETHER = 128
+_MOST_KEPT = 10_000
+"""A longer scan would only push its own first items out of the cache, and all else with them."""
 
 
 class Loaded(NamedTuple):
@@ -91,15 +93,17 @@ class Batch:
                     yield item, row
 
     def loaded(
-        self, listed: Iterable[Listed], wanted: int = ALL
+        self, listed: Iterable[Listed], wanted: int = ALL, *, keep: bool = True
     ) -> Iterator[tuple[Listed, Loaded]]:
         """`rows` with their content, of which only what is not cached is read.
 
-        `wanted` is how many the caller expects to take.
+        `wanted` is how many the caller expects to take, and `keep` whether it may want them again.
         """
         cache, codec = self._trees.caches.search, self._trees.codec
+        room = _MOST_KEPT if keep else 0
         for page in batch_iterate(min(wanted, _READ_TOGETHER), listed):
-            known = cache.get_each([item[1] for item in page])
+            known = cache.get_each([version for _, version, _ in page])
+            room -= len(page)
             if all(known):
                 yield from zip(page, known, strict=True)
                 continue
@@ -107,10 +111,9 @@ class Batch:
             for item, found in zip(page, known, strict=True):
                 if not found and (row := read.get(item)):
                     found = Loaded(row, content_of(codec, row))
-                    if row.id:
-                        cache.put(
-                            row.version, found, 1000 + len(row.data) + bytes_in(found.content)
-                        )
+                    if row.id and room > 0:
+                        size = 1000 + len(row.data) + bytes_in(found.content)
+                        cache.put(row.version, found, size)
                 if found:
                     yield item, found
 

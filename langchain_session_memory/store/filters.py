@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable, Mapping
 from datetime import date
 from decimal import Decimal
-from functools import partial
 from typing import Any
 
 from ..errors import InvalidInputError
@@ -57,7 +56,7 @@ def _at_path(value: Any, path: str) -> Any:
 
 def _matches(wanted: Any) -> Test:
     if not isinstance(wanted, Mapping):
-        return partial(_equals, wanted)
+        return _equal_to(wanted)
     if not (wanted and all(str(name).startswith("$") for name in wanted)):
         return _has_fields(wanted)
     tests = [_operation(name, operand) for name, operand in wanted.items()]
@@ -66,9 +65,10 @@ def _matches(wanted: Any) -> Test:
 
 def _operation(name: str, operand: Any) -> Test:
     if name == "$eq":
-        return partial(_equals, operand)
+        return _equal_to(operand)
     if name == "$ne":
-        return lambda value: not _equals(operand, value)
+        equals = _equal_to(operand)
+        return lambda value: not equals(value)
     if name not in _ORDERS:
         raise InvalidInputError(
             f"Unsupported operator {name!r:.80}. A filter has $eq, $ne, {', '.join(_ORDERS)}."
@@ -86,14 +86,21 @@ def _operation(name: str, operand: Any) -> Test:
     return test
 
 
-def _equals(wanted: Any, value: Any) -> bool:
+def _equal_to(wanted: Any) -> Test:
     """Equality as in JSON: true is not 1, and a tuple is a list."""
-    if type(wanted) is str:
-        return isinstance(value, str) and value == wanted
     if isinstance(wanted, list | tuple):
-        is_alike = isinstance(value, list | tuple) and len(value) == len(wanted)
-        return is_alike and all(map(_equals, wanted, value))
+        tests = list(map(_equal_to, wanted))
+        return lambda value: (
+            isinstance(value, list | tuple)
+            and len(value) == len(tests)
+            and all(map(operator.call, tests, value))
+        )
     if isinstance(wanted, Mapping):
-        is_alike = isinstance(value, Mapping) and value.keys() == wanted.keys()
-        return is_alike and all(_equals(wanted[name], value[name]) for name in wanted)
-    return (type(value) is bool) == (type(wanted) is bool) and (value == wanted) is True
+        names, has_values = list(wanted), _equal_to(list(wanted.values()))
+        return lambda value: (
+            isinstance(value, Mapping)
+            and value.keys() == wanted.keys()
+            and has_values([value[name] for name in names])
+        )
+    is_bool = type(wanted) is bool
+    return lambda value: (value == wanted) is True and (type(value) is bool) is is_bool

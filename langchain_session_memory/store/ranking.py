@@ -132,7 +132,8 @@ class Ranker:
     def _segment(self, batch: Batch, page: Page) -> Segment:
         segment: Segment | None = self._cache.get(key := (self._fields, *_versions(page)))
         if segment is None:
-            said = {item: "\n".join(self._texts(loaded)) for item, loaded in batch.loaded(page)}
+            read = batch.loaded(page, keep=False)
+            said = {item: "\n".join(self._texts(loaded)) for item, loaded in read}
             texts = (Text(offset, said[item]) for offset, item in enumerate(page) if item in said)
             segment = Segment(0, 0).extended(texts, len(page) - 1)
             self._cache.put(key, segment, _size(page, segment.items, segment.terms))
@@ -156,7 +157,7 @@ class Ranker:
             return matrix
         known = self._stored([number for number, _, _ in page], made_by)
         if lacking := [item for item in page if item[1] not in known]:
-            rows = [loaded for _, loaded in batch.loaded(lacking)]
+            rows = [loaded for _, loaded in batch.loaded(lacking, keep=False)]
             may_ask = time.monotonic() < deadline and not vectors.embedder.service.backoff.left()
             if not (
                 may_ask and vectors.succeeds(partial(self._embed, rows, vectors, known), deadline)

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from ..blocks import documents
+from ..blocks import documents, stored_prompt
 from ..blocks.block import is_owned
 from ..blocks.catalog import Catalog
 from ..blocks.revisions import RevisionData
@@ -37,6 +37,7 @@ from .lines import (
     Line,
     MessageLine,
     PartLine,
+    PromptLine,
     Revision,
     SealsLine,
     SessionLine,
@@ -178,6 +179,9 @@ def _call_lines(tree: Tree, seqs: dict[str, int]) -> Iterator[Line]:
         fields = {k: v for k, v in call.data._asdict().items() if k not in ("setup", "bodies")}
         time = to_datetime(call.created_at)
         yield CallLine(created_at=time, messages=messages, **setup._asdict(), **fields)
+    frozen, sent = stored_prompt.load(tree), (log.part(digest) for digest in written - {0})
+    if frozen and frozen.text and not any(frozen.text in getattr(p, "text", p) for p in sent):
+        yield PromptLine(text=frozen.text)
     if seals := tree.calls.seals_of(secret=tree.secret):
         yield SealsLine(seals=sorted(seals.items()))
 

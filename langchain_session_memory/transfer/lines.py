@@ -246,6 +246,13 @@ class StateLine(_Strict):
     """What the unfinished step has stored: results, errors, interrupts and answers to those."""
 
 
+class PromptLine(_Strict):
+    """A frozen prompt that no call was sent. An import passes over it, and renders it anew."""
+
+    type: Literal["prompt"] = "prompt"
+    text: str
+
+
 class ItemLine(_Strict):
     type: Literal["item"] = "item"
     namespace: list[str]
@@ -291,6 +298,7 @@ Line = (
     | PartLine
     | CallLine
     | SealsLine
+    | PromptLine
     | StateLine
     | HeadLine
 )
