@@ -17,9 +17,11 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.tools import tool
 from langchain_core.vectorstores import InMemoryVectorStore
 from langgraph.channels.delta import DeltaChannel
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
+from pydantic import BaseModel
 
 from integration_tests.command import run
 from integration_tests.lists import stored_bytes
@@ -391,3 +393,43 @@ def test_a_bad_state_line_is_named(original, tmp_path, change, cause):
 
     assert cause in run("import", path, "--db", tmp_path / "new.db").error
     assert not (tmp_path / "new.db").exists()
+
+
+@pytest.mark.parametrize("note", [None, "with state"])
+def test_a_state_that_shows_an_older_revision_still_does_after_an_import(
+    memory, original, move, note
+):
+    graph = graph_of(original, lambda _: {"note": note} if note else {})
+    graph.invoke({"messages": HumanMessage("old", id="m")}, thread())
+    before = graph.get_state(thread()).config
+    original.session("t").update(HumanMessage("new", id="m"))
+    expected = graph.invoke({"messages": "two"}, before)
+    move()
+
+    assert texts(expected["messages"]) == ["old", "two"]
+    assert graph_of(memory, lambda _: {}).get_state(thread()).values == expected
+    assert memory.session("t").transcript() == original.session("t").transcript()
+
+
+class Keyring(BaseModel):
+    keys: list[str]
+
+
+class Plain:
+    def __init__(self, text):
+        self.text, self.itself = text, self
+
+
+@pytest.mark.parametrize(
+    "value", [Keyring(keys=["xyzzy"]), Plain("xyzzy")], ids=["pydantic", "pickled"]
+)
+@one_database
+def test_any_object_that_the_serde_takes_is_exported_and_found(open_memory, tmp_path, url, value):
+    memory = open_memory(serde=JsonPlusSerializer(pickle_fallback=True))
+    graph_of(memory, lambda _: {"note": value}).invoke({"messages": "Hi"}, thread(user_id="ann"))
+    (store := memory.store([])).put(("notes",), "k", {"held": value})
+
+    memory.user("ann").export(path := tmp_path / "ann.jsonl")
+    assert "xyzzy" in path.read_text() and len(store.search((), query="xyzzy")) == 1
+    if isinstance(value, Plain):  # The command's own serde reads no pickle.
+        assert "another serde" in run("export", "--db", url).error

@@ -244,6 +244,9 @@ def test_the_history_of_a_text_that_a_function_gives_each_tenant_does_not_cross(
     say(memory, "g", "ann", GLOBEX)
 
     assert [len(memory.session(name).block_history("rules")) for name in "ag"] == [1, 0]
+    memory.session("a").fork("moved").set_owner(None, GLOBEX)
+    assert memory.session("moved").block_history("rules") == []
+    memory.session("moved").clear()  # Its messages hold the call that wrote the text.
     memory.group("tenant_id", "acme").delete()
     assert b"Anvils" not in stored_bytes(url)
 
@@ -388,7 +391,7 @@ def test_the_command_gives_imported_sessions_their_groups(tenants, url, tmp_path
     assert not run("export", "--db", tmp_path / "old.db", "-o", path := tmp_path / "t.jsonl").ok
     (owners := tmp_path / "owners.csv").write_text("thread_id,user_id,tenant_id\nt,ann,acme\n")
 
-    assert "groups: tenant_id" in run("import", path, "--db", url, "--owners", owners).ok
+    assert "for groups: tenant_id" in run("import", path, "--db", url, "--owners", owners).ok
     assert "Hello" in say(tenants(require_user=True), "t", "ann", ACME)
     assert sql(url, "SELECT name, value FROM sm_groups") == [("tenant_id", "acme")]
 
@@ -418,3 +421,23 @@ def test_the_command_gives_imported_sessions_their_groups(tenants, url, tmp_path
 def test_a_mistake_is_named(tenants, make, cause):
     with pytest.raises(InvalidInputError, match=cause):
         make(tenants)
+
+
+@one_database
+def test_an_import_that_is_run_again_takes_a_group_that_the_first_did_not_know(tenants):
+    saver = InMemorySaver()
+    graph = StateGraph(MessagesState).add_node("a", lambda _: {}).add_edge(START, "a")
+    graph.compile(checkpointer=saver).invoke({"messages": "Hi"}, thread(user_id="ann", **ACME))
+    tenants(groups=[]).import_checkpoints(saver)
+
+    assert tenants().import_checkpoints(saver) == 0
+    assert tenants().session("t").info().groups == ACME
+
+
+@one_database
+def test_a_group_that_the_memory_does_not_know_hides_nothing_from_recall(tenants):
+    imported = tenants(groups=["tenant_id", "ticket_id"])
+    imported.session("old", "ann", {**ACME, "ticket_id": 7}).append("The code is 4711")
+
+    look = calling("search_history", query="code")
+    assert "4711" in say(tenants(recall="user"), "t", "ann", ACME, look)

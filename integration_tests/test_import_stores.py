@@ -98,10 +98,12 @@ def test_the_command_reads_an_official_stores_table_with_its_expiry(memory, url)
     assert everything(memory.store([])) == expected
     assert sql(url, "SELECT key FROM sm_items WHERE expires_at IS NOT NULL") == [("brief",)]
 
+    assert run("import", url, "--db", url, "--owned", "files.{user_id}").ok  # A mistake.
     owned = "--owned", "memories.{user_id}", "--owned", "files.{tenant_id}"
     assert "No owner is named for 2 " in run("import", url, "--db", url, *owned).ok
     assert len(run("user", "ann", "--db", url, "--json").json["items"]) == 1101
     assert len(run("group", "tenant_id", "acme", "--db", url, "--json").json["items"]) == 1
+    assert run("user", "acme", "--db", url, "--json").json["items"] == []
 
 
 def test_items_read_the_same_after_export_and_import(memory, url, tmp_path):
@@ -127,3 +129,12 @@ def test_an_import_neither_replaces_nor_takes_another_owners_item(memory, url, t
     assert run("import", path, "--db", url).ok
     (item,) = run("group", "tenant_id", "acme", "--db", url, "--json").json["items"]
     assert item["value"] == {"of": "acme"}
+
+
+def test_an_expired_item_here_gives_way_to_an_older_one(memory):
+    old, store = InMemoryStore(), memory.store([])
+    old.put(NS, "k", {"text": "old"})
+    store.put(NS, "k", {"text": "expired"}, ttl=0)
+
+    assert store.import_from(old) == 1
+    assert store.get(NS, "k").value == {"text": "old"}

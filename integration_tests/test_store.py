@@ -52,6 +52,8 @@ def test_an_item_reads_back_as_the_serde_gives_it_and_keeps_its_first_time(open_
     item = open_memory().store([]).get(NS, "k")
     assert (item.namespace, item.key, item.value) == (NS, "k", value)
     assert item.created_at == first.created_at == first.updated_at < item.updated_at
+    *_, anew = store.batch([PutOp(NS, "k", None), PutOp(NS, "k", {}), GetOp(NS, "k")])
+    assert anew == store.get(NS, "k") and anew.created_at > item.updated_at
     store.delete(NS, "k")
     assert (store.get(NS, "k"), store.list_namespaces()) == (None, [])
 
@@ -113,6 +115,9 @@ def test_filters_compare_as_json_does(store):
         ({"user": {"$eq": {"name": "Ann"}}}, ""),
         ({"user": {"age": {"$gt": 18}}, "n": 9}, "nine"),
         ({"user.name": "Bob"}, "ten"),
+        ({"user.age": {"$ne": 30}}, "empty ten text"),
+        ({"user": {"age": {"$ne": 30}}}, "empty ten text"),
+        ({"user": {}}, "nine ten"),
         ({"it's.a key": 1}, "text"),
         ({"tags": ("a", "b")}, "nine"),
         ({"tags": ["a"]}, ""),

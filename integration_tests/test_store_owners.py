@@ -12,13 +12,14 @@ from langchain_core.tools import tool
 from langgraph.config import get_config, get_store
 from langgraph.store.base import PutOp
 from langmem import create_manage_memory_tool, create_search_memory_tool
+from sqlalchemy import create_engine
 
 from integration_tests.command import run
 from integration_tests.lists import stored_bytes
 from integration_tests.scripted import Scripted, agent_of, calling, thread
 from integration_tests.storing import OWNED, Meanings, in_run, keys
 from integration_tests.writing import one_database
-from langchain_session_memory import InvalidInputError, NotFoundError, OwnershipError
+from langchain_session_memory import InvalidInputError, NotFoundError, OwnershipError, SessionMemory
 
 ANN = {"user_id": "ann", "tenant_id": "acme"}
 PLACES = {
@@ -33,6 +34,12 @@ PLACES = {
 @pytest.fixture
 def memory(open_memory):
     return open_memory(groups=["tenant_id"])
+
+
+@pytest.fixture
+def elsewhere(open_memory):
+    """Makes a store of another process."""
+    return lambda owned: open_memory(groups=["tenant_id", "project"]).store(owned)
 
 
 def filled(store):
@@ -54,8 +61,8 @@ def reached(store):
 @pytest.mark.parametrize(
     ("written_with", "read_with"), [(OWNED, OWNED), (OWNED, []), ([], OWNED)], ids=str
 )
-def test_in_a_run_the_items_of_others_do_not_exist(memory, written_with, read_with):
-    filled(memory.store(written_with))
+def test_in_a_run_the_items_of_others_do_not_exist(memory, elsewhere, written_with, read_with):
+    filled(elsewhere(written_with))
     store = memory.store(read_with)
 
     assert in_run(memory, lambda: reached(store), **ANN) == ["faq", "anns", "acmes"]
@@ -124,6 +131,8 @@ async def test_an_async_run_is_named_by_its_context(memory):
         ([("{user_id}",)], ("ann", "x"), {"user_id": "ann"}),
         ([("*", "user_{user_id}")], ("x", "user_ann"), {"user_id": "ann"}),
         ([("a", "{user_id}")], ("a",), {}),
+        ([("a", "{tenant_id}", "{user_id}")], ("a", "acme"), {"tenant_id": "acme"}),
+        ([("{user_id}", "a")], ("faq",), {}),
         ([("a+", "{user_id}")], ("aa", "ann"), {}),
         ([("{tenant_id}",), ("*", "{user_id}")], ("acme", "ann"), ANN),
         (lambda labels: {"user_id": unquote(labels[0])}, ("a%2Eb",), {"user_id": "a.b"}),
@@ -145,6 +154,10 @@ def test_patterns_and_functions_name_the_owner(memory, url, owned, namespace, ow
         ([("memories", "user_id")], "key in braces"),
         ([("a.b", "{user_id}")], "no dot"),
         ([("{org_id}",)], "'org_id' is not among the keys"),
+        ([("{user_id}", "{user_id}")], "each key once"),
+        ([("{tenant_id}:{user_id}",)], "one key to a label"),
+        ("", "list of namespace prefixes"),
+        (lambda labels: labels[1], r"function failed on \('a',\): IndexError"),
         (None, "list of namespace prefixes"),
         (lambda labels: "ann", "Give a dict"),
         (lambda labels: {"user": "ann"}, "'user' is not among the keys"),
@@ -157,8 +170,10 @@ def test_a_bad_pattern_is_named(memory, owned, cause):
 
 
 @pytest.mark.parametrize("written_with", [OWNED, []], ids=["with patterns", "without"])
-async def test_items_go_with_their_user_or_their_group(memory, url, tmp_path, written_with):
-    filled(memory.store(written_with))
+async def test_items_go_with_their_user_or_their_group(
+    memory, elsewhere, url, tmp_path, written_with
+):
+    filled(elsewhere(written_with))
     store = memory.store(OWNED)
 
     await memory.group("tenant_id", "globex").aexport(path := tmp_path / "globex.jsonl")
@@ -169,9 +184,9 @@ async def test_items_go_with_their_user_or_their_group(memory, url, tmp_path, wr
     assert b"anns" not in stored_bytes(url) and b"acmes" not in stored_bytes(url)
 
 
-def test_the_command_shows_and_deletes_items_without_the_patterns(memory, url):
+def test_the_command_shows_and_deletes_items_without_the_patterns(memory, elsewhere, url):
     store = filled(memory.store(OWNED))
-    memory.store([]).put(PLACES["anns"], "anns", {"text": "tea \x1b[2J again"})
+    elsewhere([]).put(PLACES["anns"], "anns", {"text": "tea \x1b[2J again"})
 
     shown = run("user", "ann", "--db", url).ok
     assert "memories.ann.work" in shown and "again" in shown and "\x1b" not in shown
@@ -179,7 +194,12 @@ def test_the_command_shows_and_deletes_items_without_the_patterns(memory, url):
     assert [(item["key"], item["value"]) for item in listed] == [
         ("acmes", {"text": "tea of acmes"})
     ]
-    assert run("user", "ann", "--db", url, "--delete", "--yes").ok
+    assert "0 blocks, 1 item" in run("user", "ann", "--db", url, "--delete", "--yes").ok
+    for mistyped in (("tenant", "acme"), ("tenant_id", "Acme")):
+        assert "Nothing is stored" in run("group", *mistyped, "--db", url, "--delete", "-y").error
+        assert (
+            "Nothing is stored" in run("export", "--group", "=".join(mistyped), "--db", url).error
+        )
     assert run("group", "tenant_id", "acme", "--db", url, "--delete", "--yes").ok
     assert reached(store) == ["faq", "bobs", "globexs"]
 
@@ -260,3 +280,78 @@ def test_what_a_run_reads_does_not_grow_with_the_items_of_others(memory):
     before = cost()
     store.batch([PutOp(("memories", f"user{n % 50}"), f"k{n}", {}) for n in range(2000)])
     assert 0 < cost() < 1.1 * before
+
+
+@one_database
+def test_a_second_store_of_the_memory_keeps_to_the_patterns_of_the_first(memory, url):
+    memory.store(OWNED)
+    cache = filled(memory.store([], ttl={"default_ttl": 60}))
+
+    assert in_run(memory, lambda: reached(cache), **ANN) == ["faq", "anns", "acmes"]
+    assert len(run("user", "bob", "--db", url, "--json").json["items"]) == 1
+
+
+@pytest.mark.parametrize("inner", ["runnable", "graph"])
+@one_database
+def test_what_a_node_calls_with_a_config_of_its_own_still_acts_for_the_run(memory, inner):
+    store = filled(memory.store(OWNED))
+
+    def call():
+        if inner == "graph":
+            return in_run(memory, lambda: reached(store), "helper")
+        return RunnableLambda(lambda _: reached(store)).invoke("go", {"configurable": {"k": 1}})
+
+    assert in_run(memory, call, **ANN) == ["faq", "anns", "acmes"]
+
+
+@one_database
+def test_a_chain_acts_for_the_user_of_its_history_or_its_session(open_memory):
+    lax, strict = (open_memory(groups=["tenant_id"], require_user=flag) for flag in (False, True))
+    history = strict.chat_history("t", "ann", {"tenant_id": "acme"})
+    history.add_user_message("Hello")
+
+    for memory, named in ((strict, {"message_history": history}), (lax, {"session_id": "t"})):
+        store = filled(memory.store(OWNED))
+        chain = RunnableLambda(lambda _, store=store: reached(store))
+        assert chain.invoke("go", {"configurable": named}) == ["faq", "anns", "acmes"]
+
+
+def test_a_put_that_knows_fewer_groups_leaves_the_item_in_all(memory, elsewhere, url):
+    place = ("files", "acme", "p1")
+    elsewhere([("files", "{tenant_id}", "{project}")]).put(place, "k", {})
+    memory.store(OWNED).put(place, "k", {"text": "new"})
+
+    assert "1 item" in run("group", "project", "p1", "--db", url, "--delete", "--yes").ok
+
+
+@one_database
+def test_a_function_that_fails_on_a_foreign_namespace_stops_no_deletion(memory, elsewhere):
+    other = filled(elsewhere([]))
+    memory.store(lambda labels: {"user_id": labels[1]})
+    memory.delete_user("bob")
+
+    assert reached(other) == ["faq", "anns", "acmes", "globexs"]
+
+
+@one_database
+def test_a_run_that_acts_for_a_deleted_owner_does_not_become_the_programs(memory):
+    store = filled(memory.store(OWNED))
+    memory.session("t", "ann").append("Hello")
+
+    with pytest.raises(NotFoundError, match="deleted or cleared"):
+        in_run(memory, lambda: memory.delete_user("ann") or store.search(()))
+
+
+def test_it_all_works_on_an_engine_of_the_users_and_in_a_schema(url):
+    engine = create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
+    schema = None if url.startswith("sqlite") else "Tenant-B"
+    with SessionMemory(engine, schema=schema, groups=["tenant_id"]) as memory:
+        store = filled(
+            filled(memory.store(OWNED, index={"embed": Meanings()}, ttl={"default_ttl": 9}))
+        )
+        assert in_run(memory, lambda: reached(store), **ANN) == ["faq", "anns", "acmes"]
+        assert store.import_from(store) == 5 and store.sweep_ttl() == 0
+        assert [info.id for info in memory.group("tenant_id", "acme").sessions()] == ["t"]
+        memory.group("tenant_id", "acme").delete()
+        assert reached(store) == ["faq", "anns", "bobs", "globexs"]
+    engine.dispose()

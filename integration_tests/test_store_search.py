@@ -34,6 +34,8 @@ def embedded(url):
 
 def test_with_no_embeddings_a_query_finds_words_in_keys_names_and_values(memory):
     store = filled(memory.store([]))
+    store.put(NS, "table", {"content": "saab,2019\n" * 200, "image": "/saab+" * 200})
+    store.put(NS, "image", {"content": "/saab+" * 200})
     store.put(NS, "hidden", {"text": "Volvo"}, index=False)
     store.put(NS, "titled", {"title": "Boats", "text": "Volvo"}, index=["title"])
 
@@ -42,13 +44,14 @@ def test_with_no_embeddings_a_query_finds_words_in_keys_names_and_values(memory)
         ("when does the cafe open", ["cafe"]),
         ("any allergies?", ["health"]),
         ("ORD-48151", ["health"]),
+        ("saab", ["table"]),
         ("boat", ["titled"]),
         ('"Volvo sold"', []),
         ("text", []),
         ("' OR 1=1 --", []),
     ]:
         assert keys(store.search(NS, query=query)) == expected, query
-    assert len(store.search(NS, query=" ")) == 5
+    assert len(store.search(NS, query=" ")) == 7
 
 
 def test_a_query_is_filtered_and_paged_over_many_items(memory):
@@ -99,7 +102,8 @@ def test_items_are_embedded_by_themselves_and_only_once(open_memory, url):
     model = Meanings()
     store = filled(indexed(open_memory(), model))
     until(lambda: embedded(url) == 3)
-    store.search(NS, query="car")
+    filled(store).search(NS, query="car")
+    filled(store)
     assert keys(indexed(open_memory(), model).search(NS, query="car")) == ["car", "cafe"]
     assert sorted(model.seen) == ["Sold the Volvo", "The café\nopens on Friday"]
 

@@ -168,7 +168,7 @@ class SessionMemory:
 
     def group(self, key: str, value: Id) -> Group:
         """The same for a group: one of the keys in `groups`, with one value."""
-        check_owner({key: value}, self._trees.access.groups)
+        check_owner({str(key): value}, self._trees.access.groups)
         export = partial(export_owner, self._parts.catalog)
         return Group(self._parts, key, check_id(value, key), export)
 
@@ -185,8 +185,9 @@ class SessionMemory:
                 memory's own search.
             ttl: LangGraph's settings for expiry.
         """
-        ownership = Ownership(owned, self._trees.access.groups)
-        self._parts.ownerships.add(ownership)
+        known = self._parts.ownerships
+        ownership = Ownership(owned, self._trees.access.groups, known.values())
+        known[ownership.identity] = ownership
         return Store(self._trees, self._searcher, ownership, index, ttl)
 
     def chat_history(
@@ -298,6 +299,7 @@ class SessionMemory:
     def _whose(self, user_id: Id | EllipsisType | None, groups: Groups | None) -> Whose:
         named = check_owner(groups, self._trees.access.groups)
         user = {} if user_id is ... else {USER: check_user(user_id)}
+        # A value of None, which is not in `named`, chooses the sessions that have none.
         return {**user, **{key: named.get(key) for key in groups or ()}}
 
     def __enter__(self) -> Self:

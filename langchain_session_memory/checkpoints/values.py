@@ -21,6 +21,7 @@ from pydantic import BaseModel
 from ..errors import InvalidInputError
 from ..langgraph_compat import TRIGGERS, DeltaSnapshot, TranscriptRef, TranscriptWrite
 from ..messages import calls_of
+from ..storage.codec import PLAIN
 from ..storage.tables.checkpoints import CheckpointRow, WriteRow
 from ..tree.bodies import Body, has_large_args
 from ..tree.private_copy import collector_paused, matches, pattern_of
@@ -183,7 +184,9 @@ def slots_of(packed: Packed) -> list[Any]:
 def skeleton_of(tree: Tree, packed: Packed) -> Any:
     if digest := blob_of(packed):
         return tree.bodies.load_value(digest)
-    return tree.codec.deserialize(packed[0]) if isinstance(packed[0], bytes) else packed[0]
+    if not isinstance(packed[0], bytes):
+        return packed[0]
+    return tree.codec.load(PLAIN + packed[0], f"a value of session {tree.session.id!r}")
 
 
 def unpack(

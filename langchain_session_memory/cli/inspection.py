@@ -33,6 +33,7 @@ from .options import (
     say,
     say_indented,
     say_json,
+    say_sessions,
     say_table,
 )
 
@@ -62,8 +63,7 @@ def list_sessions(
     if as_json:
         say_json([asdict(info) for info in shown])
         return
-    rows = ((s.id, s.user_id, s.message_count, local_time(s.updated_at), s.title) for s in shown)
-    say_table(("Session", "User", "Messages", "Updated", "Title"), rows)
+    say_sessions(shown)
     if shown and len(found) > limit:
         say(f"There are more. Raise --limit, or pass --before {shown[-1].id!r}.", err=True)
 

@@ -77,10 +77,12 @@ def export(
     if is_html and len(names or ()) != 1:
         raise typer.BadParameter("An HTML page shows one session. Name it.")
     if sum((bool(names), user is not None, group is not None)) > 1:
-        raise typer.BadParameter("Name sessions, or pass --user or --group, not both.")
+        raise typer.BadParameter("Name sessions, or pass --user, or pass --group: only one.")
     owner = next(iter(owner_of(check_user(user), group_of(group)).items()), None)
     texts: Iterable[str]
     with opened(db, schema) as memory:
+        if owner and group:
+            memory.holdings(owner)
         if names and is_html:
             texts = [memory.read(names[0], page.page)]
         else:
@@ -124,12 +126,16 @@ def import_(
     ] = MAX_LINE_MIB,
 ) -> None:
     """Import from LangGraph's savers and stores, SQLChatMessageHistory or an export."""
+    if any("=" in key for key in group or ()):
+        raise typer.BadParameter(
+            "Here it takes a key alone, as in tenant_id.", param_hint="--group"
+        )
     named = read_owners(owners, group or ()) if owners else {}
     patterns = [pattern.split(".") for pattern in owned or ()]
-    keys = {*(group or ()), *chain(*named.values())} - {USER}
     in_braces = {key for pattern in owned or () for key in re.findall("{(.*?)}", pattern)}
-    ownership = Ownership(patterns, check_group_keys(in_braces - {USER}))
-    with opened(db, schema, create=True, messages_key=messages_key, groups=sorted(keys)) as memory:
+    keys = check_group_keys(sorted({*(group or ()), *chain(*named.values()), *in_braces} - {USER}))
+    ownership = Ownership(patterns, keys)
+    with opened(db, schema, create=True, messages_key=messages_key, groups=keys) as memory:
         arguments = source_schema, table, named.get, ownership, max_line_mib, progress
         reports = list(import_source(memory.trees, source, *arguments))
     for report in reports:
@@ -268,8 +274,8 @@ def _say_of_sessions(report: Report) -> None:
         f"Imported {counted(report.added, report.unit)} into "
         f"{counted(report.changed, 'sessions')}; {report.unchanged:,} already up to date."
     )
-    if report.owner and (groups := report.trees.access.groups):
-        say(f"The keys of their groups: {', '.join(groups)}.")
+    if groups := ", ".join(report.trees.access.groups):
+        say(f"The keys taken for groups: {groups}. To choose them, pass --group KEY.")
     for note in report.on_owners():
         say(note)
     for note in [*report.on_histories(), *report.failed[1:]]:
@@ -277,7 +283,8 @@ def _say_of_sessions(report: Report) -> None:
 
 
 def _say_of_items(report: ItemsReport) -> None:
-    say(f"Imported {counted(report.count, 'items')}, except any that are newer here.")
+    count = counted(report.count, "items")
+    say(f"Imported {count}, except any that are newer here or another owner's.")
     if report.ownerless:
         say(
             f"No owner is named for {report.ownerless:,} of them, so this command's exports and "

@@ -6,7 +6,7 @@ Stored text is data: it never reaches the terminal as markup or as an escape.
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from datetime import datetime
 from typing import Annotated, Any, TypeVar
@@ -23,12 +23,14 @@ from zstandard import ZstdError
 
 from ..errors import InvalidInputError, NotFoundError, StorageError
 from ..memory import SessionMemory
-from ..owners import KeyAndValue, check_group_keys, check_owner
+from ..owners import USER, KeyAndValue, check_group_keys, check_owner
+from ..session.records import SessionInfo
 from ..session.session import Session
 from ..storage import inventory, migrations
 from ..storage.codec import Codec, decompress
 from ..storage.sql import Transaction
-from ..storage.tables import sessions
+from ..storage.tables import items, sessions
+from ..transfer.export import shared_blocks
 from ..transfer.lines import dumps
 from ..tree.tree import Tree
 from ..validation import check_id
@@ -91,6 +93,24 @@ class Memory(SessionMemory):
         """The sessions of one user or group, or with None of all."""
         return self.trees.database.read(lambda tx: sessions.ids(tx, dict([owner] if owner else [])))
 
+    def holdings(self, owner: KeyAndValue) -> str:
+        """What is stored for a user or a group, in words. A group with nothing is an error."""
+
+        def count(tx: Transaction) -> dict[str, Sized]:
+            return {
+                "sessions": sessions.ids(tx, dict([owner])),
+                "blocks": shared_blocks(tx, owner),
+                "items": items.ids(tx, owner),
+            }
+
+        found = self.trees.database.read(count)
+        if owner[0] != USER and not any(found.values()):
+            raise NotFoundError(
+                f"Nothing is stored for {owner[0]} {owner[1]!r}. Check the key and the value, in "
+                "`session-memory list`."
+            )
+        return ", ".join(counted(len(held), name) for name, held in found.items())
+
 
 @contextmanager
 def opened(
@@ -148,6 +168,23 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         table.add_row(*(Text(one_line("" if cell is None else str(cell))) for cell in row))
     # In a pipe, a row is one line however long.
     Console(width=None if Console().is_terminal else 10_000).print(table)
+
+
+def say_sessions(infos: Sequence[SessionInfo]) -> None:
+    """A table with a column for each key of their groups."""
+    keys = sorted({key for info in infos for key in info.groups})
+    rows = (
+        (
+            s.id,
+            s.user_id,
+            *map(s.groups.get, keys),
+            s.message_count,
+            local_time(s.updated_at),
+            s.title,
+        )
+        for s in infos
+    )
+    say_table(("Session", "User", *keys, "Messages", "Updated", "Title"), rows)
 
 
 def confirm(question: str, yes: bool) -> None:

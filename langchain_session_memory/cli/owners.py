@@ -29,6 +29,7 @@ from .options import (
     say,
     say_indented,
     say_json,
+    say_sessions,
     say_table,
 )
 
@@ -113,11 +114,13 @@ def _run(db: str, schema: str | None, owner: KeyAndValue, asked: _Asked) -> None
             handle.erase_block(erase, key)
             say(f"Erased {what}.")
         elif export:
+            memory.holdings(owner)
             say(f"Exported {counted(handle.export(export), 'sessions')}.")
         elif delete:
-            confirm(f"Delete all sessions, blocks and items of {_named(owner)}?", yes)
+            held = memory.holdings(owner)
+            confirm(f"Delete {_named(owner)}, with {held}?", yes)
             handle.delete()
-            say(one_line(f"Deleted {_named(owner)}."))
+            say(one_line(f"Deleted {_named(owner)}, with {held}."))
         else:
             _show(memory, handle, owner, stored, as_json)
 
@@ -156,8 +159,7 @@ def _show(
     if not (sessions or blocks or items):
         say(one_line(f"Nothing is stored for {_named(owner)}."), err=True)
         return
-    rows = ((s.id, s.user_id, local_time(s.updated_at), s.message_count, s.title) for s in sessions)
-    say_table(["Session", "User", "Updated", "Messages", "Title"], rows)
+    say_sessions(sessions)
     for block in blocks:
         say()
         say(one_line(block.label), bold=True)

@@ -89,10 +89,12 @@ def clear_branch_text(tree: Tree) -> None:
         blocks.remove_following(tree.tx, block.key)
 
 
-def delete_owned(tx: Transaction, scope: str, owner: str) -> None:
+def delete_owned(tx: Transaction, scope: str, owner: str, label: str | None = None) -> None:
+    """Delete one owner's blocks, or only the one with this label."""
     for block in blocks.owned_by(tx, scope, owner):
-        blocks.remove(tx, block.key)
-        ENTRIES.erase(tx, block.key)
+        if label in (None, block.label):
+            blocks.remove(tx, block.key)
+            ENTRIES.erase(tx, block.key)
 
 
 def _delete_block_documents(source: Source, names: Iterable[BlockName], key: str | None) -> None:

@@ -85,7 +85,7 @@ class OwnerAccess(BlockAccess):
         self._parts.erasure.delete_owner(self._key, self._value)
 
     def _claim_items(self) -> None:
-        for ownership in list(self._parts.ownerships):
+        for ownership in list(self._parts.ownerships.values()):
             ownership.claim(self._parts.trees.database, self._key, self._value)
 
     def _block(self, label: str, *, changes: bool = False) -> Source:

@@ -1,7 +1,6 @@
 """What a memory's sessions and adapters share."""
 
 from collections.abc import Callable, Iterable, Mapping
-from weakref import WeakSet
 
 from langchain_core.tools import StructuredTool
 
@@ -53,7 +52,7 @@ class Parts:
             blocks, trees, searcher, self.tokens.text, session_of, provider_timeout
         )
         self.erasure = Erasure(trees, self.catalog)
-        self.ownerships: WeakSet[Ownership] = WeakSet()
+        self.ownerships: dict[object, Ownership] = {}
         """How each of the memory's stores tells whose a namespace is."""
         self.prompts = Prompts(self.catalog)
         self.measurer = Measurer(self.tokens, truncation, readable=recall is not None)

@@ -18,7 +18,7 @@ from ..checkpoints import edits, load
 from ..checkpoints.copy import copy_branch
 from ..compaction.compactor import Summary, all_summaries
 from ..concurrency import twin
-from ..erasure.blocks import erase_from_calls
+from ..erasure.blocks import delete_owned, erase_from_calls
 from ..erasure.quotes import read_old_sessions
 from ..errors import InvalidInputError, OwnershipError
 from ..owners import USER, Owner, check_owner, groups_in, owner_of, packed, scope_of
@@ -75,6 +75,10 @@ def set_owner(parts: Parts, run: RunContext, given: Owner) -> None:
             for block in parts.catalog.blocks.values():
                 if block.scope in left or is_function(block.provider):
                     erase_from_calls(tree, block.label)
+                if (
+                    block.scope == "global" and session.groups
+                ):  # In a group, a session keeps its writes to it.
+                    delete_owned(tree.tx, "session", session.id, block.label)
             session.invalidate_caches()
         session.user_id = given.get(USER, session.user_id)
         session.group_values = packed(session.groups | groups_in(given))

@@ -6,7 +6,7 @@ import hashlib
 import math
 import secrets
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import date
 from importlib.resources import files
@@ -29,7 +29,7 @@ _HALF = 31
 _MASK = (1 << _HALF) - 1
 _ROUNDS = range(8)
 
-_PLAIN, _ZSTD, _WITH_DICTIONARY = b"\x00", b"\x01", b"\x02"
+PLAIN, _ZSTD, _WITH_DICTIONARY = b"\x00", b"\x01", b"\x02"
 _MAGIC = b"\x28\xb5\x2f\xfd"
 """The bytes that start every zstd frame, and that are therefore not stored."""
 # It was trained on the field names of messages and checkpoints, and on nobody's text. Stored data
@@ -100,7 +100,7 @@ def compress(data: bytes, least: int = 200) -> bytes:
         smaller = _zstd(data, undo=False)[len(_MAGIC) :]
         if len(smaller) < len(data):
             return _WITH_DICTIONARY + smaller
-    return _PLAIN + data
+    return PLAIN + data
 
 
 def decompress(data: bytes) -> bytes:
@@ -108,7 +108,7 @@ def decompress(data: bytes) -> bytes:
         return _zstd(_MAGIC + data[1:], undo=True)
     if data[:1] == _ZSTD:
         return _zstd(data[1:], undo=True)
-    if data[:1] != _PLAIN:
+    if data[:1] != PLAIN:
         raise ValueError(f"unknown format {data[:1]!r}")
     return data[1:]
 
@@ -133,7 +133,7 @@ def _dumps(serde: SerializerProtocol, value: Any) -> tuple[str, bytes]:
 
 def _with_whole_keys(value: Any) -> Any:
     if isinstance(value, BaseModel):
-        return value.model_copy(update=_with_whole_keys(dict(value)))
+        return value.model_copy(update=_with_whole_keys(dict(iter(value))))
     if type(value) in (list, tuple):
         return type(value)(map(_with_whole_keys, value))
     if type(value) is not dict:
@@ -204,24 +204,34 @@ class Codec:
             ) from error
 
 
-def as_json(value: Any) -> Any:
+def as_json(value: Any, above: tuple[int, ...] = ()) -> Any:
     """Any value that a serde takes, as dicts, lists and scalars. It is for reading, not for use."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
-    if isinstance(value, Mapping):
-        return {str(key): as_json(inner) for key, inner in value.items()}
+    if id(value) in above:  # A pickled object may hold itself.
+        return None
     if isinstance(value, list | tuple | set | frozenset | deque):
-        return list(map(as_json, value))
-    if isinstance(value, BaseModel):
-        return as_json(dict(value))
-    if dataclasses.is_dataclass(value):
-        return {f.name: as_json(getattr(value, f.name)) for f in dataclasses.fields(value)}
-    if isinstance(value, Send):
-        return {"node": value.node, "arg": as_json(value.arg)}
+        return [as_json(inner, (*above, id(value))) for inner in value]
+    if (fields := _fields_of(value)) is not None:
+        return {str(name): as_json(inner, (*above, id(value))) for name, inner in fields}
     if isinstance(value, bytes | bytearray):
         return value.decode(errors="backslashreplace")
     if isinstance(value, np.ndarray):
         return as_json(value.tolist())
     return value.isoformat() if isinstance(value, date) else str(value)
+
+
+def _fields_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, BaseModel):
+        return BaseModel.__iter__(value)
+    if dataclasses.is_dataclass(value):
+        return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    if isinstance(value, Send):
+        return ("node", value.node), ("arg", value.arg)
+    # A class with a `__str__` of its own, such as an enum or a path, reads better as that.
+    has_str = any("__str__" in vars(cls) for cls in type(value).__mro__[:-1])
+    return vars(value).items() if hasattr(value, "__dict__") and not has_str else None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from langchain_core.utils import batch_iterate
 
 from ..errors import OwnershipError
-from ..owners import Owner
+from ..owners import Owner, groups_in, packed
 from ..storage.sql import Transaction
 from ..storage.tables import items
 from ..storage.tables.items import ALL, ItemRow, Listed, Reach, labels_of
@@ -45,6 +45,7 @@ class Batch:
         self.refreshed: dict[Place, ItemRow] = {}
         self._stored: dict[Place, ItemRow | None] = {}
         """The rows that the database has at the places of the puts, as far as they were read."""
+        self._deleted: set[Place] = set()
         self._reachable: dict[str, bool] = {}
 
     def get(self, place: Place) -> ItemRow | None:
@@ -53,7 +54,9 @@ class Batch:
 
     def put(self, place: Place, row: ItemRow | None) -> None:
         if not self._may_use(place[0]):
-            raise _not_yours(place)
+            raise self._not_yours(place, self._ownership.of(place[0]))
+        if row is None:
+            self._deleted.add(place)
         self.puts.pop(place, None)
         self.puts[place] = row
         self.refreshed.pop(place, None)
@@ -123,13 +126,20 @@ class Batch:
             if place not in self.puts:
                 items.refresh(tx, self.refreshed[place], self.now)
                 continue
-            # Another store, with other patterns, may have given the item its owner.
-            if self._caller and (old := items.get(tx, *place, now=0)) and not self._may_have(old):
-                raise _not_yours(place)
-            if row := self.puts[place]:
-                items.put(tx, row)
-            else:
+            # A store with other patterns may have given the item an owner, or further groups.
+            row = self.puts[place]
+            if (self._caller or (row and row.group_values)) and (
+                old := items.get(tx, *place, now=self.now)
+            ):
+                if not self._may_have(old):
+                    raise self._not_yours(place, old.owner)
+                row = row and row._replace(
+                    group_values=packed(groups_in({**old.owner, **row.owner}))
+                )
+            if place in self._deleted:
                 items.remove(tx, *place)
+            if row:
+                items.put(tx, row)
 
     def _may_use(self, namespace: str) -> bool:
         if self._caller and namespace not in self._reachable:
@@ -143,6 +153,13 @@ class Batch:
         """Whether the caller names all that the owner is made of."""
         return all(self._caller.get(key) == value for key, value in owner.items())
 
+    def _not_yours(self, place: Place, owner: Owner) -> OwnershipError:
+        key = next(key for key, value in owner.items() if self._caller.get(key) != value)
+        return OwnershipError(
+            f"Item {place[1]!r:.200} of {labels_of(place[0])!r:.200} has a {key} that this run "
+            f"does not name. The run is for {dict(self._caller)}. Nothing was written."
+        )
+
     def _read(self, place: Place) -> ItemRow | None:
         return self._trees.database.read(lambda tx: items.get(tx, *place, now=self.now))
 
@@ -153,7 +170,7 @@ class Batch:
 
     def _put_at(self, place: Place) -> ItemRow | None:
         row = self.puts[place]
-        old = row and self._replaced(place)
+        old = None if place in self._deleted else self._replaced(place)
         return row._replace(created_at=old.created_at) if row and old else row
 
     def _own_rows(self, prefix: str) -> Iterator[ItemRow]:
@@ -162,10 +179,3 @@ class Batch:
     def _reach(self, prefix: str) -> Reach:
         replaced = (self._replaced(place) for place in self.puts if place[0].startswith(prefix))
         return Reach(prefix, self._caller, self.now, [row.id for row in replaced if row])
-
-
-def _not_yours(place: Place) -> OwnershipError:
-    return OwnershipError(
-        f"Item {place[1]!r:.200} of {labels_of(place[0])!r:.200} would belong to a user or a group "
-        "that this run does not name. Nothing was written."
-    )

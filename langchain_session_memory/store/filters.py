@@ -33,7 +33,9 @@ def _has_fields(wanted: Mapping[Any, Any]) -> Test:
 
     def test(value: Any) -> bool:
         if type(value) is not dict and (value := _fields_of(value)) is None:
-            return False
+            if not tests:
+                return False
+            value = {}  # Its fields are missing, which `$ne` lets pass.
         for name, matches in tests:
             if not matches(value[name] if name in value else _at_path(value, name)):
                 return False

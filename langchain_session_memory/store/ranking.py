@@ -5,6 +5,7 @@ under the versions of its items. Vectors are kept in the items' rows.
 """
 
 import itertools
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -38,7 +39,7 @@ Scored = tuple[ItemRow, float | None]
 Page = list[Listed]
 _WRAPPERS = {"content", "text", "data", "value"}
 """The name of a field is searched too, unless it says nothing of what the field holds."""
-_LONGEST_WORD = 1000
+_BASE64 = re.compile(r"(data:[^,]*,)?[A-Za-z0-9+/=_-]{1000,}")
 _EMBED_DELAY, _REST_SECONDS = 1, 60
 
 
@@ -279,7 +280,7 @@ def _words_in(value: Any) -> Iterable[str]:
         for inner in value:
             yield from _words_in(inner)
     elif isinstance(value, str):
-        if len(value) < _LONGEST_WORD or " " in value or not value.isascii():
+        if not _BASE64.fullmatch(value):
             yield value
     elif value is not None:
         yield str(value)

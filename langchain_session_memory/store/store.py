@@ -24,15 +24,14 @@ from langgraph.store.base import (
 
 from ..concurrency import twin
 from ..errors import InvalidInputError
-from ..owners import Owner
-from ..runs.context import named_in, require_user, state_of
-from ..runs.state import Caller
+from ..owners import USER, Owner, disagree
+from ..runs.context import RunContext, named_in, require_user
 from ..search.searcher import Searcher
 from ..storage.tables import items
 from ..storage.tables.items import ALL, ItemRow, Namespace, labels_of, name_of
 from ..times import now
 from ..tree.unit_of_work import Trees
-from ..validation import check_count
+from ..validation import check_count, check_id
 from . import filters
 from .batch import Batch, Place
 from .importing import ItemsReport, copied_row, items_of
@@ -84,14 +83,14 @@ class Store(BaseStore):
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         """Run the operations in order, each seeing the puts before it. All are stored, or none."""
-        owner, session = self._caller()
+        owner, run = _caller(self._trees)
         batch = Batch(self._trees, self._ownership, owner)
         results = [self._run(batch, op, number) for number, op in enumerate(ops)]
-        if batch.puts and session:
+        if batch.puts and run and run.caller.run_state and run.caller.run_state.seen:
             # Under the session's lock, so that a run whose owner was deleted stores nothing more.
-            self._trees.write(
-                session[0], lambda tree: batch.write(tree.tx), session[1], create=False
-            )
+            # Items are no part of the conversation, so they need no lease.
+            name, caller = run.session_id, replace(run.caller, lease=0)
+            self._trees.write(name, lambda tree: batch.write(tree.tx), caller, create=False)
         elif first := next(iter(batch.puts or batch.refreshed), None):
             self._trees.database.write(repr(first), batch.write)
         for place in (place for place, row in batch.puts.items() if row):
@@ -129,22 +128,6 @@ class Store(BaseStore):
         self.sweep_ttl()
         if self._trees.database.read(items.next_expiry):
             self._sweeps.add(None, None)
-
-    def _caller(self) -> tuple[Owner, tuple[str, Caller] | None]:
-        """Whom the run acts for, and its session if that is stored here."""
-        trees, config = self._trees, var_child_runnable_config.get()
-        named = named_in(config or {}, trees.access.groups)
-        if config is None:
-            return named, None
-        require_user(trees, named)
-        session_id = str((config.get("configurable") or {}).get("thread_id"))
-        run_state = state_of(config, trees, session_id)
-        if not (run_state and run_state.seen):
-            return named, None
-        caller = replace(Caller.of(named), run_state=run_state)
-        if len(named) <= len(trees.access.groups):  # What it does not name is its session's.
-            named = {**trees.read(session_id, lambda tree: tree.session.owner, caller), **named}
-        return named, (session_id, caller)
 
     def _run(self, batch: Batch, op: Op, number: int) -> Result:
         codec = self._trees.codec
@@ -188,6 +171,29 @@ class Store(BaseStore):
     abatch = twin(batch)
     aimport_from = twin(import_from)
     asweep_ttl = twin(sweep_ttl)
+
+
+def _caller(trees: Trees) -> tuple[Owner, RunContext | None]:
+    """Whom the calling run acts for, and where it stands if it has a session."""
+    config = var_child_runnable_config.get()
+    if config is None:
+        return named_in({}, trees.access.groups), None
+    configurable = config.get("configurable") or {}
+    has_session = any(configurable.get(k) for k in ("thread_id", "session_id", "message_history"))
+    if run := RunContext.of(config, trees) if has_session else None:
+        owner = run.caller.owner
+    else:
+        require_user(trees, owner := named_in(config, trees.access.groups))
+    keys = {USER, *trees.access.groups}
+    if run and owner.keys() < keys:  # What the run does not name is its session's.
+        owner = {**trees.read(run.session_id, lambda tree: tree.session.owner, run.caller), **owner}
+    # A runnable that a node calls with a config of its own loses the outer run's names, but it
+    # inherits that run's thread id as metadata.
+    outer = str((config.get("metadata") or {}).get("thread_id") or "")
+    if outer and owner.keys() < keys and not (run and run.session_id == outer):
+        stored = trees.read(check_id(outer, "thread_id"), lambda tree: tree.session.owner)
+        owner = owner if disagree(stored, owner) else {**stored, **owner}
+    return owner, run
 
 
 def _page(op: SearchOp | ListNamespacesOp) -> slice:

@@ -11,14 +11,14 @@ from pydantic import Field
 from ..erasure.quotes import note_quotes, source_of
 from ..errors import InvalidInputError, RefusedError
 from ..messages import calls_of, kind_of, readable, speaker
-from ..owners import USER, packed
+from ..owners import USER
 from ..runs.context import RunContext
 from ..search.corpus import Asker
 from ..search.index import Scope
 from ..search.searcher import Searcher
 from ..storage.tables import sessions
 from ..storage.tables.nodes import NodeRow
-from ..storage.tables.sessions import ALL_GROUPS, Whose
+from ..storage.tables.sessions import Whose
 from ..times import ZoneOf, in_zone, to_datetime
 from ..tree.citations import SOURCES
 from ..tree.tree import NODE_PREFIX, Tree
@@ -127,13 +127,13 @@ class RecallTools:
         return not placed.leaf or any(item.seq for item in placed.items)
 
     def _wider_reach(self, tree: Tree, run: RunContext) -> Whose | None:
-        """Return whose other sessions the tools reach: the user's that are in just the same groups.
+        """Return whose other sessions the tools reach: the user's that are in the same groups.
 
         Sessions with no user share nothing.
         """
-        caller = run.caller.acting_for(tree.session.owner)
-        if self._scope == "user" and caller.user_id:
-            return {USER: caller.user_id, ALL_GROUPS: packed(caller.groups)}
+        owner = run.caller.acting_for(tree.session.owner).owner
+        if self._scope == "user" and USER in owner:
+            return {**dict.fromkeys(self._trees.access.groups), **owner}
         return None
 
     def _find(self, tree: Tree, run: RunContext, name: str) -> tuple[BaseMessage | None, Any]:
@@ -141,8 +141,8 @@ class RecallTools:
         if name.startswith(NODE_PREFIX) and key.isdecimal() and len(key) < 18:
             reach = self._wider_reach(tree, run)
             for other in sessions.by_keys(tree.tx, [int(key)]):
-                whose = {USER: other.user_id, ALL_GROUPS: other.group_values}
-                if other.key != tree.key and whose == reach:
+                is_reached = reach and all(other.owner.get(k) == v for k, v in reach.items())
+                if other.key != tree.key and is_reached:
                     tree = self._trees.tree(tree.tx, other)
         for row, body in tree.with_bodies(_current(tree, name)[-1:]):
             message, time = body.message(), to_datetime(row.created_at)

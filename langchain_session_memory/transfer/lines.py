@@ -83,6 +83,10 @@ Message = Annotated[BaseMessage, PlainValidator(_to_message)]
 """A line holds the message itself, and the file its `_MessageRecord`."""
 
 
+Shown = Node | Message | tuple[Node, Message]
+"""An item of a window: a node, an inserted message, or a node with one of its older revisions."""
+
+
 class Value(_Strict):
     """Whatever a graph's state or an item holds."""
 
@@ -238,7 +242,7 @@ class StateLine(_Strict):
     conversation: Text | None
     """The channel that holds the messages."""
     node: Number
-    window: list[Node | Message] | None
+    window: list[Shown] | None
     """These two are as in `HeadLine`, which has them for the graph itself."""
     values: dict[Text, Value]
     replays: dict[Text, Replay]
@@ -282,8 +286,8 @@ class HeadLine(_Strict):
 
     type: Literal["head"] = "head"
     node: Number
-    window: list[Node | Message] | None
-    """The head's items, as node numbers or inserted messages. None if it shows the whole path."""
+    window: list[Shown] | None
+    """The head's items. None if it shows the whole path."""
     erased: list[str] = []
     """The fingerprints by which an erased message is known if a client sends it again."""
 

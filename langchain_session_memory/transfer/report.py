@@ -66,7 +66,9 @@ class Report:
     def _named(self, session_id: str) -> Owner:
         given = self.owner(session_id) if self.owner else None
         if isinstance(given, Mapping):
-            return check_owner(given, (USER, *self.trees.access.groups))
+            # It may be a row of the program's own table, which has the session's id too.
+            own = {key: v for key, v in given.items() if key not in ("thread_id", "session_id")}
+            return check_owner(own, (USER, *self.trees.access.groups))
         return owner_of(check_user(given), {})
 
     def _give_owner(self, session_id: str, named: Owner) -> bool:
@@ -109,8 +111,9 @@ class Report:
             )
         for key, ids in self.ungrouped.items():
             notes.append(
-                f"{_some(ids)} no {key}. Under require_user such a session is refused to every "
-                f"run. Import again with a column {key} in --owners, or in Python with owner=."
+                f"{_some(ids)} no {key}. Under require_user such a session refuses a run that "
+                f"names one. Import again with a column {key} in --owners, or in Python with "
+                "owner=."
             )
         if self.owned_by_another:
             notes.append(

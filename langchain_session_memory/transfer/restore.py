@@ -29,6 +29,7 @@ from ..store.importing import ItemsReport
 from ..store.ownership import Ownership
 from ..times import to_micros
 from ..tree.bodies import Body
+from ..tree.recorder import Recorder
 from ..tree.tree import Tree, pages
 from ..tree.unit_of_work import Trees, Write
 from ..tree.window import LoadedWindow, WindowItem
@@ -46,6 +47,7 @@ from .lines import (
     SealsLine,
     SessionLine,
     Shared,
+    Shown,
     StateLine,
     SummaryLine,
 )
@@ -286,14 +288,21 @@ def _store_calls(tree: Tree, item: Exported) -> None:
 
 def _window(tree: Tree, line: HeadLine | StateLine) -> LoadedWindow:
     leaf = tree.node(line.node)
-    path = tree.latest(leaf.seq)
-    if line.window is None:
-        return LoadedWindow.of(leaf, path)
-    by_seq = {item.seq: item for item in path}
-    if strays := [seq for seq in line.window if isinstance(seq, int) and seq not in by_seq]:
-        raise InvalidInputError(f"A window has node {strays[0]}, which is not on its branch.")
-    items = [by_seq[n] if isinstance(n, int) else WindowItem(_kept(tree, n)) for n in line.window]
-    return LoadedWindow.of(leaf, items)
+    path = {item.seq: item for item in tree.latest(leaf.seq)}
+
+    def item_of(shown: Shown) -> WindowItem:
+        if isinstance(shown, BaseMessage):
+            return WindowItem(_kept(tree, shown))
+        seq = shown if isinstance(shown, int) else shown[0]
+        if seq not in path:
+            raise InvalidInputError(f"A window has node {seq}, which is not on its branch.")
+        if isinstance(shown, int):
+            return path[seq]
+        return Recorder(tree).revise(tree.node(seq), _kept(tree, shown[1]), latest=False)
+
+    return LoadedWindow.of(
+        leaf, list(path.values() if line.window is None else map(item_of, line.window))
+    )
 
 
 def _store_block(codec: Codec, line: BlockLine, tx: Transaction) -> bool:

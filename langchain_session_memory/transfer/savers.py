@@ -262,7 +262,7 @@ def _import_thread(trees: Trees, source: Threads, thread_id: str) -> int | None:
     new, latest, head = trees.read(thread_id, partial(_plan, places=places))
     for place in latest:
         if saved := source.load(thread_id, place):
-            work = partial(_add_writes, saved=saved, replace=bool(new))
+            work = partial(_catch_up, saved, bool(new), trees.access.groups)
             trees.write(thread_id, work, create=False)
     for start in range(0, len(new), _BATCH):
         batch = list(filter(None, (source.load(thread_id, p) for p in new[start : start + _BATCH])))
@@ -302,6 +302,13 @@ def _add(tree: Tree, batch: Sequence[Saved], head: str | None, groups: Sequence[
             tree.backdate(known, time)
         session.created_at, session.updated_at = min(session.created_at, time), time
     return session.checkpoint
+
+
+def _catch_up(saved: Saved, replace: bool, groups: Sequence[str], tree: Tree) -> None:
+    """Take from a checkpoint that is already here its later writes, and any group that is new."""
+    if not disagree(tree.session.owner, named := owner_in(saved.metadata, groups)):
+        tree.session.claim(None, groups_in(named))
+    _add_writes(tree, saved, replace)
 
 
 def _add_writes(tree: Tree, saved: Saved, replace: bool = True) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
-from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.base import WRITES_IDX_MAP
 
 from ..checkpoints import delta
@@ -24,28 +23,36 @@ from ..langgraph_compat import COUNTERS, NULL_TASK_ID, TRIGGERS
 from ..storage.codec import digest_of
 from ..storage.tables.checkpoints import CheckpointRow
 from ..tree.tree import Tree
-from ..tree.window import LoadedWindow, Window
-from .lines import Replay, StateLine, TaskWrite, Value, dumps
+from ..tree.window import LoadedWindow, Window, WindowItem
+from .lines import Replay, Shown, StateLine, TaskWrite, Value, dumps
 
 _BOOKKEEPING = {"source", "step", "parents", COUNTERS}
 
 
-def shown(tree: Tree, window: Window, ns: str) -> list[int | BaseMessage] | None:
-    """A window's items, as node numbers or inserted messages. None if it shows its whole path."""
-    if not window.overlays:
-        return None
-    items = (item for item in tree.open(window, ns).items if item.body.is_message)
-    return [item.seq or item.body.message() for item in items]
+def shown(tree: Tree, window: Window, ns: str) -> list[Shown] | None:
+    """A window's items. None if it shows its whole path, each node in its latest revision."""
+    items = [item for item in tree.open(window, ns).items if item.body.is_message]
+    latest = {row.seq: row.latest for row in tree.nodes.get(item.seq for item in items)}
+
+    def form(item: WindowItem) -> Shown:
+        if not item.seq:
+            return item.body.message()
+        return item.seq if item.body.digest == latest[item.seq] else (item.seq, item.body.message())
+
+    forms = list(map(form, items))
+    is_whole = len(forms) == tree.node(window.leaf).depth and all(type(f) is int for f in forms)
+    return None if is_whole and sorted(latest) == forms else forms
 
 
 def state_lines(tree: Tree) -> Iterator[StateLine]:
     newest = {link.ns: link for link in tree.checkpoints.links() if not link.pruned}
     head, written = newest.get(""), set[str]()
 
-    def is_new(name: str, value: object) -> bool:
-        known = len(written)
-        written.add(digest_of(dumps([name, value]).encode()))
-        return len(written) > known
+    def keeps(is_over: bool, name: str, value: Value) -> bool:
+        """Note a channel's value, and say whether its line is to hold it."""
+        is_new = (digest := digest_of(dumps([name, value]).encode())) not in written
+        written.add(digest)
+        return is_new or not is_over
 
     for ns, link in newest.items():
         # A subgraph that has served its one task never runs again. Each holds a copy of much that
@@ -53,14 +60,15 @@ def state_lines(tree: Tree) -> Iterator[StateLine]:
         is_over = bool(ns and head and not is_lasting(ns) and link.order < head.order)
         if row := tree.checkpoints.get(ns, link.id):
             line = _line(tree, row, is_over)
-            line.values = {n: v for n, v in line.values.items() if is_new(n, v) or not is_over}
+            line.values = {n: v for n, v in line.values.items() if keeps(is_over, n, v)}
             for name, replay in line.replays.items():
-                if replay.seed and not is_new(name, replay.seed) and is_over:
+                if replay.seed and not keeps(is_over, name, replay.seed):
                     replay.seed = None
-                replay.writes = [v for v in replay.writes if is_new(name, v) or not is_over]
+                replay.writes = [v for v in replay.writes if keeps(is_over, name, v)]
             line.replays = {n: r for n, r in line.replays.items() if r.seed or r.writes}
-            has_more = line.metadata.data.keys() - _BOOKKEEPING and not is_over
-            if line.values or line.replays or line.writes or has_more or (ns and not is_over):
+            # A subgraph's messages, or the run's own metadata, are worth a line by themselves.
+            has_more = not is_over and (ns or line.metadata.data.keys() - _BOOKKEEPING)
+            if line.values or line.replays or line.writes or has_more:
                 yield line
 
 

@@ -1,6 +1,6 @@
 """SQL for the items of the store."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -83,11 +83,11 @@ _LIST = (
     .limit(bindparam("most", type_=BigInteger))
 )
 _NAMESPACES = select(_c.namespace).distinct()
-_ownership = ("namespace", "user_id", "group_values")
-_OWNERS = select(*_c[_ownership]).where(*_below).distinct()
+_OWNER = ("user_id", "group_values")
+_OWNERS = select(*_c["namespace", *_OWNER]).where(*_below).distinct()
 _CLAIM = (
     update(items)
-    .where(*(_c[name] == bindparam(f"old_{name}") for name in _ownership))
+    .where(*(_c[name] == bindparam(f"old_{name}") for name in ("namespace", *_OWNER)))
     .values(user_id=bindparam("user_id"), group_values=bindparam("group_values"))
 )
 _REMOVE = delete(items).where(*_named)
@@ -95,6 +95,7 @@ _REFRESH = update(items).where(*_unchanged).values(expires_at=_c.ttl + bindparam
 _PUT_VECTORS = update(items).where(*_unchanged).values(vectors=bindparam("vectors"))
 _expired = _c.expires_at <= bindparam("now")
 _EXPIRED = select(_c.id).where(_expired).limit(1000).with_for_update(skip_locked=True)
+_REMOVE_IF_EXPIRED = _REMOVE.where(_expired)
 _REMOVE_IDS = delete(items).where(among(_c.id, "ids"))
 _EXPIRING = select(_c.expires_at).where(_c.expires_at.is_not(None)).order_by(_c.expires_at).limit(1)
 _OF_USER = select(_c.id).where(*matching(items, "user_id"))
@@ -103,27 +104,31 @@ _GROUPS = select(_c.group_values).where(_c.group_values > "").distinct()
 _EVERY = select(_c.id)
 
 
-def _replacing(created_at: str, only_if: str = "") -> Any:
-    # A store that knows no owner for the namespace must not take away the one that an item has.
-    kept = (f"{n} = coalesce(nullif(excluded.{n}, ''), sm_items.{n})" for n in owner_columns({}))
-    new = ("version", "updated_at", "ttl", "expires_at", "vectors", "data")
-    changes = ", ".join(
-        [*kept, *(f"{n} = excluded.{n}" for n in new), f"created_at = {created_at}"]
+def _replacing(changes: dict[str, str], only_if: str = "TRUE") -> Any:
+    """An insert that replaces the item with the same key. `excluded` is the new row."""
+    new = {name: f"excluded.{name}" for name in ItemRow._fields[3:]} | changes
+    new["vectors"] = "CASE WHEN sm_items.data = excluded.data THEN sm_items.vectors END"
+    assignments = ", ".join(f"{name} = {value}" for name, value in new.items())
+    return merge(
+        items, f'(namespace, "key") DO UPDATE SET {assignments} WHERE {only_if}', omit="id"
     )
-    return merge(items, f'(namespace, "key") DO UPDATE SET {changes} {only_if}', omit="id")
 
 
+_NAMES_NOBODY = "excluded.user_id || excluded.group_values = ''"
+# A store that knows no owner for the namespace must not take away the one that an item has.
 _PUT = _replacing(
-    "CASE WHEN sm_items.expires_at <= excluded.updated_at "
-    "THEN excluded.created_at ELSE sm_items.created_at END"
+    {
+        **{name: f"coalesce(nullif(excluded.{name}, ''), sm_items.{name})" for name in _OWNER},
+        "created_at": "CASE WHEN sm_items.expires_at <= excluded.updated_at "
+        "THEN excluded.created_at ELSE sm_items.created_at END",
+    }
 )
+# One that is just as new is the same item imported again, perhaps to correct its owner.
 _PUT_IF_NEWER = _replacing(
-    "excluded.created_at",
-    # Of two that are as new, the one with an owner counts as the newer.
-    "WHERE (sm_items.updated_at, sm_items.user_id, sm_items.group_values) "
-    "< (excluded.updated_at, excluded.user_id, excluded.group_values) "
-    "AND sm_items.user_id IN ('', excluded.user_id) "
-    "AND sm_items.group_values IN ('', excluded.group_values)",
+    {n: f"CASE WHEN {_NAMES_NOBODY} THEN sm_items.{n} ELSE excluded.{n} END" for n in _OWNER},
+    "sm_items.updated_at = excluded.updated_at OR sm_items.updated_at < excluded.updated_at AND "
+    f"({_NAMES_NOBODY} OR sm_items.user_id IN ('', excluded.user_id) "
+    "AND sm_items.group_values IN ('', excluded.group_values))",
 )
 
 
@@ -164,8 +169,9 @@ def put(tx: Transaction, row: ItemRow) -> None:
     tx.execute(_PUT, **row._asdict(), vectors=None)
 
 
-def put_if_newer(tx: Transaction, rows: Iterable[ItemRow]) -> None:
+def put_if_newer(tx: Transaction, rows: Sequence[ItemRow], now: int) -> None:
     """Add items from elsewhere, with their times. One that is newer here, or another's, stays."""
+    tx.execute_many(_REMOVE_IF_EXPIRED, ({**_same(row), "now": now} for row in rows))
     tx.execute_many(_PUT_IF_NEWER, ({**row._asdict(), "vectors": None} for row in rows))
 
 
@@ -205,7 +211,7 @@ def owners(tx: Transaction, prefix: str) -> list[tuple[str, Owner]]:
     return [(name, owner_of(user_id, unpacked(groups))) for name, user_id, groups in rows]
 
 
-def set_owner(tx: Transaction, namespace: str, old: Owner, new: Owner) -> None:
+def claim(namespace: str, old: Owner, new: Owner, tx: Transaction) -> None:
     before = {f"old_{name}": value for name, value in owner_columns(old).items()}
     tx.execute(_CLAIM, old_namespace=namespace, **before, **owner_columns(new))
 

@@ -17,8 +17,6 @@ from .blobs import Blobs
 Whose = Mapping[str, str | None]
 """Chooses the sessions that have these values of an `Owner`'s keys. None is for having no value."""
 EVERYONE: Whose = {}
-ALL_GROUPS = "*"
-"""A key of `Whose`, for the sessions whose `group_values` are exactly the given ones."""
 
 
 @dataclass
@@ -187,17 +185,16 @@ def copy_rows(tx: Transaction, source: int, target: int) -> None:
 
 def _leading_group(whose: Whose) -> str | None:
     """The group whose index finds the sessions. A user's index finds fewer, so it goes first."""
-    named = (key for key, value in whose.items() if value and key != ALL_GROUPS)
+    named = (key for key, value in whose.items() if value)
     return None if whose.get(USER) else next(named, None)
 
 
 def owned_by(whose: Whose) -> list[ColumnElement[bool]]:
     """The conditions on a session's row. They join `sm_groups` if there is a leading group."""
-    columns = {USER: sessions.c.user_id, ALL_GROUPS: sessions.c.group_values}
     conditions = []
     for key, value in whose.items():
-        if key in columns:
-            conditions.append(columns[key] == value)
+        if key == USER:
+            conditions.append(sessions.c.user_id == value)
             continue
         own = (groups if key == _leading_group(whose) else groups.alias()).c
         of_session = [own.session == sessions.c.key, own.name == key]
