@@ -24,9 +24,8 @@ class SessionChatHistory(BaseChatMessageHistory):
     def __init__(self, parts: Parts, session: Session) -> None:
         self._parts, self.id = parts, session.id
         self._listing: list[Listing] = []
-        # `memory.prompt()` finds the chain's session, owner and run state in these three.
-        self.session, self.run_state = session, RunState()
-        self.owner = owner_of(session.user_id, session.groups)
+        # `memory.prompt()` finds the chain's session, user and run state in these three.
+        self.session, self.user_id, self.run_state = session, session.user_id, RunState()
 
     @property
     def messages(self) -> list[BaseMessage]:
@@ -54,7 +53,9 @@ class SessionChatHistory(BaseChatMessageHistory):
     def _admitted(self) -> Iterator[Session]:
         config, name = ensure_config(), self.session.id
         in_chain = config["configurable"].get("message_history") is self
-        caller = caller_of(config, self._parts.trees, name, self.owner)
+        caller = caller_of(
+            config, self._parts.trees, name, owner_of(self.user_id, self.session.groups)
+        )
         if in_chain and not caller.run_state:
             caller = replace(caller, run_state=self.run_state)
         try:

@@ -13,7 +13,7 @@ from ..checkpoints.save import Address, save_update, window_of
 from ..errors import InvalidInputError, OwnershipError
 from ..langgraph_compat import AUTHENTICATED, CHECKPOINTER, NS_SEP, runtime_of, server_user
 from ..messages import SUMMARY, SummaryMark
-from ..owners import USER, Owner
+from ..owners import USER, Owner, owner_of
 from ..tree.recorder import Mode, Recorder
 from ..tree.summaries import stored_mark, with_summary
 from ..tree.tree import Tree
@@ -187,10 +187,10 @@ class RunContext:
         configurable = config.get("configurable") or {}
         # A chain's chat history knows its session, whatever keys the chain's config uses.
         history = configurable.get("message_history")
-        in_history = field_of(field_of(history, "session"), "id")
+        in_history = field_of(session := field_of(history, "session"), "id")
         names = configurable.get("thread_id"), configurable.get("session_id")
         session_id = session_id_of(in_history, *names)
-        owner = history.owner if history and in_history else {}
+        owner = owner_of(field_of(history, "user_id"), field_of(session, "groups") or {})
         caller = caller_of(config, trees, session_id, {**(bound or {}), **owner})
         if (info := runtime_of(config).execution_info) is None or in_history:
             run_state = caller.run_state or field_of(history, "run_state")

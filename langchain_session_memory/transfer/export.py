@@ -12,7 +12,7 @@ from ..blocks.block import is_owned
 from ..blocks.catalog import Catalog
 from ..blocks.revisions import RevisionData
 from ..calls.log import CallLog
-from ..errors import InvalidInputError, ProviderError
+from ..errors import InvalidInputError, OwnershipError, ProviderError
 from ..files import is_sqlite_file, replace_file
 from ..owners import KeyAndValue, scope_of, unpacked
 from ..search.terms import entry_content
@@ -93,7 +93,7 @@ def export_owner(catalog: Catalog, key: str, value: str, path: Path) -> int:
                 if (text := found.text()) is not None:
                     line = DocumentLine(label=found.source.block.label, key=found.key, content=text)
                     yield f"{dumps(line)}\n"
-        except ProviderError as error:
+        except (ProviderError, OwnershipError, InvalidInputError) as error:
             logger.warning("The export may lack documents of a vector store. %s", error)
 
     trees = catalog.trees
