@@ -441,3 +441,16 @@ def test_a_group_that_the_memory_does_not_know_hides_nothing_from_recall(tenants
 
     look = calling("search_history", query="code")
     assert "4711" in say(tenants(recall="user"), "t", "ann", ACME, look)
+
+
+async def test_a_groups_usage_and_erasure_cover_all_its_users_and_no_other_group(tenants):
+    memory, usage = tenants(), {"input_tokens": 9, "output_tokens": 1, "total_tokens": 10}
+    answer = AIMessage("Noted", usage_metadata=usage, response_metadata={"model_name": "m"})
+    for name, user, groups in (("a", "ann", ACME), ("b", "bob", ACME), ("g", "ann", GLOBEX)):
+        say(memory, name, user, groups, answer, text="Code 4711")
+    acme = memory.group("tenant_id", "acme")
+
+    assert (await acme.ausage())["m"]["total_tokens"] == 20
+    await acme.aerase(containing="4711")
+    firsts = [memory.session(name).transcript()[0].text for name in "abg"]
+    assert firsts == ["[erased]", "[erased]", "Code 4711"]
