@@ -1,9 +1,10 @@
 """Saving checkpoints and pending writes, for the graph or for a change made outside it."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
+from itertools import groupby
 from operator import is_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -259,6 +260,16 @@ def save_writes(
         for index, (channel, value) in enumerate(writes)
     ]
     tree.checkpoints.add_writes(rows)
+
+
+def save_imported_writes(
+    tree: Tree, at: Address, writes: Iterable[tuple[str, str, str, Any]]
+) -> None:
+    """Save the writes of several tasks. Each is a task's path and id, a channel and a value."""
+    for (path, task), own in groupby(writes, lambda write: write[:2]):
+        # Errors and interrupts have fixed indexes. Put last, they do not shift the other writes'.
+        pairs = sorted((write[2:] for write in own), key=lambda w: w[0] in WRITES_IDX_MAP)
+        save_writes(tree, at, pairs, task, path)
 
 
 def next_version(current: Any) -> Any:

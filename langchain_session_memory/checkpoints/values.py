@@ -21,7 +21,6 @@ from pydantic import BaseModel
 from ..errors import InvalidInputError
 from ..langgraph_compat import TRIGGERS, DeltaSnapshot, TranscriptRef, TranscriptWrite
 from ..messages import calls_of
-from ..storage.codec import PLAIN
 from ..storage.tables.checkpoints import CheckpointRow, WriteRow
 from ..tree.bodies import Body, has_large_args
 from ..tree.private_copy import collector_paused, matches, pattern_of
@@ -186,7 +185,7 @@ def skeleton_of(tree: Tree, packed: Packed) -> Any:
         return tree.bodies.load_value(digest)
     if not isinstance(packed[0], bytes):
         return packed[0]
-    return tree.codec.load(PLAIN + packed[0], f"a value of session {tree.session.id!r}")
+    return tree.codec.load(packed[0], f"a value of session {tree.session.id!r}", compressed=False)
 
 
 def unpack(

@@ -81,8 +81,8 @@ def export(
     owner = next(iter(owner_of(check_user(user), group_of(group)).items()), None)
     texts: Iterable[str]
     with opened(db, schema) as memory:
-        if owner and group:
-            memory.holdings(owner)
+        if owner:
+            memory.require_known(owner)
         if names and is_html:
             texts = [memory.read(names[0], page.page)]
         else:

@@ -93,6 +93,11 @@ class Memory(SessionMemory):
         """The sessions of one user or group, or with None of all."""
         return self.trees.database.read(lambda tx: sessions.ids(tx, dict([owner] if owner else [])))
 
+    def require_known(self, owner: KeyAndValue) -> None:
+        """Raise if nothing is stored for a group, whose key or value is then likely mistyped."""
+        if owner[0] != USER:
+            self.holdings(owner)
+
     def holdings(self, owner: KeyAndValue) -> str:
         """What is stored for a user or a group, in words. A group with nothing is an error."""
 

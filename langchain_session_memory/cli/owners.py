@@ -114,7 +114,7 @@ def _run(db: str, schema: str | None, owner: KeyAndValue, asked: _Asked) -> None
             handle.erase_block(erase, key)
             say(f"Erased {what}.")
         elif export:
-            memory.holdings(owner)
+            memory.require_known(owner)
             say(f"Exported {counted(handle.export(export), 'sessions')}.")
         elif delete:
             held = memory.holdings(owner)

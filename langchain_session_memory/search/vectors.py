@@ -69,7 +69,7 @@ class Vectors:
         self._cache = trees.caches.search
         self.embedder = Embedder(model, self._cache)
         self._backlog = backlog
-        self.timeout = timeout
+        self._timeout = timeout
         self._identity = object()
 
     def cosines(self, ranking: Ranking, source: Corpora[Any] | Sequence[str]) -> Array | None:
@@ -92,7 +92,7 @@ class Vectors:
         self, text: str, matrices: Callable[[float], Iterator[Matrix]], sizes: Sequence[int]
     ) -> Array | None:
         """`cosines`, for any items. `matrices` takes a deadline, and `sizes` counts their items."""
-        deadline = time.monotonic() + self.timeout
+        deadline = time.monotonic() + self._timeout
         try:
             self.embedder.service.require_awake()
             soon = min(deadline, time.monotonic() + _QUERY_SECONDS)

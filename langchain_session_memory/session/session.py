@@ -75,9 +75,8 @@ def set_owner(parts: Parts, run: RunContext, given: Owner) -> None:
             for block in parts.catalog.blocks.values():
                 if block.scope in left or is_function(block.provider):
                     erase_from_calls(tree, block.label)
-                if (
-                    block.scope == "global" and session.groups
-                ):  # In a group, a session keeps its writes to it.
+                # In a group, revisions of a global block are kept with the session that wrote them.
+                if block.scope == "global" and session.groups:
                     delete_owned(tree.tx, "session", session.id, block.label)
             session.invalidate_caches()
         session.user_id = given.get(USER, session.user_id)

@@ -29,7 +29,7 @@ _HALF = 31
 _MASK = (1 << _HALF) - 1
 _ROUNDS = range(8)
 
-PLAIN, _ZSTD, _WITH_DICTIONARY = b"\x00", b"\x01", b"\x02"
+_PLAIN, _ZSTD, _WITH_DICTIONARY = b"\x00", b"\x01", b"\x02"
 _MAGIC = b"\x28\xb5\x2f\xfd"
 """The bytes that start every zstd frame, and that are therefore not stored."""
 # It was trained on the field names of messages and checkpoints, and on nobody's text. Stored data
@@ -100,7 +100,7 @@ def compress(data: bytes, least: int = 200) -> bytes:
         smaller = _zstd(data, undo=False)[len(_MAGIC) :]
         if len(smaller) < len(data):
             return _WITH_DICTIONARY + smaller
-    return PLAIN + data
+    return _PLAIN + data
 
 
 def decompress(data: bytes) -> bytes:
@@ -108,7 +108,7 @@ def decompress(data: bytes) -> bytes:
         return _zstd(_MAGIC + data[1:], undo=True)
     if data[:1] == _ZSTD:
         return _zstd(data[1:], undo=True)
-    if data[:1] != PLAIN:
+    if data[:1] != _PLAIN:
         raise ValueError(f"unknown format {data[:1]!r}")
     return data[1:]
 
@@ -193,10 +193,17 @@ class Codec:
     def dump(self, value: Any) -> bytes:
         return compress(self.serialize(value))
 
-    def load(self, data: bytes, row: str, read: Callable[[bytes], Any] | None = None) -> Any:
+    def load(
+        self,
+        data: bytes,
+        row: str,
+        read: Callable[[bytes], Any] | None = None,
+        *,
+        compressed: bool = True,
+    ) -> Any:
         """Decode stored bytes, with `read` if it is given. `row` names them in the error."""
         try:
-            return (read or self.deserialize)(decompress(data))
+            return (read or self.deserialize)(decompress(data) if compressed else data)
         except Exception as error:
             raise StorageError(
                 f"Cannot decode {row}: {error!r}. The row is damaged, or was written with "

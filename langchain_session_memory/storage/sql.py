@@ -100,14 +100,12 @@ def insert_new(table: Table, *, omit: str = "") -> _Merge:
 
 
 def upsert(table: Table) -> Insert:
-    insert = insert_new(table)
     key = ", ".join(f'"{column.name}"' for column in table.primary_key)
     rest = ", ".join(f'"{c.name}" = excluded."{c.name}"' for c in table.c if not c.primary_key)
-    insert.on_conflict = f"({key}) DO UPDATE SET {rest}"
-    return insert
+    return merge(table, f"({key}) DO UPDATE SET {rest}")
 
 
-def merge(table: Table, on_conflict: str, *, omit: str) -> Insert:
+def merge(table: Table, on_conflict: str, *, omit: str = "") -> Insert:
     """Insert a row, or do what the SQL `on_conflict` says."""
     insert = insert_new(table, omit=omit)
     insert.on_conflict = on_conflict

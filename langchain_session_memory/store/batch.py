@@ -123,35 +123,38 @@ class Batch:
     def write(self, tx: Transaction) -> None:
         # In one order, so that two batches do not wait for each other.
         for place in sorted({*self.puts, *self.refreshed}):
-            if place not in self.puts:
+            if place in self.puts:
+                self._write_put(tx, place)
+            else:
                 items.refresh(tx, self.refreshed[place], self.now)
-                continue
-            # A store with other patterns may have given the item an owner, or further groups.
-            row = self.puts[place]
-            if (self._caller or (row and row.group_values)) and (
-                old := items.get(tx, *place, now=self.now)
-            ):
-                if not self._may_have(old):
-                    raise self._not_yours(place, old.owner)
-                row = row and row._replace(
-                    group_values=packed(groups_in({**old.owner, **row.owner}))
-                )
-            if place in self._deleted:
-                items.remove(tx, *place)
-            if row:
-                items.put(tx, row)
+
+    def _write_put(self, tx: Transaction, place: Place) -> None:
+        row = self.puts[place]
+        # A store with other patterns may have given the item an owner, or further groups.
+        owner_matters = self._caller or (row and row.group_values)
+        old = items.get(tx, *place, now=self.now) if owner_matters else None
+        if old and not self._may_have(old):
+            raise self._not_yours(place, old.owner)
+        if old and row:
+            row = row._replace(group_values=packed(groups_in({**old.owner, **row.owner})))
+        if place in self._deleted:
+            items.remove(tx, *place)
+        if row:
+            items.put(tx, row)
 
     def _may_use(self, namespace: str) -> bool:
-        if self._caller and namespace not in self._reachable:
+        if not self._caller:
+            return True
+        if namespace not in self._reachable:
             self._reachable[namespace] = self._is(self._ownership.of(namespace))
-        return not self._caller or self._reachable[namespace]
+        return self._reachable[namespace]
 
     def _may_have(self, row: ItemRow) -> bool:
         return not self._caller or (self._is(row.owner) and self._may_use(row.namespace))
 
     def _is(self, owner: Owner) -> bool:
         """Whether the caller names all that the owner is made of."""
-        return all(self._caller.get(key) == value for key, value in owner.items())
+        return owner.items() <= self._caller.items()
 
     def _not_yours(self, place: Place, owner: Owner) -> OwnershipError:
         key = next(key for key, value in owner.items() if self._caller.get(key) != value)

@@ -42,7 +42,7 @@ class ItemsReport:
                     rows.append(to_row(item))
                 except InvalidInputError as error:
                     self.failed.append(str(error))
-            rows = [row for row in rows if row.expires_at is None or row.expires_at > now()]
+            rows = [row for row in rows if row.is_live(now())]
             self.trees.database.write(None, partial(items.put_if_newer, rows=rows, now=now()))
             for row in rows:
                 self.written((row.namespace, row.key))

@@ -144,7 +144,7 @@ class Ranker:
         self, batch: Batch, pages: list[Page], text: str, vectors: Vectors
     ) -> Array | None:
         def matrices(deadline: float) -> Iterator[Matrix]:
-            made_by = [vectors.embedder.key(self._trees.database), *self._fields]
+            made_by = self._made_by(vectors)
             return (self._matrix(batch, page, vectors, made_by, deadline) for page in pages)
 
         return vectors.compare(text, matrices, list(map(len, pages)))
@@ -171,12 +171,14 @@ class Ranker:
             self._cache.put(key, matrix, _size(page, *matrix))
         return matrix
 
+    def _made_by(self, vectors: Vectors) -> list[Any]:
+        """What stored vectors are labelled with: their model, and the fields that it embedded."""
+        return [vectors.embedder.key(self._trees.database), *self._fields]
+
     def _stored(self, ids: list[int], made_by: list[Any]) -> dict[int, bytes]:
         """By version, the vectors that this model made of these fields."""
-        found, load = (
-            self._trees.database.read(partial(items.vectors, ids=ids)),
-            self._trees.codec.load,
-        )
+        found = self._trees.database.read(partial(items.vectors, ids=ids))
+        load = self._trees.codec.load
         pairs = {version: load(data, "the vectors in sm_items") for version, data in found.items()}
         return {version: data for version, (by, data) in pairs.items() if by == made_by}
 
@@ -184,8 +186,7 @@ class Ranker:
         assert self._vectors
         database, codec = self._trees.database, self._trees.codec
         rows = database.read(lambda tx: [items.get(tx, *place, now=now()) for place in places])
-        made_by = [self._vectors.embedder.key(database), *self._fields]
-        known = self._stored([row.id for row in rows if row], made_by)
+        known = self._stored([row.id for row in rows if row], self._made_by(self._vectors))
         lacking = (row for row in rows if row and row.version not in known)
         self._embed([Loaded(row, content_of(codec, row)) for row in lacking], self._vectors, {})
 
@@ -220,8 +221,7 @@ class Ranker:
         known: dict[int, bytes],
     ) -> None:
         """Store the vectors of each item whose texts were all answered, or refused for good."""
-        database, numbers, done = self._trees.database, itertools.count(), {}
-        made_by = [vectors.embedder.key(database), *self._fields]
+        made_by, numbers, done = self._made_by(vectors), itertools.count(), {}
         for row, own in texts.items():
             parts = [made.get(next(numbers)) for _ in own]
             if all(isinstance(part, bytes) or part is Fault.TEXT for part in parts):
@@ -235,7 +235,7 @@ class Ranker:
                 items.put_vectors(tx, row, done[row])
 
         if done:
-            database.write("item vectors", write)
+            self._trees.database.write("item vectors", write)
 
 
 def _model_of(index: Any) -> Embeddings:

@@ -80,7 +80,7 @@ def item_lines(trees: Trees, owner: KeyAndValue | None) -> Iterator[ItemLine]:
         for _, row in sorted(trees.database.read(partial(items.by_ids, ids=page)).items()):
             # SQLite may have given the id of a deleted row to another since it was listed.
             is_own = owner is None or row.owner.get(owner[0]) == owner[1]
-            if is_own and (row.expires_at is None or row.expires_at > now()):
+            if is_own and row.is_live(now()):
                 yield _item_line(trees.codec, row)
 
 

@@ -18,6 +18,12 @@ class DivergedError(Exception):
     """The session has a history here that the source lacks, so it must not be added to."""
 
 
+def refuse_if_taken(session: SessionRow, named: Owner) -> None:
+    """Raise if someone else has an empty session of this id, and would thus get the messages."""
+    if not (session.last_node or session.checkpoint) and disagree(session.owner, named):
+        raise DivergedError
+
+
 @dataclass
 class Report:
     """Imports sessions one at a time, and counts how that went."""
@@ -49,9 +55,8 @@ class Report:
         """Import one session by `work`, which counts what it adds. A bad one stops no other."""
         try:
             named = self._named(session_id)
-            here = self.trees.read(session_id, lambda tree: tree.session) if named else None
-            if here and not (here.last_node or here.checkpoint) and disagree(here.owner, named):
-                raise DivergedError  # Someone else has taken the id, and must not get the messages.
+            if named:
+                refuse_if_taken(self.trees.read(session_id, lambda tree: tree.session), named)
             added = work()
         except DivergedError:
             self.diverged.append(f"Session {session_id!r}")

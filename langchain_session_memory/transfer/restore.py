@@ -149,21 +149,20 @@ def restore(
 ) -> Iterator[Report | ItemsReport]:
     """Store what an export holds. A session or a block that already exists is left as it is."""
     report, of_items = Report(trees, "messages", owner), ItemsReport(trees)
+    to_row = partial(exported_row, trees.codec, ownership)
     for kind, alike in groupby(read, type):
         if kind is ItemLine:
-            of_items.add(
-                cast(Iterable[ItemLine], alike), partial(exported_row, trees.codec, ownership)
-            )
+            of_items.add(cast(Iterable[ItemLine], alike), to_row)
             continue
         for item in alike:
             if isinstance(item, Exported):
                 name, work = item.session.id, partial(_store_session, trees, item)
                 report.attempt(name, partial(trees.database.write, name, work))
-            elif isinstance(item, BlockLine) and not trees.database.write(
-                None, partial(_store_block, trees.codec, item)
-            ):
-                of_owner = f" of {item.scope} {item.owner!r}" if item.owner else ""
-                report.diverged.append(f"Block {item.label!r}{of_owner}")
+            elif isinstance(item, BlockLine):
+                is_here = trees.database.write(None, partial(_store_block, trees.codec, item))
+                if not is_here:
+                    of_owner = f" of {item.scope} {item.owner!r}" if item.owner else ""
+                    report.diverged.append(f"Block {item.label!r}{of_owner}")
     yield report
     if of_items.count or of_items.failed:
         yield of_items

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
-from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
 from langchain_core.runnables import RunnableConfig
@@ -23,7 +22,7 @@ from langgraph.checkpoint.serde.types import TASKS
 from sqlalchemy import Table, literal, select
 
 from ..checkpoints.load import config_of
-from ..checkpoints.save import Address, next_version, save_checkpoint, save_writes
+from ..checkpoints.save import Address, next_version, save_checkpoint, save_imported_writes
 from ..concurrency import resolved, sync_or_async
 from ..errors import InvalidInputError, StorageError
 from ..langgraph_compat import TranscriptRef
@@ -35,7 +34,7 @@ from ..times import now, to_micros
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Progress, Trees
 from ..validation import Id, check_id
-from .report import DivergedError, OwnerOf, Report
+from .report import DivergedError, OwnerOf, Report, refuse_if_taken
 
 _BATCH = 32
 """Checkpoints in one transaction. Running agents get their turn between two batches."""
@@ -293,8 +292,7 @@ def _add(tree: Tree, batch: Sequence[Saved], head: str | None, groups: Sequence[
     for saved in batch:
         known, time = session.last_node, _time_of(saved.checkpoint)
         named = owner_in(saved.metadata, groups)
-        if not (known or session.checkpoint) and disagree(session.owner, named):
-            raise DivergedError  # Someone else has taken the id, and must not get the messages.
+        refuse_if_taken(session, named)
         session.claim(named.get(USER), groups_in(named))
         save_checkpoint(tree, saved.parent, saved.checkpoint, saved.metadata)
         _add_writes(tree, saved)
@@ -322,10 +320,7 @@ def _add_writes(tree: Tree, saved: Saved, replace: bool = True) -> None:
         if (write.task_id, write.channel) not in stored
         or (replace and write.channel in WRITES_IDX_MAP)
     )
-    for (path, task), writes in groupby(wanted, lambda write: write[:2]):
-        # Errors and interrupts have fixed indexes. Put last, they do not shift the other writes'.
-        pairs = sorted((write[2:] for write in writes), key=lambda w: w[0] in WRITES_IDX_MAP)
-        save_writes(tree, at, pairs, task, path)
+    save_imported_writes(tree, at, wanted)
 
 
 def _time_of(checkpoint: Mapping[str, Any]) -> int:

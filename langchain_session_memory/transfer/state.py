@@ -1,14 +1,11 @@
 """A graph's state in an export: the newest checkpoint of each namespace, and storing it again."""
 
 from collections.abc import Iterator, Mapping
-from itertools import groupby
 from typing import Any
-
-from langgraph.checkpoint.base import WRITES_IDX_MAP
 
 from ..checkpoints import delta
 from ..checkpoints.edits import is_lasting
-from ..checkpoints.save import Address, save_data, save_writes
+from ..checkpoints.save import Address, save_data, save_imported_writes, save_writes
 from ..checkpoints.values import (
     AS_LIST,
     CheckpointData,
@@ -155,9 +152,5 @@ def store_state(tree: Tree, line: StateLine, loaded: LoadedWindow) -> None:
     save_data(
         tree, Address(line.ns, line.parent), line.id, data, loaded, outside=outside, is_head=True
     )
-    for (path, task), own in groupby(line.writes, lambda write: (write.task_path, write.task_id)):
-        # Errors and interrupts have fixed indexes. Put last, they do not shift the other writes'.
-        pairs = sorted(
-            ((w.channel, w.value.read()) for w in own), key=lambda w: w[0] in WRITES_IDX_MAP
-        )
-        save_writes(tree, Address(line.ns, line.id), pairs, task, path)
+    pending = ((w.task_path, w.task_id, w.channel, w.value.read()) for w in line.writes)
+    save_imported_writes(tree, Address(line.ns, line.id), pending)

@@ -35,6 +35,9 @@ class ItemRow(NamedTuple):
     def owner(self) -> Owner:
         return owner_of(self.user_id, unpacked(self.group_values))
 
+    def is_live(self, now: int) -> bool:
+        return self.expires_at is None or self.expires_at > now
+
 
 def name_of(namespace: Sequence[str]) -> str:
     """A namespace as it is stored. The names of those below it start with this text."""
