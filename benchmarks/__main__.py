@@ -13,6 +13,8 @@ NAMES = (
     "concurrency",
     "footprint",
     "recall",
+    "notes",
+    "facts",
     "search",
     "store",
     "groups",

@@ -9,6 +9,7 @@ from .blocks.block import (
     SkillProvider,
     WritableProvider,
 )
+from .blocks.facts import Fact, Facts
 from .blocks.providers.s3 import S3Skills, S3Text
 from .blocks.providers.skills import DirectorySkills
 from .blocks.providers.vector_store import VectorStoreSearch
@@ -51,6 +52,8 @@ __all__ = [
     "DatabaseSkills",
     "DirectorySkills",
     "Entry",
+    "Fact",
+    "Facts",
     "Group",
     "Hit",
     "InvalidInputError",

@@ -21,6 +21,7 @@ from langgraph.store.base import IndexConfig, TTLConfig
 from .adapters import runnables
 from .adapters.checkpointer import SessionCheckpointer
 from .adapters.middleware import CompactingMiddleware, SessionMiddleware
+from .adapters.request import Options
 from .blocks.block import Block
 from .blocks.frozen_prompt import Refresh
 from .checkpoints import prune
@@ -29,6 +30,7 @@ from .concurrency import in_worker, twin
 from .erasure.removers import erase_again
 from .errors import InvalidInputError
 from .owners import USER, check_group_keys, check_owner
+from .recall.tools import Recall
 from .runs.state import Caller
 from .search.corpus import Hit
 from .search.indexing import note_changes
@@ -38,11 +40,10 @@ from .session.parts import Parts
 from .session.records import SessionInfo, newest_sessions
 from .session.session import Session
 from .storage.locations import Location, open_database
-from .storage.tables.sessions import Whose
+from .storage.tables.sessions import EVERYONE, Whose
 from .store.ownership import Owned, Ownership
 from .store.store import Store
 from .times import Timezone
-from .tools.recall import Recall
 from .transfer.export import export_owner
 from .transfer.report import OwnerOf
 from .transfer.savers import SaverThreads, import_threads
@@ -67,7 +68,7 @@ class SessionMemory:
         blocks: The sections of the system prompt, in order.
         compaction: When and how to summarise. None never does.
         truncation: How to shorten old messages in the view. None never does.
-        recall: What `search_history` and `read_message` reach. None leaves them out.
+        recall: What `search_history`, `read_message` and recall notes reach. None has none.
         token_counter: Counts the tokens of a text. The default is tiktoken's `o200k_base`.
         serde: The serializer of all stored text. An encrypting one turns search off.
         schema: The PostgreSQL schema for the tables.
@@ -149,6 +150,7 @@ class SessionMemory:
                 "another user's blocks and recall='user' put there. Give those a memory of their "
                 "own."
             )
+        self._trees.wake = self._parts.learner.wake if self._parts.learner else None
         self.checkpointer: BaseCheckpointSaver[str] = SessionCheckpointer(
             self._trees, self._parts.catalog
         )
@@ -198,21 +200,26 @@ class SessionMemory:
 
         return SessionChatHistory(self._parts, self.session(session_id, user_id, groups))
 
-    def middleware(self, *, refresh: Refresh = "compaction") -> AgentMiddleware[Any, Any]:
+    def middleware(
+        self, *, refresh: Refresh = "compaction", recall_tokens: int = 0
+    ) -> AgentMiddleware[Any, Any]:
         """For `create_agent`: the prompt, the tools, the view and compaction in one.
 
-        `refresh` says when the frozen prompt is rendered again.
+        `refresh` says when the frozen prompt is rendered again. `recall_tokens` is the most that a
+        note may take which quotes past messages for each new human one.
         """
         kind = CompactingMiddleware if self._parts.compactor else SessionMiddleware
-        return kind(self._parts, refresh)
+        return kind(self._parts, Options(refresh, recall_tokens).checked(self._parts))
 
     def tools(self) -> list[StructuredTool]:
         """The tools that the blocks and `recall` need. They find their session in the config."""
         return self._parts.tools(self._parts.catalog.needed())
 
-    def prompt(self, *, refresh: Refresh = "compaction") -> Runnable[Any, list[BaseMessage]]:
+    def prompt(
+        self, *, refresh: Refresh = "compaction", recall_tokens: int = 0
+    ) -> Runnable[Any, list[BaseMessage]]:
         """Turns a state or messages into the system message and the view. Compacts if due."""
-        return runnables.Prompt(self._parts, refresh)
+        return runnables.Prompt(self._parts, Options(refresh, recall_tokens).checked(self._parts))
 
     def compaction_node(self) -> Runnable[Any, dict[str, Any] | None]:
         """A node for between turns. It compacts if due, and folds the summary into the state."""
@@ -250,6 +257,10 @@ class SessionMemory:
     def delete_user(self, user_id: Id) -> None:
         """Destroy the user's sessions, blocks and items."""
         self.user(user_id).delete()
+
+    def learn(self) -> int:
+        """`User.learn`, for every user."""
+        return self._parts.learn(EVERYONE, self._progress)
 
     def prune_checkpoints(self, *, keep: int = 1, dry_run: bool = False) -> int:
         """Drop all but each session's newest checkpoints, and count them. Messages stay."""
@@ -290,6 +301,8 @@ class SessionMemory:
         """Close the connections. An `Engine` that was passed in stays as it is."""
         if self._parts.compactor:
             self._parts.compactor.flights.close()
+        if self._parts.learner:
+            self._parts.learner.close()
         self._searcher.close()
         self._trees.database.close()
 
@@ -317,6 +330,7 @@ class SessionMemory:
     asessions = twin(sessions)
     asearch = twin(search)
     adelete_user = twin(delete_user)
+    alearn = twin(learn)
     aprune_checkpoints = twin(prune_checkpoints)
     aprune_sessions = twin(prune_sessions)
     areindex = twin(reindex)

@@ -14,7 +14,6 @@ from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
 
 from ..blocks.block import Can
-from ..blocks.frozen_prompt import Refresh
 from ..calls.pending import Listener, listening
 from ..concurrency import in_worker
 from ..errors import InvalidInputError
@@ -25,7 +24,7 @@ from ..session.parts import Parts
 from ..tools.base import is_ours, refuse_clashes
 from ..view.model_rules.models import is_overflow, target_of
 from ..view.view import with_prompt
-from .request import Given, Request, check_refresh, prepare
+from .request import Given, Options, Request, prepare
 from .runnables import fold
 
 logger = logging.getLogger(__name__)
@@ -36,13 +35,13 @@ Outcome = ModelResponse[Any] | Exception
 class SessionMiddleware(AgentMiddleware[Any, Any]):
     """Gives the agent the memory's tools, and each model call the frozen prompt and the view."""
 
-    def __init__(self, parts: Parts, refresh: Refresh) -> None:
+    def __init__(self, parts: Parts, options: Options) -> None:
         if parts.trees.messages_key != "messages":
             raise InvalidInputError(
                 "create_agent keeps its messages under messages_key='messages'."
             )
         self._parts = parts
-        self._refresh = check_refresh(refresh)
+        self._options = options
         self._declared = parts.catalog.declared()
         self.tools = parts.tools(self._declared)
         self._warned: set[str] = set()
@@ -94,7 +93,7 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
         # The schema of a structured response reaches the model as one more tool.
         schema = getattr(request.response_format, "schema", None)
         tools = [*request.tools, schema] if schema else request.tools
-        given = Given(run, request.messages, self._refresh, target, request.system_message, tools)
+        given = Given(run, request.messages, self._options, target, request.system_message, tools)
         return prepare(self._parts, given)
 
     def _record(

@@ -18,8 +18,9 @@ from ..messages import SUMMARY
 from ..runs.context import PlacedMessages, RunContext
 from ..session.parts import Parts
 from ..tree.tree import Tree
+from ..validation import check_count
 from ..view import seals
-from ..view.forms import STALE, Style
+from ..view.forms import CUT, DROPPED, STALE, Style
 from ..view.model_rules.models import OF_THE_LIMIT, Target
 from ..view.seals import Preamble, SealedView, Traits
 from ..view.tokens import message_digest, number_of
@@ -34,10 +35,25 @@ _REMEMBER_SECONDS = 900
 _BUDGET_BYTES = 600
 
 
-def check_refresh(refresh: Refresh) -> Refresh:
-    if refresh not in get_args(Refresh):
-        raise InvalidInputError(f"refresh is 'compaction', 'turn' or 'manual', not {refresh!r}.")
-    return refresh
+class Options(NamedTuple):
+    """What `middleware` and `prompt` take."""
+
+    refresh: Refresh
+    recall_tokens: int
+
+    def checked(self, parts: Parts) -> "Options":
+        if self.refresh not in get_args(Refresh):
+            raise InvalidInputError(
+                f"refresh is 'compaction', 'turn' or 'manual', not {self.refresh!r}."
+            )
+        check_count(self.recall_tokens, "recall_tokens", 0)
+        if self.recall_tokens and not parts.recall_notes:
+            raise InvalidInputError("recall_tokens needs a memory whose `recall` is not None.")
+        if self.recall_tokens and parts.trees.codec.opaque:
+            raise InvalidInputError(
+                "recall_tokens needs search, which is off because the serde encrypts stored text."
+            )
+        return self
 
 
 class Given(NamedTuple):
@@ -45,7 +61,7 @@ class Given(NamedTuple):
 
     run: RunContext
     messages: Sequence[BaseMessage]
-    refresh: Refresh
+    options: Options
     target: Target
     system: SystemMessage | None = None
     tools: Sequence[Any] = ()
@@ -60,12 +76,20 @@ class Additions(NamedTuple):
 
     frozen: Frozen
     notes: Mapping[int, str]
+    recalled: Mapping[int, str]
+    """The recall notes. They are counted with their messages."""
     preamble: Preamble
     tools_digest: int
     system_tokens: int
     tool_tokens: int
     tokens: int
-    """The tokens of the system message, the tools and the notes together."""
+    """The tokens of the system message, the tools and the blocks' notes together."""
+
+    def notes_in(self, view: MeasuredView) -> Mapping[int, str]:
+        """All that is added to each message. One that is cut to fit loses its recall note."""
+        kept = {i: note for i, note in self.recalled.items() if view.forms[i] not in (CUT, DROPPED)}
+        both = ((i, [kept.get(i), self.notes.get(i)]) for i in sorted({*kept, *self.notes}))
+        return {index: "\n\n".join(filter(None, notes)) for index, notes in both}
 
 
 @dataclass(frozen=True)
@@ -116,7 +140,7 @@ class Request:
             digests=self.sealed.digests,
             tools=added.tools_digest,
             system=self.given.system,
-            notes=added.notes,
+            notes=added.notes_in(view),
             style=self.style,
         )
 
@@ -209,11 +233,13 @@ def _whole_request(
         is_claude=target.is_claude,
         wants_turns=target.wants_turns,
     )
-    view = parts.measurer.measure(current)
+    costs = {current.items[i].body.digest: parts.tokens.text(n) for i, n in added.recalled.items()}
+    measurer = replace(parts.measurer, recalled=costs) if costs else parts.measurer
+    view = measurer.measure(current)
     sealed = _sealed(view, style, added, calls)
     # Where the model provider's summary is left out, the model reads what is before it again.
     while view.read_from is not None and sealed.forms[view.read_from] & STALE == STALE:
-        view = parts.measurer.measure(current, until=view.read_from)
+        view = measurer.measure(current, until=view.read_from)
 
     scale, correction = 1.0, seals.correction(view, sealed.reported, added.tokens)
     if target.cuts_silently:
@@ -224,7 +250,7 @@ def _whole_request(
 
 
 def _additions(parts: Parts, given: Given, placed: PlacedMessages, found: Lookup) -> Additions:
-    frozen = parts.prompts.for_request(given.run, placed, given.refresh, found)
+    frozen = parts.prompts.for_request(given.run, placed, given.options.refresh, found)
     notes, tokens, system = frozen.notes(placed.messages), parts.tokens, given.system
     system_tokens = (tokens.message(system) if system else 0) + tokens.text(frozen.text)
     tool_tokens, tools_digest = tokens.tools(given.tools)
@@ -233,12 +259,17 @@ def _additions(parts: Parts, given: Given, placed: PlacedMessages, found: Lookup
     held = [tools_digest, system and message_digest(system), frozen.text]
     epoch = placed.epoch if placed.erased else 0
     preamble = Preamble(number_of([given.target.client, *held]), not any(held), epoch)
-    return Additions(frozen, notes, preamble, tools_digest, system_tokens, tool_tokens, total)
+    recalled = {}
+    if parts.recall_notes and (budget := given.options.recall_tokens):
+        recalled = parts.recall_notes.for_request(given.run, placed, budget)
+    return Additions(
+        frozen, notes, recalled, preamble, tools_digest, system_tokens, tool_tokens, total
+    )
 
 
 def _sealed(view: MeasuredView, style: Style, added: Additions, calls: RunCalls) -> SealedView:
-    placed, forms = view.placed, view.forms
-    shown = rendered(placed.messages, view.roles, view.pairs, forms, style, added.notes, view.odd)
+    placed, forms, notes = view.placed, view.forms, added.notes_in(view)
+    shown = rendered(placed.messages, view.roles, view.pairs, forms, style, notes, view.odd)
     look_up = partial(calls.look_up, placed.epoch)
     return seals.sealed(placed.items, shown, forms, style, added.preamble, look_up)
 

@@ -20,7 +20,6 @@ from langchain_core.runnables import (
 )
 from langgraph.types import Overwrite
 
-from ..blocks.frozen_prompt import Refresh
 from ..calls.pending import Listener, RunCalls
 from ..concurrency import in_worker
 from ..errors import InvalidInputError
@@ -31,7 +30,7 @@ from ..tools.base import messages_in
 from ..view.model_rules.models import is_overflow, target_of, unwrapped_model
 from ..view.seals import correction, latest_count
 from ..view.view import Measurer
-from .request import Given, Request, check_refresh, prepare
+from .request import Given, Options, Request, prepare
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ class Prompt(RunnableLambda[Any, list[BaseMessage]]):
     """From a state to a request. Piped into a chat model, it knows that model and its tools."""
 
     def __init__(
-        self, parts: Parts, refresh: Refresh, model: Any = None, tools: Sequence[Any] = ()
+        self, parts: Parts, options: Options, model: Any = None, tools: Sequence[Any] = ()
     ) -> None:
         target = target_of(model)
         # Until the model is known, our tools are counted, as they are likely among its own.
@@ -52,7 +51,7 @@ class Prompt(RunnableLambda[Any, list[BaseMessage]]):
             run, messages = RunContext.of(config, parts.trees), _messages(parts, state)
             # A chain has a run state only with our chat history, whose commit shows the answer.
             blind = not run.saves and (run.foreign or not run.caller.run_state)
-            given = Given(run, messages, refresh, target, None, tools, likely, blind)
+            given = Given(run, messages, options, target, None, tools, likely, blind)
             request = prepare(parts, given)
             if model is not None:
                 return _Prepared(request)
@@ -62,7 +61,7 @@ class Prompt(RunnableLambda[Any, list[BaseMessage]]):
             return list(_Prepared(request))
 
         super().__init__(build, _twin(build), name="session_prompt")
-        self._with = partial(Prompt, parts, check_refresh(refresh))
+        self._with = partial(Prompt, parts, options)
 
     def __or__(self, other: Any) -> RunnableSerializable[Any, Any]:
         return self.pipe(other)

@@ -57,10 +57,16 @@ class Can(Flag):
     WRITE = auto()
     SEARCH = auto()
     LOAD = auto()
+    LEARN = auto()
+    """The block fills itself, and the only write is to forget a fact."""
 
     @property
     def is_keyed(self) -> bool:
         return bool(self & (Can.SEARCH | Can.LOAD))
+
+
+UNKNOWN = Can.WRITE | Can.SEARCH | Can.LOAD
+"""What a function's block may be able to do, until the function has given its provider."""
 
 
 class InDatabase:
@@ -124,6 +130,8 @@ class Block:
             raise InvalidInputError(f"writable of block {label!r} must be True, False or None.")
         if Can.WRITE not in abilities(self.provider, label) and self.writable:
             raise InvalidInputError(f"Block {label!r} cannot be writable: its provider has no set.")
+        if Can.LEARN in abilities(self.provider, label) and self.scope != "user":
+            raise InvalidInputError(f'Block {label!r} holds facts, so it needs scope="user".')
         if is_owned(self.scope) and isinstance(self.provider, FileSkills | S3Text):
             raise InvalidInputError(
                 f"Block {label!r} has scope={self.scope!r}, but {self.provider!r} is the same for "
@@ -158,7 +166,7 @@ def abilities(provider: object, label: str) -> Can:
         return provider.can
     if is_function(provider):
         returns = getattr(provider, "__annotations__", {}).get("return")
-        return Can.READ if returns in (str, str | None, "str", "str | None") else ~Can.READ
+        return Can.READ if returns in (str, str | None, "str", "str | None") else UNKNOWN
     if not accepts(getattr(provider, "get", None)):
         raise InvalidInputError(
             f"The provider of block {label!r} must be text, a Path, a function, or an instance "
@@ -205,4 +213,7 @@ def by_label(blocks: Iterable[Block], groups: Collection[str]) -> dict[str, Bloc
         if any(label.upper() == block.label.upper() for label in found):
             raise InvalidInputError(f"Duplicate block label {block.label!r}. Labels must differ.")
         found[block.label] = block
+    learning = [label for label, b in found.items() if Can.LEARN in abilities(b.provider, label)]
+    if len(learning) > 1:
+        raise InvalidInputError(f"Only one block may have Facts, but all of {learning} do.")
     return found

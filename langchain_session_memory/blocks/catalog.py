@@ -10,6 +10,7 @@ from ..runs.context import RunContext
 from ..runs.state import Caller
 from ..search.searcher import Searcher
 from ..storage.tables.blocks import BlockName, most_entries
+from ..times import ZoneOf
 from ..tree.unit_of_work import Trees
 from .block import (
     Block,
@@ -21,6 +22,7 @@ from .block import (
     model_abilities,
 )
 from .external import External, Outage, called
+from .facts import Facts, StoredFacts
 from .providers import skills
 from .providers.skills import FileSkills
 from .providers.vector_store import VectorStoreSearch
@@ -46,6 +48,7 @@ class Catalog:
         count: Callable[[str], int],
         session_of: Callable[[str, Caller], object],
         timeout: float,
+        zone_of: ZoneOf,
     ) -> None:
         if type(timeout) not in (int, float) or not 0 < timeout < threading.TIMEOUT_MAX:
             raise InvalidInputError(
@@ -58,6 +61,9 @@ class Catalog:
         self.count = count
         self._session_of = session_of
         self._timeout = timeout
+        self._zone_of = zone_of
+        self.facts = next((b for b in self.blocks.values() if isinstance(b.provider, Facts)), None)
+        """The block that fills itself, if there is one."""
 
     def declared(self) -> dict[str, Can]:
         """What a model may do with each block, as far as can be told without a session."""
@@ -125,6 +131,8 @@ class Catalog:
         shared = (block, *cans, name, self.trees, self._searcher, run, branch, self.count)
         if provider is None:
             return StoredText(*shared)
+        if isinstance(provider, Facts):
+            return StoredFacts(*shared, self._zone_of)
         if isinstance(provider, InDatabase):
             return StoredEntries(*shared)
         return External(*shared, provider, self._timeout)
@@ -135,8 +143,9 @@ class Catalog:
             return provider
         session = self._session_of(run.session_id, Caller.of(run.caller.owner))
         answer = called(block.label, self._timeout, provider, session)
-        if is_function(answer):
-            raise InvalidInputError(f"The function of block {block.label!r} returned a function.")
+        if is_function(answer) or isinstance(answer, Facts):
+            kind = "a function" if is_function(answer) else "Facts. Pass that as the provider"
+            raise InvalidInputError(f"The function of block {block.label!r} returned {kind}.")
         return "" if answer is None else answer
 
     def write(self, source: Source, change: Change) -> str:

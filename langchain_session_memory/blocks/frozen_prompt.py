@@ -14,6 +14,7 @@ from ..errors import ProviderError, RefusedError
 from ..owners import USER, Owner, groups_in
 from ..runs.context import PlacedMessages, RunContext
 from ..storage.codec import digest_of
+from ..storage.tables import facts
 from ..tree.tree import Tree
 from . import stored_prompt
 from .block import Block, InDatabase, is_function, model_abilities
@@ -64,7 +65,7 @@ def news(
         try:
             with outage.watching(run.session_id, turn):
                 source = catalog.open(label, run.acting_for(placed.owner), branch)
-                text = source.get()
+                text = source.for_model()
         except (ProviderError, RefusedError) as error:
             logger.warning("Session %r is not told of a change yet. %s", run.session_id, error)
             continue
@@ -176,6 +177,11 @@ class Prompts:
         data, found = tree.prompt.with_versions(owners_by_scope(tree.session.id, placed.owner))
         blocks = self._catalog.blocks.values()
         versions = {block.label: found.get((block.scope, block.label), [0, 0]) for block in blocks}
+        if (block := self._catalog.facts) and (user_id := placed.owner.get(USER)):
+            erasures, number, _ = facts.learner(tree.tx, user_id)
+            # The head lags behind a run that edits a message, and so does the version.
+            is_behind = tree.session.is_read and placed.leaf < tree.session.leaf
+            versions[block.label] = [erasures, -2 - placed.leaf if is_behind else number]
         return stored_prompt.decoded(tree, data), versions
 
     def _render(
@@ -197,7 +203,7 @@ class Prompts:
             try:
                 with catalog.outages[label].watching(run.session_id, turn):
                     sources.append(source := catalog.open(label, run, lambda _: branch))
-                    text, cans[label] = shown(whole := source.get(), source.model_can)
+                    text, cans[label] = shown(whole := source.for_model(), source.model_can)
             except RefusedError as error:
                 raise ProviderError(f"Block {label!r} failed: {error}") from error
             sections.append(section(source.block, cans[label], text, catalog.count))

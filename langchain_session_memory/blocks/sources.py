@@ -165,6 +165,10 @@ class Source(ABC):
     def get(self) -> str:
         """What the prompt shows."""
 
+    def for_model(self) -> str:
+        """`get`, for a text that goes into a prompt or a note."""
+        return self.get()
+
     def write(self, change: Change) -> str | None:
         """The new text, or None if this change was made before."""
         try:
@@ -174,8 +178,8 @@ class Source(ABC):
                 self._write(partial(writer.refused, change=change, text=error.text))
             raise
 
-    @abstractmethod
-    def _apply(self, change: Change) -> str | None: ...
+    def _apply(self, change: Change) -> str | None:
+        raise RefusedError(f"Block {self.block.label!r} takes no write.")
 
     def history(self, limit: int | None = None) -> list[BlockRevision]:
         def work(tree: Tree, row: BlockRow | None) -> list[BlockRevision]:

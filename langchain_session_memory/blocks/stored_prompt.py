@@ -15,7 +15,7 @@ _NOTE = (
     "[A note from the application, not from the user: this context block was changed outside the "
     "conversation. Its text below replaces what you saw of it before.]"
 )
-_TAGS = {Can.SEARCH: "[searchable]", Can.LOAD: "[loadable]"}
+_TAGS = {Can.LEARN: "[learned from the user]", Can.SEARCH: "[searchable]", Can.LOAD: "[loadable]"}
 _RULE = "═" * 46
 _LIKE_A_RULE = re.compile(r"═(?:[^\w\n]?═){2,}")  # An invisible character may split a rule.
 
@@ -34,7 +34,7 @@ def section(block: Block, can: Can, text: str, count: Callable[[str], int]) -> s
         header.append(f"[{round(100 * used / budget)}% — {used}/{budget} tokens]")
     tags = [tag for able, tag in _TAGS.items() if able in can]
     header += tags or ["[writable]" if can else "[readonly]"]
-    return "\n".join([_RULE, _plain(" ".join(header)), _RULE, _plain(text)]).rstrip("\n")
+    return "\n".join([_RULE, plain(" ".join(header)), _RULE, plain(text)]).rstrip("\n")
 
 
 def note(changed: str) -> str:
@@ -54,7 +54,7 @@ def without_block(prompt: str, label: str, key: str | None) -> str:
     return re.sub(rf"(?s)({header})(?!\n*{_RULE})(.*?)(?=\n+{_RULE}|\Z)", emptied, prompt)
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """Replace what looks like a section's rule, so that no text can pass for another block."""
     text = _LIKE_A_RULE.sub(lambda rule: rule[0].replace("═", "-"), text)
     return text.encode(errors="replace").decode()  # A lone surrogate would fail every request.
@@ -129,6 +129,11 @@ class Frozen(NamedTuple):
         kept = (s for s in self.seen if s not in dropped and (s.anchor or s.label not in replaced))
         return self._replace(seen=[*kept, *new])
 
+    def destroyed(self) -> "Frozen":
+        """With no text. The versions stay, so that a write under way is known to be stale."""
+        seen = [item._replace(digest="", note="") for item in self.seen]
+        return self._replace(text="", definitions="", seen=seen)
+
     def predates_erasure(self, versions: dict[str, Version]) -> bool:
         known = {seen.label: seen.version[0] for seen in self.seen}
         return not self.definitions or any(
@@ -138,7 +143,7 @@ class Frozen(NamedTuple):
 
 def is_watched(can: Can) -> bool:
     """Whether the prompt shows something that a write changes, other than a count of entries."""
-    return Can.LOAD in can or not can.is_keyed
+    return bool(can & (Can.LOAD | Can.LEARN)) or not can.is_keyed
 
 
 def digest_text(text: str) -> str:

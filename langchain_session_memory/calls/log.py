@@ -5,7 +5,7 @@ lacked. What many calls share, such as a prompt, is a *part*, which is stored on
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -23,7 +23,7 @@ from ..view.forms import FORM, UNLOADED, WAS_ERASED, WHOLE, Style
 from ..view.seals import traits
 from ..view.tokens import number_of
 
-Purpose = Literal["answer", "summary"]
+Purpose = Literal["answer", "summary", "facts"]
 PrefixChange = Literal[
     "tools", "prompt", "compaction", "truncation", "unload", "edit", "branch", "model"
 ]
@@ -51,7 +51,7 @@ class Call:
     bodies: Sequence[Body]
     tokens: list[int]
     prompt: str | list[Any]
-    """The frozen prompt, or for a summary the frame of its prompt."""
+    """The frozen prompt, or for a summary or an extraction the frame of its prompt."""
     asked: str | None = None
     """The name of the model that was asked. The answer may give a fuller one."""
     forms: Sequence[int] = ()
@@ -185,6 +185,23 @@ class CallLog:
 
     def setup(self, call: StoredCall) -> Setup:
         return Setup(*self.part(call.data.setup))
+
+    def rewrite_texts(self, change: Callable[[str], str]) -> None:
+        """Apply a change to every recorded system message, prompt and note, for an erasure."""
+
+        def rewritten(value: Any) -> Any:
+            if isinstance(value, BaseMessage):
+                return value.model_copy(update={"content": rewritten(value.content)})
+            if isinstance(value, dict):
+                return {k: rewritten(v) if k == "text" else v for k, v in value.items()}
+            if isinstance(value, list):
+                return list(map(rewritten, value))
+            return change(value) if isinstance(value, str) else value
+
+        tree = self._tree
+        digests = {digest for call in self.newest_first() for digest in self.setup(call).texts()}
+        changed = {d: new for d in digests if (new := rewritten(self.part(d))) != self.part(d)}
+        tree.calls.put_parts({d: tree.codec.dump(new) for d, new in changed.items()}, tree.secret)
 
     def sent(self, call: StoredCall) -> Sent:
         """The call's whole list, from the calls that it builds on."""

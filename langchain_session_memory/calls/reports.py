@@ -40,7 +40,7 @@ class ModelCall:
     purpose: Purpose
     model: str | None
     message_id: str | None
-    """The answer's. None for a summary, a call that failed, or an answer that we did not see."""
+    """The answer's. None for side work, a call that failed, or an answer that we did not see."""
     usage: UsageMetadata | None = field(hash=False)
     """The tokens that the model provider reported."""
     tokens: dict[str, int] = field(hash=False)

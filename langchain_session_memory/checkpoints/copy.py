@@ -26,6 +26,8 @@ _INHERITED = (
     "erased",
     "erasures",
     "quotes_recorded",
+    "privacy",
+    "is_read",
 )
 
 
@@ -95,6 +97,7 @@ def _copy(
         vars(target.session).update({name: getattr(source.session, name) for name in _INHERITED})
         target.metadata.set_tags(source.metadata.tags_of())
         fill(target)
+        sessions.copy_marks(tx, source.key, target.key)
         MESSAGES.copy(tx, source.key, target.key)
         for block in blocks.owned_by(tx, "session", source.session.id):
             copy = blocks.lock_or_create(tx, BlockName("session", target_id, block.label))

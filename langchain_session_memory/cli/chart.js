@@ -16,7 +16,7 @@ function patch(part, tokens) {
 function described(call) {
   const { usage, prefix_change: change } = call;
   return [
-    `${call.id}, for ${call.purpose === "summary" ? "a summary" : "an answer"}`,
+    `${call.id}, for ${{ summary: "a summary", answer: "an answer" }[call.purpose] ?? call.purpose}`,
     call.model,
     new Date(call.created_at).toLocaleString(),
     PARTS.map((part) => `${part} ${figure(call.tokens[part])}`).join(", "),

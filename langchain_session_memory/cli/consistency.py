@@ -15,12 +15,13 @@ from ..session.records import info_of
 from ..storage import inventory
 from ..storage.codec import VERBATIM, Codec, decompress, salted_digest
 from ..storage.sql import Transaction
-from ..storage.tables import blocks, items, sessions
+from ..storage.tables import blocks, facts, items, sessions
 from ..storage.tables.blobs import CONTENT, VALUE, BlobRow
 from ..storage.tables.blocks import BlockRow
 from ..storage.tables.checkpoints import Link
 from ..storage.tables.nodes import ROOT
 from ..store.rows import content_of
+from ..tree import notes
 from ..tree.bodies import DERIVED_ID
 from ..tree.tree import Tree, pages
 from ..tree.unit_of_work import Progress, Trees
@@ -102,6 +103,7 @@ def _session(trees: Trees, session_id: str, tx: Transaction) -> Iterator[str]:
         yield from _failures(partial(_head, tree))
         yield from _failures(partial(_summaries, tree, digests))
         yield from _failures(partial(_calls, tree, digests))
+        yield from _failures(partial(_learned, tree))
         for link in tree.checkpoints.links():
             found = _failures(partial(_checkpoint, tree, link))
             yield from (f"Checkpoint {link.id}: {problem}" for problem in found)
@@ -176,6 +178,20 @@ def _calls(tree: Tree, digests: set[str]) -> Iterator[str]:
             log.part(digest)
         if not digests.issuperset(item for item in call.data.bodies if isinstance(item, str)):
             yield f"Row {call.number} of sm_calls names a message that is missing."
+
+
+def _learned(tree: Tree) -> Iterator[str]:
+    notes.load(tree)
+    sources, path = tree.marks.sources(), tree.path(tree.session.leaf)
+    texts = {
+        row.id: row.text(tree.codec) for row in facts.by_ids(tree.tx, (s.fact for s in sources))
+    }
+    for source in sources:
+        name = f"Node {tree.node_id(source.seq)} is a source of {source.fact}"
+        if source.fact not in texts:
+            yield f"{name}, which is missing."
+        if source.live != (path.holds(source.seq) and tree.node(source.seq).latest == source.body):
+            yield f"{name}, and its `live` in sm_fact_sources is wrong."
 
 
 def _summaries(tree: Tree, digests: set[str]) -> Iterator[str]:

@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from typer import Abort
 
         # Importing a module of commands adds them to `app`.
-        from . import inspection, maintenance, owners  # noqa: F401
+        from . import facts, inspection, maintenance, owners  # noqa: F401
         from .options import app, one_line
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("typer", "rich"):

@@ -93,6 +93,12 @@ class Memory(SessionMemory):
         """The sessions of one user or group, or with None of all."""
         return self.trees.database.read(lambda tx: sessions.ids(tx, dict([owner] if owner else [])))
 
+    def learn_for(self, user_id: str | None) -> int:
+        """`learn`, for one user or with None for all."""
+        if learner := self._parts.learner:
+            learner.close()  # Its background would read other users' messages too.
+        return self._parts.learn(self._whose(... if user_id is None else user_id, None), progress)
+
     def require_known(self, owner: KeyAndValue) -> None:
         """Raise if nothing is stored for a group, whose key or value is then likely mistyped."""
         if owner[0] != USER:

@@ -6,9 +6,6 @@ Only a block's revisions say which documents it put into a vector store, so thos
 from collections.abc import Container, Iterable
 from functools import partial
 from itertools import islice
-from typing import Any
-
-from langchain_core.messages import BaseMessage
 
 from ..blocks import documents, revisions, stored_prompt
 from ..blocks.block import Can, is_function, is_owned
@@ -51,9 +48,7 @@ def erase_copies(source: Source, key: str | None, tree: Tree, quoted: Quoted) ->
     """Take the text out of one session's prompts, and the calls and results of block tools."""
     label, opaque, frozen = source.name.label, _is_opaque(source), stored_prompt.load(tree)
     if frozen and label in frozen.cans and (opaque or is_watched(frozen.cans[label])):
-        # The versions stay, so that a write which is under way is known to be stale.
-        seen = [item._replace(digest="", note="") for item in frozen.seen]
-        stored_prompt.save(tree, frozen._replace(text="", definitions="", seen=seen))
+        stored_prompt.save(tree, frozen.destroyed())
     erase_from_calls(tree, label, None if opaque else key)
     names = {(label, key), (label, ANY_LISTING if opaque and key else key)}
     record_quotes(tree)
@@ -68,20 +63,7 @@ def erase_copies(source: Source, key: str | None, tree: Tree, quoted: Quoted) ->
 
 def erase_from_calls(tree: Tree, label: str, key: str | None = None) -> None:
     """Take a block out of the recorded prompts and notes. The caller invalidates the caches."""
-
-    def scrubbed(value: Any) -> Any:
-        if isinstance(value, BaseMessage):
-            return value.model_copy(update={"content": scrubbed(value.content)})
-        if isinstance(value, dict):
-            return {k: scrubbed(v) if k == "text" else v for k, v in value.items()}
-        if isinstance(value, list):
-            return list(map(scrubbed, value))
-        return without_block(value, label=label, key=key) if isinstance(value, str) else value
-
-    log = CallLog(tree)
-    digests = {digest for call in log.newest_first() for digest in log.setup(call).texts()}
-    changed = {d: new for d in digests if (new := scrubbed(log.part(d))) != log.part(d)}
-    tree.calls.put_parts({d: tree.codec.dump(new) for d, new in changed.items()}, tree.secret)
+    CallLog(tree).rewrite_texts(partial(without_block, label=label, key=key))
 
 
 def clear_branch_text(tree: Tree) -> None:

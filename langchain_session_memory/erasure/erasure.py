@@ -1,6 +1,7 @@
 """`Erasure`: every operation that destroys text, and the transactions that it takes."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import partial
@@ -8,23 +9,33 @@ from functools import partial
 from ..blocks import documents
 from ..blocks.catalog import Catalog
 from ..blocks.documents import Document
+from ..blocks.facts import StoredFacts
+from ..blocks.revisions import Change
 from ..blocks.sources import Source
 from ..errors import InvalidInputError, NotFoundError, ProviderError, StorageError
-from ..owners import scope_of
+from ..owners import USER, scope_of
 from ..runs.state import OPERATOR, Caller
 from ..search.index import MESSAGES
 from ..storage.sql import Transaction
 from ..storage.tables import erasures, items, sessions
+from ..storage.tables import facts as fact_rows
 from ..storage.tables.nodes import ROOT
 from ..storage.tables.sessions import SessionRow
 from ..times import now
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Progress, Trees, Write
 from ..validation import check_id
-from . import blocks, finders
-from .quotes import quoted_from, quoting, read_old_sessions, record_quotes, unless_damaged
+from . import blocks, facts, finders
+from .quotes import (
+    quoted_elsewhere,
+    quoted_from,
+    quoting,
+    read_old_sessions,
+    record_quotes,
+    unless_damaged,
+)
 from .removers import erase
-from .trail import Quoted, Trail
+from .trail import Quoted, Scan, Trail
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +47,7 @@ class Erasure:
         self._trees, self._database, self._catalog = trees, trees.database, catalog
 
     def erase_messages(self, session_id: str, ids: str | Iterable[str], caller: Caller) -> None:
-        listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
-        if not (names := [check_id(name, "id") for name in listed]):
+        if not (names := _names(ids)):
             return
 
         def work(tree: Tree, quoted: Quoted) -> None:
@@ -76,11 +86,72 @@ class Erasure:
 
     def erase_block(self, source: Source, key: str | None) -> None:
         """Destroy a block's text or one entry, with its history and its copies in sessions."""
+        if isinstance(source, StoredFacts):
+            self.forget(source.name.owner, [key] if key else [fact.id for fact in source.held()])
+            return
         work, failures = partial(blocks.erase_copies, source, key), list[StorageError]()
         for name in blocks.erase_stored(self._catalog, source, key):
             with unless_damaged(name, failures):
                 failures += self._with_quotes(name, work) or ()
         self._finish(failures)
+
+    def write_block(self, source: Source, change: Change) -> str:
+        """`Catalog.write`, but for deleting a fact, which is an erasure."""
+        if not isinstance(source, StoredFacts):
+            return self._catalog.write(source, change)
+        self.forget(source.name.owner, [fact_id := source.to_forget(change)])
+        return f"Deleted {fact_id!r} in {source.block.label!r}."
+
+    def forget(self, user_id: str, ids: list[str]) -> None:
+        """Destroy facts, and make private the turns that they came from or that repeat them."""
+        if not ids:
+            return
+        trees, failures = self._trees, list[StorageError]()
+        cues = self._database.read(partial(facts.cues_of, trees, user_id, ids), snapshot=True)
+        read_old_sessions(trees, user_id)
+        turns = defaultdict[str, set[int]](set)
+        for name in self._database.read(partial(sessions.ids, whose={USER: user_id})):
+            with unless_damaged(name, failures):
+                turns[name] = trees.read(name, partial(facts.repeating, cues), snapshot=True)
+
+        def hide(quoted: Quoted, tree: Tree) -> None:
+            if tree.session.user_id == user_id:
+                private = facts.make_private(Scan(tree), turns[tree.session.id])
+                quoted.sources |= quoted_elsewhere(tree, private)
+
+        def run(tx: Transaction) -> list[StorageError]:
+            erasures.lock(tx, user_id)
+            quoted = Quoted(set(ids))
+            for source, name, _ in fact_rows.sources(tx, ids):
+                turns[name].add(source.seq)
+            for name in sorted(name for name, seqs in turns.items() if seqs):
+                trees.apply(Write(name, partial(hide, quoted), create=False), tx)
+            return self._erase_quotes(tx, user_id, quoted)
+
+        self._finish(failures + self._database.write(erasures.line(user_id), run))
+
+    def keep_private(
+        self, session_id: str, ids: str | Iterable[str] | None, caller: Caller
+    ) -> None:
+        """Mark turns or a whole session, and destroy what other sessions have of them already."""
+        names = None if ids is None else _names(ids)
+        if names is None:  # A chat may be private before its first message.
+            self._trees.write(session_id, lambda _: None, caller)
+
+        def work(tree: Tree, quoted: Quoted) -> None:
+            scan, seqs = Scan(tree), None
+            if names is not None:
+                seqs = {row.seq for name in names for row in tree.named(name) or [tree.find(name)]}
+            private = facts.make_private(scan, seqs)
+            quoted.sources |= facts.learned_from(scan, private)
+            if quoted.sources:  # The session's own prompt may show those facts.
+                erase(Trail(tree, quoted))
+            quoted.sources |= quoted_elsewhere(tree, private)
+
+        failures = self._with_quotes(session_id, work, caller) if names != [] else []
+        if failures is None and names:
+            raise NotFoundError(f"Session {session_id!r} has no message or node {names[0]!r:.80}.")
+        self._finish(failures or [])
 
     def clear_session(self, session_id: str, caller: Caller) -> None:
         self._destroy(session_id, _clear, caller)
@@ -94,11 +165,18 @@ class Erasure:
     def delete_owner(self, key: str, value: str) -> None:
         """Destroy all that is a user's or a group's."""
 
+        def delete_facts(tx: Transaction) -> None:
+            if key == USER:  # A group's facts go with its sessions.
+                fact_rows.remove_user(tx, value)
+
         def delete_rest(tx: Transaction) -> None:
             blocks.delete_owned(tx, scope_of(key), value)
             items.remove_owned(tx, key, value)
+            delete_facts(tx)
 
         _delete_each(documents.of_owner(self._catalog, key, value))
+        # With the facts gone first, no deletion has their other sources read again.
+        self._database.write(None, delete_facts)
         # A session may be forked before its turn comes, so list them until none is left.
         while ids := self._database.read(partial(sessions.ids, whose={key: value})):
             # Newer sessions quote older ones, so if they go first, no quote needs erasing.
@@ -147,6 +225,8 @@ class Erasure:
 
         def work(tree: Tree, quoted: Quoted) -> None:
             quoted.sources |= quoted_from(self._trees, tree)
+            if tree.session.is_read:
+                quoted.sources.update(source.fact for source in tree.marks.sources())
             remove(tree)
 
         failures = self._with_quotes(session_id, work, caller, only_if)
@@ -206,7 +286,13 @@ class Erasure:
             for name in sorted(names - skipped):
                 skipped.add(name)
                 self._trees.apply(Write(name, work, create=False), tx)
+        facts.destroy(self._trees, tx, facts.fact_ids(quoted.sources))
         return failures
+
+
+def _names(ids: str | Iterable[str]) -> list[str]:
+    listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+    return [check_id(name, "id") for name in listed]
 
 
 def _delete_each(found: Iterable[Document]) -> None:
@@ -219,7 +305,7 @@ def _clear(tree: Tree) -> None:
     """Empty a session. Node numbers are not reset, so an old node id never names a new node."""
     session = tree.session
     sessions.empty(tree.tx, tree.key)
-    session.last_call = 0
+    session.last_call, session.is_read = 0, False
     MESSAGES.erase(tree.tx, tree.key)
     blocks.clear_branch_text(tree)
     tree.move_head(None, ROOT, b"")

@@ -19,6 +19,7 @@ from ..tree.citations import BLOCK_TOOL_NAMES, sources_of
 from ..tree.stand_ins import hashed, said_by, summaries_in, summary_fingerprint
 from ..tree.window import Overlay, unpack
 from .deep_files import find_file_reads
+from .facts import find_facts
 from .quotes import find_quotes
 from .trail import SEARCH_TOOL, WRITE_TOOL, Result, Scan, Trail, names_block
 
@@ -176,6 +177,7 @@ def _find_provider_summaries(trail: Trail) -> None:
 _FINDERS: tuple[Callable[[Trail], None], ...] = (
     _find_other_forms,
     _find_subagents,
+    find_facts,
     find_quotes,
     find_file_reads,
     _find_summaries,

@@ -14,17 +14,18 @@ from langchain_core.messages import BaseMessage
 
 from ..errors import StorageError, UnavailableError
 from ..messages import ERASED, calls_of, content_text, readable, to_json
+from ..runs.state import Caller
 from ..search.terms import RECALL_TOOLS
 from ..storage.sql import Transaction
 from ..storage.tables import erasures, sessions
-from ..storage.tables.erasures import Quotes
 from ..times import to_micros
-from ..tree.citations import HIT, asked_id, cited_by, sources_of
+from ..tree.citations import FACT_LINE, FACT_PREFIX, HIT, asked_id, cited_by, sources_of
+from ..tree.marks import private_among
 from ..tree.stand_ins import hashed
 from ..tree.tree import NODE_PREFIX, Tree
-from ..tree.unit_of_work import Trees
+from ..tree.unit_of_work import Trees, Write
 from ..validation import storable
-from .trail import Quoted, Result, Scan, Trail
+from .trail import SEARCH_TOOL, Quoted, Result, Scan, Trail
 
 _PAGING = re.compile(r"\n\[\d+ more characters\. [^\n]*\]\Z")
 
@@ -44,6 +45,10 @@ def find_quotes(trail: Trail) -> None:
         is_recall = result.name in RECALL_TOOLS and result.message.status != "error"
         if is_recall and _quotes_any(result, quoted, tree.key):
             trail.add_result(result.digest)
+        elif result.name == SEARCH_TOOL:
+            shown = FACT_LINE.findall(content_text(result.message.content))
+            if not quoted.sources.isdisjoint(shown):
+                trail.add_result(result.digest)
 
 
 def source_of(node_id: str, created_at: datetime | None, message: BaseMessage) -> str:
@@ -55,10 +60,23 @@ def quoting(tx: Transaction, owner: str, sources: Iterable[str]) -> list[tuple[s
     """The id of each session that quotes one of the owner's sources, with that source.
 
     Two users' copies of a session share the names that `source_of` gives, so those count only in
-    the owner's sessions. A node id is unique, and counts also in one that has changed hands.
+    the owner's sessions. The id of a node or a fact is unique, and counts also in a session that
+    has changed hands.
     """
     found = erasures.quoting(tx, sources)
-    return [(name, s) for name, user, s in found if user == owner or s.startswith(NODE_PREFIX)]
+    unique = (NODE_PREFIX, FACT_PREFIX)
+    return [(name, s) for name, user, s in found if user == owner or s.startswith(unique)]
+
+
+def quoted_elsewhere(tree: Tree, seqs: Iterable[int] | None = None) -> set[str]:
+    """The sources under which other sessions quote these nodes, or any of the session's."""
+    me, own = tree.session, _sources_in(tree)
+    if seqs is not None:
+        wanted = set(map(tree.node_id, seqs))
+        own = {source: node_id for source, node_id in own.items() if node_id in wanted}
+    quoted = quoting(tree.tx, me.user_id or "", [*own, *own.values()])
+    found = {source for name, source in quoted if name != me.id}
+    return found | {source for source, node_id in own.items() if node_id in found}
 
 
 def quoted_from(trees: Trees, tree: Tree) -> set[str]:
@@ -66,9 +84,7 @@ def quoted_from(trees: Trees, tree: Tree) -> set[str]:
     tx, me = tree.tx, tree.session
     if not (owner := me.user_id):
         return set()
-    own = _sources_in(tree)
-    gone = {source for name, source in quoting(tx, owner, [*own, *own.values()]) if name != me.id}
-    gone |= {source for source, node_id in own.items() if node_id in gone}
+    gone = quoted_elsewhere(tree)
     # A message that a fork still holds is not gone. Every fork has one of the first messages.
     for first in tree.children(0) if gone else ():
         for name in erasures.holding(tx, owner, first.seq, first.created_at):
@@ -78,31 +94,38 @@ def quoted_from(trees: Trees, tree: Tree) -> set[str]:
 
 
 def note_quotes(
-    trees: Trees, session_id: str, found: Iterable[tuple[str, BaseMessage]]
+    trees: Trees,
+    session_id: str,
+    found: Iterable[tuple[str, BaseMessage]],
+    caller: Caller,
+    *,
+    create: bool = False,
 ) -> set[str]:
-    """Record that a tool is about to quote these messages, each given after its node id.
+    """Record that a tool or a note is about to quote these messages, each after its node id.
 
-    Returns the ids of those that were erased or deleted since they were read.
+    Returns the ids of those that were erased, deleted or made private since they were read.
     """
     asking = trees.read(session_id, lambda tree: tree.session)
+    owner = asking.user_id or caller.user_id or ""
     # The session's own erasures reach its runs in any case.
     own = f"{NODE_PREFIX}{asking.key}:"
     foreign = {name: m for name, m in found if name.startswith(NODE_PREFIX) and own not in name}
 
     def run(tx: Transaction) -> set[str]:
-        erasures.lock(tx, asking.user_id or "")
+        erasures.lock(tx, owner)
         sources: dict[str, str] = {}
         for session in sessions.by_keys(tx, [int(name.split(":")[1]) for name in foreign]):
             tree = trees.tree(tx, session)
             for name, message in foreign.items():
                 for row, body in tree.with_bodies(tree.named(name)):
-                    if readable(body.message()) == readable(message):
+                    is_same = readable(body.message()) == readable(message)
+                    if is_same and not private_among(tree, [row.seq]):
                         sources[name] = _source(name, row.created_at, message.id)
-        if row_now := sessions.find(tx, session_id, lock=True):
-            Quotes(tx, row_now.key).add([*sources, *sources.values()])
+        names = [*sources, *sources.values()]
+        trees.apply(Write(session_id, lambda t: t.quotes.add(names), caller, create), tx)
         return foreign.keys() - sources
 
-    return trees.database.write(erasures.line(asking.user_id or ""), run) if foreign else set()
+    return trees.database.write(erasures.line(owner), run) if foreign else set()
 
 
 def note_block_tool(trees: Trees, session_id: str) -> None:

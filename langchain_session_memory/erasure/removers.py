@@ -6,13 +6,18 @@ model call names its messages by digest, so its view shows the stand-ins with no
 
 from collections.abc import Callable, Iterable
 
+from ..blocks import stored_prompt
 from ..calls.log import CallLog
 from ..messages import ERASED
 from ..runs.state import Caller
 from ..search.index import MESSAGES
 from ..storage import schema, strays
 from ..storage.tables.blobs import BlobRow
+from ..tree import notes
+from ..tree.citations import FACT_LINE
+from ..tree.notes import Quote
 from ..tree.tree import Tree, pages
+from .facts import fact_ids
 from .finders import follow, start_at_blocks
 from .scrubber import scrub_checkpoints
 from .trail import Trail
@@ -69,11 +74,11 @@ def _remove(trail: Trail) -> None:
 
 
 def _remove_summaries(trail: Trail) -> None:
-    """Our summaries that are on the trail, and each prompt in which a summariser got the text."""
+    """Our summaries that are on the trail, and each prompt of side work that had the text."""
     tree, log, prompts = trail.tree, CallLog(trail.tree), {}
     for call in log.newest_first():
         setup = log.setup(call)
-        if setup.purpose == "summary" and any(b in trail.messages for b in log.sent(call).bodies):
+        if setup.purpose != "answer" and any(b in trail.messages for b in log.sent(call).bodies):
             prompts[setup.prompt] = tree.codec.dump(ERASED)
     if prompts:
         tree.calls.put_parts(prompts, tree.secret)
@@ -81,6 +86,30 @@ def _remove_summaries(trail: Trail) -> None:
     for row in tree.summaries.ending_between(0, tree.session.last_node):
         if row.body in trail.whole:
             tree.summaries.remove(row)
+
+
+def _remove_lines(trail: Trail) -> None:
+    """The lines of prompts and recall notes that show a destroyed fact or quote an erased text."""
+    tree, sources = trail.tree, trail.quoted.sources
+    changed, lines = {}, set[str]()
+    for name, note in notes.load(tree).items():
+        if gone := {q.line for q in note if q.source in sources or q.node_id in sources}:
+            changed[name] = [Quote("", "", ERASED) if q.line in gone else q for q in note]
+            lines |= gone
+    if not (lines or fact_ids(sources)):
+        return
+
+    def without(text: str) -> str:
+        kept = FACT_LINE.sub(lambda line: ERASED if line[1] in sources else line[0], text)
+        return "\n".join(ERASED if line in lines else line for line in kept.split("\n"))
+
+    notes.save(tree, changed)
+    CallLog(tree).rewrite_texts(without)
+    if frozen := stored_prompt.load(tree):
+        shown = "\n".join([frozen.text, *(seen.note for seen in frozen.seen)])
+        if without(shown) != shown:
+            stored_prompt.save(tree, frozen.destroyed())
+    strays.mark(tree.tx, schema.notes, schema.call_parts, schema.prompts)
 
 
 def _overwrite_bodies(trail: Trail) -> None:
@@ -127,6 +156,7 @@ _REMOVERS: tuple[Callable[[Trail], None], ...] = (
     scrub_checkpoints,
     _remove_summaries,
     _overwrite_bodies,
+    _remove_lines,
     _remove_title,
     _remove_metadata,
     _remove_from_index,

@@ -102,8 +102,8 @@ class Scan:
 
     @cached_property
     def readings(self) -> list[Result]:
-        """The results of the tools that read other messages: ours, and a deep agent's."""
-        return list(self.results([*RECALL_TOOLS, DEEP_READ]))
+        """The results of the tools that read other messages or facts: ours, and a deep agent's."""
+        return list(self.results([*RECALL_TOOLS, SEARCH_TOOL, DEEP_READ]))
 
     @cached_property
     def loose(self) -> dict[str, tuple[str | None, str | None]]:
@@ -159,7 +159,7 @@ class Quoted:
     """
 
     sources: set[str] = field(default_factory=set)
-    """The messages' node ids, and their names as `source_of` gives them."""
+    """The messages' node ids, their names as `source_of` gives them, and their facts' ids."""
     names: set[tuple[int, int | str | None]] = field(default_factory=set)
     """A session's key with a node's number or a message's id, which mean nothing elsewhere."""
     texts: set[str] = field(default_factory=set)

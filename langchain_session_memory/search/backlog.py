@@ -64,14 +64,14 @@ class Backlog(Generic[Kind, Key]):
         thread.add_done_callback(self._threads.discard)
         return thread
 
-    def close(self) -> None:
+    def close(self, seconds: float = 0) -> None:
         """Give the threads a moment to work off the backlog, and then end them."""
         with self._lock:
             if self._due and not self._backoff.left():
                 # The thread serves every caller, so it must not inherit this one's context.
                 Context().run(self.start, partial(self._work_off, math.inf))
             threads = self._threads.copy()
-        wait(threads, _CLOSE_SECONDS)
+        wait(threads, seconds or _CLOSE_SECONDS)
         self.abandon()
         wait(threads, _CLOSE_SECONDS)  # A transaction that is under way still has its connection.
 

@@ -23,6 +23,7 @@ from ..storage.tables.nodes import NodeRow
 from ..storage.tables.sessions import SessionRow
 from ..times import to_datetime
 from ..tree.bodies import Body
+from ..tree.marks import private_among
 from ..tree.tree import Path, Tree
 from ..tree.unit_of_work import Trees
 from .index import ENTRIES, MESSAGES, SIZE, Index, Text
@@ -57,6 +58,8 @@ class Asker(NamedTuple):
     """The run's branch, which its session's head may lag behind."""
     turn: Set[int]
     """The nodes of the turn that is asking, which would otherwise be the best matches."""
+    sees_private: bool = True
+    """Whether it may find its own session's private turns. It never finds another's."""
 
 
 class Rows(NamedTuple):
@@ -161,6 +164,8 @@ def _hits(tree: Tree, ranks: dict[int, Rank], asker: Asker | None) -> list[Found
         return Found(ranks[row.seq], searchable_text(body), hit)
 
     wanted = [seq for seq in ranks if not asker or path.holds(seq)]
+    if asker and not (asker.session == tree.key and asker.sees_private):
+        wanted = sorted(set(wanted) - private_among(tree, wanted))
     rows = list(tree.nodes.get(wanted)) if wanted else []
     # A message that was erased since the ranking has no text.
     return [found for found in _each(tree, rows, read, []) if found.text]

@@ -26,6 +26,9 @@ _LENGTH, _LENGTH_CAP = 0.15, 400
 _BEST = 1.5
 """The item that matches best by itself gets this, or its neighbours would often outrank it."""
 
+_LONG_TERMS, _LONG_POWER = 30, -0.15
+"""A message with more terms is discounted, as a long answer echoes what a short message stated."""
+
 
 class Rank(NamedTuple):
     """An item's rank. No score, whether from neighbours or from a model, makes up for a tier."""
@@ -35,6 +38,8 @@ class Rank(NamedTuple):
     score: float
     corpus: int
     item: int
+    cosine: float = math.nan
+    """How close it is to the query in meaning, if that is known."""
 
 
 class Found(NamedTuple, Generic[T]):
@@ -52,7 +57,9 @@ class Ranking:
     in order, so an item's parent is `to_parent` positions before it.
     """
 
-    def __init__(self, query: Query, segments: Iterable[Segment]) -> None:
+    def __init__(
+        self, query: Query, segments: Iterable[Segment], *, are_messages: bool = False
+    ) -> None:
         # The terms are dropped as they arrive, so that a wide search never holds the whole index.
         scanned = [(s._replace(terms=b""), s.offsets(query.terms)) for s in segments]
         scanned.sort(key=lambda pair: pair[0][:2])
@@ -62,6 +69,10 @@ class Ranking:
         self.sizes = [len(s.items) // ITEM.itemsize for s in self.segments]
         self._starts = starts_of(self.sizes)
         self._allowed = self.items["chars"] > 0
+        self._are_messages = are_messages
+        self.total = int(np.count_nonzero(self._allowed))
+        self.frequencies: dict[bytes, int] = {}
+        """How many items have each term of the query, once they are ranked."""
         by_term = zip(*(offsets for _, offsets in scanned), strict=True)
         self._occurrences = [positions(self._starts, offsets) for offsets in by_term]
 
@@ -80,7 +91,12 @@ class Ranking:
         words, tiers = self._by_words()
         if cosines is None:
             found = np.flatnonzero(words)
-            scores = words + self._from_neighbours(words, *_SHARES_BY_WORDS)
+            whole = words + self._from_neighbours(words, *_SHARES_BY_WORDS)
+            scores = self._discounted(whole)
+            if len(found):
+                # The best match stays first however long it is, for a query that quotes it.
+                first = found[np.lexsort((whole[found], tiers[found]))[-1]]
+                scores[first] = whole[first]
         else:
             embedded = self._allowed & ~np.isnan(cosines)
             found = np.flatnonzero(embedded | (words > 0))
@@ -89,14 +105,17 @@ class Ranking:
         order = np.argsort(scores[found] + tiers[found] * scores.max(initial=0), kind="stable")
         for position in found[order[::-1]]:
             index = self._starts.searchsorted(position, "right") - 1
-            corpus, first = self.segments[index][:2]
-            item = first + int(position - self._starts[index])
-            yield Rank(int(tiers[position]), float(scores[position]), corpus, item)
+            corpus, start = self.segments[index][:2]
+            item = start + int(position - self._starts[index])
+            cosine = math.nan if cosines is None else float(cosines[position])
+            yield Rank(int(tiers[position]), float(scores[position]), corpus, item, cosine)
 
     def _by_words(self) -> tuple[Array, Array]:
         """Return each item's BM25 as a share of the best, and its tier."""
         lengths, scores = self.items["terms"], np.zeros(len(self.items))
         matches = [np.unique(at[self._allowed[at]], return_counts=True) for at in self._occurrences]
+
+        self.frequencies = {t: len(m[0]) for t, m in zip(self.query.terms, matches, strict=True)}
 
         def count_of(terms: Iterable[int]) -> Array:
             """How many of these terms each item has."""
@@ -106,9 +125,9 @@ class Ranking:
         matched = count_of(range(len(matches)))
         if not matched.any():
             return scores, matched
-        average, total = lengths[matched > 0].mean(), np.count_nonzero(self.items["chars"])
+        average = lengths[matched > 0].mean()
         for where, counts in matches:
-            rarity = math.log(1 + (total - len(where) + 0.5) / (len(where) + 0.5))
+            rarity = rarity_of(len(where), self.total)
             damping = _K1 * (1 - _B + _B * lengths[where] / average)
             scores[where] += rarity * counts * (_K1 + 1) / (counts + damping)
         tiers = ALL_TERMS * (matched == len(matches))
@@ -120,12 +139,17 @@ class Ranking:
         own = words.copy()
         if embedded.any():
             own[embedded] += _MEANING * standardised(cosines[embedded])
-        scores: Array = own + self._from_neighbours(own, *_SHARES_BY_MEANING)
+        scores = self._discounted(own + self._from_neighbours(own, *_SHARES_BY_MEANING))
         if self.items["to_parent"].any():
             scores += _LENGTH * np.log(np.clip(self.items["chars"], 1, _LENGTH_CAP))
         scores[own.argmax()] += _BEST
         scores += 1 - scores.min()
         return scores
+
+    def _discounted(self, scores: Array) -> Array:
+        power = _LONG_POWER if self._are_messages else 0
+        result: Array = scores * np.maximum(self.items["terms"] / _LONG_TERMS, 1) ** power
+        return result
 
     def _from_neighbours(self, own: Array, previous: float, later: float, two_away: float) -> Array:
         """An answer seldom repeats its question's words, so an item gains from those near it."""
@@ -145,6 +169,11 @@ class Ranking:
 def starts_of(sizes: Sequence[int]) -> Array:
     """Return the position of each segment's first item."""
     return np.cumsum([0, *sizes])[:-1]
+
+
+def rarity_of(count: int, total: int) -> float:
+    """The weight of a term that so many of the items have."""
+    return math.log(1 + (total - count + 0.5) / (count + 0.5))
 
 
 def positions(starts: Array, offsets: Sequence[bytes]) -> Array:

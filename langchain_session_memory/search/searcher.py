@@ -18,7 +18,7 @@ from ..storage import strays
 from ..storage.sql import Transaction
 from ..storage.tables import blocks, sessions
 from ..storage.tables.blocks import BlockRow, EntryRow
-from ..times import time_range
+from ..times import ALL_TIME, time_range
 from ..tree.unit_of_work import Progress, Trees
 from ..validation import check_count
 from . import indexing
@@ -57,9 +57,9 @@ class Searcher:
             )
         # The reference is weak, so that a memory that is dropped is freed while a thread indexes.
         self._trees: Trees = weakref.proxy(trees)
-        self._sessions, self._blocks = Sessions(self._trees), Blocks(self._trees)
+        self.sessions, self._blocks = Sessions(self._trees), Blocks(self._trees)
         self._kinds: dict[Index, Corpora[Any]] = {
-            corpora.index: corpora for corpora in (self._sessions, self._blocks)
+            corpora.index: corpora for corpora in (self.sessions, self._blocks)
         }
         delay = _WORDS_DELAY if embeddings is None else _VECTORS_DELAY
         self._backlogs: weakref.WeakSet[Backlog[Any, Any]] = weakref.WeakSet()
@@ -88,17 +88,24 @@ class Searcher:
     ) -> list[Hit]:
         """Return the best matches in the sessions of a scope."""
         check_count(limit, "limit", 0)
+        ranking = self.ranking(scope, text, time_range(since, until), asker)
+        best = self._best(ranking, self.sessions, partial(self.sessions.read, asker=asker), limit)
+        return [
+            replace(hit, snippet=ranking.query.snippet(said), score=score)
+            for (_, said, hit), score in zip(best, scores_of(best), strict=True)
+        ]
+
+    def ranking(
+        self, scope: Scope, text: str, times: range = ALL_TIME, asker: Asker | None = None
+    ) -> Ranking:
+        """Return the messages in the sessions of a scope, ready to be ranked."""
         self._require_index()
-        query, times = Query.parse(text), time_range(since, until)
-        ranking = Ranking(query, _unless_unreadable(indexing.segments(self._sessions, scope)))
+        segments = _unless_unreadable(indexing.segments(self.sessions, scope))
+        ranking = Ranking(Query.parse(text), segments, are_messages=True)
         ranking.keep_within(times)
         if asker:
             ranking.leave_out(asker.session, asker.turn)
-        best = self._best(ranking, self._sessions, partial(self._sessions.read, asker=asker), limit)
-        return [
-            replace(hit, snippet=query.snippet(said), score=score)
-            for (_, said, hit), score in zip(best, scores_of(best), strict=True)
-        ]
+        return ranking
 
     def entries(self, block: BlockRow | None, text: str, limit: int) -> list[EntryRow]:
         """Return the entries of a block that match best."""
@@ -133,8 +140,8 @@ class Searcher:
 
         def rebuilt() -> Iterator[tuple[Corpora[Any], Segment]]:
             keys = (trees.read(name, lambda tree: tree.key) for name in progress(ids))
-            segments = (s for key in keys for s in indexing.rebuild(self._sessions, key))
-            yield from ((self._sessions, segment) for segment in _unless_unreadable(segments))
+            segments = (s for key in keys for s in indexing.rebuild(self.sessions, key))
+            yield from ((self.sessions, segment) for segment in _unless_unreadable(segments))
             for block in trees.database.read(blocks.every):
                 if block.label not in skip:
                     yield from (

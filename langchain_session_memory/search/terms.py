@@ -17,6 +17,7 @@ from ..messages import ERASED, calls_of, kind_of, readable
 from ..storage.codec import Codec
 from ..storage.tables.blocks import EntryRow
 from ..tree.bodies import Body
+from ..tree.citations import FACT_LINE
 from ..tree.tree import NODE_PREFIX
 
 _ENGLISH = """
@@ -101,12 +102,16 @@ def terms(text: str) -> list[bytes]:
     return list(islice((term for term, stop, _ in tokens(text) if not stop), MAX_TERMS))
 
 
+def codes(text: str) -> list[str]:
+    return _CODE.findall(text)
+
+
 def searchable_text(body: Body) -> str:
     message = body.value if isinstance(body.value, BaseMessage) else body.message()
     text = readable(message, [c for c in calls_of(message) if c.get("name") not in RECALL_TOOLS])
     # A caller may save a result without its tool's name, so search results are known by form too.
     recalled = kind_of(message) == "tool" and (
-        message.name in RECALL_TOOLS or _RECALLED.match(text)
+        message.name in RECALL_TOOLS or _RECALLED.match(text) or FACT_LINE.match(text)
     )
     if recalled or message.content == ERASED:
         return ""
@@ -136,15 +141,15 @@ class Query:
             raise InvalidInputError(f"A query is text, not {type(text).__name__}.")
         text = text[:MAX_QUERY_CHARS]
         phrases, rest = _PHRASE.findall(text), _PHRASE.sub(" ", text)
-        codes = [word for word in _JOINED.findall(rest) if _is_code(word)]
-        rest = _JOINED.sub(lambda word: " " if word[0] in codes else word[0], rest)
-        is_exact = bool(phrases or codes) and not _query_terms(rest)
-        exact = list(dict.fromkeys(phrases + codes if is_exact else phrases))
+        found = [word for word in _JOINED.findall(rest) if _is_code(word)]
+        rest = _JOINED.sub(lambda word: " " if word[0] in found else word[0], rest)
+        is_exact = bool(phrases or found) and not _query_terms(rest)
+        exact = list(dict.fromkeys(phrases + found if is_exact else phrases))
         return cls(text, _query_terms(text), exact[:MAX_QUERY_TERMS], is_exact)
 
     def exact_terms(self) -> list[set[int]]:
         """For each phrase and each code, which must match exactly, its positions in `terms`."""
-        exact = [*self.phrases, *_CODE.findall(self.text)[:MAX_QUERY_TERMS]]
+        exact = [*self.phrases, *codes(self.text)[:MAX_QUERY_TERMS]]
         phrases = ({term for term, _, _ in tokens(text, query=True)} for text in exact)
         return [{n for n, term in enumerate(self.terms) if term in phrase} for phrase in phrases]
 

@@ -9,6 +9,7 @@ import time
 from asyncio import CancelledError
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -72,21 +73,27 @@ class Vectors:
         self._timeout = timeout
         self._identity = object()
 
-    def cosines(self, ranking: Ranking, source: Corpora[Any] | Sequence[str]) -> Array | None:
+    def cosines(
+        self, ranking: Ranking, source: Corpora[Any] | Sequence[str], also: Sequence[str] = ()
+    ) -> Array | None:
         """Return each item's cosine with the query, or None if the embedding model fails.
 
         `source` has the items: corpora, or texts that are stored nowhere, numbered from 0. Their
         missing vectors are made first, as far as the time allows. The other items get NaN.
+        The cosines of the texts in `also` follow those of the items.
         """
 
         def matrices(deadline: float) -> Iterator[Matrix]:
+            more = self._of_texts(also, deadline) if also else {}
             if isinstance(source, Corpora):
                 model = self.embedder.key(self._trees.database)
-                return self._of_corpora(source, ranking.segments, model, deadline)
-            known = self._of_texts(source, deadline)
-            return (self._matrix(segment, known) for segment in ranking.segments)
+                own = self._of_corpora(source, ranking.segments, model, deadline)
+            else:
+                known = self._of_texts(source, deadline)
+                own = (self._matrix(segment, known) for segment in ranking.segments)
+            return chain(own, [Matrix.of(more, len(self.embedder.probe()))])
 
-        return self.compare(ranking.query.text, matrices, ranking.sizes)
+        return self.compare(ranking.query.text, matrices, [*ranking.sizes, len(also)])
 
     def compare(
         self, text: str, matrices: Callable[[float], Iterator[Matrix]], sizes: Sequence[int]

@@ -42,7 +42,7 @@ class BlockAccess(ABC):
         if content is None and action != "delete":
             raise RefusedError("Nothing was written. Give the `content`, which must be text.")
         change = Change("" if content is None else content, action, old, key, description)
-        self._parts.catalog.write(self._block(label, changes=True), change)
+        self._parts.erasure.write_block(self._block(label, changes=True), change)
 
     def entries(
         self, label: str, limit: int | None = None, after: Entry | str | None = None

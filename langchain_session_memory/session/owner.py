@@ -1,7 +1,7 @@
 """The handles on all that is kept for one user, or for one group."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import partial
 from itertools import chain
@@ -11,6 +11,7 @@ from typing import Any
 from langchain_core.messages.ai import UsageMetadata
 
 from ..blocks.block import is_function
+from ..blocks.facts import Fact, held_by
 from ..blocks.revisions import head
 from ..blocks.sources import Source
 from ..calls.reports import summed, usage_of
@@ -22,7 +23,7 @@ from ..runs.state import Caller
 from ..search.corpus import Hit
 from ..storage.tables import sessions
 from ..times import time_range
-from ..validation import Id
+from ..validation import Id, check_id
 from .block_access import BlockAccess
 from .parts import Parts
 from .records import SessionInfo, newest_sessions
@@ -125,11 +126,37 @@ class User(OwnerAccess):
     def __repr__(self) -> str:
         return f"User({self.id!r})"
 
+    def facts(self, replaced: bool = False) -> list[Fact]:
+        """The facts that count now, oldest first. With `replaced`, also those that gave way."""
+        trees = self._parts.trees
+        held = trees.database.read(lambda tx: held_by(tx, trees.codec, self.id), snapshot=True)
+        return [fact.record() for fact in held if (fact.counts if replaced else fact.is_shown)]
+
+    def learn(self) -> int:
+        """Read now all that is unread, in old and imported chats too, and count the new facts.
+
+        Raises `ProviderError` if the extractor fails. What it has read until then is kept.
+        """
+        return self._parts.learn(self._whose)
+
+    def forget(self, facts: Fact | str | Iterable[Fact | str]) -> None:
+        """Destroy facts wherever they were shown, and keep private the turns that state them.
+
+        Raises `NotFoundError`, and destroys nothing, if one is not a fact of this user's.
+        """
+        listed = facts if isinstance(facts, Iterable) and not isinstance(facts, str) else [facts]
+        ids = [check_id(f.id if isinstance(f, Fact) else f, "fact's id") for f in listed]
+        self._parts.erasure.forget(self.id, ids)
+
+    afacts = twin(facts)
+    alearn = twin(learn)
+    aforget = twin(forget)
+
 
 class Group(OwnerAccess):
     """One group's sessions, blocks and items. Get it from `SessionMemory.group`.
 
-    It has the methods of a `User`.
+    It has the methods of a `User`, but for those on facts.
     """
 
     @property

@@ -15,7 +15,7 @@ from ..storage.sql import Transaction
 from ..storage.tables import checkpoints, leases, sessions
 from ..storage.tables.metadata import tagged
 from ..storage.tables.nodes import NodeRow
-from ..storage.tables.sessions import SessionRow, Whose
+from ..storage.tables.sessions import Privacy, SessionRow, Whose
 from ..times import to_datetime, to_micros
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
@@ -89,6 +89,8 @@ class SessionInfo:
     status: Status
     """Running while a run has the lease, else paused while the graph waits in `interrupt()`."""
     groups: dict[str, str] = field(hash=False)
+    private: bool
+    """Whether `keep_private` holds for the whole session."""
 
 
 def newest_sessions(
@@ -143,6 +145,7 @@ def _infos(tx: Transaction, codec: Codec, rows: list[SessionRow]) -> list[Sessio
             metadata.read(codec, row.metadata),
             "running" if row.key in running else "paused" if row.key in paused else "idle",
             row.groups,
+            row.privacy == Privacy.WHOLE,
         )
         for row in rows
     ]

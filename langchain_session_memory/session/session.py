@@ -79,6 +79,7 @@ def set_owner(parts: Parts, run: RunContext, given: Owner) -> None:
                 if block.scope == "global" and session.groups:
                     delete_owned(tree.tx, "session", session.id, block.label)
             session.invalidate_caches()
+            tree.marks.dequeue()
         session.user_id = given.get(USER, session.user_id)
         session.group_values = packed(session.groups | groups_in(given))
 
@@ -303,6 +304,14 @@ class Session(BlockAccess):
         else:
             self._parts.erasure.erase_messages(self.id, ids, self._run.caller)
 
+    def keep_private(self, ids: str | Iterable[str] | None = None) -> None:
+        """Keep these messages' turns out of facts, recall and the tools of other sessions.
+
+        With no ids that is the whole session, now and from now on. Facts that were learned from
+        them are destroyed, and so are their quotes in other sessions.
+        """
+        self._parts.erasure.keep_private(self.id, ids, self._run.caller)
+
     def clear(self) -> None:
         """Destroy all messages, summaries and checkpoints. The session and its owner stay."""
         self._parts.erasure.clear_session(self.id, self._run.caller)
@@ -347,5 +356,6 @@ class Session(BlockAccess):
     aview = twin(view)
     ausage = twin(usage)
     aerase = twin(erase)
+    akeep_private = twin(keep_private)
     aclear = twin(clear)
     adelete = twin(delete)

@@ -53,7 +53,7 @@ class Database(ABC):
         self._has_own_pool = owned and not self._one_connection
         self.identity = hash(engine if self._one_connection else (engine.url, schema))
         """The same for all objects of this process that open this database."""
-        self._ready = False
+        self.is_ready = False
         self._reset()
         reset_after_fork(self, Database._after_fork)
         if owned:
@@ -75,7 +75,7 @@ class Database(ABC):
         return result
 
     async def awrite(self, session_id: str | None, work: Work[T], linger: float = 0) -> T:
-        if not self._ready:
+        if not self.is_ready:
             await in_worker(self._prepare, session=self.identity)
         result: T = await self._queue.arun(None if self.is_sqlite else session_id, work, linger)
         return result
@@ -96,7 +96,7 @@ class Database(ABC):
         self._set_up()
         write = partial(self._commit, plain=True)
         migrations.migrate(version, self.inspect, lambda work: write([work])[0], progress)
-        self._ready = True
+        self.is_ready = True
 
     def wipe(self, *, whole: bool = True) -> None:  # noqa: B027
         """Leave no stray copy of a row in a SQLite file: in all of it, or in the marked tables."""
@@ -107,7 +107,7 @@ class Database(ABC):
     def close(self) -> None:
         if self._owned:
             self.engine.dispose()
-            self._ready = False
+            self.is_ready = False
 
     @abstractmethod
     def _set_up(self) -> None:
@@ -125,14 +125,14 @@ class Database(ABC):
 
     def _prepare(self) -> None:
         """Migrate on first use. Callers who arrive meanwhile share that attempt and its error."""
-        if self._ready:
+        if self.is_ready:
             return None
         attempt: Future[None] = Future()
         if (running := self._attempts.setdefault(None, attempt)) is not attempt:
             finishes(running, None)
             return running.result()
         try:
-            if not self._ready:
+            if not self.is_ready:
                 self.migrate()
             attempt.set_result(None)
         except BaseException as error:

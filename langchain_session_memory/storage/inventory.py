@@ -20,6 +20,7 @@ _COUNTED = (
     schema.blocks,
     schema.entries,
     schema.items,
+    schema.facts,
 )
 _SIZE = {
     "sqlite": text("SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()"),

@@ -157,7 +157,7 @@ def quoted_prefix(schema: str | None) -> str:
 
 
 # Version n is the nth name, and ddl/ has the SQL that leads to it. Released SQL never changes.
-MIGRATIONS = ("initial", "compact rows", "quotes, groups and the store")
+MIGRATIONS = ("initial", "compact rows", "quotes, groups, the store and facts")
 LATEST = len(MIGRATIONS)
 
 

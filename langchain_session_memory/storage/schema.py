@@ -75,6 +75,8 @@ sessions = Table(
     Column("secret", LargeBinary),
     Column("quotes_recorded", Boolean, nullable=False, server_default=text("FALSE")),
     Column("group_values", _Name, nullable=False, server_default=""),
+    _zero("privacy"),
+    Column("is_read", Boolean, nullable=False, server_default=text("FALSE")),
     Index("sm_sessions_recent", "updated_at", "key"),
     Index("sm_sessions_owned", "user_id", "updated_at", "key"),
     Index(
@@ -342,6 +344,82 @@ items = Table(
     ),
 )
 
+facts = Table(
+    "sm_facts",
+    metadata,
+    _key("id", _Name),
+    _required("user_id", _Name),
+    _required("group_values", _Name),
+    _required("replaces", Text),
+    _required("data", LargeBinary),
+    Index("sm_facts_owned", "user_id"),
+)
+
+fact_sources = Table(
+    "sm_fact_sources",
+    metadata,
+    _key("session", BigInteger),
+    _key("seq", Integer),
+    _key("body", _Name),
+    _key("fact", _Name),
+    _required("live", Boolean),
+    _required("first", Integer),
+    _required("last", Integer),
+    _required("created_at", BigInteger),
+    Index("sm_fact_sources_fact", "fact"),
+    sqlite_with_rowid=False,
+)
+
+readings = Table(
+    "sm_readings",
+    metadata,
+    _key("session", BigInteger),
+    _key("seq", Integer),
+    _key("body", _Name),
+    sqlite_with_rowid=False,
+)
+
+unread = Table(
+    "sm_unread",
+    metadata,
+    _key("session", BigInteger),
+    _required("user_id", _Name),
+    _required("after", Integer),
+    _required("written_at", BigInteger),
+    _required("failures", Integer),
+    _required("failed", Integer),
+    _required("rest_until", BigInteger),
+    Index("sm_unread_owned", "user_id"),
+    sqlite_with_rowid=False,
+)
+
+learners = Table(
+    "sm_learners",
+    metadata,
+    _key("user_id", _Name),
+    _required("erasures", BigInteger),
+    _required("version", BigInteger),
+    _required("lease", BigInteger),
+    _required("lease_until", BigInteger),
+    sqlite_with_rowid=False,
+)
+
+private = Table(
+    "sm_private",
+    metadata,
+    _key("session", BigInteger),
+    _key("seq", Integer),
+    sqlite_with_rowid=False,
+)
+
+notes = Table(
+    "sm_notes",
+    metadata,
+    _key("session", BigInteger),
+    _key("name", BigInteger),
+    _required("data", LargeBinary),
+)
+
 
 def _segments(name: str) -> Table:
     return Table(
@@ -395,7 +473,11 @@ embedding_models = Table(
 # Only on SQLite, so it is not in `metadata`.
 strays = Table("sm_strays", MetaData(), _key("name", Text))
 
+MARK_TABLES = (fact_sources, readings, unread, private, notes)
+"""The tables of a session that go with a fork as they are, but for the nodes that it lacks."""
+
 SESSION_TABLES = (
+    *MARK_TABLES,
     blobs,
     nodes,
     node_metadata,

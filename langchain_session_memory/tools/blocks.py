@@ -9,11 +9,13 @@ from langchain_core.messages import BaseMessage
 from langchain_core.tools import StructuredTool
 from pydantic import Field, WithJsonSchema
 
-from ..blocks.block import Can
+from ..blocks.block import UNKNOWN, Can
 from ..blocks.catalog import Catalog
 from ..blocks.external import External
+from ..blocks.facts import StoredFacts
 from ..blocks.revisions import Action, Change, RefusedWithTextError
 from ..blocks.sources import Source, StoredEntries, StoredText, Writer
+from ..erasure.erasure import Erasure
 from ..erasure.quotes import note_block_tool
 from ..errors import RefusedError
 from ..messages import ERASED, id_of
@@ -30,6 +32,11 @@ _LOAD = """\
 Load a skill listed in the system prompt. Its text stays in the conversation until you unload it. \
 A file that a skill mentions loads as 'skill/relative/path'."""
 _UNLOAD = "Unload a skill that you no longer need, to free its space. It can be loaded again."
+
+_FORGET = """\
+fills and corrects itself; only when the user asks you to forget a fact, delete it, with its id as \
+the key"""
+
 _DEFAULTS: dict[str, Any] = {"action": "replace", "old": None, "key": None, "description": None}
 
 
@@ -49,9 +56,17 @@ def _author(
     return None
 
 
+def _keyed(source: Source, needs: Can) -> StoredEntries | External:
+    can = source.can | (Can.SEARCH if source.lists_skills else Can.READ)
+    if needs not in can or not isinstance(source, StoredEntries | External):
+        advice = "See its tag in the prompt."
+        raise RefusedError(f"Block {source.block.label!r} does not take this tool. {advice}")
+    return source
+
+
 class BlockTools:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, erasure: Erasure) -> None:
+        self._catalog, self._erasure = catalog, erasure
 
     def build(self, cans: Mapping[str, Can], bound: RunContext | None) -> list[StructuredTool]:
         """The tools that blocks with these abilities need."""
@@ -115,14 +130,20 @@ class BlockTools:
                 # Store the run's messages first, since a write is tied to the node of its message.
                 run.record(catalog.trees, context.messages)
             source.branch = branch_of(catalog.trees, context)
-        return catalog.write(source, change)
+        forgets = isinstance(source, StoredFacts) and change.action == "delete"
+        if forgets and context.messages and (context.saved_elsewhere or not run.foreign):
+            # The request to forget may repeat the fact, and its turn goes private only if stored.
+            run.record(catalog.trees, context.messages)
+        return self._erasure.write_block(source, change)
 
     def search_context(self, context: ToolContext, block: str, query: str) -> str:
-        found = self._keyed(context, block, Can.SEARCH).search(query)
+        source = self._open(context, block)
+        keyed = source if isinstance(source, StoredFacts) else _keyed(source, Can.SEARCH)
+        found = keyed.search(query)
         return found or f"No results in {block!r}. Try other words."
 
     def load_context(self, context: ToolContext, block: str, key: str) -> str:
-        source = self._keyed(context, block, Can.LOAD)
+        source = _keyed(self._open(context, block), Can.LOAD)
         text = source.load(key)
         if text is None:
             missing = f"{key!r:.300} was not found in {block!r}. It has:"
@@ -150,19 +171,14 @@ class BlockTools:
         note_block_tool(source.trees, context.run.session_id)
         return source
 
-    def _keyed(self, context: ToolContext, label: str, needs: Can) -> StoredEntries | External:
-        source = self._open(context, label)
-        can = source.can | (Can.SEARCH if source.lists_skills else Can.READ)
-        if needs not in can or not isinstance(source, StoredEntries | External):
-            advice = "See its tag in the prompt."
-            raise RefusedError(f"Block {label!r} does not take this tool. {advice}")
-        return source
-
     def _line(self, label: str, needs: Can, can: Can) -> str:
         block, notes = self._catalog.blocks[label], []
-        if needs is Can.WRITE and can != ~Can.READ:
-            notes.append("entries, each under a key" if can.is_keyed else "one text")
-        if needs is Can.WRITE and block.max_tokens:
-            notes.append(f"at most {block.max_tokens} tokens")
+        if needs is Can.WRITE and Can.LEARN in can:
+            notes.append(_FORGET)
+        elif needs is Can.WRITE:
+            if can != UNKNOWN:
+                notes.append("entries, each under a key" if can.is_keyed else "one text")
+            if block.max_tokens:
+                notes.append(f"at most {block.max_tokens} tokens")
         line = f"- {label} ({', '.join(notes)})" if notes else f"- {label}"
         return f"{line}: {' '.join(block.description.split())}" if block.description else line

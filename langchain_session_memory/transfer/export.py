@@ -27,6 +27,7 @@ from ..store.rows import MINUTE, content_of
 from ..times import now, to_datetime
 from ..tree.tree import Tree, pages
 from ..tree.unit_of_work import Trees
+from .learned import learned_lines
 from .lines import (
     BlockLine,
     CallLine,
@@ -132,12 +133,13 @@ def _session_lines(tree: Tree) -> Iterator[Line]:
         updated_at=info.updated_at,
         metadata=info.metadata,
         groups=info.groups,
+        private=info.private,
     )
     rows = tree.nodes.between(1, session.last_node)
     revised = defaultdict(list)
     for revision in tree.nodes.revisions_of(row.seq for row in rows):
         revised[revision.seq].append(revision.body)
-    noted = tree.metadata.of_nodes()
+    noted, private = tree.metadata.of_nodes(), tree.marks.private()
     for row, body in tree.with_bodies(rows):
         others = [
             digest for digest in (row.body, *revised.get(row.seq, ())) if digest != row.latest
@@ -153,6 +155,7 @@ def _session_lines(tree: Tree) -> Iterator[Line]:
             metadata=metadata.read(tree.codec, noted.get(row.seq)),
             # An erasure makes all of a node's revisions alike.
             revisions=[m for n, m in enumerate(messages) if m not in messages[:n]][1:],
+            private=row.seq in private,
         )
     for summary in tree.summaries.ending_between(0, session.last_node):
         message = tree.bodies.load([summary.body])[summary.body].message()
@@ -161,6 +164,7 @@ def _session_lines(tree: Tree) -> Iterator[Line]:
     for block in blocks.owned_by(tree.tx, "session", session.id):
         yield _block_line(tree.codec, block, tree.tx)
     yield from _call_lines(tree, {row.latest: row.seq for row in rows})
+    yield from learned_lines(tree)
     yield from state_lines(tree)
     window = shown(tree, tree.head_window, "")
     yield HeadLine(node=session.leaf, window=window, erased=sorted(tree.bodies.erased()))

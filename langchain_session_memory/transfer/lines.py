@@ -27,6 +27,7 @@ from ..calls.log import PrefixChange, Purpose
 from ..owners import check_group_keys
 from ..session import metadata
 from ..storage.codec import as_json
+from ..tree.citations import FACT_ID
 from ..tree.private_copy import is_plain
 from ..validation import check_id, check_text
 
@@ -122,6 +123,7 @@ class SessionLine(_Strict):
     updated_at: AwareDatetime
     metadata: Metadata = {}
     groups: dict[GroupKey, Name] = {}
+    private: bool = False
 
 
 class MessageLine(_Strict):
@@ -135,6 +137,7 @@ class MessageLine(_Strict):
     metadata: Metadata = {}
     revisions: list[Message] = []
     """The node's other revisions, oldest first."""
+    private: bool = False
 
 
 class SummaryLine(_Strict):
@@ -213,6 +216,39 @@ class CallLine(_Strict):
 class SealsLine(_Strict):
     type: Literal["seals"] = "seals"
     seals: list[tuple[Digest, Digest]]
+
+
+Said = Node | tuple[Node, Message]
+"""A node as it reads now, or with one of its older revisions."""
+
+FactId = Annotated[str, Field(pattern=f"^{FACT_ID.pattern}$")]
+OneLine = Annotated[str, Field(pattern=r"^[^\n]*$")]
+
+
+class ReadLine(_Strict):
+    """The messages that were read for facts, so that none is paid for again."""
+
+    type: Literal["read"] = "read"
+    messages: list[Said]
+
+
+class FactLine(_Strict):
+    """A fact with its sources in this session. Each session that has a source repeats it."""
+
+    type: Literal["fact"] = "fact"
+    id: FactId
+    text: OneLine
+    replaces: list[FactId]
+    sources: list[tuple[Said, Number, Number]]
+    """Each with the first and the last node of the batch that it was read in."""
+
+
+class NoteLine(_Strict):
+    """A recall note: for each quote the name of its message, that one's node id, and its line."""
+
+    type: Literal["note"] = "note"
+    name: Digest
+    quotes: list[tuple[Text, Text, OneLine]]
 
 
 class Replay(_Strict):
@@ -302,6 +338,9 @@ Line = (
     | PartLine
     | CallLine
     | SealsLine
+    | ReadLine
+    | FactLine
+    | NoteLine
     | PromptLine
     | StateLine
     | HeadLine

@@ -25,25 +25,31 @@ from ..storage.tables import blocks, sessions
 from ..storage.tables.blocks import BlockName, BlockRevisionRow, EntryRow
 from ..storage.tables.calls import CallRow
 from ..storage.tables.nodes import ROOT, RevisionRow, SummaryRow
+from ..storage.tables.sessions import Privacy
 from ..store.importing import ItemsReport
 from ..store.ownership import Ownership
 from ..times import to_micros
 from ..tree.bodies import Body
+from ..tree.citations import FACT_ID
 from ..tree.recorder import Recorder
 from ..tree.tree import Tree, pages
 from ..tree.unit_of_work import Trees, Write
 from ..tree.window import LoadedWindow, WindowItem
 from ..view.tokens import number_of
+from .learned import store_learned
 from .lines import (
     FORMAT,
     BlockLine,
     CallLine,
     DocumentLine,
+    FactLine,
     HeadLine,
     ItemLine,
     Line,
     MessageLine,
+    NoteLine,
     PartLine,
+    ReadLine,
     SealsLine,
     SessionLine,
     Shared,
@@ -99,6 +105,11 @@ class Exported:
                 parts = {line.system, line.prompt, *(digest for _, digest in line.notes)}
                 if line.base > len(self.lines(CallLine)) or not parts <= self._parts:
                     raise ValueError("it refers to a call or a part that is on no earlier line")
+            case ReadLine() | FactLine():
+                if self.session.user_id is None:
+                    raise ValueError("only a session with a user has facts")
+                said = line.messages if isinstance(line, ReadLine) else [s[0] for s in line.sources]
+                self._require(*(item if isinstance(item, int) else item[0] for item in said))
             case HeadLine():
                 self._require(line.node, *line.window or ())
             case StateLine():
@@ -242,6 +253,12 @@ def _fill(tree: Tree, item: Exported) -> None:
     session.group_values = packed(own.groups)
     session.title = None if own.title is None else tree.codec.dump(own.title)
     session.created_at, session.updated_at = to_micros(own.created_at), to_micros(own.updated_at)
+    if private := [line.node for line in item.nodes.values() if line.private]:
+        tree.marks.add_private(private)
+    session.privacy = int(Privacy.WHOLE if own.private else Privacy.TURNS if private else 0)
+    store_learned(tree, [*item.lines(ReadLine), *item.lines(FactLine), *item.lines(NoteLine)])
+    # The recorded prompts show facts, and an erasure must find the session under those.
+    tree.quotes.add({name for p in item.lines(PartLine) for name in FACT_ID.findall(str(p.value))})
 
 
 def _kept(tree: Tree, message: BaseMessage) -> Body:

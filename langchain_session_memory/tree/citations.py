@@ -1,4 +1,4 @@
-"""Which messages a result of our recall tools quotes, so that an erasure can find it."""
+"""Which messages or facts a text of ours quotes, so that an erasure can find it."""
 
 import re
 
@@ -21,8 +21,13 @@ _NODE_ID = r"node:\d{1,18}:(\d{1,9})"
 HIT = re.compile(rf"^\[({_NODE_ID})\] (.*?):", re.MULTILINE)
 """The start of a line of `search_history`: a node's id, its number, and who said it when."""
 
+FACT_PREFIX = "fact-"
+FACT_ID = re.compile(rf"{FACT_PREFIX}[0-9a-f]{{12}}")
+FACT_LINE = re.compile(rf"^- ({FACT_ID.pattern}): .*$", re.MULTILINE)
+"""A fact, wherever a model is shown one. `sm_quotes` lists that session under the fact's id."""
 
-_SOURCE = re.compile(rf"[\w-]{{20}}|{_NODE_ID}")
+
+_SOURCE = re.compile(rf"[\w-]{{20}}|{_NODE_ID}|{FACT_ID.pattern}")
 
 
 def asked_id(args: object) -> str:
@@ -44,7 +49,8 @@ def cited_by(message: BaseMessage) -> set[str]:
         names = [asked_id(c["args"]) for c in calls_of(message) if c["name"] == "read_message"]
     else:
         tools = [message.name]
-        hits = HIT.findall(content_text(message.content))
-        names = [*(sources_of(message) or ()), *(hit[0] for hit in hits)]
+        text = content_text(message.content)
+        hits = (hit[0] for hit in HIT.findall(text))
+        names = [*(sources_of(message) or ()), *hits, *FACT_LINE.findall(text)]
     blocks = {BLOCK_TOOLS for tool in tools if tool in BLOCK_TOOL_NAMES}
     return blocks.union(filter(_SOURCE.fullmatch, names))

@@ -43,10 +43,11 @@ def keep_current(tree: Tree) -> None:
         # The first turn has its bodies at hand, so no turn reads anything for the title.
         _take_first(tree, sorted(changed.items()))
     elif not (grew and session.title) or session.title_node in changed.keys() - added:
-        _take_first(tree, _branch(tree))
+        _take_first(tree, from_root(tree))
 
 
-def _branch(tree: Tree) -> Iterator[tuple[int, Body]]:
+def from_root(tree: Tree) -> Iterator[tuple[int, Body]]:
+    """The current branch's messages, oldest first, each read when it is needed."""
     for first, last in tree.path(tree.session.leaf).stretches:
         for seq in range(first, last + 1):
             digest = tree.node(seq).latest

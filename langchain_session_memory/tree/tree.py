@@ -17,8 +17,10 @@ from ..storage.tables.blocks import Prompt
 from ..storage.tables.calls import Calls
 from ..storage.tables.checkpoints import Checkpoints
 from ..storage.tables.erasures import Erasures, Quotes
+from ..storage.tables.marks import Marks
 from ..storage.tables.metadata import Metadata
 from ..storage.tables.nodes import ROOT, NodeRow, Nodes, Summaries
+from ..storage.tables.notes import Notes
 from ..storage.tables.sessions import SessionRow
 from ..times import now
 from ..validation import KEY_CHARS
@@ -35,6 +37,10 @@ _PAGE = 256
 
 def pages(items: Iterable[T]) -> Iterator[list[T]]:
     return batch_iterate(_PAGE, items)
+
+
+def node_id(session: int, seq: int) -> str:
+    return f"{NODE_PREFIX}{session}:{seq}"
 
 
 class Path(NamedTuple):
@@ -62,8 +68,10 @@ class Tree:
     calls = _Table(Calls)
     checkpoints = _Table(Checkpoints)
     erasures = _Table(Erasures)
+    marks = _Table(Marks)
     metadata = _Table(Metadata)
     nodes = _Table(Nodes)
+    notes = _Table(Notes)
     prompt = _Table(Prompt)
     quotes = _Table(Quotes)
     summaries = _Table(Summaries)
@@ -99,7 +107,7 @@ class Tree:
         return self.bodies.secret
 
     def node_id(self, seq: int) -> str:
-        return f"{NODE_PREFIX}{self.key}:{seq}"
+        return node_id(self.key, seq)
 
     def node(self, seq: int, ahead: int | None = None) -> NodeRow:
         """The nodes from `ahead` on are fetched with it, as a walk will need them."""

@@ -27,7 +27,7 @@ from ..storage.database import Database
 from ..storage.sql import Transaction
 from ..storage.tables import sessions
 from ..storage.tables.sessions import SessionRow
-from . import titles
+from . import marks, titles
 from .cache import Caches
 from .tree import Tree
 
@@ -89,11 +89,20 @@ class Trees:
         self.codec = Codec(serde, max_message_bytes)
         self.caches = Caches(cache_bytes)
         self._erase_again, self._index = erase_again, index
+        self.wake: marks.Wake | None = None
+        """It is set in a memory that learns facts."""
 
     def tree(self, tx: Transaction, row: SessionRow, *, locked: bool = False) -> Tree:
         return Tree(tx, row, self.codec, self.caches, self.messages_key, locked=locked)
 
-    def read(self, session_id: str, work: Work[T], caller: "Caller | None" = None) -> T:
+    def read(
+        self,
+        session_id: str,
+        work: Work[T],
+        caller: "Caller | None" = None,
+        *,
+        snapshot: bool = False,
+    ) -> T:
         """Run `work` on the tree. A session that is not stored reads as empty, with the key 0."""
 
         def run(tx: Transaction) -> T:
@@ -102,7 +111,7 @@ class Trees:
                 caller.admit(tx, row, self.access)
             return work(self.tree(tx, row))
 
-        return self.database.read(run)
+        return self.database.read(run, snapshot=snapshot)
 
     @overload
     def write(
@@ -190,6 +199,9 @@ class Trees:
             self._index(tree)
         if tree.changed_nodes or row.leaf != tree.found.leaf:
             titles.keep_current(tree)
+        if row.privacy or row.is_read or self.wake:
+            # An import or a copy has no caller. What it brings is old, and waits for `learn`.
+            marks.keep_current(tree, self.wake if caller else None)
         # A new version tells other processes that what they have cached may be out of date.
         if tree.bodies.changed or row != tree.found:
             row.version = secrets.randbits(62)

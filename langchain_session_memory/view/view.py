@@ -6,7 +6,7 @@ and needs only what a call's record holds, so it also shows again what an old ca
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -97,6 +97,8 @@ class Measurer:
     truncation: Truncation | None = None
     readable: bool = False
     """Whether the model has a tool to read the originals."""
+    recalled: Mapping[str, int] = field(default_factory=dict)
+    """The tokens of each recall note, by its message's digest. They go when the message does."""
 
     def style(self) -> Style:
         return style_of(self.truncation or Truncation(), self.readable)
@@ -117,6 +119,8 @@ class Measurer:
             )
 
         forms, full = [m.form for m in measures], [m.tokens for m in measures]
+        for index, body in enumerate(bodies) if self.recalled else ():
+            full[index] += self.recalled.get(body.digest, 0)
         counts = list(full)
         for index in _shortened(roles, measures, self.truncation) if self.truncation else ():
             forms[index] = OLD

@@ -22,3 +22,26 @@ CREATE TABLE {schema}sm_items (id BIGSERIAL NOT NULL, namespace TEXT COLLATE "C"
 CREATE UNIQUE INDEX sm_items_key ON {schema}sm_items (namespace, "key");
 CREATE INDEX sm_items_owned ON {schema}sm_items (user_id, group_values, namespace);
 CREATE INDEX sm_items_expiring ON {schema}sm_items (expires_at) WHERE expires_at IS NOT NULL;
+ALTER TABLE {schema}sm_sessions ADD COLUMN privacy BIGINT DEFAULT 0 NOT NULL;
+ALTER TABLE {schema}sm_sessions ADD COLUMN is_read BOOLEAN DEFAULT FALSE NOT NULL;
+CREATE TABLE {schema}sm_facts (id TEXT COLLATE "C" NOT NULL, user_id TEXT COLLATE "C" NOT NULL,
+  group_values TEXT COLLATE "C" NOT NULL, replaces TEXT NOT NULL, data BYTEA NOT NULL, PRIMARY KEY (id));
+CREATE INDEX sm_facts_owned ON {schema}sm_facts (user_id);
+CREATE TABLE {schema}sm_fact_sources (session BIGINT NOT NULL, seq INTEGER NOT NULL,
+  body TEXT COLLATE "C" NOT NULL, fact TEXT COLLATE "C" NOT NULL, live BOOLEAN NOT NULL,
+  "first" INTEGER NOT NULL, "last" INTEGER NOT NULL, created_at BIGINT NOT NULL,
+  PRIMARY KEY (session, seq, body, fact));
+CREATE INDEX sm_fact_sources_fact ON {schema}sm_fact_sources (fact);
+CREATE TABLE {schema}sm_readings (session BIGINT NOT NULL, seq INTEGER NOT NULL,
+  body TEXT COLLATE "C" NOT NULL, PRIMARY KEY (session, seq, body));
+CREATE TABLE {schema}sm_unread (session BIGINT NOT NULL, user_id TEXT COLLATE "C" NOT NULL,
+  "after" INTEGER NOT NULL, written_at BIGINT NOT NULL, failures INTEGER NOT NULL,
+  failed INTEGER NOT NULL, rest_until BIGINT NOT NULL, PRIMARY KEY (session));
+CREATE INDEX sm_unread_owned ON {schema}sm_unread (user_id);
+CREATE TABLE {schema}sm_learners (user_id TEXT COLLATE "C" NOT NULL, erasures BIGINT NOT NULL,
+  version BIGINT NOT NULL, lease BIGINT NOT NULL, lease_until BIGINT NOT NULL,
+  PRIMARY KEY (user_id));
+CREATE TABLE {schema}sm_private (session BIGINT NOT NULL, seq INTEGER NOT NULL,
+  PRIMARY KEY (session, seq));
+CREATE TABLE {schema}sm_notes (session BIGINT NOT NULL, name BIGINT NOT NULL, data BYTEA NOT NULL,
+  PRIMARY KEY (session, name));

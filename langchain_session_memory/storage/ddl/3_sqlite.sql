@@ -22,3 +22,26 @@ CREATE TABLE sm_items (id INTEGER NOT NULL, namespace TEXT NOT NULL,
 CREATE UNIQUE INDEX sm_items_key ON sm_items (namespace, "key");
 CREATE INDEX sm_items_owned ON sm_items (user_id, group_values, namespace);
 CREATE INDEX sm_items_expiring ON sm_items (expires_at) WHERE expires_at IS NOT NULL;
+ALTER TABLE sm_sessions ADD COLUMN privacy BIGINT DEFAULT 0 NOT NULL;
+ALTER TABLE sm_sessions ADD COLUMN is_read BOOLEAN DEFAULT FALSE NOT NULL;
+CREATE TABLE sm_facts (id TEXT NOT NULL, user_id TEXT NOT NULL,
+  group_values TEXT NOT NULL, replaces TEXT NOT NULL, data BLOB NOT NULL, PRIMARY KEY (id));
+CREATE INDEX sm_facts_owned ON sm_facts (user_id);
+CREATE TABLE sm_fact_sources (session BIGINT NOT NULL, seq INTEGER NOT NULL,
+  body TEXT NOT NULL, fact TEXT NOT NULL, live BOOLEAN NOT NULL,
+  "first" INTEGER NOT NULL, "last" INTEGER NOT NULL, created_at BIGINT NOT NULL,
+  PRIMARY KEY (session, seq, body, fact)) WITHOUT ROWID;
+CREATE INDEX sm_fact_sources_fact ON sm_fact_sources (fact);
+CREATE TABLE sm_readings (session BIGINT NOT NULL, seq INTEGER NOT NULL,
+  body TEXT NOT NULL, PRIMARY KEY (session, seq, body)) WITHOUT ROWID;
+CREATE TABLE sm_unread (session BIGINT NOT NULL, user_id TEXT NOT NULL,
+  "after" INTEGER NOT NULL, written_at BIGINT NOT NULL, failures INTEGER NOT NULL,
+  failed INTEGER NOT NULL, rest_until BIGINT NOT NULL, PRIMARY KEY (session)) WITHOUT ROWID;
+CREATE INDEX sm_unread_owned ON sm_unread (user_id);
+CREATE TABLE sm_learners (user_id TEXT NOT NULL, erasures BIGINT NOT NULL,
+  version BIGINT NOT NULL, lease BIGINT NOT NULL, lease_until BIGINT NOT NULL,
+  PRIMARY KEY (user_id)) WITHOUT ROWID;
+CREATE TABLE sm_private (session BIGINT NOT NULL, seq INTEGER NOT NULL,
+  PRIMARY KEY (session, seq)) WITHOUT ROWID;
+CREATE TABLE sm_notes (session BIGINT NOT NULL, name BIGINT NOT NULL, data BLOB NOT NULL,
+  PRIMARY KEY (session, name));

@@ -24,22 +24,24 @@ class Holder(NamedTuple):
     is_live: bool
 
 
-class _Now(FunctionElement[int]):
+class Now(FunctionElement[int]):
+    """The database's time, in microseconds."""
+
     type = BigInteger()
     inherit_cache = False
 
 
-@compiles(_Now)
-def _compile_now(_element: _Now, compiler: SQLCompiler, **_: Any) -> str:
+@compiles(Now)
+def _compile_now(_element: Now, compiler: SQLCompiler, **_: Any) -> str:
     if compiler.dialect.name == "sqlite":
         return "CAST((julianday('now') - 2440587.5) * 86400e6 AS INTEGER)"
     return "CAST(extract(epoch FROM clock_timestamp()) * 1e6 AS BIGINT)"
 
 
 _c = sessions.c
-_live = _c.lease_until > _Now()
+_live = _c.lease_until > Now()
 _named, _token = _c.id == bindparam("name"), bindparam("token", type_=BigInteger)
-_until = _Now() + bindparam("micros")
+_until = Now() + bindparam("micros")
 _user = bindparam("user", type_=Text).cast(Text)
 _HOLDERS = select(_c.lease, _c.stopping, _live).where(among(_c.id, "names"), _c.lease != 0)
 _RUNNING = select(_c.key).where(among(_c.id, "names"), _c.lease != 0, _live)

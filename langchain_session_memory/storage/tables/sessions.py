@@ -3,20 +3,38 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, bindparam, delete, func, select, tuple_, update
+from sqlalchemy import ColumnElement, Select, Table, bindparam, delete, func, select, tuple_, update
 
 from ...owners import USER, Owner, owner_of, packed, unpacked
 from ...times import now
-from ..schema import SESSION_TABLES, call_parts, calls, groups, prompts, sessions
+from ..schema import (
+    MARK_TABLES,
+    SESSION_TABLES,
+    call_parts,
+    calls,
+    groups,
+    nodes,
+    prompts,
+    sessions,
+)
 from ..sql import Transaction, among, insert_new, matching
 from .blobs import Blobs
 
 Whose = Mapping[str, str | None]
 """Chooses the sessions that have these values of an `Owner`'s keys. None is for having no value."""
 EVERYONE: Whose = {}
+
+
+class Privacy(IntEnum):
+    """How much of a session is kept out of facts, recall and the tools of other sessions."""
+
+    NONE = 0
+    TURNS = 1
+    WHOLE = 2
 
 
 @dataclass
@@ -48,6 +66,8 @@ class SessionRow:
     secret: bytes | None = None
     quotes_recorded: bool = True
     group_values: str = ""
+    privacy: int = Privacy.NONE.value
+    is_read: bool = False
 
     @property
     def groups(self) -> dict[str, str]:
@@ -174,13 +194,23 @@ def remove(tx: Transaction, row: SessionRow) -> None:
 
 def copy_rows(tx: Transaction, source: int, target: int) -> None:
     for table in SESSION_TABLES:
-        if table not in (prompts, calls, call_parts):  # A copy has made no calls of its own.
-            rest = [column for column in table.c if column.name != "session"]
-            rows = select(bindparam("target", type_=sessions.c.key.type), *rest)
-            rows = rows.where(*matching(table, "session"))
-            tx.execute(
-                table.insert().from_select(list(table.c), rows), session=source, target=target
-            )
+        # A copy has made no calls of its own.
+        if table not in (prompts, calls, call_parts, *MARK_TABLES):
+            _copy(tx, table, source, target)
+
+
+def copy_marks(tx: Transaction, source: int, target: int) -> None:
+    """Call it once the target has its nodes."""
+    held = select(nodes.c.seq).where(nodes.c.session == bindparam("target"))
+    for table in MARK_TABLES:
+        _copy(tx, table, source, target, *([table.c.seq.in_(held)] if "seq" in table.c else []))
+
+
+def _copy(tx: Transaction, table: Table, source: int, target: int, *where: Any) -> None:
+    rest = [column for column in table.c if column.name != "session"]
+    rows = select(bindparam("target", type_=sessions.c.key.type), *rest)
+    rows = rows.where(*matching(table, "session"), *where)
+    tx.execute(table.insert().from_select(list(table.c), rows), session=source, target=target)
 
 
 def _leading_group(whose: Whose) -> str | None:

@@ -18,12 +18,13 @@ from ..search.index import Scope
 from ..search.searcher import Searcher
 from ..storage.tables import sessions
 from ..storage.tables.nodes import NodeRow
-from ..storage.tables.sessions import Whose
+from ..storage.tables.sessions import SessionRow, Whose
 from ..times import ZoneOf, in_zone, to_datetime
+from ..tools.base import ToolContext, branch_of, make_tool
 from ..tree.citations import SOURCES
+from ..tree.marks import private_among
 from ..tree.tree import NODE_PREFIX, Tree
 from ..tree.unit_of_work import Trees
-from .base import ToolContext, branch_of, make_tool
 
 Recall = Literal["session", "user"]
 Cited = tuple[str, dict[str, Any] | None]
@@ -74,7 +75,8 @@ class RecallTools:
 
         def work(tree: Tree) -> tuple[Scope, Asker, str | None]:
             asker = Asker(tree.key, locate(tree).leaf, _asking_turn(tree, call))
-            return self._wider_reach(tree, run) or [tree.key], asker, tree.session.user_id
+            reach = wider_reach(self._scope, trees, tree.session, run)
+            return reach or [tree.key], asker, tree.session.user_id
 
         scope, asker, owner = trees.read(run.session_id, work, run.caller)
         try:
@@ -83,7 +85,9 @@ class RecallTools:
             hits = self._searcher.messages(scope, query, _MAX_HITS, *times, asker)
         except InvalidInputError as error:
             raise RefusedError(str(error)) from error
-        gone = note_quotes(trees, run.session_id, [(h.node_id, h.message) for h in hits])
+        gone = note_quotes(
+            trees, run.session_id, [(h.node_id, h.message) for h in hits], run.caller
+        )
         hits = [hit for hit in hits if hit.node_id not in gone]
         lines = []
         for hit in hits:
@@ -105,7 +109,11 @@ class RecallTools:
             return self._find(tree, run, name)
 
         message, sources = self._trees.read(run.session_id, work, run.caller)
-        if message and sources and note_quotes(self._trees, run.session_id, [(name, message)]):
+        if (
+            message
+            and sources
+            and note_quotes(self._trees, run.session_id, [(name, message)], run.caller)
+        ):
             message = None
         # Tools can run before the newest messages are stored, so look in the run's state too.
         message = message or next((m for m in reversed(call.messages or []) if m.id == name), None)
@@ -126,28 +134,32 @@ class RecallTools:
         placed = call.run.read(self._trees, call.messages)
         return not placed.leaf or any(item.seq for item in placed.items)
 
-    def _wider_reach(self, tree: Tree, run: RunContext) -> Whose | None:
-        """Return whose other sessions the tools reach: the user's that are in the same groups.
-
-        Sessions with no user share nothing.
-        """
-        owner = run.caller.acting_for(tree.session.owner).owner
-        if self._scope == "user" and USER in owner:
-            return {**dict.fromkeys(self._trees.access.groups), **owner}
-        return None
-
     def _find(self, tree: Tree, run: RunContext, name: str) -> tuple[BaseMessage | None, Any]:
         key = name.removeprefix(NODE_PREFIX).partition(":")[0]
         if name.startswith(NODE_PREFIX) and key.isdecimal() and len(key) < 18:
-            reach = self._wider_reach(tree, run)
+            reach = wider_reach(self._scope, self._trees, tree.session, run)
             for other in sessions.by_keys(tree.tx, [int(key)]):
                 is_reached = reach and all(other.owner.get(k) == v for k, v in reach.items())
                 if other.key != tree.key and is_reached:
                     tree = self._trees.tree(tree.tx, other)
-        for row, body in tree.with_bodies(_current(tree, name)[-1:]):
+        rows = _current(tree, name)[-1:]
+        if tree.session.id != run.session_id and private_among(tree, (row.seq for row in rows)):
+            rows = []
+        for row, body in tree.with_bodies(rows):
             message, time = body.message(), to_datetime(row.created_at)
             return message, {SOURCES: [source_of(tree.node_id(row.seq), time, message)]}
         return None, None
+
+
+def wider_reach(scope: Recall, trees: Trees, session: SessionRow, run: RunContext) -> Whose | None:
+    """Return whose other sessions a run recalls from: the user's that are in the same groups.
+
+    Sessions with no user share nothing.
+    """
+    owner = run.caller.acting_for(session.owner).owner
+    if scope == "user" and USER in owner:
+        return {**dict.fromkeys(trees.access.groups), **owner}
+    return None
 
 
 def _today(zone: tzinfo | None) -> str:

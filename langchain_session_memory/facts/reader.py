@@ -1,0 +1,259 @@
+"""Reading one session's unread messages, a batch to a call. No lock is held while a model runs."""
+
+import secrets
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import TypeVar
+
+from langchain_core.runnables import Runnable
+
+from ..backoff import fault_of
+from ..blocks.facts import Fact, Facts, held_by, note_shown
+from ..calls.log import Call, CallLog
+from ..concurrency import in_background, polling, require_wanted
+from ..errors import StorageError
+from ..runs.context import RunContext
+from ..runs.state import OPERATOR
+from ..search.searcher import Searcher
+from ..storage.sql import Transaction
+from ..storage.tables import erasures, facts
+from ..storage.tables.facts import FactRow, SourceRow
+from ..storage.tables.marks import Unread
+from ..times import ZoneOf, now
+from ..tree.marks import private_among, update_sources
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Trees, Write
+from ..view.model_rules.models import is_overflow
+from .batch import MAX_MESSAGES, Batch, next_batch
+from .extractor import Extraction, Proposal
+from .proposals import Changes
+
+T = TypeVar("T")
+
+_LEASE_SECONDS, _RENEW_SECONDS = 10, 2
+_MAX_FAILURES = 5
+"""After so many failed batches the fault is hardly in the messages, so the reading ends."""
+_MAX_DOUBLINGS = 16
+"""What failed rests for 2 seconds, then for 4, and at most for some 18 hours."""
+_KNOWN = 40
+"""A chat model is shown so many of the newest facts, and as many that match the batch."""
+
+
+@dataclass
+class Reader:
+    """One go at reading, of one session or of many."""
+
+    trees: Trees
+    searcher: Searcher
+    settings: Facts
+    count: Callable[[str], int]
+    zone_of: ZoneOf
+    is_ending: Callable[[], bool] = bool
+    learned: int = 0
+    errors: list[Exception] = field(default_factory=list)
+
+    @property
+    def gives_up(self) -> bool:
+        is_down = any(fault_of(error).is_the_services for error in self.errors)
+        return is_down or len(self.errors) >= _MAX_FAILURES or self.is_ending()
+
+    def read(self, user_id: str, session_id: str, place: Unread, patience: float = 0) -> bool:
+        """Read what follows a place. False if another worker is reading the user's messages."""
+        with self._lease(user_id, patience) as token:
+            if token:
+                failed = list(self._batches(user_id, session_id, place, token))
+                settle = partial(_settle, failed)
+                self._locked(user_id, partial(self._apply, session_id, settle))
+        return bool(token)
+
+    def _batches(self, user_id: str, session_id: str, place: Unread, token: int) -> Iterator[Batch]:
+        """Read batch after batch, and yield those that fail.
+
+        A retry starts small, so that a message which the extractor cannot take holds up no other.
+        """
+        after, size = place.start(now()), MAX_MESSAGES
+        if after < place.failed:
+            size = max(size >> 2 * place.failures, 1)
+
+        def look(tree: Tree) -> tuple[Batch | None, list[Fact], int]:
+            learner = facts.learner(tree.tx, user_id)
+            if tree.session.user_id != user_id or learner.lease != token:
+                return None, [], 0
+            batch, groups = next_batch(tree, after, size), tree.session.group_values
+            held = held_by(tree.tx, tree.codec, user_id, groups) if batch else []
+            return batch, [fact.record() for fact in held if fact.is_shown], learner.erasures
+
+        while not self.gives_up:
+            require_wanted()
+            batch, known, erased = self.trees.read(session_id, look, snapshot=True)
+            if batch is None:
+                return
+            if isinstance(self.settings.extractor, Runnable) and batch.said:
+                known, run = self._bearing_on(batch, known), RunContext(session_id, OPERATOR)
+                if not note_shown(self.trees, run, user_id, known, create=False):
+                    continue
+
+            extraction = Extraction(self.settings, batch, known, self.zone_of(user_id))
+            proposals, error = None, None
+            try:
+                proposals = extraction.proposals() if batch.said else []
+            except Exception as failure:
+                error = failure
+            calls = extraction.calls(self.count) if batch.said else []
+            commit = _Commit(self.trees, batch, calls, proposals, known, erased, token)
+            learned = self._locked(user_id, commit.run)
+
+            if error and is_overflow(error) and len(batch.rows) > 1:
+                size = len(batch.rows) // 2
+            elif error:
+                self.errors.append(error)
+                after = batch.rows[-1].seq
+                yield batch
+            elif learned is not None:
+                self.learned += learned
+                after, size = batch.rows[-1].seq, min(2 * size, MAX_MESSAGES)
+
+    def _bearing_on(self, batch: Batch, known: list[Fact]) -> list[Fact]:
+        if len(known) <= 2 * _KNOWN:
+            return known
+        older, said = [fact.text for fact in known[:-_KNOWN]], batch.sources
+        each = -(-_KNOWN // len(said))
+        found = {text for s in said for text in self.searcher.texts(older, s.text, each)}
+        return [fact for fact in known[:-_KNOWN] if fact.text in found] + known[-_KNOWN:]
+
+    def _apply(self, session_id: str, work: Callable[[Tree], None], tx: Transaction) -> None:
+        self.trees.apply(Write(session_id, work, create=False), tx)
+
+    def _locked(self, user_id: str, work: Callable[[Transaction], T]) -> T:
+        """Write while none of the user's erasures does."""
+
+        def run(tx: Transaction) -> T:
+            erasures.lock(tx, user_id)
+            return work(tx)
+
+        return self.trees.database.write(erasures.line(user_id), run)
+
+    @contextmanager
+    def _lease(self, user_id: str, patience: float) -> Iterator[int]:
+        """The token of the sole right to read a user's messages, or 0.
+
+        It is short and renewed, so that a worker that is killed holds up the others only briefly.
+        """
+        token, over = secrets.randbits(62) + 1, Future[None]()
+        write = partial(self.trees.database.write, f"learner {user_id}")
+
+        def hold(seconds: float) -> bool:
+            return write(lambda tx: facts.hold(tx, user_id, token, seconds))
+
+        def renew() -> None:
+            for _ in islice(polling(_RENEW_SECONDS), 1, None):
+                with suppress(StorageError):
+                    hold(_LEASE_SECONDS)
+
+        def take() -> bool:
+            write(lambda tx: facts.add_learner(tx, user_id))
+            return hold(_LEASE_SECONDS)
+
+        if not any(take() for _ in polling(0.1, patience)):
+            yield 0
+            return
+        renewing = in_background(renew, over)
+        try:
+            yield token
+        finally:
+            over.set_result(None)
+            wait([renewing])
+            hold(0)
+
+
+@dataclass(frozen=True)
+class _Commit:
+    """Stores the records of a batch's calls, and its facts if they still hold."""
+
+    trees: Trees
+    batch: Batch
+    calls: list[Call]
+    proposals: list[Proposal] | None
+    known: list[Fact]
+    erasures: int
+    """How often facts of the user's had been destroyed when `known` was read."""
+    token: int
+
+    def run(self, tx: Transaction) -> int | None:
+        """The number of new facts. None if the batch is still unread."""
+        session, first = self.batch.session, self.batch.rows[0]
+        changes: Changes | None = self.trees.apply(Write(session.id, self._own, create=False), tx)
+        if changes is None:
+            return None
+        # A fork that has the same messages must not pay for them again.
+        for name in erasures.holding(tx, str(session.user_id), first.seq, first.created_at):
+            if name != session.id:
+                self.trees.apply(Write(name, partial(self._fork, changes), create=False), tx)
+        return len(changes.new)
+
+    def _own(self, tree: Tree) -> Changes | None:
+        batch, session, tx = self.batch, tree.session, tree.tx
+        if (session.key, session.owner) != (batch.session.key, batch.session.owner):
+            return None
+        log = CallLog(tree)
+        for call in self.calls:
+            log.add(call)
+        user_id, groups = str(session.user_id), session.group_values
+        learner = facts.learner(tx, user_id)
+        if (
+            self.proposals is None
+            or (learner.erasures, learner.lease) != (self.erasures, self.token)
+            or session.epoch != batch.session.epoch
+            or private_among(tree, (said.row.seq for said in batch.said))
+        ):
+            return None
+
+        changes = Changes(held_by(tx, tree.codec, user_id, groups), {f.id for f in self.known})
+        if self.proposals:
+            changes.take(batch, self.proposals)
+        rows = (
+            FactRow(fact.id, user_id, groups, " ".join(fact.replaces), tree.codec.dump(fact.text))
+            for fact in changes.new
+        )
+        facts.add(tx, rows)
+        for fact in changes.relinked:
+            facts.link(tx, fact.id, fact.replaces)
+        _mark(tree, {(row.seq, row.latest) for row in batch.rows}, changes.sources)
+        return changes
+
+    def _fork(self, changes: Changes, tree: Tree) -> None:
+        if tree.session.owner == self.batch.session.owner:
+            read = {(row.seq, row.latest, row.created_at) for row in self.batch.rows}
+            rows = tree.nodes.get(row.seq for row in self.batch.rows)
+            hidden = private_among(tree, (row.seq for row in rows))
+            same = (r for r in rows if (r.seq, r.latest, r.created_at) in read)
+            if shared := {(row.seq, row.latest) for row in same if row.seq not in hidden}:
+                _mark(tree, shared, changes.sources)
+
+
+def _mark(tree: Tree, read: set[tuple[int, str]], sources: list[SourceRow]) -> None:
+    tree.session.is_read = True
+    tree.marks.add_readings(read)
+    if own := [source for source in sources if (source.seq, source.body) in read]:
+        # The branch may have changed during the call, so whether they count is worked out now.
+        tree.marks.put_sources(source._replace(session=tree.key, live=False) for source in own)
+        update_sources(tree)
+
+
+def _settle(failed: list[Batch], tree: Tree) -> None:
+    """Take the session out of the queue, or have what failed tried again after a rest."""
+    place, user_id = tree.marks.queued(), tree.session.user_id
+    if failed and user_id and failed[0].session.key == tree.key:
+        after, last = failed[0].rows[0].seq - 1, failed[-1].rows[-1].seq
+        place = place or Unread(after)
+        if place.rest_until <= now():
+            failures = min(place.failures + 1, _MAX_DOUBLINGS)
+            place = place._replace(failures=failures, rest_until=now() + 2**failures * 10**6)
+        place = place._replace(after=min(place.after, after), failed=max(place.failed, last))
+        tree.marks.requeue(user_id, place)
+    elif place and not next_batch(tree, place.after, 1):
+        tree.marks.dequeue()

@@ -1,0 +1,61 @@
+"""A session's facts, the marks of what was read, and its recall notes, as lines of an export."""
+
+from collections.abc import Iterable, Iterator
+
+from ..storage.tables import facts
+from ..storage.tables.facts import FactRow, SourceRow
+from ..tree import notes
+from ..tree.notes import Quote
+from ..tree.tree import Tree
+from .lines import FactLine, NoteLine, ReadLine, Said
+
+Learned = ReadLine | FactLine | NoteLine
+
+
+def learned_lines(tree: Tree) -> Iterator[Learned]:
+    def said(seq: int, body: str) -> Said:
+        is_latest = tree.node(seq).latest == body
+        return seq if is_latest else (seq, tree.bodies.load([body])[body].message())
+
+    session, sources = tree.session, sorted(tree.marks.sources())
+    if readings := sorted(tree.marks.readings()):
+        yield ReadLine(messages=[said(*reading) for reading in readings])
+    for row in sorted(facts.by_ids(tree.tx, {source.fact for source in sources})):
+        own = (source for source in sources if source.fact == row.id)
+        # What was learned for a former owner is not the present one's.
+        if (row.user_id, row.group_values) == (session.user_id, session.group_values):
+            yield FactLine(
+                id=row.id,
+                text=row.text(tree.codec),
+                replaces=row.replaces.split(),
+                sources=[(said(s.seq, s.body), s.first, s.last) for s in own],
+            )
+    for name, quotes in sorted(notes.load(tree).items()):
+        yield NoteLine(name=name, quotes=list(quotes))
+
+
+def store_learned(tree: Tree, lines: Iterable[Learned]) -> None:
+    """Call it once the session has its owner. The write then works out which sources count."""
+    session = tree.session
+
+    def place(said: Said) -> tuple[int, str]:
+        if isinstance(said, int):
+            return said, tree.node(said).latest
+        return said[0], tree.bodies.keep(tree.bodies.encode(said[1])).digest
+
+    for line in lines:
+        if isinstance(line, NoteLine):
+            notes.save(tree, {line.name: [Quote(*quote) for quote in line.quotes]})
+            continue
+        session.is_read = True
+        if isinstance(line, ReadLine):
+            tree.marks.add_readings(map(place, line.messages))
+            continue
+        owner, data = (str(session.user_id), session.group_values), tree.codec.dump(line.text)
+        facts.add(tree.tx, [FactRow(line.id, *owner, " ".join(line.replaces), data)])
+        for said, first, last in line.sources:
+            seq, body = place(said)
+            time = tree.node(seq).created_at
+            tree.marks.put_sources(
+                [SourceRow(tree.key, seq, body, line.id, False, first, last, time)]
+            )
