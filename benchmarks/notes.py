@@ -15,15 +15,15 @@ from langchain_session_memory import SessionMemory
 TOKENS = 1000
 # Model-labelled: messages that need nothing from an earlier chat.
 SMALL_TALK = """
-thanks | Thank you so much! | ok | go on | Go ahead. | continue | yes please | no thanks | hi | Hello!
-Good morning | How are you? | hey, how's it going? | bye | See you later | good night | cool | lol
-Sounds good. | That makes sense. | Perfect, thanks! | got it | I see. | tell me more | And then?
-Can you repeat that? | Why? | Really? | Anything else? | What do you think? | never mind | Oops, sorry
-Great job! | That was helpful. | Make it shorter. | Try again | Are you sure? | Are you there? | 2
-Let's do it. | I don't know | Not really. | one moment | Wow, amazing | Have a nice weekend!
-You're the best | I appreciate it | Fair enough. | That works for me | Could you clarify? | me too
-Love it! | No worries | Happy to hear that | What's up? | Long time no see | I'm back | All good here
-That's all for now | Keep going, please
+thanks | Thank you so much! | ok | go on | Go ahead. | continue | yes please | no thanks | hi
+Hello! | Good morning | How are you? | hey, how's it going? | bye | See you later | good night
+cool | lol | Sounds good. | That makes sense. | Perfect, thanks! | got it | I see. | tell me more
+And then? | Can you repeat that? | Why? | Really? | Anything else? | What do you think?
+never mind | Oops, sorry | Great job! | That was helpful. | Make it shorter. | Try again
+Are you sure? | Are you there? | 2 | Let's do it. | I don't know | Not really. | one moment
+Wow, amazing | Have a nice weekend! | You're the best | I appreciate it | Fair enough.
+That works for me | Could you clarify? | me too | Love it! | No worries | Happy to hear that
+What's up? | Long time no see | I'm back | All good here | That's all for now | Keep going, please
 """
 
 

@@ -6,15 +6,17 @@ listed under *sources*: the quoted message's node id, and the name that `source_
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
 
 from ..errors import StorageError, UnavailableError
 from ..messages import ERASED, calls_of, content_text, readable, to_json
-from ..runs.state import Caller
+from ..runs.context import RunContext
 from ..search.terms import RECALL_TOOLS
 from ..storage.sql import Transaction
 from ..storage.tables import erasures, sessions
@@ -93,39 +95,45 @@ def quoted_from(trees: Trees, tree: Tree) -> set[str]:
     return gone
 
 
+class Quotable(NamedTuple):
+    node_id: str
+    created_at: datetime
+    message: BaseMessage
+
+
 def note_quotes(
-    trees: Trees,
-    session_id: str,
-    found: Iterable[tuple[str, BaseMessage]],
-    caller: Caller,
-    *,
-    create: bool = False,
+    trees: Trees, run: RunContext, found: Iterable[Quotable], *, create: bool = False
 ) -> set[str]:
-    """Record that a tool or a note is about to quote these messages, each after its node id.
+    """Record that a tool or a note is about to quote these messages.
 
-    Returns the ids of those that were erased, deleted or made private since they were read.
+    Returns the node ids of those that were erased, deleted or made private since they were read.
     """
-    asking = trees.read(session_id, lambda tree: tree.session)
-    owner = asking.user_id or caller.user_id or ""
-    # The session's own erasures reach its runs in any case.
-    own = f"{NODE_PREFIX}{asking.key}:"
-    foreign = {name: m for name, m in found if name.startswith(NODE_PREFIX) and own not in name}
+    asking = trees.read(run.session_id, lambda tree: tree.session)
+    owner, foreign = asking.user_id or run.user_id or "", defaultdict[int, list[Quotable]](list)
+    for quote in found:
+        # The session's own erasures reach its runs in any case.
+        if (key := int(quote.node_id.split(":")[1])) != asking.key:
+            foreign[key].append(quote)
 
-    def run(tx: Transaction) -> set[str]:
+    def work(tx: Transaction) -> set[str]:
         erasures.lock(tx, owner)
-        sources: dict[str, str] = {}
-        for session in sessions.by_keys(tx, [int(name.split(":")[1]) for name in foreign]):
-            tree = trees.tree(tx, session)
-            for name, message in foreign.items():
-                for row, body in tree.with_bodies(tree.named(name)):
-                    is_same = readable(body.message()) == readable(message)
-                    if is_same and not private_among(tree, [row.seq]):
-                        sources[name] = _source(name, row.created_at, message.id)
-        names = [*sources, *sources.values()]
-        trees.apply(Write(session_id, lambda t: t.quotes.add(names), caller, create), tx)
-        return foreign.keys() - sources
+        trees_of = (trees.tree(tx, row) for row in sessions.by_keys(tx, list(foreign)))
+        kept = [quote for tree in trees_of for quote in foreign[tree.key] if _stands(tree, quote)]
+        names = [name for quote in kept for name in (quote.node_id, source_of(*quote))]
+        trees.apply(Write(run.session_id, lambda t: t.quotes.add(names), run.caller, create), tx)
+        return {quote.node_id for quotes in foreign.values() for quote in quotes}.difference(names)
 
-    return trees.database.write(erasures.line(owner), run) if foreign else set()
+    return trees.database.write(erasures.line(owner), work) if foreign else set()
+
+
+def _stands(tree: Tree, quote: Quotable) -> bool:
+    session = tree.session
+    if not (session.erased or session.clears or session.privacy):
+        return True
+    return any(
+        readable(body.message()) == readable(quote.message) and not private_among(tree, [row.seq])
+        for row, body in tree.with_bodies(tree.named(quote.node_id))
+    )
 
 
 def note_block_tool(trees: Trees, session_id: str) -> None:

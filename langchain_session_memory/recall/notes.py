@@ -6,11 +6,11 @@ A note is chosen once, and stored under its message, so every later request has 
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
 from ..blocks.stored_prompt import plain
-from ..erasure.quotes import note_quotes, source_of
+from ..erasure.quotes import Quotable, note_quotes, source_of
 from ..errors import StorageError
 from ..messages import role_of
 from ..owners import USER
@@ -44,7 +44,7 @@ _QUERY_CHARS = 800
 """A longer message is searched by its ends, since a question stands before or after a paste."""
 _NEW_MESSAGES = 4
 """Of more human messages in a row, only the last so many get a note."""
-_LINE_TOKENS, _MAX_HITS = 30, 200
+_LINE_TOKENS, _SPARE_HITS, _MAX_HITS = 50, 10, 200
 
 
 class RecallNotes:
@@ -71,8 +71,9 @@ class RecallNotes:
         latest = range(max(names, default=-1), -1, -1)[:_NEW_MESSAGES]
         for index in sorted(takewhile(names.__contains__, latest)):
             if index not in known and gate.has_subject(text := _query(placed.messages[index].text)):
+                quoted = [quote for note in known.values() for quote in note]
                 try:
-                    quotes = self._chosen(run, placed, text, known, budget)
+                    quotes = self._chosen(run, session, placed, text, quoted, budget)
                 except StorageError as error:
                     logger.warning("A message of %r gets no recall note. %s", session.id, error)
                     quotes = []
@@ -82,49 +83,48 @@ class RecallNotes:
     def _chosen(
         self,
         run: RunContext,
+        session: SessionRow,
         placed: PlacedMessages,
         text: str,
-        known: dict[int, list[Quote]],
+        quoted: list[Quote],
         budget: int,
     ) -> list[Quote]:
-        zone, quotes = self._zone_of(placed.owner.get(USER)), list[Quote]()
-        quoted = {quote.source for note in known.values() for quote in note}
-        room, hits = budget - self._count(_framed([])), []
-        limit = min(10 + budget // _LINE_TOKENS, _MAX_HITS)
-        for hit, snippet in self._search(run, placed, text, quoted, limit):
+        """The best quotes that fit the budget. `quoted` has those of the view's other notes."""
+        zone, chosen = self._zone_of(placed.owner.get(USER)), dict[Quote, Quotable]()
+        room = budget - self._count(_framed([]))
+        limit = min(_SPARE_HITS + budget // _LINE_TOKENS, _MAX_HITS)
+        for hit, snippet in self._search(run, session, placed, text, quoted, limit):
             day, who = in_zone(hit.created_at, zone), role_of(hit.message)
             line = f"[{hit.node_id}] {day:%Y-%m-%d} {who}: {_LIKE_A_FRAME.sub('(', plain(snippet))}"
             if (cost := self._count(f"{line}\n")) <= room:
-                source = source_of(hit.node_id, hit.created_at, hit.message)
-                quotes.append(Quote(source, hit.node_id, line))
-                hits.append((hit.node_id, hit.message))
+                said = Quotable(hit.node_id, hit.created_at, hit.message)
+                chosen[Quote(source_of(*said), hit.node_id, line)] = said
                 room -= cost
-        while quotes and self._count(f"\n\n{_framed(quotes)}") > budget:
-            quotes.pop()
-        gone = note_quotes(
-            self._trees, run.session_id, hits[: len(quotes)], run.caller, create=True
-        )
-        return [quote for quote in quotes if quote.node_id not in gone]
+        while chosen and self._count(f"\n\n{_framed(chosen)}") > budget:
+            chosen.popitem()
+        gone = note_quotes(self._trees, run, chosen.values(), create=True)
+        return [quote for quote in chosen if quote.node_id not in gone]
 
     def _search(
-        self, run: RunContext, placed: PlacedMessages, text: str, quoted: set[str], limit: int
+        self,
+        run: RunContext,
+        session: SessionRow,
+        placed: PlacedMessages,
+        text: str,
+        quoted: list[Quote],
+        limit: int,
     ) -> list[tuple[Hit, str]]:
         """The best hits that the view lacks, with their snippets, or none if none is close."""
         searcher, base = self._searcher, math.nan
-        tree = self._trees.read(run.session_id, lambda tree: tree, run.caller)
-        asker = Asker(tree.key, placed.leaf, {item.seq for item in placed.items}, False)
-        scope = wider_reach(self._scope, self._trees, tree.session, run) or [tree.key]
-        ranking = searcher.ranking(scope, text, asker=asker)
-        # A fork has the same messages under other ids, and a question may have been asked before.
-        shown = {_digest(item.body) for item in placed.items}
+        asker = Asker(session.key, placed.leaf, {item.seq for item in placed.items}, False)
+        scope = wider_reach(self._scope, self._trees, session, run) or [session.key]
+        ranking, sources = searcher.ranking(scope, text, asker=asker), {q.source for q in quoted}
 
         def read(ranks: list[Rank]) -> Iterator[Found[Hit]]:
             for found in searcher.sessions.read(ranks, asker):
-                hit, digest = found.value, hash(found.text)
-                source = source_of(hit.node_id, hit.created_at, hit.message)
-                if digest not in shown and source not in quoted:
+                hit = found.value
+                if source_of(hit.node_id, hit.created_at, hit.message) not in sources:
                     yield found
-                shown.add(digest)
 
         def compare(vectors: Vectors) -> Array | None:
             nonlocal base
@@ -134,10 +134,15 @@ class RecallNotes:
             base = float(cosines[-len(gate.UNRELATED) :].mean())
             return cosines[: -len(gate.UNRELATED)]
 
-        found = searcher.best(ranking, compare, read, limit)
-        if not gate.is_close(ranking, found, base):
+        # A fork has the same messages under other ids, and a question may have been asked before.
+        shown, new = {_digest(item.body) for item in placed.items}, []
+        for found in searcher.best(ranking, compare, read, limit):
+            if hash(found.text) not in shown:
+                new.append(found)
+                shown.add(hash(found.text))
+        if not gate.is_close(ranking, new, base):
             return []
-        return [(hit, ranking.query.snippet(said)) for _, said, hit in found]
+        return [(hit, ranking.query.snippet(said)) for _, said, hit in new]
 
     def _stored(
         self, run: RunContext, before: SessionRow, name: int, quotes: list[Quote]
@@ -177,5 +182,5 @@ def _query(text: str) -> str:
     return text if len(text) <= _QUERY_CHARS else f"{text[-end:]}\n{text[:end]}"
 
 
-def _framed(quotes: list[Quote]) -> str:
+def _framed(quotes: Iterable[Quote]) -> str:
     return _FRAME.format("\n".join(quote.line for quote in quotes))

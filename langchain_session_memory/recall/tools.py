@@ -4,11 +4,10 @@ from datetime import datetime, timedelta, tzinfo
 from functools import partial
 from typing import Any, Literal
 
-from langchain_core.messages import BaseMessage
 from langchain_core.tools import StructuredTool
 from pydantic import Field
 
-from ..erasure.quotes import note_quotes, source_of
+from ..erasure.quotes import Quotable, note_quotes, source_of
 from ..errors import InvalidInputError, RefusedError
 from ..messages import calls_of, kind_of, readable, speaker
 from ..owners import USER
@@ -85,9 +84,8 @@ class RecallTools:
             hits = self._searcher.messages(scope, query, _MAX_HITS, *times, asker)
         except InvalidInputError as error:
             raise RefusedError(str(error)) from error
-        gone = note_quotes(
-            trees, run.session_id, [(h.node_id, h.message) for h in hits], run.caller
-        )
+        quotes = (Quotable(hit.node_id, hit.created_at, hit.message) for hit in hits)
+        gone = note_quotes(trees, run, quotes)
         hits = [hit for hit in hits if hit.node_id not in gone]
         lines = []
         for hit in hits:
@@ -104,17 +102,14 @@ class RecallTools:
         run, name = call.run, id.strip("[] ")
         locate = branch_of(self._trees, call)
 
-        def work(tree: Tree) -> tuple[BaseMessage | None, Any]:
+        def work(tree: Tree) -> Quotable | None:
             tree.session.leaf = locate(tree).leaf
             return self._find(tree, run, name)
 
-        message, sources = self._trees.read(run.session_id, work, run.caller)
-        if (
-            message
-            and sources
-            and note_quotes(self._trees, run.session_id, [(name, message)], run.caller)
-        ):
-            message = None
+        found = self._trees.read(run.session_id, work, run.caller)
+        message, sources = None, None
+        if found and not note_quotes(self._trees, run, [found]):
+            message, sources = found.message, {SOURCES: [source_of(*found)]}
         # Tools can run before the newest messages are stored, so look in the run's state too.
         message = message or next((m for m in reversed(call.messages or []) if m.id == name), None)
         if message is None:
@@ -134,7 +129,7 @@ class RecallTools:
         placed = call.run.read(self._trees, call.messages)
         return not placed.leaf or any(item.seq for item in placed.items)
 
-    def _find(self, tree: Tree, run: RunContext, name: str) -> tuple[BaseMessage | None, Any]:
+    def _find(self, tree: Tree, run: RunContext, name: str) -> Quotable | None:
         key = name.removeprefix(NODE_PREFIX).partition(":")[0]
         if name.startswith(NODE_PREFIX) and key.isdecimal() and len(key) < 18:
             reach = wider_reach(self._scope, self._trees, tree.session, run)
@@ -146,9 +141,8 @@ class RecallTools:
         if tree.session.id != run.session_id and private_among(tree, (row.seq for row in rows)):
             rows = []
         for row, body in tree.with_bodies(rows):
-            message, time = body.message(), to_datetime(row.created_at)
-            return message, {SOURCES: [source_of(tree.node_id(row.seq), time, message)]}
-        return None, None
+            return Quotable(tree.node_id(row.seq), to_datetime(row.created_at), body.message())
+        return None
 
 
 def wider_reach(scope: Recall, trees: Trees, session: SessionRow, run: RunContext) -> Whose | None:

@@ -220,7 +220,7 @@ def _read_best(query: Query, ranks: Iterator[Rank], read: _Read[T], limit: int) 
         is_enough = query.is_exact or len(found) >= limit
         if with_phrase >= limit or (is_enough and not keeps_checking):
             break
-        size = max(limit, _READ_BATCH)
+        size = min(2 * size, max(limit, _READ_BATCH))
     return best_first(found)[:limit]
 
 
