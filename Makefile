@@ -14,6 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/.has-package
 	"$(BIN)/python" cookbook/quickstart.py $(ARGS)
+	"$(BIN)/python" cookbook/facts.py $(ARGS)
 
 chat: $(VENV)/.has-group-chat
 	"$(BIN)/python" -m cookbook.chat $(ARGS)

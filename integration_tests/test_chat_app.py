@@ -323,3 +323,35 @@ def test_on_a_phone_markup_stays_text_and_nothing_is_wider_than_the_screen(app, 
     assert "<img" in browser.shows(".hit span")[0]
     assert_plain()
     assert browser.evaluate("window.hit") is None
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_memory_lists_a_fact_that_leads_to_its_message_and_can_be_forgotten(app, browser, width):
+    browser.resize(width, 800)
+    app.memory.session("old", "ada").append(["I live in Oslo", AIMessage("Nice."), "Bye"])
+    browser.click("#open-memory")
+    browser.shows(".fact .text", ["Lives in Oslo."])
+    assert browser.texts(".fact a")[0].startswith("Said on ")
+
+    browser.click(".fact a")
+    browser.shows(".found .text", ["I live in Oslo"])
+    browser.click("#open-memory")
+    tab_to(browser, ".forget")
+    browser.press("Enter")
+    browser.click("#confirm-yes")
+    browser.shows(".saved", ["Forgotten."])
+    assert browser.texts(".fact") == []
+
+    browser.open(app.url)
+    say(browser, "What did I say about where I live")
+    assert "No messages match" in browser.texts(REPLIES)[-1]
+
+
+def test_a_chat_can_be_private_from_its_start(app, browser):
+    browser.click("#private")
+    browser.click("#confirm-yes")
+    browser.shows("#private", ["Private"])
+    say(browser, "I like tea")
+    browser.reload()
+    browser.shows("#private[aria-disabled=true]", ["Private"])
+    assert (app.memory.learn(), stored(app).info().private) == (0, True)

@@ -43,6 +43,13 @@ def test_the_quickstart_runs_alone_and_knows_the_fact_after_a_restart(run, tmp_p
     assert "The full transcript has 24 messages" in after
 
 
+def test_oslo_is_back_after_the_edit_with_no_call_of_the_extractor(run, tmp_path):
+    story = run(shutil.copy(COOKBOOK / "facts.py", tmp_path))
+    steps = re.findall(r"Facts: \['Lives in (\w+)\.'\]\. Extractor calls: (\d)", story)
+    assert steps == [("Oslo", "1"), ("Bergen", "2"), ("Oslo", "2")]
+    assert "You live in Oslo." in story and "human: I live in Oslo." in story
+
+
 def test_the_hand_built_graph_holds_a_summary_and_loses_no_message(run):
     state, summaries, transcript = map(int, re.findall(r"\d+", run("graph_with_compaction.py")))
     assert (summaries, transcript) == (1, 24)

@@ -24,6 +24,7 @@ from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
 from integration_tests.command import run
+from integration_tests.learning import NEVER
 from integration_tests.lists import stored_bytes
 from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
 from integration_tests.storing import in_run
@@ -33,6 +34,7 @@ from langchain_session_memory import (
     Compaction,
     DatabaseSearch,
     DatabaseSkills,
+    Facts,
     SessionMemory,
     VectorStoreSearch,
 )
@@ -128,6 +130,10 @@ class Ways:
             random.Random(text).choice(["vectors", "clips"]), text, key=self._name
         )
 
+    def fact(self, text):
+        self._session.append(HumanMessage(f"Backwards: {text[::-1]}", id="backwards"))
+        self._memory.user(self._named["user_id"]).learn()
+
     def item(self, text):
         labels = ("items", *self._named.values())
         put = lambda: self._store.put(labels, self._name, {"profile": Profile(text)})  # noqa: E731
@@ -201,6 +207,11 @@ def every_byte(url):
     return stored_bytes(url) + b"".join(path.read_bytes() for path in files)
 
 
+def backwards(messages, _):
+    found = (message.text for message in messages if message.id == "backwards")
+    return [{"text": text[::-1], "source": "backwards", "quote": text} for text in found]
+
+
 @pytest.mark.parametrize(("seed", "key"), [(1, "user_id"), (2, "tenant_id")])
 def test_each_text_is_in_its_owners_export_and_goes_with_its_owner(
     open_memory, url, tmp_path, seed, key
@@ -221,6 +232,7 @@ def test_each_text_is_in_its_owners_export_and_goes_with_its_owner(
             Block("skills", provider=DatabaseSkills()),
             Block("vectors", scope=scope, provider=VectorStoreSearch(vectors)),
             Block("clips", provider=VectorStoreSearch(vectors)),
+            Block("about", scope="user", provider=Facts(backwards, **NEVER)),
         ],
     )
     store, marks = (

@@ -252,3 +252,14 @@ def test_what_searches_keep_stays_within_cache_bytes(tmp_path):
             tracemalloc.stop()
 
     assert held < 2 * size
+
+
+def test_a_short_statement_outranks_long_answers_that_echo_it(memory):
+    session, filler = memory.session("t"), " ".join(f"word{number}" for number in range(150))
+    session.append([HumanMessage("My marathon is in Berlin", id="stated"), AIMessage("Good.")])
+    for number in range(12):
+        session.append([HumanMessage("More"), AIMessage("Sure."), HumanMessage("Go on")])
+        echo = f"For your marathon in Berlin: {filler}. Berlin has a flat marathon. " * 2
+        session.append([AIMessage(echo, id=f"echo {number}"), HumanMessage("Berlin, right")])
+    found = [hit.message.id for hit in session.search("Is my marathon in Berlin", limit=10)]
+    assert "stated" in found[:2]

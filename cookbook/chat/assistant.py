@@ -4,9 +4,11 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.tools import tool
 
-from langchain_session_memory import Block, Compaction, DatabaseSearch, SessionMemory
+from langchain_session_memory import Block, Compaction, DatabaseSearch, Facts, SessionMemory
 
-ROLE = "You are a concise personal assistant. Write plain text. Save lasting facts to memory."
+ROLE = (
+    "You are a concise personal assistant. Write plain text. Save what you are asked to remember."
+)
 
 
 @tool
@@ -22,7 +24,9 @@ def build(database, model):
         recall="user",
         blocks=[
             Block("role", provider=ROLE),
-            Block("memory", description="Facts about the user", max_tokens=1000, scope="user"),
+            # The wait is short, so that there is soon something to see. The default is a minute.
+            Block("facts", provider=Facts(model, idle_seconds=3), scope="user"),
+            Block("memory", description="Saved on request", max_tokens=1000, scope="user"),
             Block("notes", description="Longer notes", provider=DatabaseSearch(), scope="user"),
         ],
         compaction=Compaction(model),
@@ -32,6 +36,6 @@ def build(database, model):
         model,
         [send_email],
         checkpointer=memory.checkpointer,
-        middleware=[approvals, memory.middleware()],
+        middleware=[approvals, memory.middleware(recall_tokens=1000)],
     )
     return memory, agent

@@ -35,27 +35,43 @@ def call(tool, /, **args):
     return AIMessage("", tool_calls=[{"name": tool, "args": args, "id": uuid.uuid4().hex}])
 
 
-def after_tool(result):
+def after_tool(result, text):
     if result.status == "error":
         return "That was not done. Tell me if you would like something else."
     if result.name == "set_context":
         return "Saved. You can correct or erase it under Memory."
-    return result.text
+    return text
+
+
+def extracted(prompt):
+    """Takes a sentence such as "I live in Oslo" or "I like tea" for a fact."""
+    facts, homes = [], re.findall(r"(?m)^- (fact-\w+): Lives in", prompt)
+    for source, text in re.findall(r'(?s)<message id="(.+?)".*?>\n(.*?)\n</message>', prompt):
+        for found in re.finditer(r"(?:^|[.!] )(I (live in|moved to|like) ([^.,!?\n]+))", text):
+            is_home = found[2] != "like"
+            fact = f"{'Lives in' if is_home else 'Likes'} {found[3]}."
+            replaces = homes[-1] if is_home and homes else None
+            facts.append({"text": fact, "source": source, "quote": found[1], "replaces": replaces})
+            homes += [fact] if is_home else []
+    return call("UserFacts", facts=facts)
 
 
 def reply_to(messages):
     last = messages[-1]
+    text = last.text.partition("\n\n[A note from the application")[0]
     if last.type == "tool":
-        return AIMessage(after_tool(last))
-    if "<conversation>" in last.text:
+        return AIMessage(after_tool(last, text))
+    if "<known_facts>" in text:
+        return extracted(text)
+    if "<conversation>" in text:
         return AIMessage("The user talked with a scripted model.")
-    if found := re.match(r"(?:please )?remember(?: that|:)? (.+)", last.text, re.I):
+    if found := re.match(r"(?:please )?remember(?: that|:)? (.+)", text, re.I):
         return call("set_context", block="memory", content=found[1], action="append")
-    if found := re.match(r"note (.+?): (.+)", last.text, re.I):
+    if found := re.match(r"note (.+?): (.+)", text, re.I):
         return call("set_context", block="notes", key=found[1], content=found[2])
-    if found := re.match(r"what did I say about (.+)", last.text, re.I):
+    if found := re.match(r"what did I say about (.+)", text, re.I):
         return call("search_history", query=found[1])
-    if found := re.search(r"email (\S+@\S+) (?:that |about )?(.+)", last.text, re.I):
+    if found := re.search(r"email (\S+@\S+) (?:that |about )?(.+)", text, re.I):
         return call("send_email", to=found[1], subject="A quick note", body=found[2])
     return AIMessage(next(_answers))
 

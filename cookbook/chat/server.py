@@ -116,6 +116,10 @@ def create_app(memory, agent):
     async def delete_chat(chat: Chat):
         await chat.adelete()
 
+    @app.post("/api/chats/{chat_id}/private")
+    async def make_private(chat: Annotated[lsm.Session, Depends(open_chat)]):
+        await chat.akeep_private()
+
     @app.post("/api/chats/{chat_id}/answer")
     async def start_answer(
         chat: Annotated[lsm.Session, Depends(open_chat)],
@@ -186,6 +190,14 @@ def create_app(memory, agent):
     async def search(user: User, query: str):
         hits = await user.asearch(query, limit=20)
         return [vars(hit) | {"message": {"role": hit.message.type}} for hit in hits]
+
+    @app.get("/api/facts")
+    async def list_facts(user: User):
+        return await user.afacts()
+
+    @app.delete("/api/facts/{fact_id}")
+    async def forget_fact(user: User, fact_id: str):
+        await user.aforget(fact_id)
 
     @app.get("/api/memory")
     async def read_memory(user: User):

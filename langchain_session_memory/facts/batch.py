@@ -27,6 +27,7 @@ class Said(NamedTuple):
     body: Body
     id: str
     text: str
+    time: int
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,10 @@ def _said(tree: Tree, row: NodeRow, body: Body, limit: int) -> Said | None:
     text = str(body.message().text)
     if text == ERASED or not text.strip():
         return None
+    # A revision has no time of its own. It is no later than the session's last change.
+    first = tree.bodies.load([row.body])[row.body] if row.body != row.latest else body
+    time = row.created_at if first.message().text == text else tree.session.updated_at
     if len(text) > limit:
         text = f"{text[: limit // 2]}\n[…]\n{text[-limit // 2 :]}"
     name = body.id if body.id and _PLAIN_ID.fullmatch(body.id) else tree.node_id(row.seq)
-    return Said(row, body, name, text)
+    return Said(row, body, name, text, time)

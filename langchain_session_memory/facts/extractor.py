@@ -141,7 +141,8 @@ class Extraction:
 
     def _ask_model(self, model: Any) -> UserFacts:
         """A model that has no structured output, or ignores it, may write the JSON as text."""
-        with suppress(NotImplementedError, AttributeError):
+        # `with_fallbacks` raises NameError on the method that a model inherits from LangChain.
+        with suppress(NotImplementedError, AttributeError, NameError):
             model = model.with_structured_output(UserFacts)
         answer, prompt = None, self._opening() + self._conversation()
         with suppress(OutputParserException, ValidationError):
@@ -183,7 +184,7 @@ class Extraction:
         return kind(said.text, id=said.id, name=said.body.message().name, response_metadata=about)
 
     def _time(self, said: Said) -> datetime:
-        return in_zone(to_datetime(said.row.created_at), self.zone)
+        return in_zone(to_datetime(said.time), self.zone)
 
 
 def _escaped(text: str) -> str:

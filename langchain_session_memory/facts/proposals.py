@@ -39,10 +39,8 @@ class Changes:
         # The ids are in order, so the facts of one message are listed as they were proposed.
         ids = iter(sorted(FACT_PREFIX + secrets.token_hex(6) for _ in grounded))
         ends = batch.said[0].row.seq, batch.said[-1].row.seq
-        for (row, *_), proposal in grounded:
-            source = SourceRow(
-                batch.session.key, row.seq, row.latest, "", True, *ends, row.created_at
-            )
+        for (row, *_, time), proposal in grounded:
+            source = SourceRow(batch.session.key, row.seq, row.latest, "", True, *ends, time)
             if fact := self._fact_for(proposal, source, next(ids)):
                 self.sources.append(source := source._replace(fact=fact.id))
                 fact.sources[source] = batch.session.id

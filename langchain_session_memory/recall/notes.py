@@ -77,7 +77,7 @@ class RecallNotes:
                 except StorageError as error:
                     logger.warning("A message of %r gets no recall note. %s", session.id, error)
                     quotes = []
-                known[index] = self._stored(run, session, names[index][0], quotes)
+                known[index] = self._stored(run, session, names[index], quotes)
         return {index: _framed(known[index]) for index in sorted(known) if known[index]}
 
     def _chosen(
@@ -145,16 +145,17 @@ class RecallNotes:
         return [(hit, ranking.query.snippet(said)) for _, said, hit in new]
 
     def _stored(
-        self, run: RunContext, before: SessionRow, name: int, quotes: list[Quote]
+        self, run: RunContext, before: SessionRow, names: list[int], quotes: list[Quote]
     ) -> list[Quote]:
         """Store the note, unless another run has. `before` is the row from before the search."""
+        is_chain = not (run.saves or run.foreign)
 
         def work(tree: Tree) -> list[Quote]:
-            if stored := notes.load(tree, [name]):
-                return stored[name]
+            if stored := notes.load(tree, names[:1]):
+                return stored[names[0]]
             # An erasure since the search may have been of a quoted message.
             kept = quotes if tree.session.erasures == before.erasures else []
-            notes.save(tree, {name: kept})
+            notes.save(tree, dict.fromkeys(names if is_chain else names[:1], kept))
             return kept
 
         return self._trees.write(run.session_id, work, run.caller)
@@ -163,7 +164,7 @@ class RecallNotes:
 def _names(body: Body, index: int) -> list[int]:
     """What a message's note may be stored under, best first.
 
-    A chain's question gets its id only when it is stored, so its note goes by its place.
+    A chain's question gets its lasting id only when it is stored, so its note goes by its place.
     """
     if RecallNotes not in body.memo:
         text = number_of(body.message().text)

@@ -115,7 +115,7 @@ class Ranking:
         lengths, scores = self.items["terms"], np.zeros(len(self.items))
         matches = [np.unique(at[self._allowed[at]], return_counts=True) for at in self._occurrences]
 
-        self.frequencies = {t: len(m[0]) for t, m in zip(self.query.terms, matches, strict=True)}
+        self.frequencies = {self.query.terms[n]: len(at) for n, (at, _) in enumerate(matches)}
 
         def count_of(terms: Iterable[int]) -> Array:
             """How many of these terms each item has."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from ..storage.tables import facts
 from ..storage.tables.facts import FactRow, SourceRow
+from ..times import to_datetime, to_micros
 from ..tree import notes
 from ..tree.notes import Quote
 from ..tree.tree import Tree
@@ -21,14 +22,18 @@ def learned_lines(tree: Tree) -> Iterator[Learned]:
     if readings := sorted(tree.marks.readings()):
         yield ReadLine(messages=[said(*reading) for reading in readings])
     for row in sorted(facts.by_ids(tree.tx, {source.fact for source in sources})):
-        own = (source for source in sources if source.fact == row.id)
+        own = [
+            (said(s.seq, s.body), s.first, s.last, to_datetime(s.created_at))
+            for s in sources
+            if s.fact == row.id
+        ]
         # What was learned for a former owner is not the present one's.
         if (row.user_id, row.group_values) == (session.user_id, session.group_values):
             yield FactLine(
                 id=row.id,
                 text=row.text(tree.codec),
                 replaces=row.replaces.split(),
-                sources=[(said(s.seq, s.body), s.first, s.last) for s in own],
+                sources=own,
             )
     for name, quotes in sorted(notes.load(tree).items()):
         yield NoteLine(name=name, quotes=list(quotes))
@@ -53,9 +58,7 @@ def store_learned(tree: Tree, lines: Iterable[Learned]) -> None:
             continue
         owner, data = (str(session.user_id), session.group_values), tree.codec.dump(line.text)
         facts.add(tree.tx, [FactRow(line.id, *owner, " ".join(line.replaces), data)])
-        for said, first, last in line.sources:
-            seq, body = place(said)
-            time = tree.node(seq).created_at
-            tree.marks.put_sources(
-                [SourceRow(tree.key, seq, body, line.id, False, first, last, time)]
-            )
+        tree.marks.put_sources(
+            SourceRow(tree.key, *place(said), line.id, False, first, last, to_micros(time))
+            for said, first, last, time in line.sources
+        )

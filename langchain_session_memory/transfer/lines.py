@@ -239,8 +239,8 @@ class FactLine(_Strict):
     id: FactId
     text: OneLine
     replaces: list[FactId]
-    sources: list[tuple[Said, Number, Number]]
-    """Each with the first and the last node of the batch that it was read in."""
+    sources: list[tuple[Said, Number, Number, AwareDatetime]]
+    """Each with the first and the last node of the batch that it was read in, and its time."""
 
 
 class NoteLine(_Strict):

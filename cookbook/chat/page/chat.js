@@ -83,6 +83,11 @@ export class Chat extends EventTarget {
     this.#fire("change");
   }
 
+  async makePrivate() {
+    await this.#request("POST", ["private"]);
+    await this.refresh();
+  }
+
   async switchTo(nodeId) {
     await this.#request("POST", ["nodes", nodeId, "switch"]);
     await this.refresh();

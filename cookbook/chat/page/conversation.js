@@ -1,6 +1,6 @@
 // The middle of the page: draws the open chat, and sends what is typed.
 
-import { byId, element, focusComposer, isSubmit, keyed, redraw, textBlock } from "./dom.js";
+import { byId, confirmed, element, focusComposer, isSubmit, keyed, redraw, textBlock } from "./dom.js";
 import { answer, approvalCard, groups, isQuestion, question } from "./messages.js";
 
 const [scroller, input] = [byId("scroller"), byId("text")];
@@ -38,6 +38,8 @@ function draw() {
   const isBusy = chat.isFollowing;
   const hadButton = [byId("send"), byId("stop")].includes(document.activeElement);
   document.title = byId("title").textContent = chat.info?.title || (chat.isNew ? "New chat" : "Chat");
+  byId("private").ariaDisabled = String(Boolean(chat.info?.private));
+  byId("private").lastChild.textContent = chat.info?.private ? "Private" : "Make private";
   byId("welcome").hidden = !chat.isNew || isBusy;
   byId("older").hidden = !chat.hasOlder;
   byId("messages").ariaBusy = String(isBusy);
@@ -94,6 +96,12 @@ input.onkeydown = (event) => {
   send(input.value);
 };
 byId("stop").onclick = () => chat.stop();
+byId("private").onclick = async () => {
+  const text = "No fact will be learned from it, and no other chat will recall it. Its facts so far "
+    + "are forgotten, but what you ask the assistant to save is kept. This cannot be undone.";
+  if (chat.info?.private || !(await confirmed("Make this chat private?", text, "Make private"))) return;
+  await chat.makePrivate();
+};
 for (const button of byId("suggestions").children) button.onclick = () => send(button.textContent);
 
 byId("older").onclick = () => chat.loadOlder();

@@ -41,6 +41,8 @@ export function element(name, properties, ...children) {
   return made;
 }
 
+export const day = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+
 export const textBlock = (text) => element("div.text", { dir: "auto" }, text);
 
 export const fields = (args) =>

@@ -1,7 +1,7 @@
 // The side panel: what the model saw, or what is remembered about the user.
 
 import { api } from "./api.js";
-import { byId, confirmed, element, fields, keyed, redraw, textBlock } from "./dom.js";
+import { byId, confirmed, day, element, fields, keyed, redraw, textBlock } from "./dom.js";
 
 const PARTS = { system: "System prompt", tools: "Tools", summary: "Summary", messages: "Messages" };
 const CHANGES = {
@@ -14,6 +14,7 @@ const CHANGES = {
   branch: "it is on another branch",
   model: "the model changed",
 };
+const FACTS_MS = 2000;
 const [panel, body] = [byId("panel"), byId("panel-body")];
 const number = (count) => count.toLocaleString();
 let opener;
@@ -99,23 +100,45 @@ const showMemory = (status) => open("Memory", memoryParts(status));
 export async function refreshMemory() {
   const isFree = () => !panel.hidden && body.querySelector(".memory")
     && !body.querySelector(":focus, .primary:enabled");
-  const turn = ++refreshes;
-  const parts = isFree() && (await memoryParts());
-  if (parts && turn === refreshes && isFree()) redraw(body, parts.flat());
+  const [turn, opened] = [++refreshes, opens];
+  const parts = isFree() && (await memoryParts(body.querySelector(".saved").textContent));
+  if (parts && turn === refreshes && opened === opens && isFree()) redraw(body, parts.flat());
 }
 
 async function memoryParts(status) {
-  const { memory, notes } = await api("GET", "memory");
+  const [{ memory, notes }, facts] = await Promise.all([api("GET", "memory"), api("GET", "facts")]);
   return [
     element("p.hint", {}, "What the assistant knows about you in every chat. Erasing also destroys "
       + "earlier versions, and the copies in prompts. What was said in a chat stays there."),
+    element("h3", {}, "Learned from your chats"),
+    facts.map(factRow),
+    !facts.length && element("p.hint", {}, "Nothing yet. Try “I live in Oslo”."),
     element("h3", {}, "About you"),
     memoryEditor("memory", null, memory),
     element("h3", {}, "Notes"),
     notes.map((note) => memoryEditor("notes", note.key, note.content)),
     !notes.length && element("p.hint", {}, "No notes yet."),
-    element("p.saved", { role: "status" }, status),
+    keyed(element("p.saved", { role: "status" }, status), "status", status || ""),
   ];
+}
+
+function factRow({ id, text, created_at: time, sources: [[chatId, nodeId]] }) {
+  const show = (event) => {
+    event.preventDefault();
+    const detail = { session_id: chatId, node_id: nodeId, on_branch: true };
+    dispatchEvent(new CustomEvent("hitchosen", { detail }));
+  };
+  const forget = async () => {
+    const warning = "No other chat will recall where you said it. This cannot be undone.";
+    if (!(await confirmed(`Forget “${text}”?`, warning, "Forget"))) return;
+    await api("DELETE", `facts/${id}`);
+    await showMemory("Forgotten.");
+    dispatchEvent(new Event("memoryerased"));
+  };
+  const link = element("a", { href: `#${encodeURIComponent(chatId)}`, onclick: show },
+    `Said on ${day.format(new Date(time))}`);
+  return keyed(element("div.fact", {}, textBlock(text), link,
+    element("button.quiet.forget", { onclick: forget, ariaLabel: `Forget: ${text}` }, "Forget")), id, nodeId);
 }
 
 function memoryEditor(label, key, old) {
@@ -137,6 +160,9 @@ function memoryEditor(label, key, old) {
     element("div.choices", {}, element("button.erase", { onclick: erase }, "Erase"), save));
   return keyed(editor, label, key, old);
 }
+
+// Facts form a little after a turn. A look that fails is made up for by the next.
+setInterval(() => refreshMemory().catch(() => {}), FACTS_MS);
 
 byId("close-panel").onclick = closePanel;
 byId("open-memory").onclick = () => showMemory();

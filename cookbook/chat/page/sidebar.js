@@ -1,12 +1,11 @@
 // The list of chats, and the search hits that take its place.
 
 import { api, chatPath } from "./api.js";
-import { byId, confirmed, element, iconButton, isSubmit, keyed, redraw } from "./dom.js";
+import { byId, confirmed, day, element, iconButton, isSubmit, keyed, redraw } from "./dom.js";
 
 const PAGE = 50;
 const SPEAKERS = { human: "You", ai: "Assistant", tool: "Tool" };
 const [list, search, archivedButton] = [byId("chats"), byId("search"), byId("show-archived")];
-const day = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
 let [archived, pages, loads] = [false, 1, 0];
 
 // The rest of the page hears of a renamed or deleted chat, and of a chosen hit, through events.
@@ -49,7 +48,7 @@ function row(info) {
     await loadSidebar();
   };
   const remove = async () => {
-    const text = `“${title}” and all its branches will be destroyed. Your memory stays.`;
+    const text = `“${title}” and all its branches will be destroyed, with the facts learned from it.`;
     if (await confirmed("Delete this chat?", text, "Delete")) await change("DELETE");
   };
   const rename = () => {
