@@ -6,9 +6,7 @@ from langchain_core.tools import tool
 
 from langchain_session_memory import Block, Compaction, DatabaseSearch, Facts, SessionMemory
 
-ROLE = (
-    "You are a concise personal assistant. Write plain text. Save what you are asked to remember."
-)
+ROLE = "You are a concise personal assistant. Write plain text. Save what you are asked to."
 
 
 @tool

@@ -133,13 +133,12 @@ def _session_lines(tree: Tree) -> Iterator[Line]:
         updated_at=info.updated_at,
         metadata=info.metadata,
         groups=info.groups,
-        private=info.private,
     )
     rows = tree.nodes.between(1, session.last_node)
     revised = defaultdict(list)
     for revision in tree.nodes.revisions_of(row.seq for row in rows):
         revised[revision.seq].append(revision.body)
-    noted, private = tree.metadata.of_nodes(), tree.marks.private()
+    noted = tree.metadata.of_nodes()
     for row, body in tree.with_bodies(rows):
         others = [
             digest for digest in (row.body, *revised.get(row.seq, ())) if digest != row.latest
@@ -155,7 +154,6 @@ def _session_lines(tree: Tree) -> Iterator[Line]:
             metadata=metadata.read(tree.codec, noted.get(row.seq)),
             # An erasure makes all of a node's revisions alike.
             revisions=[m for n, m in enumerate(messages) if m not in messages[:n]][1:],
-            private=row.seq in private,
         )
     for summary in tree.summaries.ending_between(0, session.last_node):
         message = tree.bodies.load([summary.body])[summary.body].message()

@@ -1,16 +1,17 @@
-"""A session's facts, the marks of what was read, and its recall notes, as lines of an export."""
+"""A session's facts, its marks and its recall notes, as lines of an export."""
 
 from collections.abc import Iterable, Iterator
 
 from ..storage.tables import facts
 from ..storage.tables.facts import FactRow, SourceRow
+from ..storage.tables.sessions import Privacy
 from ..times import to_datetime, to_micros
 from ..tree import notes
 from ..tree.notes import Quote
 from ..tree.tree import Tree
-from .lines import FactLine, NoteLine, ReadLine, Said
+from .lines import FactLine, NoteLine, PrivateLine, ReadLine, Said
 
-Learned = ReadLine | FactLine | NoteLine
+Learned = PrivateLine | ReadLine | FactLine | NoteLine
 
 
 def learned_lines(tree: Tree) -> Iterator[Learned]:
@@ -19,6 +20,10 @@ def learned_lines(tree: Tree) -> Iterator[Learned]:
         return seq if is_latest else (seq, tree.bodies.load([body])[body].message())
 
     session, sources = tree.session, sorted(tree.marks.sources())
+    if session.privacy:
+        yield PrivateLine(
+            whole=session.privacy == Privacy.WHOLE, nodes=sorted(tree.marks.private())
+        )
     if readings := sorted(tree.marks.readings()):
         yield ReadLine(messages=[said(*reading) for reading in readings])
     for row in sorted(facts.by_ids(tree.tx, {source.fact for source in sources})):
@@ -49,16 +54,20 @@ def store_learned(tree: Tree, lines: Iterable[Learned]) -> None:
         return said[0], tree.bodies.keep(tree.bodies.encode(said[1])).digest
 
     for line in lines:
-        if isinstance(line, NoteLine):
-            notes.save(tree, {line.name: [Quote(*quote) for quote in line.quotes]})
-            continue
-        session.is_read = True
-        if isinstance(line, ReadLine):
-            tree.marks.add_readings(map(place, line.messages))
-            continue
-        owner, data = (str(session.user_id), session.group_values), tree.codec.dump(line.text)
-        facts.add(tree.tx, [FactRow(line.id, *owner, " ".join(line.replaces), data)])
-        tree.marks.put_sources(
-            SourceRow(tree.key, *place(said), line.id, False, first, last, to_micros(time))
-            for said, first, last, time in line.sources
-        )
+        match line:
+            case PrivateLine():
+                session.privacy = int(Privacy.WHOLE if line.whole else Privacy.TURNS)
+                tree.marks.add_private(line.nodes)
+            case ReadLine():
+                session.is_read = True
+                tree.marks.add_readings(map(place, line.messages))
+            case FactLine():
+                session.is_read, owner = True, (str(session.user_id), session.group_values)
+                data = tree.codec.dump(line.text)
+                facts.add(tree.tx, [FactRow(line.id, *owner, " ".join(line.replaces), data)])
+                tree.marks.put_sources(
+                    SourceRow(tree.key, *place(said), line.id, False, first, last, to_micros(time))
+                    for said, first, last, time in line.sources
+                )
+            case NoteLine():
+                notes.save(tree, {line.name: [Quote(*quote) for quote in line.quotes]})

@@ -123,7 +123,6 @@ class SessionLine(_Strict):
     updated_at: AwareDatetime
     metadata: Metadata = {}
     groups: dict[GroupKey, Name] = {}
-    private: bool = False
 
 
 class MessageLine(_Strict):
@@ -137,7 +136,6 @@ class MessageLine(_Strict):
     metadata: Metadata = {}
     revisions: list[Message] = []
     """The node's other revisions, oldest first."""
-    private: bool = False
 
 
 class SummaryLine(_Strict):
@@ -243,6 +241,14 @@ class FactLine(_Strict):
     """Each with the first and the last node of the batch that it was read in, and its time."""
 
 
+class PrivateLine(_Strict):
+    """What `keep_private` has marked: the whole session, or these nodes."""
+
+    type: Literal["private"] = "private"
+    whole: bool
+    nodes: list[Node]
+
+
 class NoteLine(_Strict):
     """A recall note: for each quote the name of its message, that one's node id, and its line."""
 
@@ -340,6 +346,7 @@ Line = (
     | SealsLine
     | ReadLine
     | FactLine
+    | PrivateLine
     | NoteLine
     | PromptLine
     | StateLine

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast, get_args
 
 from langchain_core.messages import BaseMessage
 from pydantic import Field, TypeAdapter, ValidationError
@@ -25,7 +25,6 @@ from ..storage.tables import blocks, sessions
 from ..storage.tables.blocks import BlockName, BlockRevisionRow, EntryRow
 from ..storage.tables.calls import CallRow
 from ..storage.tables.nodes import ROOT, RevisionRow, SummaryRow
-from ..storage.tables.sessions import Privacy
 from ..store.importing import ItemsReport
 from ..store.ownership import Ownership
 from ..times import to_micros
@@ -36,7 +35,7 @@ from ..tree.tree import Tree, pages
 from ..tree.unit_of_work import Trees, Write
 from ..tree.window import LoadedWindow, WindowItem
 from ..view.tokens import number_of
-from .learned import store_learned
+from .learned import Learned, store_learned
 from .lines import (
     FORMAT,
     BlockLine,
@@ -47,8 +46,8 @@ from .lines import (
     ItemLine,
     Line,
     MessageLine,
-    NoteLine,
     PartLine,
+    PrivateLine,
     ReadLine,
     SealsLine,
     SessionLine,
@@ -110,6 +109,8 @@ class Exported:
                     raise ValueError("only a session with a user has facts")
                 said = line.messages if isinstance(line, ReadLine) else [s[0] for s in line.sources]
                 self._require(*(item if isinstance(item, int) else item[0] for item in said))
+            case PrivateLine():
+                self._require(*line.nodes)
             case HeadLine():
                 self._require(line.node, *line.window or ())
             case StateLine():
@@ -253,12 +254,7 @@ def _fill(tree: Tree, item: Exported) -> None:
     session.group_values = packed(own.groups)
     session.title = None if own.title is None else tree.codec.dump(own.title)
     session.created_at, session.updated_at = to_micros(own.created_at), to_micros(own.updated_at)
-    if private := [line.node for line in item.nodes.values() if line.private]:
-        tree.marks.add_private(private)
-    session.privacy = int(Privacy.WHOLE if own.private else Privacy.TURNS if private else 0)
-    store_learned(tree, [*item.lines(ReadLine), *item.lines(FactLine), *item.lines(NoteLine)])
-    # The recorded prompts show facts, and an erasure must find the session under those.
-    tree.quotes.add({name for p in item.lines(PartLine) for name in FACT_ID.findall(str(p.value))})
+    store_learned(tree, (line for kind in get_args(Learned) for line in item.lines(kind)))
 
 
 def _kept(tree: Tree, message: BaseMessage) -> Body:
@@ -298,6 +294,8 @@ def _store_calls(tree: Tree, item: Exported) -> None:
         tree.session.last_call += 1
         tree.calls.add(CallRow(tree.session.last_call, to_micros(line.created_at), data))
     tree.calls.put_parts({d: tree.codec.dump(part) for d, part in parts.items()}, tree.secret)
+    # The prompts show facts, and an erasure must find the session under those.
+    tree.quotes.add({name for part in parts.values() for name in FACT_ID.findall(str(part))})
     for seals in item.lines(SealsLine):
         tree.calls.put_seals(dict(seals.seals), tree.secret)
 
