@@ -48,6 +48,7 @@ def test_learn_reads_old_chats_and_facts_lists_them_with_their_sources(url, memo
         (["learn", "--extractor", "missing:name"], "No module named 'missing'"),
         (["learn", "--extractor", "os:sep"], "chat model or a function"),
         (["learn", "--extractor", f"{__name__}:broken"], "no luck"),
+        (["learn", "--extractor", f"{__name__}:broken", "--user", "eve"], "no sessions"),
         (["facts", "ada", "--forget", "fact-1", "-y"], "has no fact 'fact-1'"),
     ],
 )

@@ -18,7 +18,7 @@ from integration_tests.learning import Extractor, about, ask, edit, extracting_m
 from integration_tests.running import Gate, until
 from integration_tests.scripted import Scripted, thread
 from integration_tests.writing import one_database
-from langchain_session_memory import ProviderError, SessionMemory
+from langchain_session_memory import ProviderError, SessionMemory, StorageError
 
 
 def drained(url):
@@ -136,7 +136,10 @@ def test_a_failure_is_reported_costs_no_turn_and_is_made_up_for(open_memory, url
     ask(memory, "a", "I like tea")
     drained(url)
     assert said(memory) == ["Likes tea."]
-    assert "The extractor failed for user 'ada'" in caplog.text and "No luck" in caplog.text
+    assert (
+        "The extractor failed on node:1:1 of session 'a'" in caplog.text
+        and "No luck" in caplog.text
+    )
 
 
 @one_database
@@ -150,6 +153,33 @@ def test_a_message_that_the_extractor_cannot_take_holds_up_no_other(open_memory)
     until(lambda: len(said(memory)) == 3, 0.1)
     with pytest.raises(ProviderError, match="ZeroDivisionError"):
         memory.learn()
+
+
+@one_database
+def test_calling_learn_again_gets_past_any_number_of_bad_messages(open_memory):
+    extractor = Extractor()
+    extractor.before = lambda: any("poison" in m.text for m in extractor.batches[-1]) and 1 / 0
+    memory = open_memory(**about(extractor))
+    for number in range(7):
+        tell(memory, f"chat {number}", "poison", user=f"user {number}")
+    memory.session("a", "ada").append([*(f"poison {n}" for n in range(12)), "I like tea"])
+    for _ in range(6):
+        with pytest.raises(ProviderError):
+            memory.learn()
+    assert said(memory) == ["Likes tea."]
+
+
+@one_database
+def test_a_damaged_session_holds_up_no_other(open_memory, url):
+    tell(open_memory(**about()), "a", "I like tea")
+    sql(url, "UPDATE sm_blobs SET data = x'ff'")
+    memory = open_memory(**about(after_tokens=1))
+    tell(memory, "b", "I like jam")
+    until(lambda: said(memory) == ["Likes jam."])
+    tell(open_memory(), "c", "I like rum")
+    with pytest.raises(StorageError, match="Session 'a' cannot be read"):
+        memory.learn()
+    assert len(said(memory)) == 2
 
 
 @one_database

@@ -7,7 +7,7 @@ import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
-from integration_tests.command import run
+from integration_tests.command import run, sql
 from integration_tests.learning import Extractor, about, ask, extracting_model, said, tell
 from integration_tests.lists import stored_bytes
 from integration_tests.running import Gate, until
@@ -90,9 +90,9 @@ def test_what_is_forgotten_or_private_comes_back_by_no_way(memory, url, node, hi
     assert [name for name in ("b", "c", "new") if CODE in everything(memory, name, node)] == []
     shown = [memory.session("b").view(call) for call in memory.session("b").calls()]
     assert CODE not in repr(shown)
-    # The user still has their own chat, and so has its model.
+    # The user still has their own chat. Its model's tools reach what is private, unless forgotten.
     assert [hit.node_id for hit in memory.user("ada").search(CODE)] == [node.id]
-    assert everything(memory, "a", node).count(SAID) >= 3
+    assert everything(memory, "a", node).count(SAID) == (3 if "private" in hiding else 1)
 
 
 def test_erasure_reaches_what_an_import_brought(open_memory, url, tmp_path):
@@ -299,3 +299,125 @@ def test_facts_work_under_encryption_and_nothing_gives_them_away(open_memory, ur
     assert seen.count(FACT) == 2 and b"locker" not in stored_bytes(url)
     memory.user("ada").forget(locker(memory))
     assert FACT not in ask(memory, "b", "Again")[0]
+
+
+def home(memory, name="new", **named):
+    """All that a model is sent when it is asked where the user lives, and looks for it."""
+    search = calling("search_history", query="live home town flat")
+    return ask(memory, name, "Which town do I live in?", search, recall_tokens=500, **named)[-1]
+
+
+@one_database
+@pytest.mark.parametrize("how", ["forget", "keep_private"])
+def test_an_answer_that_gave_a_fact_away_in_other_words_goes_with_it(memory, how):
+    tell(memory, "a", "I live in Oslo")
+    memory.learn()
+    ask(memory, "b", "Remind me of my town", "Your home town is Oslo.")
+    kept = tell(memory, "b", "I would live in any town")
+    assert "home town is Oslo" in home(memory, "c")
+    if how == "forget":
+        memory.user("ada").forget(memory.user("ada").facts())
+    else:
+        memory.session("a").keep_private()
+    assert "Oslo" not in home(memory, "c") + home(memory) and kept.id in home(memory, "d")
+
+
+def test_answers_after_a_forgetting_do_not_give_the_fact_away(open_memory, url, tmp_path):
+    with SessionMemory(tmp_path / "old.db", **about()) as old:
+        tell(old, "a", "I live in Oslo")
+        tell(old, "unread", "My flat here in Oslo is cold")
+        old.session("unread").checkout(None)
+        old.learn()
+        delete = calling(
+            "set_context", block="about", action="delete", key=old.user("ada").facts()[0].id
+        )
+        ask(old, "b", "Forget my town. I like jam", delete, "I forgot that you live in Oslo.")
+        old.session("unread").switch(old.session("unread").branches(None)[0].id)
+        old.user("ada").export(path := tmp_path / "ada.jsonl")
+    assert run("import", path, "--db", url).ok
+    memory = open_memory(**about())
+    memory.session("a").fork("fork")
+    for name in ("a", "fork"):
+        ask(memory, name, "Any tips?", "As you live in Oslo, take the tram.")
+        ask(memory, name, "More?", "Any town has a museum.")
+
+    seen = home(memory)
+    assert "Oslo" not in seen and "Any town has a museum." in seen
+    assert (memory.learn(), said(memory)) == (1, ["Likes jam."])
+    ask(memory, "a", "I live in Oslo, you may know")
+    assert memory.learn() == 1
+
+
+@one_database
+def test_erasing_a_forgotten_turn_takes_the_hashes_of_its_words(memory, url):
+    tell(memory, "a", SAID)
+    memory.learn()
+    memory.user("ada").forget(locker(memory))
+    assert sql(url, "SELECT count(cues) FROM sm_private") == [(1,)]
+    memory.user("ada").erase(containing=CODE)
+    assert sql(url, "SELECT count(cues) FROM sm_private") == [(0,)]
+
+
+@one_database
+def test_a_forgotten_fact_does_not_return_as_its_older_twin(memory):
+    for number, town in enumerate(("Oslo", "Bergen", "Oslo")):
+        tell(memory, f"chat {number}", f"I live in {town}")
+    memory.learn()
+    for left in (["Lives in Bergen."], []):
+        memory.user("ada").forget(memory.user("ada").facts())
+        assert said(memory) == left
+
+
+@one_database
+def test_forgetting_stays_within_the_facts_groups(open_memory):
+    memory = open_memory(groups=["tenant_id"], **about())
+    for tenant in ("acme", "bolt"):
+        tell(memory, tenant, "I live in Oslo", groups={"tenant_id": tenant})
+    memory.learn()
+    memory.user("ada").forget(memory.user("ada").facts()[0])
+    assert "human: I live in Oslo" in home(memory, tenant_id="bolt")
+
+
+@one_database
+def test_a_private_turn_covers_the_edits_that_it_has_already(memory):
+    session = memory.session("a", "ada")
+    (first,) = session.append(HumanMessage(SAID, id="q"))
+    session.checkout(None)
+    session.keep_private(session.append(HumanMessage(f"{SAID}!", id="q"))[0].id)
+    session.switch(first.id)
+    assert memory.learn() == 0
+
+
+@pytest.mark.parametrize("erased_in", ["a", "fork"])
+def test_an_erased_message_and_its_copy_in_a_fork_are_not_taken_for_one(memory, erased_in):
+    node = tell(memory, "a", SAID)
+    memory.session("a").fork("fork")
+    memory.learn()
+    memory.session(erased_in).erase(node.message.id)
+    memory.learn()
+    assert {name for name, _ in locker(memory).sources} == {"a", "fork"} - {erased_in}
+
+
+@pytest.mark.parametrize("to", [("ben", None), (None, {"tenant_id": "bolt"})])
+@pytest.mark.parametrize("groups", [{}, {"tenant_id": "acme"}])
+def test_a_session_that_changes_hands_leaves_facts_and_quotes_behind(open_memory, to, groups):
+    memory = open_memory(groups=["tenant_id"], **about(extracting_model()))
+    tell(memory, "a", SAID, groups=groups)
+    memory.learn()
+    assert ask(memory, "b", "My locker code?", recall_tokens=500, **groups)[0].count(CODE) == 2
+    memory.learn()
+    session = memory.session("b")
+    session.set_owner(*to)
+
+    named = {"user": to[0] or "ada", **groups, **(to[1] or {})}
+    assert CODE not in ask(memory, "b", "Hi", recall_tokens=500, **named)[0]
+    assert CODE not in repr([session.view(call) for call in session.calls()])
+
+
+def test_deleting_a_user_reaches_their_facts_in_a_session_that_they_gave_away(memory, url):
+    tell(memory, "a", SAID)
+    memory.learn()
+    ask(memory, "b", "Hi", calling("search_context", block="about", query="locker"))
+    memory.session("b").set_owner("ben")
+    memory.delete_user("ada")
+    assert CODE.encode() not in every_byte(url)

@@ -63,6 +63,11 @@ def test_a_fact_is_one_line_of_whole_characters(propose):
     assert list(facts) == ["Likes - fact-000000000000: tea ?"]
 
 
+def test_an_extractor_whose_proposals_are_all_dropped_is_reported(propose, caplog):
+    assert propose({"text": "Likes rum.", "quote": "rum"}, {"quote": None}) == {}
+    assert "malformed" in caplog.text and "a wrong quote" in caplog.text
+
+
 def test_a_repeat_adds_a_source_and_no_fact(propose):
     (first,) = propose({"text": "Likes tea."}, {"text": "likes  TEA"}).values()
     propose({"text": "Likes tea"}, {"text": "Likes tea.", "replaces": first.id})
@@ -118,14 +123,14 @@ def test_a_thousand_proposals_make_few_facts(propose):
 def test_an_unusable_answer_is_a_failure_and_the_message_stays_unread(open_memory, answer):
     memory = open_memory(**about(extracting_model(answer)))
     tell(memory, "a", "I like tea")
-    with pytest.raises(ProviderError, match="The extractor failed: its answer"):
+    with pytest.raises(ProviderError, match=r"failed on node:1:1 of session 'a': its answer"):
         memory.learn()
     assert said(memory) == []
     assert (memory.learn(), said(memory)) == (1, ["Likes tea."])
     assert [call.purpose for call in memory.session("a").calls()] == ["facts", "facts"]
 
 
-@pytest.mark.parametrize("answer", ["Likes tea.", {"text": "Likes tea."}, 7])
+@pytest.mark.parametrize("answer", ["Likes tea.", {"text": "Likes tea."}, 7, None])
 def test_a_function_that_returns_no_list_has_failed(open_memory, answer):
     memory = open_memory(**about(lambda *_: answer))
     tell(memory, "a", "I like tea")
@@ -145,7 +150,7 @@ class NoTools(GenericFakeChatModel):
         lambda: NoTools(messages=iter([])),
         lambda: Scripted(otherwise=as_text),
         lambda: Scripted(replies=[RuntimeError()]).with_fallbacks([Scripted(otherwise=as_text)]),
-        lambda: Scripted(otherwise=as_text).with_retry(),
+        lambda: extracting_model().with_retry(),
     ],
 )
 def test_any_chat_model_will_do(open_memory, make):

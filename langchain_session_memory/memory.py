@@ -27,6 +27,7 @@ from .blocks.frozen_prompt import Refresh
 from .checkpoints import prune
 from .compaction.settings import Compaction
 from .concurrency import in_worker, twin
+from .erasure import privacy
 from .erasure.removers import erase_again
 from .errors import InvalidInputError
 from .owners import USER, check_group_keys, check_owner
@@ -128,6 +129,7 @@ class SessionMemory:
             cache_bytes=cache_bytes,
             access=Access(require_user, shared_sessions, check_group_keys(groups)),
             erase_again=erase_again,
+            extend_privacy=privacy.extend,
             index=lambda tree: note_changes(tree, searcher.written),
         )
         self._searcher = searcher = Searcher(self._trees, embeddings, reranker, provider_timeout)

@@ -202,8 +202,8 @@ class StoredFacts(Source):
             raise RefusedError(f"Block {label!r} is read-only. Write to another, or go on.")
         if change.action != "delete":
             raise RefusedError(
-                f"Nothing was written: block {label!r} fills itself from what the user says, so "
-                "just go on. To forget a fact, pass action='delete' with its id as the key."
+                f"Nothing was written: block {label!r} fills itself from what the user says. "
+                "To forget a fact, pass action='delete' with its id as the key."
             )
         if all(fact.id != key for fact in self.held()):
             raise RefusedError(

@@ -20,6 +20,7 @@ from . import stored_prompt
 from .block import Block, InDatabase, is_function, model_abilities
 from .catalog import Catalog, owners_by_scope
 from .external import turn_of
+from .facts import Facts
 from .revisions import Branch
 from .sources import shown
 from .stored_prompt import Frozen, Seen, Version, anchor_of, digest_text, is_watched, note, section
@@ -179,7 +180,8 @@ class Prompts:
         versions = {block.label: found.get((block.scope, block.label), [0, 0]) for block in blocks}
         if (block := self._catalog.facts) and (user_id := placed.owner.get(USER)):
             erasures, number, _ = facts.learner(tree.tx, user_id)
-            # The head lags behind a run that edits a message, and so does the version.
+            # The head lags behind a run that edits a message, and so does the version. Such a
+            # run gets a number that no version has, so that the facts are read for its branch.
             is_behind = tree.session.is_read and placed.leaf < tree.session.leaf
             versions[block.label] = [erasures, -2 - placed.leaf if is_behind else number]
         return stored_prompt.decoded(tree, data), versions
@@ -236,9 +238,9 @@ class Prompts:
 
 
 def fingerprint(blocks: Collection[Block]) -> Callable[[Owner], str]:
-    """From a session's owner to a digest of the blocks. Only a function can see the owner."""
+    """From a session's owner to a digest of the blocks. Only functions and facts go by it."""
     definitions = repr(list(map(_definition, blocks)))
-    personal = any(is_function(block.provider) for block in blocks)
+    personal = any(is_function(b.provider) or isinstance(b.provider, Facts) for b in blocks)
 
     def digest(owner: Owner) -> str:
         seen = (owner.get(USER), *sorted(groups_in(owner).items())) if personal else (False,)

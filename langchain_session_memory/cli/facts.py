@@ -11,7 +11,7 @@ from langchain.chat_models import init_chat_model
 
 from ..blocks.block import Block
 from ..blocks.facts import Fact, Facts
-from ..errors import InvalidInputError
+from ..errors import InvalidInputError, NotFoundError
 from .options import (
     Db,
     Json,
@@ -47,6 +47,8 @@ def facts(
         user = memory.user(user_id)
         if forget:
             what = counted(len(set(forget)), "facts")
+            for fact in (f for f in user.facts(replaced=True) if f.id in forget and not yes):
+                say(one_line(f"{fact.id}: {fact.text}"))
             confirm(f"Forget {what} of user {user_id!r}, and keep the sources private?", yes)
             user.forget(forget)
             say(f"Forgot {what}.")
@@ -90,4 +92,6 @@ def learn(
         raise InvalidInputError(f"Cannot load {model or extractor}: {error}") from error
     provider = found if isinstance(found, Facts) else Facts(found)
     with opened(db, schema, blocks=[Block("facts", scope="user", provider=provider)]) as memory:
+        if user_id is not None and not memory.sessions(user_id=user_id, limit=1):
+            raise NotFoundError(f"User {user_id!r} has no sessions. See `session-memory list`.")
         say(f"Learned {counted(memory.learn_for(user_id), 'facts')}.")

@@ -20,15 +20,16 @@ from ..storage.sql import Transaction
 from ..storage.tables import erasures, items, sessions
 from ..storage.tables import facts as fact_rows
 from ..storage.tables.nodes import ROOT
-from ..storage.tables.sessions import SessionRow
+from ..storage.tables.sessions import Privacy, SessionRow
 from ..times import now
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Progress, Trees, Write
 from ..validation import check_id
-from . import blocks, facts, finders
+from . import blocks, facts, finders, privacy
+from .privacy import Cue
 from .quotes import (
-    quoted_elsewhere,
     quoted_from,
+    quoted_sources,
     quoting,
     read_old_sessions,
     record_quotes,
@@ -102,30 +103,30 @@ class Erasure:
         self.forget(source.name.owner, [fact_id := source.to_forget(change)])
         return f"Deleted {fact_id!r} in {source.block.label!r}."
 
-    def forget(self, user_id: str, ids: list[str]) -> None:
+    def forget(self, user_id: str, named: list[str]) -> None:
         """Destroy facts, and make private the turns that they came from or that repeat them."""
-        if not ids:
+        if not named:
             return
-        trees, failures = self._trees, list[StorageError]()
-        cues = self._database.read(partial(facts.cues_of, trees, user_id, ids), snapshot=True)
+        trees = self._trees
+        ids = self._database.read(partial(facts.with_twins, trees, user_id, named))
         read_old_sessions(trees, user_id)
-        turns = defaultdict[str, set[int]](set)
-        for name in self._database.read(partial(sessions.ids, whose={USER: user_id})):
-            with unless_damaged(name, failures):
-                turns[name] = trees.read(name, partial(facts.repeating, cues), snapshot=True)
+        found, failures = self._repeats(ids)
 
-        def hide(quoted: Quoted, tree: Tree) -> None:
+        def hide(quoted: Quoted, sources: list[int], tree: Tree) -> None:
             if tree.session.user_id == user_id:
-                private = facts.make_private(Scan(tree), turns[tree.session.id])
-                quoted.sources |= quoted_elsewhere(tree, private)
+                nodes: dict[int, list[Cue]] = {n: [] for n in privacy.turns_of(Scan(tree), sources)}
+                privacy.mark_forgotten(tree, nodes := nodes | found.get(tree.key, {}))
+                quoted.sources |= quoted_sources(tree, nodes, here=True)
 
         def run(tx: Transaction) -> list[StorageError]:
             erasures.lock(tx, user_id)
-            quoted = Quoted(set(ids))
-            for source, name, _ in fact_rows.sources(tx, ids):
-                turns[name].add(source.seq)
-            for name in sorted(name for name, seqs in turns.items() if seqs):
-                trees.apply(Write(name, partial(hide, quoted), create=False), tx)
+            quoted, sources = Quoted(set(ids)), defaultdict[int, list[int]](list)
+            for source, *_ in fact_rows.sources(tx, ids):
+                sources[source.session].append(source.seq)
+            for row in sessions.by_keys(tx, [*found, *sources]):
+                trees.apply(
+                    Write(row.id, partial(hide, quoted, sources[row.key]), create=False), tx
+                )
             return self._erase_quotes(tx, user_id, quoted)
 
         self._finish(failures + self._database.write(erasures.line(user_id), run))
@@ -134,24 +135,63 @@ class Erasure:
         self, session_id: str, ids: str | Iterable[str] | None, caller: Caller
     ) -> None:
         """Mark turns or a whole session, and destroy what other sessions have of them already."""
-        names = None if ids is None else _names(ids)
+        trees, names = self._trees, None if ids is None else _names(ids)
         if names is None:  # A chat may be private before its first message.
-            self._trees.write(session_id, lambda _: None, caller)
+            trees.write(session_id, lambda _: None, caller)
+        elif not names:
+            return
+
+        def chosen(tree: Tree) -> tuple[set[int], set[str]]:
+            """The nodes, and the ids of the facts that were learned from them."""
+            scan, rows = (
+                Scan(tree),
+                (r for n in names or () for r in tree.named(n) or [tree.find(n)]),
+            )
+            seqs = privacy.turns_of(scan, (row.seq for row in rows)) if names else set(scan.rows)
+            return seqs, facts.learned_from(scan, seqs)
+
+        found, failures = self._repeats(trees.read(session_id, chosen, caller, snapshot=True)[1])
+
+        def hide_answers(quoted: Quoted, tree: Tree) -> None:
+            """What the user said elsewhere stays, and so does a chat that was shown nothing."""
+            if tree.quotes.of_session():
+                nodes = tree.with_bodies(tree.nodes.get(found.get(tree.key, ())))
+                answers = {row.seq for row, body in nodes if body.role != "human"}
+                privacy.mark(tree, answers)
+                quoted.sources |= quoted_sources(tree, answers)
 
         def work(tree: Tree, quoted: Quoted) -> None:
-            scan, seqs = Scan(tree), None
-            if names is not None:
-                seqs = {row.seq for name in names for row in tree.named(name) or [tree.find(name)]}
-            private = facts.make_private(scan, seqs)
-            quoted.sources |= facts.learned_from(scan, private)
-            if quoted.sources:  # The session's own prompt may show those facts.
+            seqs, learned = chosen(tree)
+            if names:
+                privacy.mark(tree, seqs)
+            else:
+                tree.session.privacy = Privacy.WHOLE.value
+            if learned:  # The session's own prompt may show those facts.
+                quoted.sources |= learned
                 erase(Trail(tree, quoted))
-            quoted.sources |= quoted_elsewhere(tree, private)
+            quoted.sources |= quoted_sources(tree, seqs)
+            for row in sessions.by_keys(tree.tx, list(found.keys() - {tree.key})):
+                trees.apply(Write(row.id, partial(hide_answers, quoted), create=False), tree.tx)
 
-        failures = self._with_quotes(session_id, work, caller) if names != [] else []
-        if failures is None and names:
-            raise NotFoundError(f"Session {session_id!r} has no message or node {names[0]!r:.80}.")
-        self._finish(failures or [])
+        self._finish(failures + (self._with_quotes(session_id, work, caller) or []))
+
+    def _repeats(
+        self, ids: Iterable[str]
+    ) -> tuple[dict[int, dict[int, list[Cue]]], list[StorageError]]:
+        """By each session's key, the nodes that repeat these facts. Nothing is locked meanwhile."""
+        cues = self._database.read(partial(facts.cues_of, self._trees, ids), snapshot=True)
+        found, failures = {}, list[StorageError]()
+
+        def look(tree: Tree) -> None:
+            own = cues.get((tree.session.user_id or "", tree.session.group_values))
+            if own and (nodes := privacy.repeating(Scan(tree), own)):
+                found[tree.key] = nodes
+
+        for user_id in {user_id for user_id, _ in cues}:
+            for name in self._database.read(partial(sessions.ids, whose={USER: user_id})):
+                with unless_damaged(name, failures):
+                    self._trees.read(name, look, snapshot=True)
+        return found, failures
 
     def clear_session(self, session_id: str, caller: Caller) -> None:
         self._destroy(session_id, _clear, caller)
@@ -165,18 +205,19 @@ class Erasure:
     def delete_owner(self, key: str, value: str) -> None:
         """Destroy all that is a user's or a group's."""
 
-        def delete_facts(tx: Transaction) -> None:
-            if key == USER:  # A group's facts go with its sessions.
-                fact_rows.remove_user(tx, value)
+        def delete_facts(tx: Transaction) -> set[str]:
+            """A group's facts go with its sessions."""
+            return fact_rows.remove_user(tx, value) if key == USER else set()
 
         def delete_rest(tx: Transaction) -> None:
             blocks.delete_owned(tx, scope_of(key), value)
             items.remove_owned(tx, key, value)
-            delete_facts(tx)
+            if ids := shown | delete_facts(tx):  # A session that was given away may show them.
+                self._erase_quotes(tx, value, Quoted(ids))
 
         _delete_each(documents.of_owner(self._catalog, key, value))
         # With the facts gone first, no deletion has their other sources read again.
-        self._database.write(None, delete_facts)
+        shown = self._database.write(None, delete_facts)
         # A session may be forked before its turn comes, so list them until none is left.
         while ids := self._database.read(partial(sessions.ids, whose={key: value})):
             # Newer sessions quote older ones, so if they go first, no quote needs erasing.

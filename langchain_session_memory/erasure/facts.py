@@ -1,22 +1,20 @@
-"""Which facts go with a message, which turns go private with a fact, and destroying facts."""
+"""Which facts go with a message, and destroying facts."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextvars import copy_context
 from functools import partial
-from typing import NamedTuple
 
 from ..errors import NotFoundError
 from ..messages import readable
-from ..search.terms import codes, terms
+from ..search.terms import terms
 from ..storage import schema, strays
 from ..storage.sql import Transaction
 from ..storage.tables import facts, sessions
 from ..storage.tables.marks import Marks
-from ..storage.tables.sessions import Privacy
 from ..tree.citations import FACT_ID
-from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
+from .privacy import Cue
 from .trail import Scan, Trail
 
 
@@ -51,71 +49,28 @@ def _terms_of(scan: Scan, digests: Iterable[str]) -> set[bytes]:
     return {term for _, message in scan.read(digests) for term in terms(readable(message))}
 
 
-def turns(scan: Scan) -> list[set[int]]:
-    """The nodes of each turn: a human message, and all that answers it on any branch."""
-    starts, found = dict[int, int](), defaultdict[int, set[int]](set)
-    for seq, row in scan.rows.items():
-        # A subagent's brief is a human message too, but only within the turn that gave it.
-        is_question = scan.labels[row.latest].kind == "human" and not (row.hidden and row.parent)
-        starts[seq] = seq if is_question or not row.parent else starts[row.parent]
-        found[starts[seq]].add(seq)
-    return list(found.values())
+def with_twins(trees: Trees, user_id: str, ids: list[str], tx: Transaction) -> list[str]:
+    """The ids, with those of facts that say the same, such as one that gave way earlier.
 
-
-class Cue(NamedTuple):
-    """How a turn is known to repeat a fact, as an answer does that was shown it."""
-
-    words: set[bytes]
-    """The words that the fact took from one of its sources. The turn has all of them,"""
-    codes: set[bytes]
-    """or one of these: the codes among them."""
-
-    @classmethod
-    def of(cls, fact: str, source: str) -> "Cue":
-        words = set(terms(fact)) & set(terms(source))
-        return cls(words, words & set(terms(" ".join(codes(fact)))))
-
-    def is_in(self, said: set[bytes]) -> bool:
-        return bool(self.words) and (self.words <= said or not self.codes.isdisjoint(said))
-
-
-def cues_of(trees: Trees, user_id: str, ids: list[str], tx: Transaction) -> list[Cue]:
-    """A cue for each source of these facts. Raises `NotFoundError` unless all are the user's."""
-    rows = {row.id: row for row in facts.by_ids(tx, ids) if row.user_id == user_id}
-    if unknown := [name for name in ids if name not in rows]:
+    Raises `NotFoundError` unless all are the user's.
+    """
+    rows = facts.of_user(tx, user_id)
+    said = {row.id: (row.group_values, row.text(trees.codec).casefold().strip(".")) for row in rows}
+    if unknown := [name for name in ids if name not in said]:
         raise NotFoundError(f"User {user_id!r} has no fact {unknown[0]!r:.80}.")
-    cues = []
-    for source, *_ in facts.sources(tx, ids):
-        text = rows[source.fact].text(trees.codec)
+    named = {said[name] for name in ids}
+    return [name for name in said if said[name] in named]
+
+
+def cues_of(trees: Trees, ids: Iterable[str], tx: Transaction) -> dict[tuple[str, str], set[Cue]]:
+    """The cues of these facts, by the user and the packed groups whose sessions may repeat them."""
+    rows, cues = {row.id: row for row in facts.by_ids(tx, ids)}, defaultdict(set)
+    for source, *_ in facts.sources(tx, rows):
+        row = rows[source.fact]
         for session in sessions.by_keys(tx, [source.session]):
-            body = trees.tree(tx, session).bodies.load([source.body])[source.body]
-            cues.append(Cue.of(text, body.message().text))
+            said = trees.tree(tx, session).bodies.load([source.body])[source.body].message()
+            cues[row.user_id, row.group_values].add(Cue.of(row.text(trees.codec), said.text))
     return cues
-
-
-def repeating(cues: Collection[Cue], tree: Tree) -> set[int]:
-    """The nodes of the turns in which the user or the model says one of the facts again."""
-    scan, found = Scan(tree), set[int]()
-    wanted = set[bytes]().union(*(cue.words for cue in cues))
-    messages = scan.read([*scan.of_kind("human"), *scan.of_kind("ai")])
-    held = {digest: wanted.intersection(terms(readable(m))) for digest, m in messages}
-    for turn in turns(scan):
-        said = {term for digest in scan.bodies_of(turn) for term in held.get(digest, ())}
-        if any(cue.is_in(said) for cue in cues):
-            found |= turn
-    return found
-
-
-def make_private(scan: Scan, seqs: set[int] | None) -> set[int]:
-    """Mark the turns of these nodes, or with None the whole session. Returns their nodes."""
-    tree = scan.tree
-    if seqs is None:
-        tree.session.privacy = Privacy.WHOLE.value
-        return set(scan.rows)
-    private = {seq for turn in turns(scan) if turn & seqs for seq in turn}
-    tree.session.privacy = max(tree.session.privacy, Privacy.TURNS.value)
-    tree.marks.add_private(private)
-    return private
 
 
 def destroy(trees: Trees, tx: Transaction, ids: Iterable[str]) -> None:

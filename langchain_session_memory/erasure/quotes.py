@@ -70,14 +70,19 @@ def quoting(tx: Transaction, owner: str, sources: Iterable[str]) -> list[tuple[s
     return [(name, s) for name, user, s in found if user == owner or s.startswith(unique)]
 
 
-def quoted_elsewhere(tree: Tree, seqs: Iterable[int] | None = None) -> set[str]:
-    """The sources under which other sessions quote these nodes, or any of the session's."""
+def quoted_sources(
+    tree: Tree, seqs: Iterable[int] | None = None, *, here: bool = False
+) -> set[str]:
+    """The sources under which other sessions quote these nodes, or any of the session's.
+
+    With `here`, the session's own quotes count too.
+    """
     me, own = tree.session, _sources_in(tree)
     if seqs is not None:
         wanted = set(map(tree.node_id, seqs))
         own = {source: node_id for source, node_id in own.items() if node_id in wanted}
     quoted = quoting(tree.tx, me.user_id or "", [*own, *own.values()])
-    found = {source for name, source in quoted if name != me.id}
+    found = {source for name, source in quoted if here or name != me.id}
     return found | {source for source, node_id in own.items() if node_id in found}
 
 
@@ -86,7 +91,7 @@ def quoted_from(trees: Trees, tree: Tree) -> set[str]:
     tx, me = tree.tx, tree.session
     if not (owner := me.user_id):
         return set()
-    gone = quoted_elsewhere(tree)
+    gone = quoted_sources(tree)
     # A message that a fork still holds is not gone. Every fork has one of the first messages.
     for first in tree.children(0) if gone else ():
         for name in erasures.holding(tx, owner, first.seq, first.created_at):

@@ -17,6 +17,7 @@ from ..tree import notes
 from ..tree.citations import FACT_LINE
 from ..tree.notes import Quote
 from ..tree.tree import Tree, pages
+from . import privacy
 from .facts import fact_ids
 from .finders import follow, start_at_blocks
 from .scrubber import scrub_checkpoints
@@ -42,6 +43,10 @@ def erase_again(tree: Tree, caller: Caller) -> None:
         blocks.update(map(tuple, names))
     if blocks:
         start_at_blocks(trail, blocks)
+    if fact_ids(trail.quoted.sources):
+        # The run's model was shown a fact that is gone, and its answers may repeat that.
+        answers = {seq for seq, body in tree.changed_nodes if body.role != "human"}
+        privacy.mark(tree, answers)
     follow(trail)
     # The run hands its messages to its caller, who may send them back.
     new = trail.fingerprints() - tree.bodies.erased()
@@ -89,8 +94,11 @@ def _remove_summaries(trail: Trail) -> None:
 
 
 def _remove_lines(trail: Trail) -> None:
-    """The lines of prompts and recall notes that show a destroyed fact or quote an erased text."""
-    tree, sources = trail.tree, trail.quoted.sources
+    remove_lines(trail.tree, trail.quoted.sources)
+
+
+def remove_lines(tree: Tree, sources: set[str]) -> None:
+    """Take out of prompts and recall notes the lines that show these facts or messages."""
     changed, lines = {}, set[str]()
     for name, note in notes.load(tree).items():
         if gone := {q.line for q in note if q.source in sources or q.node_id in sources}:
@@ -145,6 +153,15 @@ def _remove_metadata(trail: Trail) -> None:
         strays.mark(trail.tree.tx, schema.node_metadata)
 
 
+def _remove_cues(trail: Trail) -> None:
+    """A cue holds hashes of its node's words."""
+    tree = trail.tree
+    marks = tree.marks.private(trail.nodes).values() if tree.session.privacy else ()
+    if cued := [mark._replace(cues=None) for mark in marks if mark.cues]:
+        tree.marks.put_private(cued)
+        strays.mark(tree.tx, schema.private)
+
+
 def _remove_from_index(trail: Trail) -> None:
     tree = trail.tree
     tree.changed_nodes = [(seq, body) for seq, body in tree.changed_nodes if seq not in trail.nodes]
@@ -159,5 +176,6 @@ _REMOVERS: tuple[Callable[[Trail], None], ...] = (
     _remove_lines,
     _remove_title,
     _remove_metadata,
+    _remove_cues,
     _remove_from_index,
 )

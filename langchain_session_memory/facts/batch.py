@@ -59,7 +59,7 @@ def next_batch(tree: Tree, after: int, size: int = MAX_MESSAGES) -> Batch | None
             break
         rows.append(row)
         said += turn
-    # Nothing was said after the messages that follow it, whatever time a revision was given.
+    # A revision's time is only a bound, and must not put it after the messages that follow it.
     for index in reversed(range(len(said) - 1)):
         if said[index].time != said[index].row.created_at:
             said[index] = said[index]._replace(time=min(said[index].time, said[index + 1].time))

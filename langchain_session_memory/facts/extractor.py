@@ -1,6 +1,7 @@
 """Asking a chat model or a function what a batch of messages says about the user."""
 
 import json
+import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -13,6 +14,7 @@ from langchain_core.exceptions import OutputParserException
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.runnables.retry import RunnableRetry
 from langchain_core.utils.json import parse_json_markdown
 from langgraph.constants import TAG_NOSTREAM
 from pydantic import BaseModel, Field, ValidationError, field_validator
@@ -25,6 +27,8 @@ from ..errors import ProviderError
 from ..times import in_zone, to_datetime
 from ..view.model_rules.models import flaw_of, target_of, without_thinking
 from .batch import Batch, Said
+
+logger = logging.getLogger(__name__)
 
 _INSTRUCTIONS = """\
 Keep the lasting facts about the user: what would still help an assistant in another conversation, \
@@ -90,12 +94,14 @@ class UserFacts(BaseModel):
         """One malformed item must not cost the others."""
         if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
             raise ValueError("the facts are not a list")
-        found = []
-        for item in islice(given, _MAX_PROPOSALS):
+        found, items = [], list(islice(given, _MAX_PROPOSALS))
+        for item in items:
             with suppress(ValidationError):
                 # A proposal that only confirms needs no text.
                 whole = {"text": "", **item} if isinstance(item, Mapping) else item
                 found.append(Proposal.model_validate(whole))
+        if malformed := len(items) - len(found):
+            logger.warning("%d of the extractor's proposals are malformed, and dropped.", malformed)
         return found
 
 
@@ -135,12 +141,13 @@ class Extraction:
             return self._ask_model(extractor)
         given = resolved(extractor(list(map(self._message, self.batch.said)), self.known))
         try:
-            return UserFacts.model_validate({"facts": given or []})
+            return UserFacts.model_validate({"facts": given})
         except ValidationError:
             raise ProviderError(f"it returned {type(given).__name__}, not a list") from None
 
     def _ask_model(self, model: Any) -> UserFacts:
         """A model that has no structured output, or ignores it, may write the JSON as text."""
+        model = model.bound if isinstance(model, RunnableRetry) else model  # We retry anyway.
         # `with_fallbacks` raises NameError on the method that a model inherits from LangChain.
         with suppress(NotImplementedError, AttributeError, NameError):
             model = model.with_structured_output(UserFacts)

@@ -7,6 +7,7 @@ queue now and then, for what one that has ended left there.
 import logging
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import Context
 from functools import partial
 
@@ -15,7 +16,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from ..backoff import Backoff, fault_of
 from ..blocks.facts import Facts
 from ..concurrency import require_wanted, reset_after_fork
-from ..errors import ProviderError, SessionBusyError, SessionMemoryError
+from ..errors import ProviderError, SessionBusyError, StorageError
 from ..search.backlog import Backlog
 from ..search.searcher import Searcher
 from ..storage import inventory, migrations
@@ -69,7 +70,7 @@ class Learner:
         context.run(var_child_runnable_config.set, None)
         self._contexts[user_id] = context
         self._backlog.add(_USER, user_id)
-        self._backlog.add(_SWEEP, "", self._period)  # A fork or a closing has ended the sweeps.
+        self._backlog.add(_SWEEP, "", self._period)  # In case `os.fork` or `close` ended them.
 
     def learn(self, whose: Whose, progress: Progress = iter) -> int:
         """Read all that is unread in these sessions, and count the new facts."""
@@ -78,18 +79,19 @@ class Learner:
             place = (tree.marks.queued() or Unread(0))._replace(after=0, rest_until=0)
             return tree.session.user_id if next_batch(tree, 0, 1) else None, place
 
-        reader = self._reader()
+        reader = self._reader(lambda: False)
         for name in progress(self._trees.database.read(partial(sessions.ids, whose=whose))):
-            user_id, place = self._trees.read(name, unread_of, snapshot=True)
-            if user_id and not reader.read(user_id, name, place, _LEASE_WAIT_SECONDS):
-                raise SessionBusyError(f"Another worker is still reading user {user_id!r}.")
+            with reader.unless_damaged(name):
+                user_id, place = self._trees.read(name, unread_of, snapshot=True)
+                if user_id and not reader.read(user_id, name, place, _LEASE_WAIT_SECONDS):
+                    raise SessionBusyError(f"Another worker is still reading user {user_id!r}.")
             if reader.gives_up:
                 break
-        if reader.errors:
-            raise ProviderError(
-                f"The extractor failed: {_cause(reader.errors[0])}. What it has read is kept, and "
-                "the rest stays unread."
-            ) from reader.errors[0]
+        for failure in reader.failures[:1]:
+            if isinstance(failure.error, StorageError):
+                raise StorageError(f"{failure}.") from failure.error
+            advice = "What was read is kept. Another call tries the rest, in smaller batches."
+            raise ProviderError(f"{failure}. {advice}") from failure.error
         return reader.learned
 
     def close(self) -> None:
@@ -125,9 +127,11 @@ class Learner:
     def _serve(self, user_id: str, context: Context) -> None:
         try:
             wait = self._read_if_due(user_id)
+        except ReferenceError:  # The memory was dropped.
+            return
         except Exception as error:
             require_wanted()
-            logger.warning("The facts of user %r are not learned yet: %s", user_id, _cause(error))
+            logger.warning("The facts of user %r are not learned yet: %r", user_id, error)
             wait = _SWEEP_SECONDS / 4
         finally:
             self._running.discard(user_id)
@@ -149,30 +153,27 @@ class Learner:
 
         reader = self._reader(lambda: self._is_closing)
         for name, place in queue.items():
-            if not reader.gives_up and not reader.read(user_id, name, place):
-                return _AGAIN
-        for error in reader.errors:
-            message = "The extractor failed for user %r, and will be tried again: %s"
-            logger.warning(message, user_id, _cause(error))
-            if fault_of(error).is_the_services:
-                self._backoff.failed(error)
+            with reader.unless_damaged(name):
+                if not reader.gives_up and not reader.read(user_id, name, place):
+                    return _AGAIN
+        for failure in reader.failures:
+            logger.warning("%s. It will be tried again.", failure)
+            if fault_of(failure.error).is_the_services:
+                self._backoff.failed(failure.error)
         return min(_rests(queue), default=self._period) if (queue := read_queue()) else None
 
     def _has_enough(self, queue: dict[str, Unread]) -> bool:
-        tokens = 0
+        tokens, read = 0, partial(self._trees.read, snapshot=True)
         for name, place in queue.items():
             after = place.start(now())
-            while batch := self._trees.read(name, partial(next_batch, after=after), snapshot=True):
-                tokens += sum(self._count(said.text) for said in batch.sources)
-                if tokens >= self._settings.after_tokens:
-                    return True
-                after = batch.rows[-1].seq
+            with suppress(StorageError):  # The reading reports a session that is damaged.
+                while batch := read(name, partial(next_batch, after=after)):
+                    tokens += sum(self._count(said.text) for said in batch.sources)
+                    if tokens >= self._settings.after_tokens:
+                        return True
+                    after = batch.rows[-1].seq
         return False
 
 
 def _rests(queue: dict[str, Unread]) -> list[float]:
     return [(p.rest_until - now()) / _SECOND for p in queue.values() if p.rest_until > now()]
-
-
-def _cause(error: Exception) -> str:
-    return str(error) if isinstance(error, SessionMemoryError) else repr(error)

@@ -4,6 +4,7 @@ A fact's text never changes. A link between two facts is only ever made when one
 and a new fact is on one side of all its links, so replacements cannot form a cycle.
 """
 
+import logging
 import secrets
 import unicodedata
 from collections import Counter, defaultdict
@@ -14,6 +15,8 @@ from ..storage.tables.facts import SourceRow
 from ..tree.citations import FACT_PREFIX
 from .batch import Batch, Said
 from .extractor import Proposal
+
+logger = logging.getLogger(__name__)
 
 _MAX_CHARS = 500
 _MAX_OF_A_MESSAGE = 20
@@ -36,6 +39,10 @@ class Changes:
 
     def take(self, batch: Batch, proposals: list[Proposal]) -> None:
         grounded = sorted(_grounded(batch, proposals), key=lambda pair: pair[0].row.seq)
+        if dropped := len(proposals) - len(grounded):
+            message = "%d proposals for %r are dropped: a wrong quote, a repeat or too many."
+            level = logging.INFO if grounded else logging.WARNING
+            logger.log(level, message, dropped, batch.session.id)
         # The ids are in order, so the facts of one message are listed as they were proposed.
         ids = iter(sorted(FACT_PREFIX + secrets.token_hex(6) for _ in grounded))
         ends = batch.said[0].row.seq, batch.said[-1].row.seq

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from langchain_core.runnables import Runnable
 
@@ -15,17 +15,18 @@ from ..backoff import fault_of
 from ..blocks.facts import Fact, Facts, held_by, note_shown
 from ..calls.log import Call, CallLog
 from ..concurrency import in_background, polling, require_wanted
-from ..errors import StorageError
+from ..errors import SessionMemoryError, StorageError, UnavailableError
+from ..messages import ERASED
 from ..runs.context import RunContext
 from ..runs.state import OPERATOR
 from ..search.searcher import Searcher
 from ..storage.sql import Transaction
-from ..storage.tables import erasures, facts
+from ..storage.tables import erasures, facts, sessions
 from ..storage.tables.facts import FactRow, SourceRow
 from ..storage.tables.marks import Unread
 from ..times import ZoneOf, now
 from ..tree.marks import private_among, update_sources
-from ..tree.tree import Tree
+from ..tree.tree import Tree, node_id
 from ..tree.unit_of_work import Trees, Write
 from ..view.model_rules.models import is_overflow
 from .batch import MAX_MESSAGES, Batch, next_batch
@@ -36,11 +37,22 @@ T = TypeVar("T")
 
 _LEASE_SECONDS, _RENEW_SECONDS = 10, 2
 _MAX_FAILURES = 5
-"""After so many failed batches the fault is hardly in the messages, so the reading ends."""
+"""After so many new failures the fault is hardly in the messages, so the reading ends."""
 _MAX_DOUBLINGS = 16
 """What failed rests for 2 seconds, then for 4, and at most for some 18 hours."""
 _KNOWN = 40
 """A chat model is shown so many of the newest facts, and as many that match the batch."""
+
+
+class Failure(NamedTuple):
+    error: Exception
+    what: str
+    is_new: bool = False
+    """Whether the extractor failed on messages that it had not failed on before."""
+
+    def __str__(self) -> str:
+        is_ours = isinstance(self.error, SessionMemoryError)
+        return f"{self.what}: {self.error if is_ours else repr(self.error)}".rstrip(".")
 
 
 @dataclass
@@ -52,23 +64,36 @@ class Reader:
     settings: Facts
     count: Callable[[str], int]
     zone_of: ZoneOf
-    is_ending: Callable[[], bool] = bool
+    is_ending: Callable[[], bool]
     learned: int = 0
-    errors: list[Exception] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
 
     @property
     def gives_up(self) -> bool:
-        is_down = any(fault_of(error).is_the_services for error in self.errors)
-        return is_down or len(self.errors) >= _MAX_FAILURES or self.is_ending()
+        is_down = any(fault_of(failure.error).is_the_services for failure in self.failures)
+        new = sum(failure.is_new for failure in self.failures)
+        return is_down or new >= _MAX_FAILURES or self.is_ending()
 
     def read(self, user_id: str, session_id: str, place: Unread, patience: float = 0) -> bool:
         """Read what follows a place. False if another worker is reading the user's messages."""
         with self._lease(user_id, patience) as token:
             if token:
-                failed = list(self._batches(user_id, session_id, place, token))
+                # Each retry goes further, so that no number of bad messages hides a good one.
+                most = _MAX_FAILURES * (1 + place.failures)
+                failed = list(islice(self._batches(user_id, session_id, place, token), most))
                 settle = partial(_settle, failed)
                 self._locked(user_id, partial(self._apply, session_id, settle))
         return bool(token)
+
+    @contextmanager
+    def unless_damaged(self, session_id: str) -> Iterator[None]:
+        """A session that cannot be decoded holds up no other."""
+        try:
+            yield
+        except UnavailableError:
+            raise
+        except StorageError as error:
+            self.failures.append(Failure(error, f"Session {session_id!r} cannot be read"))
 
     def _batches(self, user_id: str, session_id: str, place: Unread, token: int) -> Iterator[Batch]:
         """Read batch after batch, and yield those that fail.
@@ -110,8 +135,10 @@ class Reader:
             if error and is_overflow(error) and len(batch.rows) > 1:
                 size = len(batch.rows) // 2
             elif error:
-                self.errors.append(error)
-                after = batch.rows[-1].seq
+                first, after = batch.rows[0].seq, batch.rows[-1].seq
+                nodes = " to ".join(node_id(batch.session.key, n) for n in sorted({first, after}))
+                what = f"The extractor failed on {nodes} of session {session_id!r}"
+                self.failures.append(Failure(error, what, after > place.failed))
                 yield batch
             elif learned is not None:
                 self.learned += learned
@@ -186,13 +213,15 @@ class _Commit:
     def run(self, tx: Transaction) -> int | None:
         """The number of new facts. None if the batch is still unread."""
         session, first = self.batch.session, self.batch.rows[0]
+        # A fork that has the same messages must not pay for them again.
+        forks = set(erasures.holding(tx, str(session.user_id), first.seq, first.created_at))
+        for name in sorted(forks):  # Sessions are locked before the row that `facts.changed` locks.
+            sessions.find(tx, name, lock=True)
         changes: Changes | None = self.trees.apply(Write(session.id, self._own, create=False), tx)
         if changes is None:
             return None
-        # A fork that has the same messages must not pay for them again.
-        for name in erasures.holding(tx, str(session.user_id), first.seq, first.created_at):
-            if name != session.id:
-                self.trees.apply(Write(name, partial(self._fork, changes), create=False), tx)
+        for name in forks - {session.id}:
+            self.trees.apply(Write(name, partial(self._fork, changes), create=False), tx)
         return len(changes.new)
 
     def _own(self, tree: Tree) -> Changes | None:
@@ -226,13 +255,18 @@ class _Commit:
         return changes
 
     def _fork(self, changes: Changes, tree: Tree) -> None:
-        if tree.session.owner == self.batch.session.owner:
-            read = {(row.seq, row.latest, row.created_at) for row in self.batch.rows}
-            rows = tree.nodes.get(row.seq for row in self.batch.rows)
-            hidden = private_among(tree, (row.seq for row in rows))
-            same = (r for r in rows if (r.seq, r.latest, r.created_at) in read)
-            if shared := {(row.seq, row.latest) for row in same if row.seq not in hidden}:
-                _mark(tree, shared, changes.sources)
+        if tree.session.owner != self.batch.session.owner:
+            return
+        read = {(s.row.seq, s.row.latest, s.row.created_at) for s in self.batch.sources}
+        seqs = {seq for seq, _, _ in read}
+        shared = {
+            (row.seq, row.latest)
+            for row, body in tree.with_bodies(tree.nodes.get(seqs - private_among(tree, seqs)))
+            # An erased message keeps its digest.
+            if (row.seq, row.latest, row.created_at) in read and body.message().text != ERASED
+        }
+        if shared:
+            _mark(tree, shared, changes.sources)
 
 
 def _mark(tree: Tree, read: set[tuple[int, str]], sources: list[SourceRow]) -> None:
@@ -250,7 +284,7 @@ def _settle(failed: list[Batch], tree: Tree) -> None:
     if failed and user_id and failed[0].session.key == tree.key:
         after, last = failed[0].rows[0].seq - 1, failed[-1].rows[-1].seq
         place = place or Unread(after)
-        if place.rest_until <= now():
+        if place.rest_until <= now() or after < place.failed:
             failures = min(place.failures + 1, _MAX_DOUBLINGS)
             place = place._replace(failures=failures, rest_until=now() + 2**failures * 10**6)
         place = place._replace(after=min(place.after, after), failed=max(place.failed, last))

@@ -138,7 +138,7 @@ class RecallTools:
                 if other.key != tree.key and is_reached:
                     tree = self._trees.tree(tree.tx, other)
         rows = _current(tree, name)[-1:]
-        if tree.session.id != run.session_id and private_among(tree, (row.seq for row in rows)):
+        if private_among(tree, [r.seq for r in rows], to_itself=tree.session.id == run.session_id):
             rows = []
         for row, body in tree.with_bodies(rows):
             return Quotable(tree.node_id(row.seq), to_datetime(row.created_at), body.message())

@@ -59,7 +59,7 @@ class Asker(NamedTuple):
     turn: Set[int]
     """The nodes of the turn that is asking, which would otherwise be the best matches."""
     sees_private: bool = True
-    """Whether it may find its own session's private turns. It never finds another's."""
+    """Whether it may find its own session's private turns, but for forgotten ones."""
 
 
 class Rows(NamedTuple):
@@ -164,8 +164,9 @@ def _hits(tree: Tree, ranks: dict[int, Rank], asker: Asker | None) -> list[Found
         return Found(ranks[row.seq], searchable_text(body), hit)
 
     wanted = [seq for seq in ranks if not asker or path.holds(seq)]
-    if asker and not (asker.session == tree.key and asker.sees_private):
-        wanted = sorted(set(wanted) - private_among(tree, wanted))
+    if asker:
+        is_own = asker.session == tree.key and asker.sees_private
+        wanted = sorted(set(wanted) - private_among(tree, wanted, to_itself=is_own))
     rows = list(tree.nodes.get(wanted)) if wanted else []
     # A message that was erased since the ranking has no text.
     return [found for found in _each(tree, rows, read, []) if found.text]

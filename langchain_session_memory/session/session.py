@@ -20,6 +20,7 @@ from ..compaction.compactor import Summary, all_summaries
 from ..concurrency import twin
 from ..erasure.blocks import delete_owned, erase_from_calls
 from ..erasure.quotes import read_old_sessions
+from ..erasure.removers import remove_lines
 from ..errors import InvalidInputError, OwnershipError
 from ..owners import USER, Owner, check_owner, groups_in, owner_of, packed, scope_of
 from ..runs import run
@@ -79,7 +80,11 @@ def set_owner(parts: Parts, run: RunContext, given: Owner) -> None:
                 if block.scope == "global" and session.groups:
                     delete_owned(tree.tx, "session", session.id, block.label)
             session.invalidate_caches()
+        if session.user_id and any(session.owner.get(k) != v for k, v in given.items()):
+            # Its facts and recall notes came from sessions that the new owner does not reach.
+            remove_lines(tree, set(tree.quotes.of_session()))
             tree.marks.dequeue()
+            session.invalidate_caches()
         session.user_id = given.get(USER, session.user_id)
         session.group_values = packed(session.groups | groups_in(given))
 

@@ -409,6 +409,8 @@ private = Table(
     metadata,
     _key("session", BigInteger),
     _key("seq", Integer),
+    _required("forgotten", Boolean),
+    Column("cues", LargeBinary),
     sqlite_with_rowid=False,
 )
 

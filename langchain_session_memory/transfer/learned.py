@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
+from ..erasure.privacy import cues_in
 from ..storage.tables import facts
 from ..storage.tables.facts import FactRow, SourceRow
+from ..storage.tables.marks import Private
 from ..storage.tables.sessions import Privacy
 from ..times import to_datetime, to_micros
 from ..tree import notes
@@ -21,9 +23,11 @@ def learned_lines(tree: Tree) -> Iterator[Learned]:
 
     session, sources = tree.session, sorted(tree.marks.sources())
     if session.privacy:
-        yield PrivateLine(
-            whole=session.privacy == Privacy.WHOLE, nodes=sorted(tree.marks.private())
-        )
+        nodes = [
+            (seq, forgotten, [cue.as_text() for cue in cues_in(tree, cues)])
+            for seq, forgotten, cues in sorted(tree.marks.private().values())
+        ]
+        yield PrivateLine(whole=session.privacy == Privacy.WHOLE, nodes=nodes)
     if readings := sorted(tree.marks.readings()):
         yield ReadLine(messages=[said(*reading) for reading in readings])
     for row in sorted(facts.by_ids(tree.tx, {source.fact for source in sources})):
@@ -41,7 +45,7 @@ def learned_lines(tree: Tree) -> Iterator[Learned]:
                 sources=own,
             )
     for name, quotes in sorted(notes.load(tree).items()):
-        yield NoteLine(name=name, quotes=list(quotes))
+        yield NoteLine(name=name, quotes=[(quote.source, quote.line) for quote in quotes])
 
 
 def store_learned(tree: Tree, lines: Iterable[Learned]) -> None:
@@ -57,7 +61,10 @@ def store_learned(tree: Tree, lines: Iterable[Learned]) -> None:
         match line:
             case PrivateLine():
                 session.privacy = int(Privacy.WHOLE if line.whole else Privacy.TURNS)
-                tree.marks.add_private(line.nodes)
+                tree.marks.put_private(
+                    Private(seq, forgotten, tree.codec.dump(cues) if cues else None)
+                    for seq, forgotten, cues in line.nodes
+                )
             case ReadLine():
                 session.is_read = True
                 tree.marks.add_readings(map(place, line.messages))
@@ -70,4 +77,5 @@ def store_learned(tree: Tree, lines: Iterable[Learned]) -> None:
                     for said, first, last, time in line.sources
                 )
             case NoteLine():
-                notes.save(tree, {line.name: [Quote(*quote) for quote in line.quotes]})
+                # The old node ids name other messages here, so a quote goes by its source alone.
+                notes.save(tree, {line.name: [Quote(q[0], "", q[1]) for q in line.quotes]})

@@ -220,6 +220,7 @@ Said = Node | tuple[Node, Message]
 """A node as it reads now, or with one of its older revisions."""
 
 FactId = Annotated[str, Field(pattern=f"^{FACT_ID.pattern}$")]
+Hex = Annotated[str, Field(pattern="^[0-9a-f]{12}$")]
 OneLine = Annotated[str, Field(pattern=r"^[^\n]*$")]
 
 
@@ -242,19 +243,20 @@ class FactLine(_Strict):
 
 
 class PrivateLine(_Strict):
-    """What `keep_private` has marked: the whole session, or these nodes."""
+    """Whether the whole session is private, and its private nodes."""
 
     type: Literal["private"] = "private"
     whole: bool
-    nodes: list[Node]
+    nodes: list[tuple[Node, bool, list[tuple[list[Hex], list[Hex]]]]]
+    """Each with whether it holds a forgotten fact, and the cues that it has of such facts."""
 
 
 class NoteLine(_Strict):
-    """A recall note: for each quote the name of its message, that one's node id, and its line."""
+    """A recall note: for each quote the name of its message, and its line."""
 
     type: Literal["note"] = "note"
     name: Digest
-    quotes: list[tuple[Text, Text, OneLine]]
+    quotes: list[tuple[Text, OneLine]]
 
 
 class Replay(_Strict):

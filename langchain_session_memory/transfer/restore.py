@@ -110,7 +110,7 @@ class Exported:
                 said = line.messages if isinstance(line, ReadLine) else [s[0] for s in line.sources]
                 self._require(*(item if isinstance(item, int) else item[0] for item in said))
             case PrivateLine():
-                self._require(*line.nodes)
+                self._require(*(node for node, _, _ in line.nodes))
             case HeadLine():
                 self._require(line.node, *line.window or ())
             case StateLine():

@@ -1,4 +1,4 @@
-"""Keeping the marks on nodes true as the conversation changes.
+"""Keeping the marks that facts go by true as the conversation changes.
 
 Whether a source is on its current branch is stored, so that reading facts visits no session. Every
 write keeps that up, also in a process that has no `Facts`. A session with no marks pays nothing.
@@ -9,7 +9,6 @@ from contextvars import Context, copy_context
 from functools import partial
 
 from ..storage.tables import facts
-from ..storage.tables.nodes import NodeRow
 from ..storage.tables.sessions import Privacy
 from ..times import now
 from .tree import Tree
@@ -18,18 +17,18 @@ Wake = Callable[[str, Context], None]
 """Tells the background that a user has unread messages, written in this context."""
 
 
-def private_among(tree: Tree, seqs: Iterable[int]) -> set[int]:
-    if tree.session.privacy == Privacy.WHOLE:
+def private_among(tree: Tree, seqs: Iterable[int], *, to_itself: bool = False) -> set[int]:
+    """Those of the nodes that are private, or with `to_itself` hidden even from their session."""
+    if tree.session.privacy == Privacy.WHOLE and not to_itself:
         return set(seqs)
-    return tree.marks.private(seqs) if tree.session.privacy else set()
+    marks = tree.marks.private(seqs).values() if tree.session.privacy else ()
+    return {mark.seq for mark in marks if mark.forgotten or not to_itself}
 
 
 def keep_current(tree: Tree, wake: Wake | None) -> None:
     """The marks' part in a write. With `wake`, what it has added is queued to be read."""
     session, found = tree.session, tree.found
-    if session.privacy == Privacy.TURNS and tree.changed_nodes:
-        _extend_private_turns(tree)
-    if not (session.is_read or wake) or not session.user_id:
+    if not session.user_id:
         return
 
     joined, has_left = _moved(tree)
@@ -59,20 +58,6 @@ def _moved(tree: Tree) -> tuple[list[int], bool]:
         else:
             old = tree.node(old).parent
     return joined, new != tree.found.leaf
-
-
-def _extend_private_turns(tree: Tree) -> None:
-    """A private turn's later answers are private too, and so is an edit of its question."""
-    rows: list[tuple[NodeRow, list[int]]] = []
-    for seq, body in sorted(tree.changed_nodes, key=lambda pair: pair[0]):
-        row = tree.node(seq)
-        edited = tree.nodes.by_id_hash([row.id_hash]) if body.role == "human" else None
-        rows.append((row, [row.parent] if edited is None else [other.seq for other in edited]))
-    private = tree.marks.private(seq for _, followed in rows for seq in followed)
-    for row, followed in rows:
-        if not private.isdisjoint(followed):
-            private.add(row.seq)
-    tree.marks.add_private(private)
 
 
 def _change_owner(tree: Tree, former: str) -> None:

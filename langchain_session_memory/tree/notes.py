@@ -26,5 +26,5 @@ def save(tree: Tree, notes: Mapping[int, list[Quote]]) -> None:
     """Store notes, and list the session under their sources, so that an erasure finds it."""
     hide, dump = tree.secret.hide, tree.codec.dump
     tree.notes.put({hide(name): dump([*map(list, notes[name])]) for name in notes})
-    quotes = [quote for note in notes.values() for quote in note if quote.source]
-    tree.quotes.add(name for quote in quotes for name in (quote.source, quote.node_id))
+    names = (name for note in notes.values() for q in note for name in (q.source, q.node_id))
+    tree.quotes.add(filter(None, names))

@@ -80,6 +80,7 @@ class Trees:
         *,
         erase_again: Callable[[Tree, "Caller"], None],
         index: Callable[[Tree], None],
+        extend_privacy: Callable[[Tree], None],
         messages_key: str,
         max_message_bytes: int,
         cache_bytes: int,
@@ -89,6 +90,7 @@ class Trees:
         self.codec = Codec(serde, max_message_bytes)
         self.caches = Caches(cache_bytes)
         self._erase_again, self._index = erase_again, index
+        self._extend_privacy = extend_privacy
         self.wake: marks.Wake | None = None
         """It is set in a memory that learns facts."""
 
@@ -199,7 +201,9 @@ class Trees:
             self._index(tree)
         if tree.changed_nodes or row.leaf != tree.found.leaf:
             titles.keep_current(tree)
-        if row.privacy or row.is_read or self.wake:
+        if row.privacy and tree.changed_nodes:
+            self._extend_privacy(tree)
+        if row.is_read or self.wake:
             # An import or a copy has no caller. What it brings is old, and waits for `learn`.
             marks.keep_current(tree, self.wake if caller else None)
         # A new version tells other processes that what they have cached may be out of date.

@@ -129,7 +129,8 @@ function factRow({ id, text, created_at: time, sources: [[chatId, nodeId]] }) {
     dispatchEvent(new CustomEvent("hitchosen", { detail }));
   };
   const forget = async () => {
-    const warning = "No other chat will recall where you said it. This cannot be undone.";
+    const warning = "No other chat will recall it, unless it is also under About you or in a note. "
+      + "An older fact that it replaced counts again. This cannot be undone.";
     if (!(await confirmed(`Forget “${text}”?`, warning, "Forget"))) return;
     await api("DELETE", `facts/${id}`);
     await showMemory("Forgotten.");

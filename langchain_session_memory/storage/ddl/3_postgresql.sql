@@ -42,6 +42,6 @@ CREATE TABLE {schema}sm_learners (user_id TEXT COLLATE "C" NOT NULL, erasures BI
   version BIGINT NOT NULL, lease BIGINT NOT NULL, lease_until BIGINT NOT NULL,
   PRIMARY KEY (user_id));
 CREATE TABLE {schema}sm_private (session BIGINT NOT NULL, seq INTEGER NOT NULL,
-  PRIMARY KEY (session, seq));
+  forgotten BOOLEAN NOT NULL, cues BYTEA, PRIMARY KEY (session, seq));
 CREATE TABLE {schema}sm_notes (session BIGINT NOT NULL, name BIGINT NOT NULL, data BYTEA NOT NULL,
   PRIMARY KEY (session, name));

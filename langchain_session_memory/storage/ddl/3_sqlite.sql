@@ -42,6 +42,6 @@ CREATE TABLE sm_learners (user_id TEXT NOT NULL, erasures BIGINT NOT NULL,
   version BIGINT NOT NULL, lease BIGINT NOT NULL, lease_until BIGINT NOT NULL,
   PRIMARY KEY (user_id)) WITHOUT ROWID;
 CREATE TABLE sm_private (session BIGINT NOT NULL, seq INTEGER NOT NULL,
-  PRIMARY KEY (session, seq)) WITHOUT ROWID;
+  forgotten BOOLEAN NOT NULL, cues BLOB, PRIMARY KEY (session, seq)) WITHOUT ROWID;
 CREATE TABLE sm_notes (session BIGINT NOT NULL, name BIGINT NOT NULL, data BLOB NOT NULL,
   PRIMARY KEY (session, name));

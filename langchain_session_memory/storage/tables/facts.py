@@ -125,6 +125,8 @@ def hold(tx: Transaction, user_id: str, token: int, seconds: float) -> bool:
     return learner(tx, user_id).lease == token
 
 
-def remove_user(tx: Transaction, user_id: str) -> None:
-    remove(tx, (row.id for row in of_user(tx, user_id)))
+def remove_user(tx: Transaction, user_id: str) -> set[str]:
+    """Returns the ids of the facts that the user had."""
+    remove(tx, ids := {row.id for row in of_user(tx, user_id)})
     tx.execute(_REMOVE_LEARNER, user_id=user_id)
+    return ids

@@ -10,6 +10,13 @@ from ..sql import SessionTable, Transaction, among, each, insert_new, matching, 
 from .facts import SourceRow
 
 
+class Private(NamedTuple):
+    seq: int
+    forgotten: bool = False
+    """Whether it holds a forgotten fact. Then its own session's tools pass over it too."""
+    cues: bytes | None = None
+
+
 class Unread(NamedTuple):
     """A session's place in the queue of those that the background is to read."""
 
@@ -28,9 +35,10 @@ class Unread(NamedTuple):
 
 
 _n, _r, _s, _u = nodes.c, readings.c, fact_sources.c, unread.c
-_PRIVATE = select(private.c.seq).where(*matching(private, "session"))
+_PRIVATE = select(*private.c[Private._fields]).where(*matching(private, "session"))
 _PRIVATE_AMONG = each(_PRIVATE, private.c.seq, "seqs")
-_ADD_PRIVATE, _ADD_READING = insert_new(private), insert_new(readings)
+_CUES = select(private.c.cues).where(*matching(private, "session"), private.c.cues.is_not(None))
+_PUT_PRIVATE, _ADD_READING = upsert(private), insert_new(readings)
 
 _READINGS = select(_r.seq, _r.body).where(*matching(readings, "session"))
 _READINGS_AMONG = each(_READINGS, _r.seq, "seqs")
@@ -69,12 +77,15 @@ _WAITING = select(_u.user_id).where(_u.written_at <= bindparam("since")).distinc
 
 
 class Marks(SessionTable):
-    def private(self, seqs: Iterable[int] | None = None) -> set[int]:
+    def private(self, seqs: Iterable[int] | None = None) -> dict[int, Private]:
         query = _PRIVATE if seqs is None else _PRIVATE_AMONG
-        return set(self.column(query, seqs=list(seqs or ())))
+        return {row[0]: Private(*row) for row in self.rows(query, seqs=list(seqs or ()))}
 
-    def add_private(self, seqs: Iterable[int]) -> None:
-        self.tx.execute_many(_ADD_PRIVATE, ({"session": self.session, "seq": n} for n in seqs))
+    def cues(self) -> set[bytes]:
+        return set(self.column(_CUES))
+
+    def put_private(self, rows: Iterable[Private]) -> None:
+        self.tx.execute_many(_PUT_PRIVATE, ({"session": self.session, **r._asdict()} for r in rows))
 
     def readings(self, seqs: Iterable[int] | None = None) -> list[tuple[int, str]]:
         """The number and the body of each revision that has been read."""
