@@ -87,6 +87,8 @@ class Additions(NamedTuple):
 
     def notes_in(self, view: MeasuredView) -> Mapping[int, str]:
         """All that is added to each message. One that is cut to fit loses its recall note."""
+        if not self.recalled:
+            return self.notes
         kept = {i: note for i, note in self.recalled.items() if view.forms[i] not in (CUT, DROPPED)}
         both = ((i, [kept.get(i), self.notes.get(i)]) for i in sorted({*kept, *self.notes}))
         return {index: "\n\n".join(filter(None, notes)) for index, notes in both}

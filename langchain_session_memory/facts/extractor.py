@@ -15,7 +15,6 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.runnables.retry import RunnableRetry
-from langchain_core.utils.json import parse_json_markdown
 from langgraph.constants import TAG_NOSTREAM
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
@@ -67,6 +66,7 @@ earlier in your own list, give its text.
 
 """
 _TAGS = re.compile(r"<(?=\W*(message|conversation|known_facts)\b)", re.IGNORECASE)
+_BEFORE_JSON = re.compile(r"\A[^{\[]*")
 _ANSWER_SECONDS = 300
 _MAX_PROPOSALS = 5000
 # With no tie to the caller's run nothing is streamed, and the tag says so to a tracer as well.
@@ -162,7 +162,7 @@ class Extraction:
             if answer is None or isinstance(answer, str | BaseMessage):
                 said = raw or answer or ""
                 text = without_thinking(said if isinstance(said, str) else said.text)
-                answer = parse_json_markdown(text, parser=json.loads)
+                answer, _ = json.JSONDecoder().raw_decode(_BEFORE_JSON.sub("", text))
             return UserFacts.model_validate({"facts": answer} if type(answer) is list else answer)
         except (ValueError, RecursionError):
             # The parser's own error would put the user's text into a log.

@@ -207,7 +207,7 @@ class Searcher:
 def _read_best(query: Query, ranks: Iterator[Rank], read: _Read[T], limit: int) -> list[Found[T]]:
     """Read the best items. The index has no word order, so phrases are checked in their text."""
     found, with_phrase, checked = list[Found[T]](), 0, 0
-    size = max(limit, _READ_BATCH) if query.phrases else limit
+    size, reach = max(limit, _READ_BATCH) if query.phrases else limit, 1
     while batch := list(islice(ranks, size)):
         for rank, text, value in read(batch):
             phrases = query.exact_matches(text)
@@ -220,7 +220,9 @@ def _read_best(query: Query, ranks: Iterator[Rank], read: _Read[T], limit: int) 
         is_enough = query.is_exact or len(found) >= limit
         if with_phrase >= limit or (is_enough and not keeps_checking):
             break
-        size = min(2 * size, max(limit, _READ_BATCH))
+        # Only some hits may be missing, as with one that is off its branch, so start with those.
+        reach, most = 2 * reach, max(limit, _READ_BATCH)
+        size = most if query.phrases or query.is_exact else min(reach * (limit - len(found)), most)
     return best_first(found)[:limit]
 
 
