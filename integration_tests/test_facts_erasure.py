@@ -350,10 +350,10 @@ def test_answers_after_a_forgetting_do_not_give_the_fact_away(open_memory, url, 
 
 @one_database
 def test_erasing_a_forgotten_turn_takes_the_hashes_of_its_words(memory, url):
-    tell(memory, "a", SAID)
+    ask(memory, "a", SAID, "Your locker is safe.")
     memory.learn()
     memory.user("ada").forget(locker(memory))
-    assert sql(url, "SELECT count(cues) FROM sm_private") == [(1,)]
+    assert sql(url, "SELECT count(cues) FROM sm_private") == [(2,)]
     memory.user("ada").erase(containing=CODE)
     assert sql(url, "SELECT count(cues) FROM sm_private") == [(0,)]
 

@@ -143,10 +143,8 @@ class Erasure:
 
         def chosen(tree: Tree) -> tuple[set[int], set[str]]:
             """The nodes, and the ids of the facts that were learned from them."""
-            scan, rows = (
-                Scan(tree),
-                (r for n in names or () for r in tree.named(n) or [tree.find(n)]),
-            )
+            scan = Scan(tree)
+            rows = (row for name in names or () for row in tree.named(name) or [tree.find(name)])
             seqs = privacy.turns_of(scan, (row.seq for row in rows)) if names else set(scan.rows)
             return seqs, facts.learned_from(scan, seqs)
 

@@ -72,7 +72,9 @@ def repeating(scan: Scan, cues: Collection[Cue]) -> dict[int, list[Cue]]:
     found = {}
     for turn in turns(scan):
         own = {seq: {t for d in scan.bodies[seq] for t in held.get(d, ())} for seq in turn}
-        if matching := [cue for cue in cues if cue.is_in(set().union(*own.values()))]:
+        said = set[bytes]().union(*own.values())
+        # A turn keeps only the words that it has, so that erasing it leaves no hash of them.
+        if matching := [Cue(c.words & said, c.codes & said) for c in cues if c.is_in(said)]:
             for seq in turn:
                 found[seq] = [c for c in matching if own[seq] & (c.words | c.codes)]
     return found

@@ -154,11 +154,12 @@ def _remove_metadata(trail: Trail) -> None:
 
 
 def _remove_cues(trail: Trail) -> None:
-    """A cue holds hashes of its node's words."""
-    tree = trail.tree
-    marks = tree.marks.private(trail.nodes).values() if tree.session.privacy else ()
-    if cued := [mark._replace(cues=None) for mark in marks if mark.cues]:
-        tree.marks.put_private(cued)
+    """A cue holds hashes of words, which any question or answer of its turn may have had."""
+    tree, scan = trail.tree, trail.scan
+    said = [seq for seq in trail.nodes if scan.labels[scan.rows[seq].body].kind != "tool"]
+    if tree.session.privacy and said:
+        marks = tree.marks.private(privacy.turns_of(scan, said)).values()
+        tree.marks.put_private(mark._replace(cues=None) for mark in marks if mark.cues)
         strays.mark(tree.tx, schema.private)
 
 
