@@ -70,6 +70,7 @@ class Backlog(Generic[Kind, Key]):
             if self._due and not self._backoff.left():
                 # The thread serves every caller, so it must not inherit this one's context.
                 Context().run(self.start, partial(self._work_off, math.inf))
+            self._wakes_at = 0  # A round that the timer began from now on would not be waited for.
             threads = self._threads.copy()
         wait(threads, seconds or _CLOSE_SECONDS)
         self.abandon()
