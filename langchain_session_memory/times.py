@@ -11,6 +11,7 @@ from .errors import InvalidInputError
 logger = logging.getLogger(__name__)
 
 
+SECOND = 10**6
 ALL_TIME = range(-(2**63), 2**63 - 1)
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

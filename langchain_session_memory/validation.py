@@ -1,6 +1,7 @@
 """Checks on the ids and numbers that callers pass."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 from uuid import UUID
 
@@ -40,6 +41,10 @@ def check_id(value: object, what: str) -> str:
 
 def check_user(value: object) -> str | None:
     return None if value is None else check_id(value, "user id")
+
+
+def one_or_many(given: object) -> Iterable[object]:
+    return given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def check_count(value: object, what: str, minimum: int = 1) -> None:

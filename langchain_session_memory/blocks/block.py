@@ -128,9 +128,10 @@ class Block:
             raise _bad_scope(self)
         if not isinstance(self.writable, bool | None):
             raise InvalidInputError(f"writable of block {label!r} must be True, False or None.")
-        if Can.WRITE not in abilities(self.provider, label) and self.writable:
+        can = abilities(self.provider, label)
+        if Can.WRITE not in can and self.writable:
             raise InvalidInputError(f"Block {label!r} cannot be writable: its provider has no set.")
-        if Can.LEARN in abilities(self.provider, label) and self.scope != "user":
+        if Can.LEARN in can and self.scope != "user":
             raise InvalidInputError(f'Block {label!r} holds facts, so it needs scope="user".')
         if is_owned(self.scope) and isinstance(self.provider, FileSkills | S3Text):
             raise InvalidInputError(

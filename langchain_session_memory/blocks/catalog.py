@@ -151,8 +151,7 @@ class Catalog:
     def write(self, source: Source, change: Change) -> str:
         """Make the change, and return the confirmation for the model. Raises `RefusedError`."""
         block = source.block
-        if Can.WRITE not in (source.model_can if source.writer else source.can):
-            raise RefusedError(f"Block {block.label!r} is read-only. Write to another, or go on.")
+        source.require_writable()
         if source.can.is_keyed and not (change.key or "").strip():
             raise RefusedError(f"Block {block.label!r} holds entries. Give the entry's `key`.")
         if change.action == "delete" and not source.can.is_keyed:

@@ -15,7 +15,7 @@ from ..owners import packed
 from ..runs.context import RunContext
 from ..storage.codec import Codec
 from ..storage.sql import Transaction
-from ..storage.tables import erasures, facts
+from ..storage.tables import facts
 from ..storage.tables.facts import SourceRow
 from ..times import ZoneOf, in_zone, to_datetime
 from ..tree.tree import Tree, node_id
@@ -23,10 +23,9 @@ from ..tree.unit_of_work import Trees, Write
 from ..validation import check_count
 from .block import Can, InDatabase
 from .revisions import Change
-from .sources import Source
+from .sources import MAX_RESULTS, Source
 
 _DEFAULT_TOKENS = 2000
-_MAX_RESULTS = 10
 _MORE = "Older facts are left out. Find them with search_context."
 
 
@@ -156,13 +155,12 @@ def note_shown(
     ids = [fact.id for fact in shown]
 
     def work(tx: Transaction) -> bool:
-        erasures.lock(tx, user_id)
         if len(facts.by_ids(tx, ids)) < len(ids):
             return False
         trees.apply(Write(run.session_id, lambda t: t.quotes.add(ids), run.caller, create), tx)
         return True
 
-    return not ids or trees.database.write(erasures.line(user_id), work)
+    return not ids or trees.write_between_erasures(user_id, work)
 
 
 @dataclass
@@ -198,8 +196,7 @@ class StoredFacts(Source):
     def to_forget(self, change: Change) -> str:
         """The id of the fact that a write deletes. Raises `RefusedError` for any other write."""
         label, key = self.block.label, (change.key or "").strip()
-        if Can.WRITE not in (self.model_can if self.writer else self.can):
-            raise RefusedError(f"Block {label!r} is read-only. Write to another, or go on.")
+        self.require_writable()
         if change.action != "delete":
             raise RefusedError(
                 f"Nothing was written: block {label!r} fills itself from what the user says. "
@@ -237,5 +234,5 @@ class StoredFacts(Source):
     def _matches(self, query: str) -> tuple[str, list[Fact]]:
         by_text = {fact.text: fact for fact in self.held() if fact.is_shown}
         zone = self.zone_of(self.name.owner)
-        found = [by_text[t].record() for t in self.searcher.texts([*by_text], query, _MAX_RESULTS)]
+        found = [by_text[t].record() for t in self.searcher.texts([*by_text], query, MAX_RESULTS)]
         return "\n".join(line_of(fact, zone) for fact in found), found

@@ -30,7 +30,7 @@ from .stored_prompt import Seen, anchor_of, digest_text
 T = TypeVar("T")
 
 
-_MAX_RESULTS = 10
+MAX_RESULTS = 10
 
 
 def may_be_cut(provider: object) -> bool:
@@ -48,7 +48,7 @@ def shown(text: str, can: Can) -> tuple[str, Can]:
 def search_skills(searcher: Searcher, skills: Described, query: str) -> str | None:
     """Return the lines of the listing that match best."""
     lines = [skill_files.line(*skill) for skill in skills]
-    return "\n".join(searcher.texts(lines, query, _MAX_RESULTS)) or None
+    return "\n".join(searcher.texts(lines, query, MAX_RESULTS)) or None
 
 
 class StaleWriteError(RefusedWithTextError):
@@ -168,6 +168,11 @@ class Source(ABC):
     def for_model(self) -> str:
         """`get`, for a text that goes into a prompt or a note."""
         return self.get()
+
+    def require_writable(self) -> None:
+        if Can.WRITE not in (self.model_can if self.writer else self.can):
+            label = self.block.label
+            raise RefusedError(f"Block {label!r} is read-only. Write to another, or go on.")
 
     def write(self, change: Change) -> str | None:
         """The new text, or None if this change was made before."""

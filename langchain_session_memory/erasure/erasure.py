@@ -24,7 +24,7 @@ from ..storage.tables.sessions import Privacy, SessionRow
 from ..times import now
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Progress, Trees, Write
-from ..validation import check_id
+from ..validation import check_id, one_or_many
 from . import blocks, facts, finders, privacy
 from .privacy import Cue
 from .quotes import (
@@ -119,7 +119,6 @@ class Erasure:
                 quoted.sources |= quoted_sources(tree, nodes, here=True)
 
         def run(tx: Transaction) -> list[StorageError]:
-            erasures.lock(tx, user_id)
             quoted, sources = Quoted(set(ids)), defaultdict[int, list[int]](list)
             for source, *_ in fact_rows.sources(tx, ids):
                 sources[source.session].append(source.seq)
@@ -129,7 +128,7 @@ class Erasure:
                 )
             return self._erase_quotes(tx, user_id, quoted)
 
-        self._finish(failures + self._database.write(erasures.line(user_id), run))
+        self._finish(failures + trees.write_between_erasures(user_id, run))
 
     def keep_private(
         self, session_id: str, ids: str | Iterable[str] | None, caller: Caller
@@ -296,15 +295,15 @@ class Erasure:
             return tree.session
 
         def run(tx: Transaction) -> list[StorageError] | None:
-            if owner:
-                erasures.lock(tx, owner)
             quoted = Quoted()
             write = Write(session_id, partial(destroy, quoted), caller, create=False)
             if not (row := self._trees.apply(write, tx)):
                 return None
             return self._erase_quotes(tx, row.user_id, quoted) if row.user_id else []
 
-        return self._database.write(erasures.line(owner) if owner else session_id, run)
+        if owner:
+            return self._trees.write_between_erasures(owner, run)
+        return self._database.write(session_id, run)
 
     def _erase_quotes(self, tx: Transaction, owner: str, quoted: Quoted) -> list[StorageError]:
         failures, skipped = list[StorageError](), set[str]()
@@ -330,8 +329,7 @@ class Erasure:
 
 
 def _names(ids: str | Iterable[str]) -> list[str]:
-    listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
-    return [check_id(name, "id") for name in listed]
+    return [check_id(name, "id") for name in one_or_many(ids)]
 
 
 def _delete_each(found: Iterable[Document]) -> None:

@@ -7,17 +7,18 @@ listed under *sources*: the quoted message's node id, and the name that `source_
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
 from datetime import datetime
 from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from ..errors import StorageError, UnavailableError
+from ..errors import StorageError
 from ..messages import ERASED, calls_of, content_text, readable, to_json
 from ..runs.context import RunContext
 from ..search.terms import RECALL_TOOLS
+from ..storage.codec import on_damage
 from ..storage.sql import Transaction
 from ..storage.tables import erasures, sessions
 from ..times import to_micros
@@ -107,12 +108,14 @@ class Quotable(NamedTuple):
 
 
 def note_quotes(
-    trees: Trees, run: RunContext, found: Iterable[Quotable], *, create: bool = False
+    trees: Trees, run: RunContext, found: Collection[Quotable], *, create: bool = False
 ) -> set[str]:
     """Record that a tool or a note is about to quote these messages.
 
     Returns the node ids of those that were erased, deleted or made private since they were read.
     """
+    if not found:
+        return set()
     asking = trees.read(run.session_id, lambda tree: tree.session)
     owner, foreign = asking.user_id or run.user_id or "", defaultdict[int, list[Quotable]](list)
     for quote in found:
@@ -121,14 +124,13 @@ def note_quotes(
             foreign[key].append(quote)
 
     def work(tx: Transaction) -> set[str]:
-        erasures.lock(tx, owner)
         trees_of = (trees.tree(tx, row) for row in sessions.by_keys(tx, list(foreign)))
         kept = [quote for tree in trees_of for quote in foreign[tree.key] if _stands(tree, quote)]
         names = [name for quote in kept for name in (quote.node_id, source_of(*quote))]
         trees.apply(Write(run.session_id, lambda t: t.quotes.add(names), run.caller, create), tx)
         return {quote.node_id for quotes in foreign.values() for quote in quotes}.difference(names)
 
-    return trees.database.write(erasures.line(owner), work) if foreign else set()
+    return trees.write_between_erasures(owner, work) if foreign else set()
 
 
 def _stands(tree: Tree, quote: Quotable) -> bool:
@@ -163,15 +165,10 @@ def record_quotes(tree: Tree) -> None:
         tree.session.quotes_recorded = True
 
 
-@contextmanager
-def unless_damaged(session_id: str, failures: list[StorageError]) -> Iterator[None]:
+def unless_damaged(session_id: str, failures: list[StorageError]) -> AbstractContextManager[None]:
     """Add an error to `failures` if the session cannot be decoded, and go on."""
-    try:
-        yield
-    except UnavailableError:
-        raise
-    except StorageError as error:
-        failures.append(StorageError(f"Session {session_id!r} may still quote the text. {error}"))
+    what = f"Session {session_id!r} may still quote the text."
+    return on_damage(lambda error: failures.append(StorageError(f"{what} {error}")))
 
 
 def _quotes_any(result: Result, quoted: Quoted, key: int) -> bool:

@@ -23,7 +23,7 @@ from ..storage import inventory, migrations
 from ..storage.tables import marks, sessions
 from ..storage.tables.marks import Unread
 from ..storage.tables.sessions import Whose
-from ..times import ZoneOf, now
+from ..times import SECOND, ZoneOf, now
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Progress, Trees
 from .batch import next_batch
@@ -36,7 +36,6 @@ _SOON, _AGAIN, _SWEEP_SECONDS = 0.2, 1, 60
 _AT_ONCE = 8
 _CLOSE_SECONDS = 10
 _LEASE_WAIT_SECONDS = 600
-_SECOND = 10**6
 
 
 class Learner:
@@ -87,7 +86,8 @@ class Learner:
                     raise SessionBusyError(f"Another worker is still reading user {user_id!r}.")
             if reader.gives_up:
                 break
-        for failure in reader.failures[:1]:
+        if reader.failures:
+            failure = reader.failures[0]
             if isinstance(failure.error, StorageError):
                 raise StorageError(f"{failure}.") from failure.error
             advice = "What was read is kept. Another call tries the rest, in smaller batches."
@@ -116,7 +116,7 @@ class Learner:
             context.copy().run(self._backlog.start, partial(self._serve, user_id, context))
 
     def _sweep(self) -> None:
-        database, idle_since = self._trees.database, now() - int(self._idle * _SECOND)
+        database, idle_since = self._trees.database, now() - int(self._idle * SECOND)
         # A memory that is never used must not create or migrate a database.
         if database.is_ready or inventory.version(database) == migrations.LATEST:
             for user_id in database.read(partial(marks.waiting_users, since=max(idle_since, 0))):
@@ -145,7 +145,7 @@ class Learner:
         read_queue = partial(self._trees.database.read, partial(marks.queue_of, user_id=user_id))
         if not (queue := read_queue()):
             return None
-        wait = (max(place.written_at for place in queue.values()) - now()) / _SECOND + self._idle
+        wait = (max(place.written_at for place in queue.values()) - now()) / SECOND + self._idle
         is_retry = any(0 < place.rest_until <= now() for place in queue.values())
         is_redo = any(not place.written_at for place in queue.values())
         if wait > 0 and not (is_retry or is_redo or self._has_enough(queue)):
@@ -176,4 +176,4 @@ class Learner:
 
 
 def _rests(queue: dict[str, Unread]) -> list[float]:
-    return [(p.rest_until - now()) / _SECOND for p in queue.values() if p.rest_until > now()]
+    return [(p.rest_until - now()) / SECOND for p in queue.values() if p.rest_until > now()]

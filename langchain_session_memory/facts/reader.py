@@ -3,11 +3,11 @@
 import secrets
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from langchain_core.runnables import Runnable
 
@@ -15,16 +15,17 @@ from ..backoff import fault_of
 from ..blocks.facts import Fact, Facts, held_by, note_shown
 from ..calls.log import Call, CallLog
 from ..concurrency import in_background, polling, require_wanted
-from ..errors import SessionMemoryError, StorageError, UnavailableError
+from ..errors import SessionMemoryError, StorageError
 from ..messages import ERASED
 from ..runs.context import RunContext
 from ..runs.state import OPERATOR
 from ..search.searcher import Searcher
+from ..storage.codec import on_damage
 from ..storage.sql import Transaction
 from ..storage.tables import erasures, facts, sessions
 from ..storage.tables.facts import FactRow, SourceRow
 from ..storage.tables.marks import Unread
-from ..times import ZoneOf, now
+from ..times import SECOND, ZoneOf, now
 from ..tree.marks import private_among, update_sources
 from ..tree.tree import Tree, node_id
 from ..tree.unit_of_work import Trees, Write
@@ -32,8 +33,6 @@ from ..view.model_rules.models import is_overflow
 from .batch import MAX_MESSAGES, Batch, next_batch
 from .extractor import Extraction, Proposal
 from .proposals import Changes
-
-T = TypeVar("T")
 
 _LEASE_SECONDS, _RENEW_SECONDS = 10, 2
 _MAX_FAILURES = 5
@@ -81,19 +80,14 @@ class Reader:
                 # Each retry goes further, so that no number of bad messages hides a good one.
                 most = _MAX_FAILURES * (1 + place.failures)
                 failed = list(islice(self._batches(user_id, session_id, place, token), most))
-                settle = partial(_settle, failed)
-                self._locked(user_id, partial(self._apply, session_id, settle))
+                settle = Write(session_id, partial(_settle, failed), create=False)
+                self.trees.write_between_erasures(user_id, partial(self.trees.apply, settle))
         return bool(token)
 
-    @contextmanager
-    def unless_damaged(self, session_id: str) -> Iterator[None]:
+    def unless_damaged(self, session_id: str) -> AbstractContextManager[None]:
         """A session that cannot be decoded holds up no other."""
-        try:
-            yield
-        except UnavailableError:
-            raise
-        except StorageError as error:
-            self.failures.append(Failure(error, f"Session {session_id!r} cannot be read"))
+        what = f"Session {session_id!r} cannot be read"
+        return on_damage(lambda error: self.failures.append(Failure(error, what)))
 
     def _batches(self, user_id: str, session_id: str, place: Unread, token: int) -> Iterator[Batch]:
         """Read batch after batch, and yield those that fail.
@@ -130,7 +124,7 @@ class Reader:
                 error = failure
             calls = extraction.calls(self.count) if batch.said else []
             commit = _Commit(self.trees, batch, calls, proposals, known, erased, token)
-            learned = self._locked(user_id, commit.run)
+            learned = self.trees.write_between_erasures(user_id, commit.run)
 
             if error and is_overflow(error) and len(batch.rows) > 1:
                 size = len(batch.rows) // 2
@@ -152,18 +146,6 @@ class Reader:
         found = {text for s in said for text in self.searcher.texts(older, s.text, each)}
         return [fact for fact in known[:-_KNOWN] if fact.text in found] + known[-_KNOWN:]
 
-    def _apply(self, session_id: str, work: Callable[[Tree], None], tx: Transaction) -> None:
-        self.trees.apply(Write(session_id, work, create=False), tx)
-
-    def _locked(self, user_id: str, work: Callable[[Transaction], T]) -> T:
-        """Write while none of the user's erasures does."""
-
-        def run(tx: Transaction) -> T:
-            erasures.lock(tx, user_id)
-            return work(tx)
-
-        return self.trees.database.write(erasures.line(user_id), run)
-
     @contextmanager
     def _lease(self, user_id: str, patience: float) -> Iterator[int]:
         """The token of the sole right to read a user's messages, or 0.
@@ -182,8 +164,7 @@ class Reader:
                     hold(_LEASE_SECONDS)
 
         def take() -> bool:
-            write(lambda tx: facts.add_learner(tx, user_id))
-            return hold(_LEASE_SECONDS)
+            return write(lambda tx: facts.take(tx, user_id, token, _LEASE_SECONDS))
 
         if not any(take() for _ in polling(0.1, patience)):
             yield 0
@@ -286,7 +267,7 @@ def _settle(failed: list[Batch], tree: Tree) -> None:
         place = place or Unread(after)
         if place.rest_until <= now() or after < place.failed:
             failures = min(place.failures + 1, _MAX_DOUBLINGS)
-            place = place._replace(failures=failures, rest_until=now() + 2**failures * 10**6)
+            place = place._replace(failures=failures, rest_until=now() + 2**failures * SECOND)
         place = place._replace(after=min(place.after, after), failed=max(place.failed, last))
         tree.marks.requeue(user_id, place)
     elif place and not next_batch(tree, place.after, 1):

@@ -73,7 +73,8 @@ class RecallNotes:
             if index not in known and gate.has_subject(text := _query(placed.messages[index].text)):
                 quoted = [quote for note in known.values() for quote in note]
                 try:
-                    quotes = self._chosen(run, session, placed, text, quoted, budget)
+                    hits = self._search(run, session, placed, text, quoted, budget)
+                    quotes = self._chosen(run, placed.owner.get(USER), hits, budget)
                 except StorageError as error:
                     logger.warning("A message of %r gets no recall note. %s", session.id, error)
                     quotes = []
@@ -81,19 +82,12 @@ class RecallNotes:
         return {index: _framed(known[index]) for index in sorted(known) if known[index]}
 
     def _chosen(
-        self,
-        run: RunContext,
-        session: SessionRow,
-        placed: PlacedMessages,
-        text: str,
-        quoted: list[Quote],
-        budget: int,
+        self, run: RunContext, user_id: str | None, hits: list[tuple[Hit, str]], budget: int
     ) -> list[Quote]:
-        """The best quotes that fit the budget. `quoted` has those of the view's other notes."""
-        zone, chosen = self._zone_of(placed.owner.get(USER)), dict[Quote, Quotable]()
+        """The best quotes that fit the budget."""
+        zone, chosen = self._zone_of(user_id), dict[Quote, Quotable]()
         room = budget - self._count(_framed([]))
-        limit = min(_SPARE_HITS + budget // _LINE_TOKENS, _MAX_HITS)
-        for hit, snippet in self._search(run, session, placed, text, quoted, limit):
+        for hit, snippet in hits:
             day, who = in_zone(hit.created_at, zone), role_of(hit.message)
             line = f"[{hit.node_id}] {day:%Y-%m-%d} {who}: {_LIKE_A_FRAME.sub('(', plain(snippet))}"
             if (cost := self._count(f"{line}\n")) <= room:
@@ -112,9 +106,13 @@ class RecallNotes:
         placed: PlacedMessages,
         text: str,
         quoted: list[Quote],
-        limit: int,
+        budget: int,
     ) -> list[tuple[Hit, str]]:
-        """The best hits that the view lacks, with their snippets, or none if none is close."""
+        """The best hits that the view lacks, with their snippets, or none if none is close.
+
+        `quoted` has the quotes of the view's other notes.
+        """
+        limit = min(_SPARE_HITS + budget // _LINE_TOKENS, _MAX_HITS)
         searcher, base = self._searcher, math.nan
         asker = Asker(session.key, placed.leaf, {item.seq for item in placed.items}, False)
         scope = wider_reach(self._scope, self._trees, session, run) or [session.key]

@@ -84,7 +84,7 @@ class RecallTools:
             hits = self._searcher.messages(scope, query, _MAX_HITS, *times, asker)
         except InvalidInputError as error:
             raise RefusedError(str(error)) from error
-        quotes = (Quotable(hit.node_id, hit.created_at, hit.message) for hit in hits)
+        quotes = [Quotable(hit.node_id, hit.created_at, hit.message) for hit in hits]
         gone = note_quotes(trees, run, quotes)
         hits = [hit for hit in hits if hit.node_id not in gone]
         lines = []

@@ -20,7 +20,7 @@ from ..backoff import Fault, fault_of
 from ..concurrency import finishes, polling, require_wanted
 from ..errors import ProviderError, SessionMemoryError
 from ..storage.sql import Transaction
-from ..times import now
+from ..times import SECOND, now
 from ..tree.unit_of_work import Trees
 from . import indexing
 from .backlog import Backlog
@@ -34,7 +34,6 @@ T = TypeVar("T")
 
 _QUERY_SECONDS = 5
 _COMPARED_TOGETHER = 16
-_SECOND = 10**6
 _CLAIM_SECONDS = 30
 """After so many seconds, other workers assume that the one with the claim has died."""
 _POLL_SECONDS = 0.1
@@ -190,7 +189,7 @@ class Vectors:
             if all(claim.failures >= waits_below for claim in claims):
                 break
         if ends := [claim.until for claim in claims if claim.failures < _FOR_GOOD]:
-            self._backlog.add(corpora.index, segment.corpus, (min(ends) - now()) / _SECOND)
+            self._backlog.add(corpora.index, segment.corpus, (min(ends) - now()) / SECOND)
         return len(claims)
 
     def _fill_patiently(self, corpora: Corpora[Any], segment: Segment, at_first: int) -> int:
@@ -253,7 +252,7 @@ class Vectors:
         def claim(tx: Transaction) -> dict[int, Claim]:
             sound, lacking = unchanged(tx, taken), index.unembedded(segment, model, tx)
             free = (n for n in sound if n in lacking and lacking[n].until <= now())
-            mine = {n: Claim(lacking[n].failures, now() + _CLAIM_SECONDS * _SECOND) for n in free}
+            mine = {n: Claim(lacking[n].failures, now() + _CLAIM_SECONDS * SECOND) for n in free}
             index.put_claims(tx, key, model, mine)
             return mine
 
@@ -292,4 +291,4 @@ def _closest(query: Floats, matrices: Iterator[Matrix], sizes: Sequence[int]) ->
 def _after(claim: Claim, fault: Fault | None) -> Claim:
     """Return the claim on a text that the model failed on, or with None did not get to."""
     failures = min(claim.failures + (_WEIGHTS[fault] if fault else 0), _FOR_GOOD)
-    return Claim(failures, now() + 4**failures * _SECOND if fault else 0)
+    return Claim(failures, now() + 4**failures * SECOND if fault else 0)

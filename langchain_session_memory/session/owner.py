@@ -23,7 +23,7 @@ from ..runs.state import Caller
 from ..search.corpus import Hit
 from ..storage.tables import sessions
 from ..times import time_range
-from ..validation import Id, check_id
+from ..validation import Id, check_id, one_or_many
 from .block_access import BlockAccess
 from .parts import Parts
 from .records import SessionInfo, newest_sessions
@@ -144,7 +144,7 @@ class User(OwnerAccess):
 
         Raises `NotFoundError`, and destroys nothing, if one is not a fact of this user's.
         """
-        listed = facts if isinstance(facts, Iterable) and not isinstance(facts, str) else [facts]
+        listed = one_or_many(facts)
         ids = [check_id(f.id if isinstance(f, Fact) else f, "fact's id") for f in listed]
         self._parts.erasure.forget(self.id, ids)
 

@@ -6,7 +6,8 @@ import hashlib
 import math
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import date
 from importlib.resources import files
@@ -22,7 +23,7 @@ from langgraph.types import Send
 from pydantic import BaseModel
 from zstandard import ZstdCompressionDict, ZstdCompressor, ZstdDecompressor
 
-from ..errors import InvalidInputError, StorageError
+from ..errors import InvalidInputError, StorageError, UnavailableError
 from ..validation import check_depth
 
 _HALF = 31
@@ -242,3 +243,14 @@ def _fields_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     # A class with a `__str__` of its own, such as an enum or a path, reads better as that.
     has_str = any("__str__" in vars(cls) for cls in type(value).__mro__[:-1])
     return vars(value).items() if hasattr(value, "__dict__") and not has_str else None
+
+
+@contextmanager
+def on_damage(report: Callable[[StorageError], None]) -> Iterator[None]:
+    """Report a row that cannot be decoded, and go on. A database that is down still raises."""
+    try:
+        yield
+    except UnavailableError:
+        raise
+    except StorageError as error:
+        report(error)

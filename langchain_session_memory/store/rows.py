@@ -10,10 +10,10 @@ from ..errors import InvalidInputError, SessionMemoryError
 from ..owners import Owner
 from ..storage.codec import Codec, compress
 from ..storage.tables.items import ItemRow, labels_of, name_of, owner_columns
-from ..times import to_datetime
+from ..times import SECOND, to_datetime
 from ..validation import MAX_ID_BYTES, check_depth, check_id, check_text
 
-MINUTE = 60 * 10**6
+MINUTE = 60 * SECOND
 _MOST_MINUTES = 10**9
 
 

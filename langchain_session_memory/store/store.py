@@ -29,7 +29,7 @@ from ..runs.context import RunContext, named_in, require_user
 from ..search.searcher import Searcher
 from ..storage.tables import items
 from ..storage.tables.items import ALL, ItemRow, Namespace, labels_of, name_of
-from ..times import now
+from ..times import SECOND, now
 from ..tree.unit_of_work import Trees
 from ..validation import check_count, check_id
 from . import filters
@@ -76,7 +76,7 @@ class Store(BaseStore):
         self.index_config, self.ttl_config = index, ttl
         self._default_ttl = micros((ttl or {}).get("default_ttl"), "default_ttl")
         interval = micros((ttl or {}).get("sweep_interval_minutes"), "sweep_interval_minutes")
-        seconds = (interval or _SWEEP_MINUTES * MINUTE) / 10**6
+        seconds = (interval or _SWEEP_MINUTES * MINUTE) / SECOND
         self._sweeps = searcher.backlog(self._sweep, seconds, "Sweeping a store's expired items")
         if ttl:
             self._sweeps.add(None, None)

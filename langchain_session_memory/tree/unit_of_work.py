@@ -25,7 +25,7 @@ from ..errors import (
 from ..storage.codec import Codec
 from ..storage.database import Database
 from ..storage.sql import Transaction
-from ..storage.tables import sessions
+from ..storage.tables import erasures, sessions
 from ..storage.tables.sessions import SessionRow
 from . import marks, titles
 from .cache import Caches
@@ -168,6 +168,15 @@ class Trees:
             return await self.database.awrite(name, partial(self.apply, write), write.linger)
         except Exception as error:
             return await in_worker(partial(self.commit, write, error), session=name)
+
+    def write_between_erasures(self, user_id: str, work: Callable[[Transaction], T]) -> T:
+        """Run `work` in a transaction, under the lock that each of the user's erasures takes."""
+
+        def run(tx: Transaction) -> T:
+            erasures.lock(tx, user_id)
+            return work(tx)
+
+        return self.database.write(erasures.line(user_id), run)
 
     def apply(self, write: "Write", tx: Transaction) -> Any:
         """Write one session within a transaction, which may go on to write others."""

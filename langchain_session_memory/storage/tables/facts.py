@@ -115,8 +115,10 @@ def changed(tx: Transaction, user_id: str, *, erased: bool = False) -> None:
     tx.execute(_CHANGED, user_id=user_id, **Learner(int(erased), 1)._asdict(), lease_until=0)
 
 
-def add_learner(tx: Transaction, user_id: str) -> None:
+def take(tx: Transaction, user_id: str, token: int, seconds: float) -> bool:
+    """`hold`, for a user who may have no row yet. A renewal must not bring a deleted one back."""
     tx.execute(_ADD_LEARNER, user_id=user_id, **Learner()._asdict(), lease_until=0)
+    return hold(tx, user_id, token, seconds)
 
 
 def hold(tx: Transaction, user_id: str, token: int, seconds: float) -> bool:
