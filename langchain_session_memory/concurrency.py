@@ -407,10 +407,9 @@ async def acomplete(
     while True:
         working = asyncio.ensure_future(in_worker(lambda: _advance(steps), session=queue))
         try:
-            step = await asyncio.shield(working)
+            if isinstance(step := await asyncio.shield(working), StopIteration):
+                return cast("T", step.value)
+            await asyncio.sleep(step)
         except asyncio.CancelledError:
             working.add_done_callback(lambda _: in_background(undo))
             raise
-        if isinstance(step, StopIteration):
-            return cast("T", step.value)
-        await asyncio.sleep(step)

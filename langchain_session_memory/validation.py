@@ -1,5 +1,6 @@
 """Checks on the ids and numbers that callers pass."""
 
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -50,6 +51,11 @@ def one_or_many(given: object) -> Iterable[object]:
 def check_count(value: object, what: str, minimum: int = 1) -> None:
     if not isinstance(value, int) or isinstance(value, bool) or not minimum <= value < 2**62:
         raise InvalidInputError(f"{what} must be a whole number, {minimum} or more, not {value!r}.")
+
+
+def check_seconds(value: Any, what: str) -> None:
+    if type(value) not in (int, float) or not 0 <= value < math.inf:
+        raise InvalidInputError(f"{what} is a number of seconds, 0 or more, not {value!r:.80}.")
 
 
 def check_depth(value: Any, what: str) -> None:

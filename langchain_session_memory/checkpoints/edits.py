@@ -11,7 +11,7 @@ from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.base.id import uuid6
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
-from ..errors import SessionBusyError
+from ..errors import NoCheckpointError, SessionBusyError
 from ..langgraph_compat import NS_END
 from ..storage.tables import checkpoints
 from ..storage.tables.checkpoints import Link
@@ -126,22 +126,34 @@ def switch(tree: Tree, node: NodeRow) -> None:
         _return_to(tree, link)
 
 
-def rewind_to(tree: Tree, node: NodeRow) -> Callable[[Tree], None]:
+def rewind_to(tree: Tree, node: NodeRow, *, or_checkout: bool) -> Callable[[Tree], None]:
     """Make the head a copy of the checkpoint that `config_at` gives, with its tasks.
 
+    With `or_checkout`, a node that has no checkpoint is checked out. That leaves no task, so it
+    suits only a caller who will give the graph an input.
     Returns the work that moves the head back, unless a message or a pause has come since.
     """
-    left, target = tree.session.checkpoint, checkpoint_at(tree, node)
-    _copy(tree, target, _window(tree, target))
-    rewind_subgraphs(tree, target.id)
+    left, left_leaf = tree.session.checkpoint, tree.session.leaf
+    try:
+        target = checkpoint_at(tree, node)
+    except NoCheckpointError:
+        if not or_checkout:
+            raise
+        checkout(tree, node)
+    else:
+        _copy(tree, target, _window(tree, target))
+        rewind_subgraphs(tree, target.id)
     start = tree.node(tree.session.leaf)
 
     def undo(tree: Tree) -> None:
         leaf = tree.node(tree.session.leaf)
-        is_idle = not checkpoints.heads_with_write(tree.tx, [tree.key], INTERRUPT)
-        is_unchanged = (leaf.seq, leaf.latest) == (start.seq, start.latest)
-        if is_idle and is_unchanged and (link := _link(tree, left)):
+        is_paused = checkpoints.heads_with_write(tree.tx, [tree.key], INTERRUPT)
+        if is_paused or (leaf.seq, leaf.latest) != (start.seq, start.latest):
+            return
+        if link := _link(tree, left):
             _return_to(tree, link)
+        else:
+            checkout(tree, tree.node(left_leaf))
 
     return undo
 

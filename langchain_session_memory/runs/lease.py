@@ -1,43 +1,42 @@
 """A run's sole right to write to a session: taking it, keeping it alive, and asking it to stop."""
 
-import logging
 import secrets
-import threading
 import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from contextvars import Context, copy_context
 from functools import partial
 from math import inf
-from weakref import WeakValueDictionary
 
-from ..concurrency import reset_after_fork
 from ..errors import StaleRowError, StorageError
 from ..storage.database import Database
 from ..storage.sql import Transaction
 from ..storage.tables import leases, sessions
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
+from .rounds import Polled, Rounds
 from .state import Caller, RunState
-
-logger = logging.getLogger(__name__)
 
 LEASE_SECONDS = 24.0
 """How long a lease outlives its last renewal. It is renewed when a sixth of that has passed."""
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 1
 """How long the holder of an expired lease gets to renew it, once the database can be written."""
+_LINE_SECONDS = 6.0
+"""How long a waiting run that has died holds up those behind it."""
 _STOP_SECONDS = 3
 """How long `stop` waits for the holder to notice. One that has died never does."""
 _UNNOTICED = leases.Holder(leases.ASKED, is_live=True)
 
 
-class Lease:
+class Lease(Polled):
     def __init__(self, trees: Trees, session_id: str, user_id: str | None) -> None:
-        self.database, self.session_id, self._user_id = trees.database, session_id, user_id
+        super().__init__(trees.database, session_id)
+        self._user_id = user_id
         self._owner = None if trees.access.shared_sessions else user_id
         self.token = 1 + secrets.randbits(62)
-        self.context = copy_context() if self.database.depends_on_context else Context()
+        self._place = leases.Place(leases.NOT_IN_LINE, self.token)
+        self._waited: float | None = None
+        """While it is in the line, this process's monotonic time when it last said so."""
         self.is_held = False
         """Whether the session's row had the token when it was last seen."""
         self.stopped_at = inf
@@ -55,21 +54,44 @@ class Lease:
         self.stopped_at = min(self.stopped_at, time.monotonic())
 
     def take(self) -> bool:
-        """Take the lease. False if another run has it, or the session is not yet this user's."""
+        """False if another run has the lease or is ahead, or the session is not yet this user's."""
+        name = self.session_id
 
-        def work(tx: Transaction) -> float:
-            sessions.insert(tx, self.session_id, self._user_id)
+        def work(tx: Transaction) -> tuple[float, bool]:
+            sessions.insert(tx, name, self._user_id)
             started = time.monotonic()
-            leases.take(tx, self.session_id, self._owner, self.token, LEASE_SECONDS)
-            return started
+            leases.take(tx, name, self._owner, self._place, LEASE_SECONDS)
+            if self._waited is None:
+                return started, False
+            leases.leave(tx, name, self.token)
+            return started, any(leases.line(tx, name).values())
 
         try:
-            self.renewed = self.database.write(self.session_id, work)
+            self.renewed, is_interrupted = self.database.write(name, work)
         except StaleRowError:
             return False
-        self.is_held = True
-        _keeper.add(self)
+        self.is_held, self._waited = True, None
+        if is_interrupted:  # A newer send is already waiting to stop this one.
+            self.note_stop()
+        _keeper.add(self.token, self)
         return True
+
+    def ahead(self) -> int:
+        """How many waiting runs come before this one."""
+        line = self.database.read(partial(leases.line, session_id=self.session_id))
+        return sum(place < self._place for place in line)
+
+    def wait(self, *, interrupts: bool) -> None:
+        """Join the line, or stay in it."""
+
+        def work(tx: Transaction) -> leases.Place:
+            if not (row := sessions.find(tx, self.session_id)):
+                return self._place
+            return leases.wait(tx, row.key, self._place, interrupts, _LINE_SECONDS)
+
+        if self._waited is None or time.monotonic() > self._waited + _LINE_SECONDS / 3:
+            self._waited = time.monotonic()
+            self._place = self.database.write(self.session_id, work)
 
     def refresh(self) -> None:
         """Learn of a stop or a loss now. With the database out of reach, the time left decides."""
@@ -81,53 +103,11 @@ class Lease:
             self.is_held = False
 
     def release(self) -> None:
-        if _keeper.remove(self):
-            work = partial(leases.release, session_id=self.session_id, token=self.token)
-            self.database.write(self.session_id, work)
-
-
-class _Keeper:
-    """Renews this process's leases and watches them for stops, on one thread for each database.
-
-    A thread, unlike a task, goes on while an event loop is blocked. It ends with the last lease,
-    and a lease whose run was dropped unfinished is left to expire.
-    """
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._lock = threading.Lock()
-        self._databases: set[Database] = set()
-        self.held: WeakValueDictionary[int, Lease] = WeakValueDictionary()
-
-    def add(self, lease: Lease) -> None:
-        with self._lock:
-            self.held[lease.token] = lease
-            if lease.database not in self._databases:
-                threading.Thread(target=self._keep, args=[lease.database], daemon=True).start()
-                self._databases.add(lease.database)
-
-    def remove(self, lease: Lease) -> bool:
-        with self._lock:
-            return self.held.pop(lease.token, None) is not None
-
-    def _keep(self, database: Database) -> None:
-        is_failing = False
-        while True:
-            time.sleep(_POLL_SECONDS)
-            with self._lock:
-                held = [one for one in self.held.values() if one.database is database]
-                if not held:
-                    return self._databases.remove(database)
-            try:
-                _attend_all(database, [lease for lease in held if lease.is_held])
-                is_failing = False
-            except Exception as error:
-                if not is_failing:
-                    logger.warning("Leases were not renewed, and will be tried again. %s", error)
-                is_failing = True
-            del held  # So that the sleep keeps no lease alive.
+        """Give up the lease, or the place in the line."""
+        if _keeper.remove(self.token) or self._waited is not None:
+            step = leases.release if self._waited is None else leases.leave
+            self._waited = None
+            self.database.write(self.session_id, lambda tx: step(tx, self.session_id, self.token))
 
 
 def _look(database: Database, held: list[Lease]) -> set[int]:
@@ -141,15 +121,8 @@ def _look(database: Database, held: list[Lease]) -> set[int]:
     return {token for token, holder in found.items() if holder.stopping == leases.ASKED}
 
 
-def _attend_all(database: Database, held: list[Lease]) -> None:
-    if database.depends_on_context:
-        for lease in held:  # Only in its own context is the session's row sure to be visible.
-            lease.context.run(_attend, database, [lease])
-    else:
-        _attend(database, held)
-
-
-def _attend(database: Database, held: list[Lease]) -> None:
+def _attend(database: Database, taken: list[Lease]) -> None:
+    held = [lease for lease in taken if lease.is_held]
     stopped, stale = _look(database, held), time.monotonic() - LEASE_SECONDS / 6
     if due := [lease for lease in held if lease.token in stopped or lease.renewed < stale]:
         _renew(database, due, stopped)
@@ -166,9 +139,8 @@ def _renew(database: Database, due: list[Lease], stopped: set[int], queue: str =
             lease.renewed = started
 
 
-_keeper = _Keeper()
-# A forked child has no keeper thread, and its parent goes on renewing the leases.
-reset_after_fork(_keeper, _Keeper.reset)
+_keeper = Rounds(_attend, lambda _: _POLL_SECONDS, "Leases were not renewed")
+"""Renews this process's leases, and watches them for stops. One that was dropped expires."""
 
 
 def presented(token: int) -> int:

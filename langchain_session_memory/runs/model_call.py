@@ -63,6 +63,7 @@ class LiveCall:
     """Whether its text is streamed to the graph's caller."""
     halt: HaltedError | None = None
     """The error that cut it short."""
+    has_failed: bool = False
     id: str | None = None
     name: str | None = None
     model_name: str | None = None

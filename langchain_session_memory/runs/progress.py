@@ -125,6 +125,8 @@ class RunProgress(GraphCallbackHandler, CallFollower):
         self._outermost: UUID | None = None
         self._stream: FrameType | None = None
         self._unchecked: _Unchecked | None = None
+        self._broken: list[AIMessage] = []
+        """The answers whose provider failed after the caller had been streamed some text."""
         self._step = 0
         self._state: list[Any] | None = None
         self._graph = GraphRun()
@@ -162,6 +164,10 @@ class RunProgress(GraphCallbackHandler, CallFollower):
             call.so_far() if _is_kept(call) else call.so_far().model_copy(update={"id": None})
             for call in self._last_calls()
         ]
+
+    def take_broken_answers(self) -> list[AIMessage]:
+        broken, self._broken = self._broken, []
+        return broken
 
     def _last_calls(self) -> list[LiveCall]:
         return [task.call for task in list(self._tasks.values()) if task.call]
@@ -230,7 +236,7 @@ class RunProgress(GraphCallbackHandler, CallFollower):
         if task := self._tasks.get(run_id):
             self._end_node(run_id, task, outputs)
         if run_id == self._outermost:
-            self._ended = True
+            self._ended, self._broken = True, []  # A node that failed was tried again.
             self._note_idle()
 
     def _end_node(self, run_id: UUID, task: _Task, outputs: Any) -> None:
@@ -262,7 +268,8 @@ class RunProgress(GraphCallbackHandler, CallFollower):
             self._ended &= run_id != self._outermost
         elif isinstance(error, Exception):
             # A failure leaves the graph as it would with no lease, so that it can be resumed.
-            self._tasks.pop(run_id, None)
+            if self._tasks.pop(run_id, None) and task.call and task.call.has_failed:
+                self._broken += [task.call.so_far()] if _is_kept(task.call) else []
             self._ended |= run_id == self._outermost or isinstance(error, GraphInterrupt)
         if run_id == self._outermost:
             # A graph streams its input before any node starts, and may be closed right then.
@@ -349,7 +356,9 @@ class RunProgress(GraphCallbackHandler, CallFollower):
         if not self.call(run_id).halt:
             del self._calls[run_id]
 
-    on_llm_error = on_llm_end
+    def on_llm_error(self, *_: Any, run_id: UUID, **__: Any) -> None:
+        self.call(run_id).has_failed = True
+        self.on_llm_end(run_id=run_id)
 
 
 def expect_answer(config: RunnableConfig) -> None:

@@ -1,7 +1,6 @@
 """`Run`: one turn under the session's lease, and who may change the session meanwhile."""
 
 import asyncio
-import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,22 +15,25 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 
 from ..checkpoints.edits import rewind_to
 from ..concurrency import Steps, acomplete, complete, in_worker
-from ..errors import InvalidInputError, NotFoundError, SessionBusyError
+from ..errors import InvalidInputError, NotFoundError, SessionBusyError, SessionMemoryError
+from ..storage.tables.nodes import NodeRow
 from ..tree.tree import Tree
 from ..tree.unit_of_work import NotYetError, PendingCalls, Trees, Work
+from ..validation import check_seconds
 from . import lease
 from .context import RunContext, lease_key, require_user
 from .model_call import HaltedError, StoppedError, install
 from .progress import LeaseCheck, RunProgress
 from .state import Caller, RunState
-from .unfinished import save_unfinished
+from .unfinished import save_aside, save_unfinished
 
 T = TypeVar("T")
 
 
 IfBusy = Literal["reject", "wait", "interrupt"]
 
-_LONGEST_SLEEP = 0.5
+_SLEEP, _LONGEST_SLEEP = 0.04, 0.5
+"""A waiting run sleeps for longer the more runs are ahead of it."""
 _SETTLE_SECONDS = 1
 """How long an abandoned graph gets to finish the saves that it has under way."""
 
@@ -45,16 +47,27 @@ class Run:
     """
 
     def __init__(
-        self, trees: Trees, handle: RunContext, if_busy: IfBusy, at: str | None, timeout: float
+        self,
+        trees: Trees,
+        handle: RunContext,
+        if_busy: IfBusy,
+        timeout: float,
+        *,
+        at: str | None,
+        after: str | None,
+        or_checkout: bool = False,
     ) -> None:
+        """`or_checkout` is as for `rewind_to`."""
         if if_busy not in get_args(IfBusy):
             raise InvalidInputError(f"if_busy is 'reject', 'wait' or 'interrupt', not {if_busy!r}.")
-        if type(timeout) not in (int, float) or not 0 <= timeout < float("inf"):
-            raise InvalidInputError(f"timeout is a number of seconds, 0 or more, not {timeout!r}.")
+        check_seconds(timeout, "timeout")
+        if not isinstance(after, str | None):
+            raise InvalidInputError(f"after is the id of a node, not {after!r:.80}.")
         name, named = handle.session_id, handle.caller.owner
         require_user(trees, named)
         self._trees, self._handle, self._used = trees, handle, False
-        self._if_busy, self._at, self._timeout = if_busy, at, timeout
+        self._if_busy, self._timeout = if_busy, timeout
+        self._at, self._after, self._or_checkout = at, after, or_checkout
         self._lease = lease.Lease(trees, name, handle.user_id)
         self._progress = RunProgress(trees.messages_key, self._check, self._save)
         self._leaving = False
@@ -94,32 +107,55 @@ class Run:
             raise InvalidInputError("A Run is for one `with` block. Call session.run() again.")
         self._used = True
         trees, name, caller = self._trees, self._handle.session_id, self._handle.caller
-        deadline, sleep = time.monotonic() + self._timeout, 0.02
-        if self._at is not None:
-            trees.read(name, lambda tree: tree.find(str(self._at)), caller)
+        if self._at is not None or self._after is not None:
+            trees.read(name, self._starting_node, caller)
         # Taking the lease checks only the user. This checks the groups, and gives any that are new.
         stored = trees.read(name, lambda tree: tree.session.groups, caller) if caller.groups else {}
         if caller.groups.keys() - stored.keys():
             trees.write(name, lambda _: None, caller)
+        try:
+            yield from self._take_lease()
+            if self._at is not None or self._after is not None:
+                self._undo_rewind = self._write(self._rewind)
+        except (Exception, KeyboardInterrupt):
+            self._lease.release()
+            raise
+
+    def _take_lease(self) -> Steps[None]:
+        trees, name, caller = self._trees, self._handle.session_id, self._handle.caller
+        deadline, interrupts = time.monotonic() + self._timeout, self._if_busy == "interrupt"
         while not self._lease.take():
-            while token := (yield from lease.holder(trees, name, caller)):
-                if self._if_busy == "interrupt":
+            while True:
+                token, ahead = (yield from lease.holder(trees, name, caller)), self._lease.ahead()
+                if not (token or ahead):
+                    break
+                if self._if_busy != "reject":
+                    self._lease.wait(interrupts=interrupts)
+                if token and interrupts:
                     yield from lease.stop(trees, name, token)
                 if self._if_busy == "reject" or time.monotonic() >= deadline:
                     raise SessionBusyError(
                         f"Session {name!r} has another run under way. Try again later, or pass "
                         "if_busy='wait' or 'interrupt' with a timeout that is long enough."
                     )
-                sleep = min(sleep * 1.5, _LONGEST_SLEEP)
-                yield min(random.uniform(sleep / 2, sleep), deadline - time.monotonic())
+                yield min(_SLEEP * (ahead + 1), _LONGEST_SLEEP, deadline - time.monotonic())
             if caller.user_id:  # A session with no owner becomes the caller's, if they are let in.
                 trees.write(name, lambda _: None, caller)
-        if (at := self._at) is not None:
-            try:
-                self._undo_rewind = self._write(lambda tree: rewind_to(tree, tree.find(at)))
-            except BaseException:
-                self._lease.release()
-                raise
+
+    def _starting_node(self, tree: Tree) -> NodeRow | None:
+        """The node that `at` names. Raises unless the current branch ends at `after`."""
+        if self._after is not None:
+            expected = [row.seq for row in tree.named(self._after)] if self._after else [0]
+            if tree.session.leaf not in expected:
+                raise SessionBusyError(
+                    f"Session {tree.session.id!r} has changed since the caller read it: its last "
+                    f"message is not {self._after!r:.80}. Nothing ran. Read the session again."
+                )
+        return None if self._at is None else tree.find(self._at)
+
+    def _rewind(self, tree: Tree) -> Callable[[Tree], None] | None:
+        node = self._starting_node(tree)
+        return rewind_to(tree, node, or_checkout=self._or_checkout) if node else None
 
     def _enter(self) -> Self:
         runs: list[Run] = [*_open_runs(), self]
@@ -160,6 +196,9 @@ class Run:
         """Save what the graph left unsaved, with all that a save of its own would do."""
         seen, state = self._progress.unfinished(), self._lease.run_state
         pending, drafts = state.pending if state else None, self._progress.unfinished_calls()
+        if broken := self._progress.take_broken_answers():
+            with suppress(SessionMemoryError):  # The provider's error is the one to raise.
+                self._write(partial(save_aside, answers=broken))
         had_open_calls = pending and pending.note_stop(drafts if seen else ())
         if seen or had_open_calls:
             # A run that has lost its lease or its session may save nothing.

@@ -65,6 +65,12 @@ def save_unfinished(tree: Tree, seen: Unfinished) -> None:
     save_update(tree, loaded, keep_tasks=False, unapplied=kept)
 
 
+def save_aside(tree: Tree, answers: Sequence[AIMessage]) -> None:
+    """Give each answer a node below the head, which stays where it is, so a run can resume."""
+    for answer in answers:
+        Recorder(tree).extend(tree.head(), [tree.bodies.encode(answer)])
+
+
 def abandon_pause(tree: Tree, ns: str, given: Sequence[BaseMessage]) -> None:
     """If the graph is paused at tool calls, give a result to each that its input leaves open."""
     row = tree.checkpoints.get(ns, None)

@@ -23,7 +23,7 @@ from ..erasure.quotes import read_old_sessions
 from ..erasure.removers import remove_lines
 from ..errors import InvalidInputError, OwnershipError
 from ..owners import USER, Owner, check_owner, groups_in, owner_of, packed, scope_of
-from ..runs import run
+from ..runs import run, watching
 from ..runs.context import RunContext
 from ..runs.run import IfBusy, Run, edit
 from ..runs.state import Caller
@@ -122,19 +122,33 @@ class Session(BlockAccess):
         groups = f", groups={self.groups!r}" if self.groups else ""
         return f"Session({self.id!r}, user_id={self.user_id!r}{groups})"
 
-    def run(self, *, if_busy: IfBusy = "reject", at: str | None = None, timeout: float = 60) -> Run:
+    def run(
+        self,
+        *,
+        if_busy: IfBusy = "reject",
+        at: str | None = None,
+        after: str | None = None,
+        timeout: float = 60,
+    ) -> Run:
         """For `with`: takes the session's lease, so that one turn runs at a time.
 
         If another run has it, "reject" raises `SessionBusyError`, "wait" does after `timeout`
         seconds, and "interrupt" stops that run and waits. `at` starts where `config_at` would.
+        `after` is the node that the caller takes for the last, or "" for none. If it is not,
+        `SessionBusyError` is raised, and nothing is written.
         """
-        return Run(self._trees, self._run, if_busy, at, timeout)
+        return Run(self._trees, self._run, if_busy, timeout, at=at, after=after)
 
     def arun(
-        self, *, if_busy: IfBusy = "reject", at: str | None = None, timeout: float = 60
+        self,
+        *,
+        if_busy: IfBusy = "reject",
+        at: str | None = None,
+        after: str | None = None,
+        timeout: float = 60,
     ) -> Run:
         """`run`, for `async with`."""
-        return self.run(if_busy=if_busy, at=at, timeout=timeout)
+        return self.run(if_busy=if_busy, at=at, after=after, timeout=timeout)
 
     def stop(self) -> bool:
         """End the run that has the lease, keeping its answer so far. False if there is none."""
@@ -142,6 +156,16 @@ class Session(BlockAccess):
 
     async def astop(self) -> bool:
         return await run.astop(self._trees, self._run)
+
+    def wait_for_change(self, version: str | None = None, timeout: float = 30) -> str:
+        """The session's version, as soon as it is not `version`, or after `timeout` seconds.
+
+        It changes with the messages, the head, the title and the status, in any process.
+        """
+        return watching.wait(self._trees, self._run, version, timeout)
+
+    async def await_for_change(self, version: str | None = None, timeout: float = 30) -> str:
+        return await watching.await_(self._trees, self._run, version, timeout)
 
     def append(
         self, messages: Messages, parent: str | None = None, created_at: datetime | None = None

@@ -87,7 +87,7 @@ def damaged_pages(tx: Transaction) -> list[str]:
 
 def orphans(tx: Transaction) -> dict[str, int]:
     """For each table that has any, the number of rows whose session or block is gone."""
-    by_session = (*schema.SESSION_TABLES, schema.tags, schema.groups)
+    by_session = (*schema.SESSION_TABLES, schema.tags, schema.groups, schema.waiters)
     links = [(table.c.session, schema.sessions) for table in by_session]
     links += [(table.c.block, schema.blocks) for table in (schema.block_revisions, schema.entries)]
     links += [

@@ -97,6 +97,17 @@ groups = Table(
     sqlite_with_rowid=False,
 )
 
+# Not among SESSION_TABLES, because no copy takes it, and a clear sends no waiting run away.
+waiters = Table(
+    "sm_waiters",
+    metadata,
+    _key("session", BigInteger),
+    _key("token", BigInteger),
+    _required("arrived", BigInteger),
+    _required("interrupts", Boolean),
+    _required("until", BigInteger),
+    sqlite_with_rowid=False,
+)
 
 blobs = Table(
     "sm_blobs",

@@ -2,9 +2,10 @@
 
 import textwrap
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from ..errors import InvalidInputError
-from ..messages import ERASED, content_text
+from ..messages import ERASED, attachment_note, content_text
 from .bodies import Body
 from .tree import Tree
 
@@ -57,7 +58,14 @@ def from_root(tree: Tree) -> Iterator[tuple[int, Body]]:
 def _take_first(tree: Tree, messages: Iterable[tuple[int, Body]]) -> None:
     tree.session.title, tree.session.title_node = None, 0
     for seq, body in messages:
-        title = title_of(content_text(body.message().content)) if body.role == "human" else ""
+        title = title_of(_said_or_sent(body.message().content)) if body.role == "human" else ""
         if title not in ("", ERASED):
             tree.session.title, tree.session.title_node = tree.codec.dump(title), seq
             return
+
+
+def _said_or_sent(content: str | list[Any]) -> str:
+    """A message's text, or if it has none, the notes that name its attachments."""
+    if (text := content_text(content)).strip():
+        return text
+    return " ".join(filter(None, map(attachment_note, content)))

@@ -216,7 +216,7 @@ class Trees:
             # An import or a copy has no caller. What it brings is old, and waits for `learn`.
             marks.keep_current(tree, self.wake if caller else None)
         # A new version tells other processes that what they have cached may be out of date.
-        if tree.bodies.changed or row != tree.found:
+        if tree.bodies.changed or tree.changed_nodes or row != tree.found:
             row.version = secrets.randbits(62)
             tree.streak.versions.append(row.version)
             sessions.save(tx, row, tree.found)

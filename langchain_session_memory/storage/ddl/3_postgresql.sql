@@ -45,3 +45,6 @@ CREATE TABLE {schema}sm_private (session BIGINT NOT NULL, seq INTEGER NOT NULL,
   forgotten BOOLEAN NOT NULL, cues BYTEA, PRIMARY KEY (session, seq));
 CREATE TABLE {schema}sm_notes (session BIGINT NOT NULL, name BIGINT NOT NULL, data BYTEA NOT NULL,
   PRIMARY KEY (session, name));
+CREATE TABLE {schema}sm_waiters (session BIGINT NOT NULL, token BIGINT NOT NULL,
+  arrived BIGINT NOT NULL, interrupts BOOLEAN NOT NULL, until BIGINT NOT NULL,
+  PRIMARY KEY (session, token));

@@ -45,3 +45,6 @@ CREATE TABLE sm_private (session BIGINT NOT NULL, seq INTEGER NOT NULL,
   forgotten BOOLEAN NOT NULL, cues BLOB, PRIMARY KEY (session, seq)) WITHOUT ROWID;
 CREATE TABLE sm_notes (session BIGINT NOT NULL, name BIGINT NOT NULL, data BLOB NOT NULL,
   PRIMARY KEY (session, name));
+CREATE TABLE sm_waiters (session BIGINT NOT NULL, token BIGINT NOT NULL,
+  arrived BIGINT NOT NULL, interrupts BOOLEAN NOT NULL, until BIGINT NOT NULL,
+  PRIMARY KEY (session, token)) WITHOUT ROWID;

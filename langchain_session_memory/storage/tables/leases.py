@@ -1,27 +1,46 @@
-"""SQL for the lease columns of a session's row. Expiry goes by the database's clock.
+"""SQL for a session's lease, and for the runs that wait for it. Times go by the database's clock.
 
 An expired lease stays its holder's, and can be renewed, until someone revokes it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Text, bindparam, or_, select, update
+from sqlalchemy import (
+    BigInteger,
+    Text,
+    and_,
+    bindparam,
+    delete,
+    exists,
+    or_,
+    select,
+    tuple_,
+    update,
+)
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
-from ..schema import sessions
-from ..sql import Transaction, among
+from ..schema import sessions, waiters
+from ..sql import Transaction, among, upsert
 from .sessions import SessionRow
 
 ASKED, SEEN = 1, 2
 """The values of `stopping`: a stop was asked for, and the holder knows of it."""
+NOT_IN_LINE = 2**62
 
 
 class Holder(NamedTuple):
     stopping: int
     is_live: bool
+
+
+class Place(NamedTuple):
+    """A run's place in the line for a lease. One that has not joined the line comes last."""
+
+    arrived: int
+    token: int
 
 
 class Now(FunctionElement[int]):
@@ -45,10 +64,22 @@ _until = Now() + bindparam("micros")
 _user = bindparam("user", type_=Text).cast(Text)
 _HOLDERS = select(_c.lease, _c.stopping, _live).where(among(_c.id, "names"), _c.lease != 0)
 _RUNNING = select(_c.key).where(among(_c.id, "names"), _c.lease != 0, _live)
+_VERSIONS = select(_c.id, _c.key, _c.version, and_(_c.lease != 0, _live))
+_VERSIONS = _VERSIONS.where(among(_c.id, "names"))
+_w = waiters.c
+_waiting = _w.session == _c.key, _w.until > Now()
+_ahead = tuple_(_w.arrived, _w.token) < tuple_(bindparam("arrived", type_=BigInteger), _token)
+_LINE = select(_w.arrived, _w.token, _w.interrupts).where(_named, *_waiting)
+_WAIT = upsert(waiters)
+_LEAVE = delete(waiters).where(
+    _w.session == select(_c.key).where(_named).scalar_subquery(),
+    or_(_w.token == _token, _w.until <= Now()),
+)
+_NOW = select(Now())
 # A take whose answer was lost is run again, and must then find its own token acceptable.
 _TAKE = (
     update(sessions)
-    .where(_named, or_(_c.lease == 0, _c.lease == _token))
+    .where(_named, or_(and_(_c.lease == 0, ~exists().where(*_waiting, _ahead)), _c.lease == _token))
     .where(or_(_user.is_(None), _c.user_id == _user))
     .values(lease=_token, lease_until=_until, stopping=0)
 )
@@ -77,10 +108,33 @@ def running(tx: Transaction, rows: Iterable[SessionRow]) -> set[int]:
     return {key for (key,) in tx.rows(_RUNNING, names=names)} if names else set()
 
 
-def take(tx: Transaction, session_id: str, user_id: str | None, token: int, seconds: float) -> None:
-    """Take the lease. Raises `StaleRowError` if a run has it, or the session is not the user's."""
-    tx.execute(_TAKE, name=session_id, user=user_id, token=token, micros=int(seconds * 1e6))
-    tx.require(_TAKEN, name=session_id, token=token)
+def versions(tx: Transaction, session_ids: list[str]) -> Sequence[Any]:
+    """The id, the key and the version of each stored session, and whether a live lease is on it."""
+    return tx.rows(_VERSIONS, names=session_ids)
+
+
+def take(tx: Transaction, session_id: str, user_id: str | None, at: Place, seconds: float) -> None:
+    """Raises `StaleRowError` if a run has the lease or is ahead, or the user is not the owner."""
+    tx.execute(_TAKE, name=session_id, user=user_id, micros=int(seconds * 1e6), **at._asdict())
+    tx.require(_TAKEN, name=session_id, token=at.token)
+
+
+def line(tx: Transaction, session_id: str) -> dict[Place, bool]:
+    """The runs that are waiting, and whether each interrupts those before it."""
+    return {Place(*place): interrupts for *place, interrupts in tx.rows(_LINE, name=session_id)}
+
+
+def wait(tx: Transaction, session: int, at: Place, interrupts: bool, seconds: float) -> Place:
+    """Join the line, or keep the place in it for longer."""
+    now = tx.value(_NOW)
+    at, until = Place(min(at.arrived, now), at.token), now + int(seconds * 1e6)
+    tx.execute(_WAIT, session=session, interrupts=interrupts, until=until, **at._asdict())
+    return at
+
+
+def leave(tx: Transaction, session_id: str, token: int) -> None:
+    """Leave the line, and take out of it those who died while they waited."""
+    tx.execute(_LEAVE, name=session_id, token=token)
 
 
 def revoke_if_expired(tx: Transaction, session_id: str, token: int) -> None:

@@ -20,6 +20,7 @@ from ..schema import (
     nodes,
     prompts,
     sessions,
+    waiters,
 )
 from ..sql import Transaction, among, insert_new, matching
 from .blobs import Blobs
@@ -105,6 +106,7 @@ _CREATE = insert_new(sessions, omit="key")
 _DELETE = delete(sessions).where(*matching(sessions, "key"))
 _JOIN = insert_new(groups)
 _LEAVE = delete(groups).where(*matching(groups, "session"))
+_DISMISS = delete(waiters).where(*matching(waiters, "session"))
 _TOUCH = update(groups).where(groups.c.session == bindparam("at"))
 _TOUCH = _TOUCH.values(updated_at=bindparam("updated_at"))
 # Blobs have a removal of their own, and a cleared session still knows what was erased.
@@ -189,6 +191,7 @@ def empty(tx: Transaction, key: int) -> None:
 def remove(tx: Transaction, row: SessionRow) -> None:
     tx.execute(_DELETE, key=row.key)
     tx.execute(_LEAVE, session=row.key)
+    tx.execute(_DISMISS, session=row.key)
     del tx.locked[row.id]
 
 
