@@ -1,11 +1,13 @@
 """Headless Chromium, driven over a pipe. It resolves no host name."""
 
+import copy
 import json
 import os
 import signal
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import ExitStack
 
 from integration_tests.servers import find_program
@@ -27,14 +29,15 @@ FLAGS = (
 )
 WAIT_SECONDS = 60
 _KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "ArrowLeft": 37, "k": 75}
-# A stream counts only until its headers come, as a test may hold it open for as long as it likes.
+# The chat app always has a request for changes under way, so those do not count.
 _COUNT_REQUESTS = """
 window.requestsUnderWay = 0;
 for (const [owner, name] of [[window, "fetch"], [Response.prototype, "json"]]) {
     const real = owner[name];
     owner[name] = function (...given) {
-        requestsUnderWay++;
-        return real.apply(this, given).finally(() => requestsUnderWay--);
+        const count = String(given[0] ?? this.url).includes("/changes?") ? 0 : 1;
+        requestsUnderWay += count;
+        return real.apply(this, given).finally(() => (requestsUnderWay -= count));
     };
 }
 """
@@ -61,18 +64,33 @@ class Browser:
                 )
             )
             cleanup.callback(os.killpg, self._process.pid, signal.SIGKILL)
-            self._unread, self._page, self.events = b"", {}, []
-            target = self.call("Target.createTarget", url="about:blank")
-            self._page = self.call("Target.attachToTarget", flatten=True, **target)
-            for domain in ("Page", "Runtime", "Log", "Network"):
-                self.call(f"{domain}.enable")
-            self.call("Emulation.setFocusEmulationEnabled", enabled=True)
-            self.call("Page.addScriptToEvaluateOnNewDocument", source=_COUNT_REQUESTS)
+            self._unread, self._events = bytearray(), defaultdict(list)
+            self._attach()
             self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *exc_info):
         self._cleanup.close()
+
+    def new_tab(self):
+        """Another tab, in a window of its own, which shares the browser's connections."""
+        tab = copy.copy(self)
+        tab._attach()
+        return tab
+
+    def close(self):
+        self._page = {}
+        self.call("Target.closeTarget", **self._target)
+
+    def _attach(self):
+        self._page = {}
+        self._target = self.call("Target.createTarget", url="about:blank", newWindow=True)
+        self._page = self.call("Target.attachToTarget", flatten=True, **self._target)
+        self.events = self._events[self._page["sessionId"]]
+        for domain in ("Page", "Runtime", "Log", "Network"):
+            self.call(f"{domain}.enable")
+        self.call("Emulation.setFocusEmulationEnabled", enabled=True)
+        self.call("Page.addScriptToEvaluateOnNewDocument", source=_COUNT_REQUESTS)
 
     def open(self, url):
         self.events.clear()
@@ -117,7 +135,10 @@ class Browser:
         return self.until(lambda: self.texts(selector), texts)
 
     def click(self, selector, while_pressed=lambda: None):
-        """Click with the mouse on the last match, once it is visible and nothing covers it."""
+        """Click with the mouse on the last match, once it is visible and nothing covers it.
+
+        Returns the point.
+        """
         find = f"""(() => {{
             const target = [...document.querySelectorAll({json.dumps(selector)})].at(-1);
             target?.scrollIntoView({{block: "nearest"}});
@@ -126,7 +147,12 @@ class Browser:
             return target?.contains(document.elementFromPoint(x, y)) && {{x, y}};
         }})()"""
         point = self.until(lambda: self.evaluate(_IS_IDLE) and self.evaluate(find))
-        mouse = {"button": "left", "clickCount": 1, **point}
+        self.click_at(point, while_pressed=while_pressed)
+        return point
+
+    def click_at(self, point, count=1, while_pressed=lambda: None):
+        """With a `count` of 2, this is the second half of a double click."""
+        mouse = {"button": "left", "clickCount": count, **point}
         self.call("Input.dispatchMouseEvent", type="mousePressed", **mouse)
         while_pressed()
         self.call("Input.dispatchMouseEvent", type="mouseReleased", **mouse)
@@ -165,6 +191,8 @@ class Browser:
             chunk = self._process.stdout.read1()
             assert chunk, "Chromium has exited"
             self._unread += chunk
-        message, _, self._unread = self._unread.partition(b"\0")
-        self.events.append(json.loads(message))
-        return self.events[-1]
+        end = self._unread.index(b"\0")
+        message = json.loads(self._unread[:end])
+        del self._unread[: end + 1]
+        self._events[message.get("sessionId")].append(message)
+        return message

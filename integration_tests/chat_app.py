@@ -1,17 +1,29 @@
-"""The cookbook's chat app on a loopback port, with a model that a test can hold in mid-answer."""
+"""The cookbook's chat app on a loopback port, and a person who uses its page.
 
+`python -m integration_tests.chat_app DATABASE PORT` serves it with a model that never gets past its
+third word, and a lease that outlasts any test.
+"""
+
+import json
 import socket
+import sys
 import threading
 import time
-from contextlib import contextmanager
-from types import SimpleNamespace
 
+import pytest
 import uvicorn
 
 from cookbook.chat.assistant import build
 from cookbook.chat.scripted_model import ScriptedModel
 from cookbook.chat.server import create_app
+from integration_tests.browser import Browser
+from integration_tests.conftest import running
 from integration_tests.servers import HOST
+from langchain_session_memory.runs import lease
+
+QUESTIONS, REPLIES, DRAFT = ".bubble .text", ".part > .text", ".draft .text"
+IDLE = "#messages[aria-busy=false]"
+NO_ANSWER = "The server did not answer. Try again in a moment."
 
 
 class Pace:
@@ -31,27 +43,182 @@ class Pace:
         self._free.set()
 
     def __call__(self):
-        if self.error:
-            raise self.error
         self._words -= 1
         if self._words < 0:
             self._free.wait()
+        if self.error:
+            raise self.error
         time.sleep(self._seconds)
 
 
-@contextmanager
-def serving(database):
-    pace = Pace()
-    memory, agent = build(database, ScriptedModel(pause=pace))
-    config = uvicorn.Config(create_app(memory, agent), log_config=None, timeout_graceful_shutdown=1)
-    server = uvicorn.Server(config)
-    with socket.create_server((HOST, 0)) as listener:
-        url = f"http://{HOST}:{listener.getsockname()[1]}/"
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            yield SimpleNamespace(url=url, database=database, memory=memory, pace=pace)
-        finally:
-            pace.release()
-            server.should_exit = True
-            thread.join()
+class App:
+    """The server, on a thread. It can be stopped, and started again on the same port."""
+
+    def __init__(self, database, port=0):
+        self.database, self.port, self.pace = database, port, Pace()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exc_info):
+        self.stop()
+
+    def start(self):
+        self.memory, agent = build(self.database, ScriptedModel(pause=self.pace))
+        self.user = self.memory.user("ada")
+        app = create_app(self.memory, agent)
+        self._server = uvicorn.Server(
+            uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=0)
+        )
+        listener = socket.create_server((HOST, self.port))
+        self.port = listener.getsockname()[1]
+        self.url = f"http://{HOST}:{self.port}/"
+        self._thread = threading.Thread(target=self._server.run, args=([listener],))
+        self._thread.start()
+        while self._thread.is_alive() and not self._server.started:
+            time.sleep(0.01)
+
+    def stop(self):
+        self.pace.release()
+        self._server.should_exit = True
+        self._thread.join()
+
+    def only_chat(self):
+        (info,) = self.memory.sessions()
+        return self.memory.session(info.id, "ada")
+
+
+class Person:
+    """Uses a tab: with a mouse on a wide screen, or with only the keyboard on a phone's."""
+
+    def __init__(self, tab, url, by_keyboard):
+        self.tab, self.by_keyboard = tab, by_keyboard
+        self.shows, self.texts, self.until = tab.shows, tab.texts, tab.until
+        tab.resize(*((390, 720) if by_keyboard else (1280, 800)))
+        tab.open(url)
+
+    def ask(self, selector, expression):
+        """The value of an expression in `e`, the last element that matches."""
+        found = f"[...document.querySelectorAll({json.dumps(selector)})].at(-1)"
+        return self.tab.evaluate(f"(e => e && ({expression}))({found})")
+
+    def reach(self, selector):
+        """Put the focus on the last match."""
+        self.until(lambda: self.ask(selector, "e.checkVisibility()"))
+        if not self.by_keyboard:
+            return self.tab.click(selector)
+        for _ in range(200):
+            way = self.ask(selector, "document.activeElement.compareDocumentPosition(e)")
+            if way == 0:
+                return None
+            self.tab.press("Tab", shift=bool(way and way & 2))
+        raise AssertionError(f"The Tab key does not reach {selector}")
+
+    def use(self, selector):
+        self.reach(selector)
+        if self.by_keyboard:
+            self.tab.press("Enter")
+
+    def open_menu(self):
+        if not self.ask("#sidebar", "e.checkVisibility()"):
+            self.use("#menu")
+
+    def use_on_chat(self, title):
+        """Press a button in the open chat's row of the list."""
+        self.open_menu()
+        self.shows("#chats [aria-current]")
+        if not self.by_keyboard:
+            self.ask("#chats [aria-current]", "e.focus()")  # The buttons show, as on hover.
+        self.use(f".chat:has([aria-current]) [title={title}]")
+
+    def fill(self, selector, text):
+        self.reach(selector)
+        self.ask(selector, "e.select()")
+        self.tab.type(text)
+
+    def enter(self, selector, text):
+        self.fill(selector, text)
+        self.tab.press("Enter")
+
+    def holds(self, selector, text):
+        self.until(lambda: self.ask(selector, "e.value"), text)
+
+    def send(self, text):
+        before = self.texts(QUESTIONS)
+        self.enter("#text", text)
+        self.until(lambda: (now := self.texts(QUESTIONS)) != before and now[-1:] == [text])
+
+    def say(self, *texts):
+        for text in texts:
+            self.send(text)
+            self.shows(IDLE)
+
+    def go_to(self, chat_id):
+        self.tab.evaluate(f"location.hash = {json.dumps(chat_id)}")
+        self.tab.settle()
+
+    def search(self, query):
+        self.tab.press("k", control=True)
+        self.tab.type(query)
+        self.tab.press("Enter")
+        self.tab.settle()
+
+    def top_of(self, selector):
+        return self.ask(selector, "e.getBoundingClientRect().top")
+
+    def sees(self, selector):
+        """Wait until the last match is on the screen, with nothing over it."""
+        middle = "(b => [b.x + b.width / 2, b.y + b.height / 2])(e.getBoundingClientRect())"
+        seen = f"e.contains(document.elementFromPoint(...{middle}))"
+        self.until(lambda: self.ask(selector, seen))
+
+    def is_told(self, words, beside):
+        """Wait for the notice, which must be in sight and near the control."""
+        self.until(lambda: words in "".join(self.texts("#notice")))
+        self.sees("#notice")
+        boxes = [self.ask(s, "e.getBoundingClientRect().toJSON()") for s in ("#notice", beside)]
+        assert max(b["top"] for b in boxes) - min(b["bottom"] for b in boxes) < 80
+
+
+@pytest.fixture(scope="module", name="chromium")
+def chromium_fixture():
+    yield from running(Browser())
+
+
+@pytest.fixture(name="app")
+def app_fixture(tmp_path):
+    with App(tmp_path / "chat.db") as app:
+        yield app
+
+
+@pytest.fixture(name="open_tab")
+def open_tab_fixture(chromium, app):
+    """Opens the page. It must throw nothing, and ask no other server."""
+    tabs = []
+
+    def open_tab(by_keyboard=False, address=""):
+        tabs.append(chromium.new_tab())
+        return Person(tabs[-1], app.url + address, by_keyboard)
+
+    yield open_tab
+    for tab in tabs:
+        tab.close()
+    for tab in tabs:
+        assert not tab.seen("Runtime.exceptionThrown")
+        assert not [e for e in tab.seen("Log.entryAdded") if e["entry"]["source"] == "security"]
+        requests = tab.seen("Network.requestWillBeSent")
+        assert all(request["request"]["url"].startswith(app.url) for request in requests)
+
+
+@pytest.fixture(name="ada", params=["mouse", "keyboard-at-390"])
+def ada_fixture(open_tab, request):
+    return open_tab(by_keyboard=request.param != "mouse")
+
+
+if __name__ == "__main__":
+    lease.LEASE_SECONDS = 3600
+    with App(sys.argv[1], int(sys.argv[2])) as held:
+        held.pace.hold_after(3)
+        print("Serving", flush=True)
+        sys.stdin.read()

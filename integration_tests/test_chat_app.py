@@ -4,34 +4,24 @@ import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 
 from cookbook.chat.scripted_model import ANSWERS
-from integration_tests.browser import Browser
-from integration_tests.chat_app import serving
-from integration_tests.conftest import running
+from integration_tests.chat_app import (  # noqa: F401
+    DRAFT,
+    IDLE,
+    QUESTIONS,
+    REPLIES,
+    app_fixture,
+    chromium_fixture,
+    open_tab_fixture,
+)
 from integration_tests.scripted import agent_of
 from langchain_session_memory import SessionMemory
 
-QUESTIONS, REPLIES, DRAFT = ".bubble .text", ".part > .text", ".draft .text"
-IDLE = "#messages[aria-busy=false]"
 HOSTILE = '<img src="x" onerror="window.hit = 1"></textarea><b>&amp; 😀'
 
 
-@pytest.fixture(scope="module")
-def browser():
-    yield from running(Browser())
-
-
 @pytest.fixture
-def app(browser, tmp_path):
-    """The app with its page open. The page must throw nothing, and ask no other server."""
-    with serving(tmp_path / "chat.db") as app:
-        browser.resize(1280, 800)
-        browser.open(app.url)
-        yield app
-        assert not browser.seen("Runtime.exceptionThrown")
-        assert not [e for e in browser.seen("Log.entryAdded") if e["entry"]["source"] == "security"]
-        requests = browser.seen("Network.requestWillBeSent")
-        assert all(request["request"]["url"].startswith(app.url) for request in requests)
-        browser.open("about:blank")
+def browser(open_tab):
+    return open_tab().tab
 
 
 def send(browser, text):
@@ -44,11 +34,6 @@ def send(browser, text):
 def say(browser, text):
     send(browser, text)
     browser.shows(IDLE)
-
-
-def stored(app):
-    (info,) = app.memory.sessions()
-    return app.memory.session(info.id)
 
 
 def retype(browser, text):
@@ -76,7 +61,7 @@ def test_an_answer_streams_and_goes_on_after_a_reload(app, browser):
     browser.shows(IDLE)
     (reply,) = browser.texts(REPLIES)
     assert reply.startswith(start) and reply in ANSWERS
-    assert [message.text for message in stored(app).transcript()] == ["Hello", reply]
+    assert [message.text for message in app.only_chat().transcript()] == ["Hello", reply]
     browser.shows("#chats a[aria-current], h1", ["Hello", "Hello"])
 
 
@@ -85,12 +70,10 @@ def test_stop_keeps_the_words_so_far_and_the_next_turn_works(app, browser):
     send(browser, "Hello")
     (start,) = browser.until(lambda: [t for t in browser.texts(DRAFT) if len(t.split()) == 3])
     browser.click("#stop")
-    browser.shows("#stop[aria-disabled=true]")
-    app.pace.release(seconds_a_word=0.2)
 
     browser.shows(".part .tag", ["Stopped"])
     (reply,) = browser.texts(REPLIES)
-    assert reply.startswith(start) and reply not in ANSWERS
+    assert reply == start
     app.pace.release()
     browser.shows(IDLE)
     say(browser, "Go on")
@@ -100,9 +83,10 @@ def test_stop_keeps_the_words_so_far_and_the_next_turn_works(app, browser):
 def test_a_turn_that_another_server_runs_is_waited_for(app, browser):
     say(browser, "Hello")
     with SessionMemory(app.database) as other:
-        with other.session(stored(app).id, "ada").run() as run:
+        with other.session(app.only_chat().id, "ada").run() as run:
             browser.type("Too soon")
             browser.press("Enter")
+            browser.shows("#notice", ["An answer is still under way. Wait for it, or stop it."])
             browser.shows("#stop:not([hidden])")
             agent_of(other, middleware=[]).invoke({"messages": "Elsewhere"}, run.config)
         browser.shows(f"{IDLE} {QUESTIONS}", ["Hello", "Elsewhere"])
@@ -142,7 +126,7 @@ def test_regenerate_edit_and_the_arrows_work_by_keyboard_alone(app, browser):
     tab_to(browser, "[title='Good answer']")
     browser.press("Enter")
     browser.shows("[title='Good answer'][aria-pressed=true]:focus")
-    assert stored(app).nodes()[-1].metadata == {"liked": True}
+    assert app.only_chat().nodes()[-1].metadata == {"liked": True}
 
 
 def test_an_approval_waits_across_a_reload_and_a_visit_to_another_branch(app, browser):
@@ -156,7 +140,7 @@ def test_an_approval_waits_across_a_reload_and_a_visit_to_another_branch(app, br
     browser.shows(".approval dd", ["kim@example.com", "A quick note", "I am early"])
     browser.click("[name=reject]")
     browser.shows(f"{IDLE} {REPLIES}")
-    assert stored(app).transcript()[2].status == "error"
+    assert app.only_chat().transcript()[2].status == "error"
 
     browser.click("[title='Previous version']")
     browser.shows(".approval dd", ["sam@example.com", "A quick note", "I am late"])
@@ -168,7 +152,7 @@ def test_an_approval_waits_across_a_reload_and_a_visit_to_another_branch(app, br
 def test_a_failed_answer_is_reported_and_can_be_tried_again(app, browser):
     app.pace.error = TimeoutError("a secret key")
     say(browser, "Hello")
-    browser.shows("#problem", ["The answer failed with TimeoutError. See the server's log."])
+    browser.shows(".failure", ["The assistant could not answer. Try again in a moment."])
     app.pace.error = None
     browser.click(".unfinished button")
     assert browser.shows(f"{IDLE} {REPLIES}")[0] in ANSWERS
@@ -203,7 +187,7 @@ def test_chats_are_renamed_archived_and_deleted_and_each_user_has_their_own(app,
     choose("ben")
     browser.shows("#chats a", ["Ben's chat"])
     browser.evaluate(f"location.hash = '{address}'")
-    browser.shows("#problem", ["There is no such chat."])
+    browser.shows("#notice", ["That chat was deleted, or is not yours."])
     assert browser.texts(QUESTIONS) == []
 
     choose("ada")
@@ -272,7 +256,8 @@ def test_memory_is_read_corrected_and_erased_and_the_view_shows_what_was_sent(ap
     retype(browser, "I live in Bergen")
     user.write_block("memory", "I sail", action="append")
     browser.click(".memory .primary")
-    browser.shows(".saved", ["Saved."])
+    browser.click(".memory .both")
+    browser.shows("#notice", ["Saved."])
     assert user.read_block("memory") == "I live in Bergen\nI sail"
 
     browser.click("#new-chat")
@@ -297,7 +282,10 @@ def test_memory_is_read_corrected_and_erased_and_the_view_shows_what_was_sent(ap
 
 def test_on_a_phone_markup_stays_text_and_nothing_is_wider_than_the_screen(app, browser):
     def assert_plain():
-        assert browser.texts("#messages :is(img, b), #chats :is(img, b), #panel img, h1 *") == []
+        assert (
+            browser.texts("#messages :is(img, b), #chats :is(img, b b, span b), #panel img, h1 *")
+            == []
+        )
         wide = "[...document.querySelectorAll('body *')].filter(e => e.getBoundingClientRect()"
         assert browser.evaluate(f"{wide}.right > innerWidth + 1).map(e => e.outerHTML)") == []
 
@@ -339,7 +327,7 @@ def test_memory_lists_a_fact_that_leads_to_its_message_and_can_be_forgotten(app,
     tab_to(browser, ".forget")
     browser.press("Enter")
     browser.click("#confirm-yes")
-    browser.shows(".saved", ["Forgotten."])
+    browser.shows("#notice", ["Forgotten."])
     assert browser.texts(".fact") == []
 
     browser.open(app.url)
@@ -354,4 +342,4 @@ def test_a_chat_can_be_private_from_its_start(app, browser):
     say(browser, "I like tea")
     browser.reload()
     browser.shows("#private[aria-disabled=true]", ["Private"])
-    assert (app.memory.learn(), stored(app).info().private) == (0, True)
+    assert (app.memory.learn(), app.only_chat().info().private) == (0, True)

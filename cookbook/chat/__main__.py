@@ -7,7 +7,7 @@ from langchain.chat_models import init_chat_model
 
 from .assistant import build
 from .scripted_model import ScriptedModel
-from .server import create_app
+from .server import WAIT_SECONDS, create_app
 
 parser = argparse.ArgumentParser(prog="python -m cookbook.chat", description="Serve the chat app.")
 parser.add_argument("--database", default="chat.db", help="a SQLite file or a PostgreSQL URL")
@@ -30,5 +30,5 @@ uvicorn.run(
     host="127.0.0.1",
     port=options.port,
     access_log=False,
-    timeout_graceful_shutdown=1,
+    timeout_graceful_shutdown=WAIT_SECONDS + 1,
 )

@@ -1,58 +1,72 @@
-"""An answer under way. It belongs to no request, so it goes on when the page is reloaded."""
+"""Answers under way. They belong to no request, so they go on when the page is reloaded."""
 
 import asyncio
-import json
 import logging
+from dataclasses import dataclass
 
 from langchain_core.messages import AIMessageChunk
 
 logger = logging.getLogger(__name__)
 
 
-class Answer:
-    """Runs the agent under the chat's lease. Any number of pages can follow it."""
+@dataclass
+class Draft:
+    """The words so far, which come `after` the stored message with that id."""
 
-    def __init__(self, agent, chat, at, read_input):
-        self._after, self._draft, self._error = None, "", None
-        self._changed = asyncio.Event()
-        self.started = asyncio.get_running_loop().create_future()
-        """Done once the run has the lease, or with the error that refused it."""
-        self.task = asyncio.create_task(self._run(agent, chat, at, read_input))
-        self.task.add_done_callback(self._notify)
+    user_id: str
+    chat_id: str
+    after: str | None = None
+    text: str = ""
 
-    async def _run(self, agent, chat, at, read_input):
-        try:
-            async with chat.arun(at=at) as run:
-                given = await read_input(run.config)
-                self.started.set_result(None)
-                # With "sync", a checkpoint is announced only when the page can read its messages.
-                options = {"stream_mode": ["checkpoints", "messages"], "durability": "sync"}
-                async for mode, event in agent.astream(given, run.config, **options):
-                    if mode == "checkpoints" and (messages := event["values"].get("messages")):
-                        self._after, self._draft = messages[-1].id, ""
-                    elif mode == "messages" and isinstance(event[0], AIMessageChunk):
-                        self._draft += event[0].text
-                    self._notify()
-        except Exception as error:
-            if not self.started.done():
-                self.started.set_exception(error)
-                return
-            logger.exception("The answer failed.")
-            self._error = f"The answer failed with {type(error).__name__}. See the server's log."
-        if not self.started.done():  # A stop came before the first step, and ended the block.
-            self.started.set_result(None)
 
-    def _notify(self, *_):
-        self._changed.set()
-        self._changed = asyncio.Event()
+class Answers:
+    """Runs the agent under a chat's lease, and holds the drafts that this process is writing."""
 
-    async def follow(self):
-        """Lines of JSON, each with more `text` of the draft that comes `after` a stored message."""
-        after, sent = None, 0
-        while not self.task.done():
-            changed = self._changed
-            text = self._draft[sent if after == self._after else 0 :]
-            after, sent = self._after, len(self._draft)
-            yield json.dumps({"after": after, "text": text}) + "\n"
-            await changed.wait()
-        yield json.dumps({"error": self._error}) + "\n"
+    def __init__(self, agent):
+        self._agent, self._drafts = agent, {}
+
+    def draft(self, chat):
+        own = (
+            d for d in self._drafts.values() if (d.user_id, d.chat_id) == (chat.user_id, chat.id)
+        )
+        return next(own, None)
+
+    async def start(self, chat, read_input, *, at, after):
+        """Returns once the input is stored, or raises what kept it from being stored."""
+        draft, stored = Draft(chat.user_id, chat.id), asyncio.Event()
+        task = asyncio.create_task(self._run(chat, read_input, at, after, draft, stored))
+        self._drafts[task] = draft
+        task.add_done_callback(self._drafts.pop)
+        task.add_done_callback(lambda _: stored.set())
+        await stored.wait()
+        if task.done():
+            task.result()
+
+    async def cancel(self):
+        """A cancelled run keeps its words so far, and gives up its lease."""
+        tasks = [task for task in self._drafts if task.cancel()]
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _run(self, chat, read_input, at, after, draft, stored):
+        async with chat.arun(at=at, after=after) as run:
+            given = await read_input(run.config)
+            await chat.aset_metadata({"failed": None})
+            try:
+                await self._stream(given, run.config, draft, stored)
+            except Exception:
+                if run.stopped or not stored.is_set():
+                    raise
+                # The mark is stored, so that every tab shows it, also after a reload.
+                if await chat.ainfo():  # A run also fails if its chat is deleted.
+                    logger.exception("The answer failed.")
+                    await chat.aset_metadata({"failed": {"at": at}})
+
+    async def _stream(self, given, config, draft, stored):
+        # With "sync", a checkpoint is announced only when the page can read its messages.
+        options = {"stream_mode": ["checkpoints", "messages"], "durability": "sync"}
+        async for mode, event in self._agent.astream(given, config, **options):
+            if mode == "checkpoints" and event["metadata"]["source"] != "input":
+                draft.after, draft.text = event["values"]["messages"][-1].id, ""
+                stored.set()
+            elif mode == "messages" and isinstance(event[0], AIMessageChunk):
+                draft.text += event[0].text

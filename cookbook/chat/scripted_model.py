@@ -38,9 +38,13 @@ def call(tool, /, **args):
 def after_tool(result, text):
     if result.status == "error":
         return "That was not done. Tell me if you would like something else."
-    if result.name == "set_context":
-        return "Saved. You can correct or erase it under Memory."
-    return text
+    if result.name != "set_context":
+        return text
+    if text.startswith("Already in"):
+        return "I have that already, so nothing was added."
+    if text.startswith("Replaced"):
+        return "Saved. That replaced your earlier note of this title, which the step above quotes."
+    return "Saved. You can correct or erase it under Memory."
 
 
 def extracted(prompt):
@@ -65,9 +69,9 @@ def reply_to(messages):
         return extracted(text)
     if "<conversation>" in text:
         return AIMessage("The user talked with a scripted model.")
-    if found := re.match(r"(?:please )?remember(?: that|:)? (.+)", text, re.I):
+    if found := re.match(r"(?:please )?remember(?: that|:)? (?s:(.+))", text, re.I):
         return call("set_context", block="memory", content=found[1], action="append")
-    if found := re.match(r"note (.+?): (.+)", text, re.I):
+    if found := re.match(r"note (.+?): (?s:(.+))", text, re.I):
         return call("set_context", block="notes", key=found[1], content=found[2])
     if found := re.match(r"what did I say about (.+)", text, re.I):
         return call("search_history", query=found[1])

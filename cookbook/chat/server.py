@@ -1,26 +1,32 @@
-"""The HTTP API. Each route is one or two calls to the library."""
+"""The HTTP API. Each route is a few calls to the library."""
 
-import asyncio
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
 from fastapi import Body, Depends, FastAPI, Header, HTTPException, Query
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
-from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.staticfiles import StaticFiles
 from langchain_core.messages import HumanMessage
 from langgraph.types import Command
 
 import langchain_session_memory as lsm
 
-from .answer import Answer
+from .answer import Answers
+from .refusals import HANDLERS
+from .search import find_messages, find_titles, page
 
 POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-STATUS = {lsm.SessionBusyError: 409, lsm.NoCheckpointError: 410, ValueError: 422, object: 503}
-Text = Annotated[str | None, Body(embed=True, min_length=1, max_length=100_000)]
+PAGE = 50
+WAIT_SECONDS = 2
+"""How long a page's request waits for a change. A shutdown waits for these, so it is short."""
+
+Text = Annotated[str | None, Body(embed=True, pattern=r"\S", max_length=100_000)]
+Line = Annotated[str | None, Body(embed=True, pattern=r"\S", max_length=200)]
+Given = Annotated[str | None, Body(embed=True)]
 Flag = Annotated[bool | None, Body(embed=True)]
-Limit = Annotated[int, Query(ge=1, le=500)]
+Limit = Annotated[int, Body(embed=True, ge=1, le=100_000)]
+Label = Literal["memory", "notes"]
 
 
 async def signed_in(x_user: Annotated[Literal["ada", "ben"], Header()]):
@@ -43,18 +49,28 @@ def shown(message):
     }
 
 
+async def info_of(chat):
+    if info := await chat.ainfo():
+        return info
+    raise lsm.NotFoundError(chat.id)
+
+
+async def saved_text(user, label, key):
+    if label == "memory":
+        return await user.aread_block(label)
+    return next((entry.content for entry in await user.aentries(label) if entry.key == key), "")
+
+
 def create_app(memory, agent):
-    answers = {}  # By chat id, those that this process is writing.
+    answers = Answers(agent)
 
     @asynccontextmanager
     async def lifespan(app):
         async with memory:
             yield
-            # A cancelled run keeps its partial answer and gives up its lease.
-            tasks = [answer.task for answer in answers.values() if answer.task.cancel()]
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await answers.cancel()
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers=HANDLERS)
     # Another site could point its own name at 127.0.0.1, and so pass for this one.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
 
@@ -64,13 +80,6 @@ def create_app(memory, agent):
         response.headers.update({"Content-Security-Policy": POLICY, "Cache-Control": "no-store"})
         return response
 
-    @app.exception_handler(lsm.SessionMemoryError)
-    async def refuse(request, error):
-        if type(error) in (lsm.NotFoundError, lsm.OwnershipError):
-            return JSONResponse({"detail": "Not found."}, 404)
-        status = next(code for kind, code in STATUS.items() if isinstance(error, kind))
-        return JSONResponse({"detail": str(error)}, status)
-
     async def open_user(user_id: Annotated[str, Depends(signed_in)]):
         return memory.user(user_id)
 
@@ -78,59 +87,79 @@ def create_app(memory, agent):
         return memory.session(chat_id, user_id)
 
     async def stored_chat(chat: Annotated[lsm.Session, Depends(open_chat)]):
-        if not await chat.ainfo():
-            raise lsm.NotFoundError(chat.id)
+        await info_of(chat)
         return chat
 
     User = Annotated[lsm.User, Depends(open_user)]
     Chat = Annotated[lsm.Session, Depends(stored_chat)]
+    MaybeNewChat = Annotated[lsm.Session, Depends(open_chat)]
 
     def state_of(chat):
         return agent.aget_state({"configurable": {"thread_id": chat.id, "user_id": chat.user_id}})
 
     @app.get("/api/chats")
-    async def list_chats(user: User, archived: bool, limit: Limit, before: str | None = None):
+    async def list_chats(
+        user: User, archived: bool, limit: Annotated[int, Query(ge=1, le=100_000)]
+    ):
         wanted = {"archived": archived or None}
-        return await user.asessions(metadata=wanted, limit=limit, before=before)
+        return page(await user.asessions(metadata=wanted, limit=limit + 1), limit)
 
     @app.get("/api/chats/{chat_id}")
-    async def read_chat(chat: Chat, before: str | None = None, limit: Limit = 50):
-        """The newest messages, or those that precede the node `before`."""
-        info, nodes = await chat.ainfo(), await chat.anodes(limit=limit, before=before)
-        state = None if before or info.status == "running" else await state_of(chat)
+    async def read_chat(chat: MaybeNewChat, start: Annotated[int | None, Query(ge=0)] = None):
+        """The messages from the position `start` on, and at least the newest page of them."""
+        was_here, info = answers.draft(chat), await info_of(chat)
+        wanted = 0 if start is None else info.message_count - start
+        nodes = await chat.anodes(limit=max(wanted, PAGE))
+        is_running = info.status == "running"
+        state = None if is_running else await state_of(chat)
         return {
             "info": info,
+            "start": max(info.message_count - len(nodes), 0),
             "nodes": [vars(node) | {"message": shown(node.message)} for node in nodes],
             "approval": next(iter(state.interrupts), None) if state else None,
             "unfinished": bool(state and state.next),
+            # A crash or a failure can leave answers below the last message, off the branch.
+            "below": [node.id for node in await chat.abranches(nodes[-1].id)] if nodes else [],
+            "elsewhere": is_running and not (was_here or answers.draft(chat)),
         }
 
+    @app.get("/api/chats/{chat_id}/changes")
+    async def watch_chat(chat: MaybeNewChat, version: str | None = None, wait: bool = False):
+        """The chat's version, and the draft if this process is answering. Then it never waits."""
+        draft = answers.draft(chat)
+        version = await chat.await_for_change(version, WAIT_SECONDS if wait and not draft else 0)
+        return {"version": version, "draft": draft}
+
     @app.patch("/api/chats/{chat_id}")
-    async def change_chat(chat: Chat, title: Text = None, archived: Flag = None):
+    async def change_chat(chat: Chat, title: Line = None, archived: Flag = None):
         if title:
             await chat.arename(title)
         if archived is not None:
             await chat.aset_metadata({"archived": archived or None})
 
     @app.delete("/api/chats/{chat_id}")
-    async def delete_chat(chat: Chat):
+    async def delete_chat(chat: Chat, message_count: int):
+        if (await info_of(chat)).message_count != message_count:
+            raise HTTPException(409, "This chat has just changed, so it was not deleted.")
         await chat.adelete()
 
     @app.post("/api/chats/{chat_id}/private")
-    async def make_private(chat: Annotated[lsm.Session, Depends(open_chat)]):
+    async def make_private(chat: MaybeNewChat):
         await chat.akeep_private()
 
     @app.post("/api/chats/{chat_id}/answer")
     async def start_answer(
-        chat: Annotated[lsm.Session, Depends(open_chat)],
+        chat: MaybeNewChat,
+        after: Given = None,
         text: Text = None,
-        at: Text = None,
-        approval: Text = None,
+        at: Line = None,
+        approval: Line = None,
         approve: Flag = None,
     ):
         """Send `text`, edit the node `at` to `text`, regenerate from `at`, or decide an approval.
 
-        With none of them, go on with a turn that is unfinished.
+        With none of them, go on with a turn that is unfinished. `after` is the last node that the
+        page shows, or "" for none.
         """
 
         async def read_input(config):
@@ -149,31 +178,32 @@ def create_app(memory, agent):
                 return Command(resume={"decisions": [decision] * len(actions)})
             return None
 
-        answer = Answer(agent, chat, at, read_input)
-        await answer.started
-        answers[chat.id] = answer
-        answer.task.add_done_callback(
-            lambda _: answers.get(chat.id) is answer and answers.pop(chat.id)
-        )
-        return StreamingResponse(answer.follow(), media_type="application/jsonl")
-
-    @app.get("/api/chats/{chat_id}/answer")
-    async def follow_answer(chat: Chat):
-        """Empty if there is no answer under way, or if another process is writing it."""
-        lines = answers[chat.id].follow() if chat.id in answers else []
-        return StreamingResponse(lines, media_type="application/jsonl")
+        try:
+            await answers.start(chat, read_input, at=at, after=after)
+        except lsm.SessionBusyError:
+            last = await chat.anodes(limit=1)
+            if after in (None, last[0].id if last else ""):
+                raise
+            words = "This chat has moved on. Read what is new, and then try again."
+            raise HTTPException(409, words) from None
 
     @app.post("/api/chats/{chat_id}/stop")
     async def stop_answer(chat: Chat):
         return await chat.astop()
 
-    @app.post("/api/chats/{chat_id}/nodes/{node_id}/switch")
-    async def switch_branch(chat: Chat, node_id: str):
+    @app.post("/api/chats/{chat_id}/nodes/{node_id}/show")
+    async def show_node(chat: Chat, node_id: str):
+        """Switch to the node's branch, unless the chat is on it. Returns the node's position."""
+        branch = [node.id for node in await chat.anodes()]
+        if node_id in branch:
+            return branch.index(node_id)
         await chat.aswitch(node_id)
+        await chat.aset_metadata({"failed": None})
         # A branch that was left at an approval has to ask for it again.
         if any("HumanInTheLoop" in step for step in (await state_of(chat)).next):
             async with chat.arun() as run:
                 await agent.ainvoke(None, run.config)
+        return len(await chat.anodes(leaf=node_id)) - 1
 
     @app.patch("/api/chats/{chat_id}/nodes/{node_id}")
     async def like_answer(chat: Chat, node_id: str, liked: Flag = None):
@@ -186,14 +216,17 @@ def create_app(memory, agent):
         call = next((call for call in await chat.acalls() if call.message_id == message_id), None)
         return {"messages": [*map(shown, view)], "call": call, "usage": await chat.ausage()}
 
-    @app.get("/api/search")
-    async def search(user: User, query: str):
-        hits = await user.asearch(query, limit=20)
-        return [vars(hit) | {"message": {"role": hit.message.type}} for hit in hits]
-
-    @app.get("/api/facts")
-    async def list_facts(user: User):
-        return await user.afacts()
+    @app.post("/api/search")
+    async def search(
+        user: User,
+        query: Annotated[str, Body(pattern=r"\S", max_length=1000)],
+        titles: Limit = 5,
+        messages: Limit = 20,
+    ):
+        return {
+            "titles": await find_titles(user, query, titles),
+            "messages": await find_messages(memory, user, query, messages),
+        }
 
     @app.delete("/api/facts/{fact_id}")
     async def forget_fact(user: User, fact_id: str):
@@ -201,18 +234,40 @@ def create_app(memory, agent):
 
     @app.get("/api/memory")
     async def read_memory(user: User):
-        return {"memory": await user.aread_block("memory"), "notes": await user.aentries("notes")}
+        return {
+            "facts": await user.afacts(),
+            "memory": await user.aread_block("memory"),
+            "notes": await user.aentries("notes"),
+        }
 
     @app.put("/api/memory/{label}")
     async def correct_memory(
-        user: User, label: str, text: Text, old: Text = None, key: Text = None
+        user: User, label: Label, text: Text, expected: Annotated[str, Body()], key: Given = None
     ):
-        # An edit keeps what a chat has added since the page read `old`; a replace would lose it.
-        action = "replace" if key else "edit" if old else "append"
-        await user.awrite_block(label, text, action, old=None if key else old, key=key)
+        """`expected` is the text that the user began from."""
+        try:
+            await user.awrite_block(label, text, key=key, expected=expected)
+        except lsm.RefusedError:
+            if await saved_text(user, label, key) != expected:
+                words = "Not saved, because it changed meanwhile. Choose what to keep."
+                raise HTTPException(409, words) from None
+            if label == "notes":
+                raise
+            words = (
+                "That is too long: there is room for about 700 words. Shorten it, and save again."
+            )
+            raise HTTPException(422, words) from None
 
     @app.delete("/api/memory/{label}")
-    async def erase_memory(user: User, label: str, key: str | None = None):
+    async def erase_memory(
+        user: User, label: Label, expected: Annotated[str, Body()], key: Given = None
+    ):
+        """`expected` is the text that the user agreed to erase."""
+        if label == "notes" and not key:
+            raise HTTPException(422, "Say which note to erase.")
+        if await saved_text(user, label, key) != expected:
+            words = "Not erased, because it changed meanwhile. Read it, and press Erase again."
+            raise HTTPException(409, words)
         await user.aerase_block(label, key)
 
     app.mount("/", StaticFiles(directory=Path(__file__).with_name("page"), html=True))

@@ -1,29 +1,29 @@
 // Requests to the server, as the user who is chosen in this tab.
 
+const TIMEOUT_MS = 30_000;
+
 export const user = sessionStorage.getItem("user") ?? "ada";
+
+// An error whose message is meant for the user.
+export class Refusal extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
 
 export const chatPath = (id, ...rest) => ["chats", id, ...rest].map(encodeURIComponent).join("/");
 
-export async function request(method, path, { query = {}, body, signal } = {}) {
+export async function api(method, path, { query = {}, body } = {}) {
   const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, {
     method,
-    signal,
+    signal: AbortSignal.timeout(TIMEOUT_MS),
     headers: { "X-User": user, "Content-Type": "application/json" },
     body: body && JSON.stringify(body, (_, value) => value?.toWellFormed?.() ?? value),
+  }).catch(() => {
+    throw new Refusal("The server did not answer. Try again in a moment.");
   });
-  if (response.ok) return response;
-  const { detail } = await response.json().catch(() => ({}));
-  const message = detail?.[0]?.msg ?? detail ?? `The server answered ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
-}
-
-export const api = async (...given) => (await request(...given)).json();
-
-export async function* lines(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", chunk; !(chunk = await reader.read()).done; ) {
-    const whole = (rest + chunk.value).split("\n");
-    rest = whole.pop();
-    yield* whole.map((line) => JSON.parse(line));
-  }
+  const answer = await response.json().catch(() => undefined);
+  if (response.ok && answer !== undefined) return answer;
+  throw new Refusal(answer?.detail ?? "Something went wrong on the server. Try again.", response.status);
 }

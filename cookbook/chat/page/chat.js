@@ -1,148 +1,144 @@
-// The state of the open chat, and everything that changes it. It fires "change" and "draft".
+// The state of the open chat, and everything that changes it. It fires "change", "draft" and "gone".
 
-import { api, chatPath, lines, request } from "./api.js";
+import { api, chatPath } from "./api.js";
+import { announce } from "./dom.js";
 
-const POLL_MS = 500;
+const PAGE = 50;
+const [SOON_MS, LATER_MS] = [100, 700];
+const sleep = (time) => new Promise((resolve) => setTimeout(resolve, time));
+
+// Only the server knows which branch a chat is on by now, so it decides whether to switch.
+export async function showMessage(chatId, nodeId) {
+  const position = await api("POST", chatPath(chatId, "nodes", nodeId, "show"));
+  announce("messagechosen", { chatId, nodeId, position });
+}
 
 export class Chat extends EventTarget {
   info = null;
   nodes = [];
-  approval = null;
-  unfinished = false;
   // The text that is being written, and the id of the stored message that it comes after.
-  draft = { after: null, text: "" };
-  isFollowing = false;
+  draft = null;
+  isOffline = false;
   isStopping = false;
-  #closed = new AbortController();
+  #isClosed = false;
   #reads = 0;
+  #newest = 0;
 
-  constructor(id) {
+  // `start` is the position in the branch of the oldest message to show.
+  constructor(id, start = Infinity) {
     super();
-    this.isNew = !id;
-    this.id = id || crypto.randomUUID();
+    Object.assign(this, { id: id || crypto.randomUUID(), isNew: !id, start });
   }
 
-  get hasOlder() {
-    return Boolean(this.nodes[0]?.parent_id);
+  get isBusy() {
+    return this.info?.status === "running";
+  }
+
+  get failed() {
+    return this.isBusy ? undefined : this.info?.metadata.failed;
+  }
+
+  get leaf() {
+    return this.nodes.at(-1)?.id ?? "";
   }
 
   close() {
-    this.#closed.abort();
+    this.#isClosed = true;
   }
 
-  async open() {
-    await this.refresh();
-    if (this.info?.status === "running" && !this.isFollowing) this.#follow(null);
+  changed(name = "change") {
+    if (!this.#isClosed) this.dispatchEvent(new Event(name));
   }
 
+  // This one loop brings the words of an answer, what other tabs do, and the server's return.
+  async follow() {
+    let seen = "";
+    // A browser has six connections to a host. So one tab at a time waits on the server for a
+    // change, and the others ask again after a pause.
+    const look = async (lock) => ({
+      hasWaited: Boolean(lock),
+      ...(await this.#api("GET", ["changes"], { query: { version: seen, wait: Boolean(lock) } })),
+    });
+    while (!this.#isClosed) {
+      try {
+        const { version, draft, hasWaited } = await navigator.locks.request("wait", { ifAvailable: true }, look);
+        if (version !== seen || (this.isBusy && !draft)) await this.refresh();
+        [seen, this.draft] = [version, draft];
+        this.#setOffline(false);
+        this.changed("draft");
+        await sleep(draft || hasWaited ? SOON_MS : LATER_MS);
+      } catch (error) {
+        if (error.status === 404) return this.changed("gone");
+        seen = "";
+        this.#setOffline(true);
+        await sleep(LATER_MS);
+      }
+    }
+  }
+
+  // Reads all that is shown again, since an erasure can change any message.
   async refresh() {
     const turn = ++this.#reads;
-    const { nodes, ...rest } = await (await this.#request("GET", [])).json();
-    if (turn < this.#reads) return; // A later read has newer messages.
-    const kept = this.nodes.findIndex((node) => node.id === nodes[0]?.parent_id) + 1;
-    Object.assign(this, rest, { nodes: [...this.nodes.slice(0, kept), ...nodes], isNew: false });
-    this.#fire("change");
+    const query = this.start < Infinity ? { start: this.start } : {};
+    const found = await this.#api("GET", [], { query }).catch((error) => {
+      if (error.status !== 404 || !this.isNew) throw error;
+    });
+    if (!found || turn < this.#newest) return;
+    this.#newest = turn;
+    Object.assign(this, found, { start: Math.min(this.start, found.start), isNew: false });
+    this.isStopping &&= this.isBusy;
+    this.changed();
   }
 
-  reload() {
-    this.nodes = [];
+  loadOlder() {
+    this.start = Math.max(this.info.message_count - this.nodes.length - PAGE, 0);
     return this.refresh();
   }
 
-  // Loads the pages back to a node, after a switch if it is on another branch.
-  async reveal(nodeId, isOnBranch) {
-    if (!isOnBranch) await this.switchTo(nodeId);
-    while (this.hasOlder && !this.nodes.some((node) => node.id === nodeId)) await this.loadOlder(500);
+  // The server refuses a turn unless the chat still ends as this page shows it.
+  ask(body, onTaken) {
+    return this.#change("POST", ["answer"], { ...body, after: this.leaf }, onTaken);
   }
 
-  async loadOlder(limit = 50) {
-    const before = this.nodes[0].id;
-    const { nodes } = await (await this.#request("GET", [], { query: { before, limit } })).json();
-    if (this.nodes[0]?.id !== before) return;
-    this.nodes = [...nodes, ...this.nodes];
-    this.#fire("change");
-  }
-
-  // Resolves when the server has taken the turn. The answer then streams in.
-  async ask(body) {
-    if (this.isFollowing) throw new Error("Wait for this answer, or stop it.");
-    this.isFollowing = true;
-    try {
-      this.#follow(await this.#request("POST", ["answer"], { body }));
-    } catch (error) {
-      this.isFollowing = false;
-      if (error.status === 409) this.open(); // Another tab has moved the chat on.
-      throw error;
-    }
-  }
-
-  // The run ends at its next token or step, which may take a while.
+  // A run ends at its next token or step, which may take a while.
   async stop() {
-    const wasRunning = await (await this.#request("POST", ["stop"])).json();
-    this.isStopping = wasRunning && this.isFollowing;
-    this.#fire("change");
+    this.isStopping = true;
+    this.changed();
+    await this.#change("POST", ["stop"]).catch((error) => {
+      this.isStopping = false;
+      this.changed();
+      throw error;
+    });
   }
 
-  async makePrivate() {
-    await this.#request("POST", ["private"]);
-    await this.refresh();
+  makePrivate() {
+    return this.#change("POST", ["private"]);
   }
 
-  async switchTo(nodeId) {
-    await this.#request("POST", ["nodes", nodeId, "switch"]);
-    await this.refresh();
+  switchTo(nodeId) {
+    return this.#change("POST", ["nodes", nodeId, "show"]);
   }
 
-  async like(node, liked) {
-    await this.#request("PATCH", ["nodes", node.id], { body: { liked } });
-    // A read since the node was drawn has replaced its object.
-    const current = this.nodes.find(({ id }) => id === node.id) ?? node;
-    current.metadata = { ...current.metadata, liked };
-    this.#fire("change");
+  like(node, liked) {
+    return this.#change("PATCH", ["nodes", node.id], { liked });
   }
 
   view(messageId) {
-    return api("GET", chatPath(this.id, "view"), { query: { message_id: messageId } });
+    return this.#api("GET", ["view"], { query: { message_id: messageId } });
   }
 
-  async #follow(response) {
-    let error;
-    Object.assign(this, { isFollowing: true, approval: null, draft: { after: null, text: "" } });
-    this.#fire("change");
-    try {
-      do {
-        let isHeard = false;
-        for await (const line of lines(response ?? (await this.#request("GET", ["answer"])))) {
-          isHeard = true;
-          if ("error" in line) error = line.error;
-          else await this.#add(line);
-        }
-        // An answer that another server process writes has no stream here.
-        if (!isHeard) await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-        response = null;
-        await this.refresh();
-      } while (this.info?.status === "running");
-    } finally {
-      this.isFollowing = this.isStopping = false;
-      this.#fire("change");
-    }
-    if (error) throw new Error(error);
+  // The chat is read again after a refusal too, which then shows what is new.
+  async #change(method, rest, body, onTaken) {
+    await this.#api(method, rest, { body }).then(onTaken).finally(() => this.refresh().catch(() => {}));
   }
 
-  async #add({ after, text }) {
-    if (after !== this.draft.after) {
-      await this.refresh();
-      this.draft = { after, text: "" };
-    }
-    this.draft.text += text;
-    this.#fire("draft");
+  #setOffline(isOffline) {
+    if (isOffline === this.isOffline) return;
+    this.isOffline = isOffline;
+    this.changed();
   }
 
-  #request(method, rest, options) {
-    return request(method, chatPath(this.id, ...rest), { ...options, signal: this.#closed.signal });
-  }
-
-  #fire(name) {
-    if (!this.#closed.signal.aborted) this.dispatchEvent(new Event(name));
+  #api(method, rest, options) {
+    return api(method, chatPath(this.id, ...rest), options);
   }
 }

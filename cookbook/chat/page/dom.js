@@ -1,6 +1,13 @@
 // Building blocks of the page. Nothing here parses markup, so stored text stays text.
 
+import { action, placeNotice } from "./actions.js";
+import { filled } from "./typed.js";
+
 export const byId = (id) => document.getElementById(id);
+export const byName = (name) => (name ? document.getElementsByName(name)[0] : undefined);
+
+// The parts of the page tell each other of what has happened through events on the window.
+export const announce = (name, detail) => dispatchEvent(new CustomEvent(name, { detail }));
 
 const ICONS = {
   archive: "M3 4h18v4H3zM5 8v12h14V8M10 12h4",
@@ -33,9 +40,12 @@ export function icon(name) {
 }
 
 // `name` is a tag with its classes, as "div.card". Children that are false or empty are left out.
-export function element(name, properties, ...children) {
+// `place` names an element in which the controls inside it show their notices.
+export function element(name, { onclick, place, ...properties }, ...children) {
   const [tag, ...classes] = name.split(".");
   const made = Object.assign(document.createElement(tag), properties);
+  if (onclick) made.onclick = action(onclick);
+  if (place) made.dataset.place = place;
   made.classList.add(...classes);
   made.append(...children.flat(Infinity).filter(Boolean));
   return made;
@@ -57,6 +67,22 @@ export const iconButton = (name, label, onclick, properties = {}) =>
 // Enter, but not the one that ends a word in an input method or that Shift makes a new line.
 export const isSubmit = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing;
 
+export const field = (tag, name, defaultValue, properties) =>
+  filled(element(tag, { name, defaultValue, dir: "auto", ...properties }));
+
+// A field with its buttons. Enter stands for `label`, and Escape for Cancel.
+export function editor(input, label, onSubmit, onCancel) {
+  const cancel = element("button", { onclick: onCancel }, "Cancel");
+  const submit = element("button.primary", { name: `submit ${input.name}`, onclick: onSubmit }, label);
+  const onkeydown = (event) => {
+    if (event.key === "Escape" && !event.isComposing) cancel.click();
+    else if (isSubmit(event) && event.target === input) submit.click();
+    else return;
+    event.preventDefault();
+  };
+  return element("div.editor", { onkeydown, place: input.name }, input, element("div.choices", {}, cancel, submit));
+}
+
 // On a touch screen the focus would bring up the keyboard, over the answer.
 export function focusComposer() {
   if (matchMedia("(hover: hover)").matches) byId("text").focus();
@@ -66,9 +92,11 @@ export const keyed = (made, ...shown) => Object.assign(made, { key: JSON.stringi
 
 // An element stays where it is if a new one has the same `key`, which names all that it shows.
 // Taking it out would lose a click or an edit that is under way, and close an open step.
-// From an element that is replaced, the focus moves to the new one with the same `name`.
+// From an element that is replaced, the focus moves to the new one with the same `name`, or else to
+// the child that has taken its place.
 export function redraw(parent, children) {
-  const focused = parent.contains(document.activeElement) && document.activeElement;
+  const focused = document.activeElement;
+  const position = [...parent.children].findIndex((child) => child.contains(focused));
   const drawn = new Map([...parent.children].map((child) => [child.key ?? child, child]));
   const wanted = new Set(children.filter(Boolean).map((child) => drawn.get(child.key) ?? child));
   for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
@@ -77,16 +105,21 @@ export function redraw(parent, children) {
     if (child === next) next = child.nextSibling;
     else parent.insertBefore(child, next);
   }
-  if (!focused) return;
-  const again = focused.isConnected ? focused : document.getElementsByName(focused.name)[0];
-  again?.focus({ preventScroll: true });
+  placeNotice();
+  if (position < 0 || focused.isConnected) return;
+  const again = byName(focused.name)
+    ?? Object.assign(parent.children[position] ?? parent.lastElementChild ?? parent, { tabIndex: -1 });
+  again.focus({ preventScroll: true });
+  again.setSelectionRange?.(focused.selectionStart, focused.selectionEnd);
 }
 
-export function confirmed(title, text, action) {
+// `quoted` is the text that is at stake.
+export function confirmed(title, text, label, quoted = "") {
   const dialog = byId("confirm");
   byId("confirm-title").textContent = title;
+  byId("confirm-quoted").textContent = quoted;
   byId("confirm-text").textContent = text;
-  byId("confirm-yes").textContent = action;
+  byId("confirm-yes").textContent = label;
   byId("confirm-yes").onclick = () => dialog.close("yes");
   byId("confirm-no").onclick = () => dialog.close();
   dialog.returnValue = "";

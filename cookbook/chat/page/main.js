@@ -1,38 +1,47 @@
 // Joins the parts. The address holds the open chat's id, so that a reload comes back to it.
 
+import { tell } from "./actions.js";
 import { user } from "./api.js";
 import { Chat } from "./chat.js";
-import { jumpTo, showChat } from "./conversation.js";
+import { carryText, composeIn } from "./composer.js";
+import { showChat } from "./conversation.js";
 import { byId, focusComposer, icon } from "./dom.js";
-import { closePanel, refreshMemory } from "./panels.js";
-import { loadSidebar } from "./sidebar.js";
+import { refreshMemory } from "./memory.js";
+import { closePanel } from "./panel.js";
+import { jumpTo } from "./scrolling.js";
+import { refreshSidebar } from "./sidebar.js";
 
-let chat;
+// A message that was searched for is shown with a few of those before it.
+const CONTEXT = 10;
+let chat, deletedHere;
 
-async function openChat(id) {
+function openChat(id, start) {
   chat?.close();
-  chat = new Chat(id);
+  chat = new Chat(id, start);
   let listed;
   chat.addEventListener("change", () => {
-    const isStored = !chat.isNew || chat.isFollowing;
-    if (isStored) history.replaceState(null, "", `#${encodeURIComponent(chat.id)}`);
-    const latest = JSON.stringify([chat.info?.title, chat.isFollowing]);
+    if (!chat.isNew) history.replaceState(null, "", `#${encodeURIComponent(chat.id)}`);
+    const latest = JSON.stringify([chat.info?.title, chat.isBusy || chat.leaf, chat.isOffline]);
     if (latest === listed) return;
     listed = latest;
-    loadSidebar();
+    refreshSidebar();
     refreshMemory();
   });
+  chat.addEventListener("gone", () => {
+    const isExpected = chat.id === deletedHere;
+    if (!isExpected) carryText();
+    history.replaceState(null, "", "#");
+    openChat("");
+    if (!isExpected) tell("That chat was deleted, or is not yours.");
+  });
+  tell("");
   showChat(chat);
+  composeIn(chat);
   closePanel();
   showMenu(false);
   focusComposer();
-  if (!id) return loadSidebar();
-  await chat.open().catch((error) => {
-    if (error.status !== 404) throw error;
-    history.replaceState(null, "", "#");
-    openChat("");
-    throw new Error("There is no such chat.");
-  });
+  refreshSidebar();
+  chat.follow();
 }
 
 function showMenu(isOpen) {
@@ -40,30 +49,17 @@ function showMenu(isOpen) {
   document.body.classList.toggle("has-menu", isOpen);
 }
 
-const route = () => openChat(decodeURIComponent(location.hash.slice(1)));
+const route = () => openChat(new URLSearchParams(`id=${location.hash.slice(1)}`).get("id"));
 addEventListener("hashchange", route);
-addEventListener("chatchanged", ({ detail }) => detail === chat.id && chat.refresh());
-addEventListener("chatdeleted", ({ detail }) => detail === chat.id && (location.hash = ""));
-// Erasing a memory also blanks the tool calls that wrote it, on any page that is loaded.
-addEventListener("memoryerased", () => chat.isNew || chat.reload());
-addEventListener("hitchosen", async ({ detail: hit }) => {
-  history.pushState(null, "", `#${encodeURIComponent(hit.session_id)}`);
-  await openChat(hit.session_id);
-  await chat.reveal(hit.node_id, hit.on_branch);
-  jumpTo(hit.node_id);
+addEventListener("chatdeleting", ({ detail }) => (deletedHere = detail));
+addEventListener("messagechosen", ({ detail: { chatId, nodeId, position } }) => {
+  history.pushState(null, "", `#${encodeURIComponent(chatId)}`);
+  openChat(chatId, Math.max(position - CONTEXT, 0));
+  chat.addEventListener("change", () => jumpTo(nodeId), { once: true });
 });
-
-// Every failed request ends here, and its message stays until the next click or key.
-addEventListener("unhandledrejection", (event) => {
-  event.preventDefault();
-  if (event.reason.name !== "AbortError") byId("problem").textContent = event.reason.message;
-});
-for (const name of ["click", "keydown"]) {
-  addEventListener(name, () => (byId("problem").textContent = ""), { capture: true });
-}
 
 addEventListener("keydown", (event) => {
-  if (event.defaultPrevented || byId("confirm").open) return;
+  if (event.defaultPrevented || event.isComposing || byId("confirm").open) return;
   if (event.key === "k" && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();
     showMenu(true);
@@ -74,7 +70,7 @@ addEventListener("keydown", (event) => {
     else if (byId("sidebar").contains(event.target)) {
       showMenu(false);
       byId("text").focus();
-    } else if (chat.isFollowing) chat.stop();
+    } else if (chat.isBusy) byId("stop").click();
   }
 });
 byId("menu").onclick = () => {
@@ -82,6 +78,7 @@ byId("menu").onclick = () => {
   byId("new-chat").focus();
 };
 byId("scrim").onclick = () => showMenu(false);
+document.querySelector("main").addEventListener("focusin", () => showMenu(false));
 byId("sidebar").addEventListener("click", (event) => event.target.closest("a") && showMenu(false));
 
 byId("user").value = user;

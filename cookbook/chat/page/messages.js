@@ -1,7 +1,8 @@
 // The elements of a conversation: questions, answers with their tool steps, and the approval card.
 
-import { element, fields, focusComposer, icon, iconButton, isSubmit, textBlock } from "./dom.js";
-import { showView } from "./panels.js";
+import { byName, editor, element, field, fields, focusComposer, icon, iconButton, keyed, textBlock } from "./dom.js";
+import { keep, saved, typed } from "./typed.js";
+import { showView } from "./view.js";
 
 // A question stands alone. All that follows it, up to the next question, is one answer.
 export function groups(nodes) {
@@ -20,7 +21,7 @@ function arrows(chat, node) {
   const ids = node.sibling_ids;
   const place = ids.indexOf(node.id);
   const arrow = (side, label, id) =>
-    iconButton(side, label, () => id && chat.switchTo(id), {
+    iconButton(side, label, () => chat.switchTo(id), {
       name: `${side} ${node.parent_id}`,
       ariaDisabled: String(!id),
     });
@@ -30,41 +31,33 @@ function arrows(chat, node) {
     arrow("right", "Next version", ids[place + 1]));
 }
 
-export function question(chat, node) {
-  const edit = iconButton("edit", "Edit", () => {
-    article.replaceChildren(editor(chat, node, close));
-    article.querySelector("textarea").focus();
-  });
-  const parts = [
-    element("div.bubble", { id: node.id }, textBlock(node.message.text)),
-    element("div.actions", {}, arrows(chat, node), edit),
-  ];
-  const article = element("article.question", { ariaLabel: "You" }, parts);
-  const close = () => {
-    article.replaceChildren(...parts);
-    edit.focus();
-  };
-  return article;
-}
+export const failure = () =>
+  element("p.problem.failure", { role: "alert" }, "The assistant could not answer. Try again in a moment.");
 
-function editor(chat, node, close) {
-  const input = element("textarea", { value: node.message.text, ariaLabel: "Edited message" });
+// A question is being edited for as long as a text is kept for it.
+export function question(chat, node) {
+  const { id, text } = node.message;
+  const name = `edit ${chat.id} ${id}`;
+  const setEdit = (entry) => {
+    keep(name, entry);
+    chat.changed();
+    (byName(name) ?? byName(`open ${name}`)).focus();
+  };
   const send = async () => {
-    if (!input.value.trim()) return;
-    await chat.ask({ text: input.value, at: node.id });
-    close();
+    const edited = typed.get(name).text;
+    await chat.ask({ text: edited, at: node.id }, () => saved(name, edited));
     focusComposer();
   };
-  const onkeydown = (event) => {
-    if (event.key === "Escape") close();
-    else if (isSubmit(event) && event.target === input) send();
-    else return;
-    event.preventDefault();
-  };
-  return element("div.editor", { onkeydown }, input,
-    element("div.choices", {},
-      element("button", { onclick: close }, "Cancel"),
-      element("button.primary", { onclick: send }, "Send")));
+  const edit = typed.get(name);
+  const article = element("article.question", { ariaLabel: "You", place: node.id },
+    // If another tab changes the message meanwhile, its new text shows above the editor.
+    edit?.base !== text && element("div.bubble", { id: node.id }, textBlock(text)),
+    edit
+      ? editor(field("textarea", name, text, { ariaLabel: "Edited message" }), "Send", send, () => setEdit())
+      : element("div.actions", {}, arrows(chat, node),
+        iconButton("edit", "Edit", () => setEdit({ base: text, text }), { name: `open ${name}` })));
+  if (edit?.base === text) article.id = node.id;
+  return keyed(article, node, edit?.base);
 }
 
 // A tool's result is shown with its call, unless the call is on a page that is not loaded yet.
@@ -91,29 +84,28 @@ export function answer(chat, nodes, asked) {
   const last = nodes.findLast((node) => node.message.role === "ai");
   const liked = Boolean(last?.metadata.liked);
   const regenerate = () => chat.ask({ at: asked }).then(focusComposer);
-  return element("article.answer", { ariaLabel: "Assistant" },
+  const hasFailed = Boolean(asked) && chat.failed?.at === asked;
+  const article = element("article.answer", { ariaLabel: "Assistant", place: nodes[0].id },
     nodes.map((node) => part(node, nodes)),
     element("div.actions", {},
       nodes.map((node) => arrows(chat, node)),
-      asked && iconButton("retry", "Regenerate", regenerate),
+      asked && iconButton("retry", "Regenerate", regenerate, { name: `regenerate ${asked}` }),
       last && [
         iconButton("like", "Good answer", () => chat.like(last, !liked), {
           name: `like ${last.id}`,
           ariaPressed: String(liked),
         }),
-        element("button.quiet.saw", { onclick: () => showView(chat, nodes) },
+        element("button.quiet.saw", { name: `saw ${last.id}`, onclick: () => showView(chat, nodes) },
           icon("eye"), "What the model saw"),
-      ]));
+      ]),
+    hasFailed && failure());
+  return keyed(article, nodes, asked, hasFailed);
 }
 
 export function approvalCard(chat) {
   const { id, value } = chat.approval;
-  const decide = (approve) => async () => {
-    if (chat.isFollowing) return;
-    await chat.ask({ approval: id, approve });
-    focusComposer();
-  };
-  return element("section.approval", { ariaLabel: "Approval" },
+  const decide = (approve) => () => chat.ask({ approval: id, approve }).then(focusComposer);
+  return element("section.approval", { ariaLabel: "Approval", place: "approval" },
     value.action_requests.flatMap((action) => [
       element("h3", {}, icon("shield"), `Allow ${action.name}?`),
       fields(action.args),

@@ -1,111 +1,127 @@
 // The list of chats, and the search hits that take its place.
 
+import { action, attempt } from "./actions.js";
 import { api, chatPath } from "./api.js";
-import { byId, confirmed, day, element, iconButton, isSubmit, keyed, redraw } from "./dom.js";
+import { showMessage } from "./chat.js";
+import {
+  announce, byId, byName, confirmed, day, editor, element, field, iconButton, isSubmit, keyed, redraw,
+} from "./dom.js";
+import { filled, keep, saved, typed } from "./typed.js";
 
-const PAGE = 50;
+const PAGES = { chats: 50, titles: 5, messages: 20 };
 const SPEAKERS = { human: "You", ai: "Assistant", tool: "Tool" };
-const [list, search, archivedButton] = [byId("chats"), byId("search"), byId("show-archived")];
-let [archived, pages, loads] = [false, 1, 0];
+const [list, search, archivedButton] = [byId("chats"), filled(byId("search")), byId("show-archived")];
+let [archived, limits, loads, newest] = [false, { ...PAGES }, 0, 0];
+let items = () => [];
 
-// The rest of the page hears of a renamed or deleted chat, and of a chosen hit, through events.
-const announce = (name, detail) => dispatchEvent(new CustomEvent(name, { detail }));
 const note = (text) => element("li.empty", {}, text);
 
-export async function loadSidebar() {
-  const [turn, query] = [++loads, search.value.trim()];
-  const items = await (query ? hits(query) : chats());
-  if (turn < loads || list.querySelector("input")) return;
-  byId("list-title").textContent = query ? "Found" : archived ? "Archived chats" : "Chats";
+async function load() {
+  const [turn, query, isArchive] = [++loads, search.value.trim(), archived];
+  const found = await (query
+    ? api("POST", "search", { body: { query, ...limits } })
+    : api("GET", "chats", { query: { archived, limit: limits.chats } }));
+  if (turn < newest) return;
+  newest = turn;
+  items = () => (query ? hits(found) : chats(found, isArchive));
+  byId("list-title").textContent = query ? "Found" : isArchive ? "Archived chats" : "Chats";
   archivedButton.hidden = Boolean(query);
-  redraw(list, items);
+  archivedButton.ariaPressed = String(isArchive);
+  draw();
+}
+
+// A read that fails is made up for when the server is back.
+export const refreshSidebar = () => load().catch(() => {});
+
+function draw() {
+  redraw(list, items());
   for (const link of list.querySelectorAll("a")) {
     link.ariaCurrent = link.hash === location.hash ? "page" : null;
   }
 }
 
-async function chats() {
-  let [found, page] = [[], []];
-  for (let number = 0; number < pages && found.length === number * PAGE; number++) {
-    const before = found.length ? { before: found.at(-1).id } : {};
-    page = await api("GET", "chats", { query: { archived, limit: PAGE, ...before } });
-    found = [...found, ...page];
-  }
-  if (!found.length) return [note(archived ? "Nothing is archived." : "No chats yet.")];
-  const more = element("button.quiet", { name: "more" }, "Show more");
-  more.onclick = () => {
-    pages++;
-    loadSidebar();
+function paged(kind, page, drawOne) {
+  const onclick = () => {
+    limits[kind] = page.items.length + PAGES[kind];
+    return load();
   };
-  return [...found.map(row), page.length === PAGE && keyed(element("li", {}, more), "more")];
+  const more = element("li", { place: `more ${kind}` }, element(`button.quiet.more-${kind}`, { onclick }, "Show more"));
+  return [...page.items.map(drawOne), page.more && keyed(more, kind, page.items.length)];
 }
 
-function row(info) {
-  const [title, href] = [info.title || "New chat", `#${encodeURIComponent(info.id)}`];
-  const change = async (method, body) => {
-    await api(method, chatPath(info.id), { body });
-    announce(method === "DELETE" ? "chatdeleted" : "chatchanged", info.id);
-    await loadSidebar();
+function chats(page, isArchive) {
+  return page.items.length ? paged("chats", page, row) : [note(isArchive ? "Nothing is archived." : "No chats yet.")];
+}
+
+function hits({ titles, messages }) {
+  const heading = (page, text) => page.items.length > 0 && element("li.kind", {}, text);
+  if (!titles.items.length && !messages.items.length) return [note("No title or message matches.")];
+  return [
+    heading(titles, "In titles"), ...paged("titles", titles, row),
+    heading(messages, "In messages"), ...paged("messages", messages, hit),
+  ];
+}
+
+function hit({ session_id: chatId, node_id: nodeId, title, snippet, message, created_at: time, on_branch: isOn }) {
+  const about = [SPEAKERS[message.role], day.format(new Date(time)), !isOn && "another branch"];
+  const button = element("button.hit", { onclick: () => showMessage(chatId, nodeId), name: `hit ${nodeId}` },
+    element("b", { dir: "auto" }, title || "New chat"),
+    element("span", { dir: "auto" }, snippet),
+    element("small", {}, about.filter(Boolean).join(" · ")));
+  return keyed(element("li", { place: `hit ${nodeId}` }, button), nodeId, title, snippet, about);
+}
+
+// A chat is being renamed for as long as a title is kept for it.
+function row({ id, title: given, metadata: { archived: isArchived } }) {
+  const [title, href, name] = [given || "New chat", `#${encodeURIComponent(id)}`, `title ${id}`];
+  const setTitle = (entry) => {
+    keep(name, entry);
+    draw();
+    (byName(name) ?? byName(href)).focus();
+    byName(name)?.select();
   };
+  const rename = async () => {
+    const { text } = typed.get(name);
+    if (text !== title) await api("PATCH", chatPath(id), { body: { title: text } });
+    saved(name, text);
+    await refreshSidebar();
+    byName(href)?.focus();
+  };
+  const archive = () => api("PATCH", chatPath(id), { body: { archived: !isArchived } }).finally(refreshSidebar);
   const remove = async () => {
-    const text = `“${title}” and all its branches will be destroyed, with the facts learned from it.`;
-    if (await confirmed("Delete this chat?", text, "Delete")) await change("DELETE");
+    const { message_count: count } = (await api("GET", chatPath(id)).finally(refreshSidebar)).info;
+    const text = `Its ${count} ${count === 1 ? "message" : "messages"} and all its other branches will be `
+      + "destroyed, with the facts learned from it.";
+    if (!(await confirmed("Delete this chat?", text, "Delete", title))) return;
+    announce("chatdeleting", id);
+    await api("DELETE", chatPath(id), { query: { message_count: count } }).finally(refreshSidebar);
+    for (const kept of [...typed.keys()]) if (kept.split(" ")[1] === id) keep(kept, null);
   };
-  const rename = () => {
-    const input = element("input", { value: title, maxLength: 200, ariaLabel: "Title" });
-    const end = (isKept) => {
-      input.onblur = null;
-      input.replaceWith(link, tools);
-      if (isKept && input.value.trim() && input.value !== title) change("PATCH", { title: input.value });
-    };
-    input.onblur = () => end(true);
-    input.onkeydown = (event) => {
-      if (!isSubmit(event) && event.key !== "Escape") return;
-      event.preventDefault();
-      end(isSubmit(event));
-      link.focus();
-    };
-    item.replaceChildren(input);
-    input.focus();
-    input.select();
-  };
-  const link = element("a", { href, title, name: href, dir: "auto" }, title);
-  const tools = element("span.row-actions", {},
-    iconButton("edit", "Rename", rename, { name: `rename ${href}` }),
-    iconButton("archive", archived ? "Unarchive" : "Archive",
-      () => change("PATCH", { archived: !archived }), { name: `archive ${href}` }),
-    iconButton("trash", "Delete", remove, { name: `delete ${href}` }));
-  const item = element("li.chat", {}, link, tools);
-  return keyed(item, info.id, title, archived);
-}
-
-async function hits(query) {
-  const found = await api("GET", "search", { query: { query } });
-  if (!found.length) return [note("No message matches.")];
-  return found.map((hit) => {
-    const about = [SPEAKERS[hit.message.role], day.format(new Date(hit.created_at))];
-    if (!hit.on_branch) about.push("another branch");
-    const onclick = () => announce("hitchosen", hit);
-    const button = element("button.hit", { onclick, name: `hit ${hit.node_id}` },
-      element("span", { dir: "auto" }, hit.snippet),
-      element("small", {}, about.filter(Boolean).join(" · ")));
-    return keyed(element("li", {}, button), hit.node_id, hit.snippet, about);
-  });
+  const item = element("li.chat", { place: href }, typed.has(name)
+    ? editor(field("input", name, title, { ariaLabel: "Title" }), "Save", rename, () => setTitle())
+    : [
+      element("a", { href, title, name: href, dir: "auto" }, title),
+      element("span.row-actions", {},
+        iconButton("edit", "Rename", () => setTitle({ text: title }), { name: `rename ${href}` }),
+        iconButton("archive", isArchived ? "Unarchive" : "Archive", archive, { name: `archive ${href}` }),
+        iconButton("trash", "Delete", remove, { name: `delete ${href}` })),
+    ]);
+  return keyed(item, id, title, isArchived, typed.has(name));
 }
 
 let typing;
 search.oninput = () => {
   clearTimeout(typing);
-  typing = setTimeout(loadSidebar, 200);
+  limits = { ...PAGES };
+  typing = setTimeout(() => attempt(search, load), 200);
 };
-search.onkeydown = async (event) => {
+search.onkeydown = (event) => {
   if (!isSubmit(event)) return;
   clearTimeout(typing);
-  await loadSidebar();
-  list.querySelector(".hit")?.focus();
+  attempt(search, () => load().then(() => list.querySelector("a, .hit")?.focus()));
 };
-archivedButton.onclick = () => {
-  [archived, pages] = [!archived, 1];
-  archivedButton.ariaPressed = String(archived);
-  loadSidebar();
-};
+archivedButton.onclick = action(() => {
+  [archived, limits] = [archivedButton.ariaPressed !== "true", { ...PAGES }];
+  return load();
+});
+addEventListener("focus", refreshSidebar);
