@@ -86,7 +86,9 @@ def test_a_turn_that_another_server_runs_is_waited_for(app, browser):
         with other.session(app.only_chat().id, "ada").run() as run:
             browser.type("Too soon")
             browser.press("Enter")
-            browser.shows("#notice", ["An answer is still under way. Wait for it, or stop it."])
+            browser.shows(
+                "#notice", ["An answer was still under way. Try again once it has ended."]
+            )
             browser.shows("#stop:not([hidden])")
             agent_of(other, middleware=[]).invoke({"messages": "Elsewhere"}, run.config)
         browser.shows(f"{IDLE} {QUESTIONS}", ["Hello", "Elsewhere"])

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from cookbook.chat.scripted_model import ANSWERS
+from integration_tests import browser
 from integration_tests.chat_app import (  # noqa: F401
     DRAFT,
     IDLE,
@@ -58,15 +59,15 @@ def test_two_tabs_follow_the_chat_and_a_stale_send_keeps_its_text(app, ada, open
     first.shows(f"{IDLE} {QUESTIONS}", ["one", "two", "three", "four"])
 
 
-def test_of_many_tabs_only_one_holds_a_connection(app, open_tab, monkeypatch):
+def test_many_open_tabs_leave_a_connection_for_a_send(app, open_tab, monkeypatch):
     monkeypatch.setattr("cookbook.chat.server.WAIT_SECONDS", 3600)
-    monkeypatch.setattr("integration_tests.browser.WAIT_SECONDS", 25)  # The page gives up at 30.
-    for name in ("idle", "busy"):
+    # No request ends by itself, so six that waited would starve all others for good.
+    patient = "AbortSignal.timeout = () => new AbortController().signal;"
+    monkeypatch.setattr(browser, "_COUNT_REQUESTS", browser._COUNT_REQUESTS + patient)
+    for name in "12345678":
         app.memory.session(name, "ada").append(name)
-    for _ in range(7):
-        open_tab(address="#idle").shows(QUESTIONS, ["idle"])
-    last = open_tab(address="#busy")
-    last.shows(QUESTIONS, ["busy"])
+        last = open_tab(address=f"#{name}")
+        last.shows(QUESTIONS, [name])
     last.say("Hello")
     assert last.texts(REPLIES)[0] in ANSWERS
 

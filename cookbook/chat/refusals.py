@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 GONE = 404, "That is no longer there."
 UNEXPECTED = 400, "The server did not understand that. Reload the page, and try again."
 WORDS = {
-    lsm.SessionBusyError: (409, "An answer is still under way. Wait for it, or stop it."),
+    lsm.SessionBusyError: (409, "An answer was still under way. Try again once it has ended."),
     lsm.NoCheckpointError: (410, "That message is too old to answer again. Send it as a new one."),
     lsm.NotFoundError: GONE,
     lsm.OwnershipError: GONE,

@@ -48,7 +48,6 @@ export const action = (work) => async (event) => {
   event.preventDefault();
   if (control.ariaDisabled === "true" || underWay.has(name)) return;
   underWay.add(name);
-  control.closest("#messages") && control.focus({ preventScroll: true }); // Safari would not.
   await attempt(control, work);
   underWay.delete(name);
 };

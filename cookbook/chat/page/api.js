@@ -17,6 +17,7 @@ export const chatPath = (id, ...rest) => ["chats", id, ...rest].map(encodeURICom
 export async function api(method, path, { query = {}, body } = {}) {
   const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, {
     method,
+    cache: "no-store", // Otherwise a request queues behind another tab's for the same address.
     signal: AbortSignal.timeout(TIMEOUT_MS),
     headers: { "X-User": user, "Content-Type": "application/json" },
     body: body && JSON.stringify(body, (_, value) => value?.toWellFormed?.() ?? value),

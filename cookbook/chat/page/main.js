@@ -79,7 +79,11 @@ byId("menu").onclick = () => {
 };
 byId("scrim").onclick = () => showMenu(false);
 document.querySelector("main").addEventListener("focusin", () => showMenu(false));
-byId("sidebar").addEventListener("click", (event) => event.target.closest("a") && showMenu(false));
+byId("sidebar").addEventListener("click", (event) => {
+  if (!event.target.closest("a")) return;
+  showMenu(false);
+  focusComposer();
+});
 
 byId("user").value = user;
 byId("avatar").textContent = user[0].toUpperCase();

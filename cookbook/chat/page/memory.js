@@ -76,7 +76,7 @@ function textEditor(label, key, current) {
     if (!typed.has(name)) return;
     const { base, text } = typed.get(name);
     await write("PUT", { text, expected: base }, () => {
-      byName(name) && (byName(name).defaultValue = text);
+      if (byName(name)) byName(name).defaultValue = text; // The next read may be slow, or fail.
       saved(name, text);
     });
     return "Saved.";

@@ -20,11 +20,13 @@ export const isQuestion = (node) => node.message.role === "human";
 function arrows(chat, node) {
   const ids = node.sibling_ids;
   const place = ids.indexOf(node.id);
-  const arrow = (side, label, id) =>
-    iconButton(side, label, () => chat.switchTo(id), {
-      name: `${side} ${node.parent_id}`,
-      ariaDisabled: String(!id),
-    });
+  const arrow = (side, label, id) => {
+    const button = iconButton(side, label, () => {
+      button.focus({ preventScroll: true }); // What has the focus stays in place, and Safari gives none.
+      return chat.switchTo(id);
+    }, { name: `${side} ${node.parent_id}`, ariaDisabled: String(!id) });
+    return button;
+  };
   return ids.length > 1 && element("span.arrows", {},
     arrow("left", "Previous version", ids[place - 1]),
     `${place + 1}/${ids.length}`,
@@ -44,7 +46,7 @@ export function question(chat, node) {
     (byName(name) ?? byName(`open ${name}`)).focus();
   };
   const send = async () => {
-    const edited = typed.get(name).text;
+    const edited = byName(name).value;
     await chat.ask({ text: edited, at: node.id }, () => saved(name, edited));
     focusComposer();
   };

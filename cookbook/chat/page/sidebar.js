@@ -81,7 +81,7 @@ function row({ id, title: given, metadata: { archived: isArchived } }) {
     byName(name)?.select();
   };
   const rename = async () => {
-    const { text } = typed.get(name);
+    const text = byName(name).value;
     if (text !== title) await api("PATCH", chatPath(id), { body: { title: text } });
     saved(name, text);
     await refreshSidebar();
