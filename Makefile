@@ -45,5 +45,5 @@ $(VENV)/.has-package: pyproject.toml $(VENV)/.has-pip
 	@touch $@
 
 $(VENV)/.has-group-%: pyproject.toml $(VENV)/.has-pip
-	$(INSTALL) $(PIP_ARGS) --editable '.[cli,postgres,s3]' --group $*
+	$(INSTALL) $(PIP_ARGS) --editable '.[ag-ui,cli,postgres,s3]' --group $*
 	@touch $@

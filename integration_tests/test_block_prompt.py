@@ -78,9 +78,9 @@ def test_refresh_says_when_writes_show(open_memory, refresh, shown):
     compaction = Compaction(lambda _: "gist", protect_head=0, tail_tokens=1, min_tail_messages=1)
     memory = open_memory(blocks=[Block("notes")], compaction=compaction)
     seen = prompts(turn(memory, noting("tea"), refresh=refresh, say="hi " * 200))
-    seen += prompts(turn(memory, noting("tea"), refresh=refresh))
+    seen += prompts(turn(memory, noting("green tea"), refresh=refresh))
     assert memory.session("t").compact()
-    third, after_a_write = prompts(turn(memory, noting("tea"), refresh=refresh))
+    third, after_a_write = prompts(turn(memory, noting("black tea"), refresh=refresh))
     assert [prompt.count("tea") for prompt in [*seen, third]] == shown
     assert after_a_write == third
 

@@ -152,12 +152,13 @@ async def test_a_tool_can_be_called_in_every_way(memory):
     for _ in range(2):  # With no message to tell, a repeated id is not taken for a retry.
         call = {"type": "tool_call", "name": "set_context", "id": "1", "args": write("f")}
         assert bound.invoke(call).tool_call_id == "1"
+        memory.session("t").write_block("notes", "F!", "edit", old="f")
     graph = StateGraph(MessagesState).add_node("tools", ToolNode(memory.tools()))
     graph = graph.add_edge(START, "tools").compile()
     graph.invoke({"messages": noting("g")}, thread())
     await graph.ainvoke({"messages": noting("h")}, thread())
 
-    assert memory.session("t").read_block("notes").split() == list("abcdeffgh")
+    assert memory.session("t").read_block("notes").split() == [*"abcde", "F!", "F!", *"gh"]
     with pytest.raises(InvalidInputError, match="thread_id"):
         free.invoke(write("x"))
 
@@ -195,8 +196,8 @@ def test_a_wrong_call_gets_a_result_that_says_what_to_do(memory, name, args, adv
 
 def test_text_above_the_size_limit_is_a_refusal(open_memory):
     session = open_memory(blocks=[Block("notes")], max_message_bytes=1000).session("t")
-    for expected in ("Saved", "above the limit"):
-        write = {"block": "notes", "content": "x" * 600, "action": "append"}
+    for letter, expected in (("x", "Saved"), ("y", "above the limit")):
+        write = {"block": "notes", "content": letter * 600, "action": "append"}
         assert expected in named(session)["set_context"].invoke(write)
 
 

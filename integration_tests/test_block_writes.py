@@ -152,8 +152,35 @@ def test_a_node_that_is_retried_and_resumed_appends_once(notes, way):
 @one_database
 def test_a_later_message_that_repeats_a_call_and_its_id_writes_again(notes):
     memory, session = notes()
-    turn(memory, *[noting("tea")] * 2, config=ALICE)
-    assert session.read_block("notes") == "tea\ntea"
+    call, edit = (
+        noting("tea"),
+        calling("set_context", block="notes", content="rum", action="edit", old="tea"),
+    )
+    turn(memory, call, edit, call, config=ALICE)
+    assert session.read_block("notes") == "rum\ntea"
+
+
+@one_database
+def test_a_model_that_appends_a_line_again_is_told_that_it_is_there(notes):
+    memory, session = notes()
+    lines = ["I like tea", "I like tea", "- i  like Tea.", "I like tea cakes", "I like", "-5", "5"]
+    model = turn(memory, *map(noting, lines), config=ALICE)
+
+    answers = [message.text.split()[0] for message in model.requests[-1] if message.type == "tool"]
+    assert answers == ["Saved", "Already", "Already", "Saved", "Saved", "Saved", "Saved"]
+    assert session.read_block("notes").split("\n") == [lines[0], *lines[3:]]
+    session.write_block("notes", "5", "append")
+    assert session.read_block("notes").endswith("\n5\n5")
+
+
+def test_a_write_that_expects_another_text_is_refused(notes):
+    _, session = notes()
+    session.write_block("notes", "tea", expected="")
+    with pytest.raises(RefusedError, match=r"has changed.*\ntea"):
+        session.write_block("notes", "rum", expected="te")
+    assert session.read_block("notes") == "tea"
+    session.write_block("notes", "rum", expected="tea")
+    assert session.read_block("notes") == "rum"
 
 
 @pytest.mark.parametrize("text", ["a\x00b", "a\ud800b"])

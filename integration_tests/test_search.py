@@ -42,8 +42,20 @@ def test_query_syntax_is_plain_text(memory):
     session.append("salt and pepper")
 
     for query in ['"', "AND", "*", "", "the of", "\x00", "\ud800", "' OR 1=1 --", "NEAR(", "!&|:*"]:
-        assert found(session, query) == []
+        assert found(session, query) == ["salt and pepper"] * (query == "AND")
         assert found(session, f"{query} pepper {query}") == ["salt and pepper"]
+
+
+def test_stop_words_are_found_when_a_query_has_no_other_word(memory):
+    session = memory.session("t")
+    session.append(["Will is my brother and IT is my job", "Two cans", "To be or not to be", "Это"])
+
+    for query in ("Will", "IT", "will it?"):
+        assert found(session, query) == ["Will is my brother and IT is my job"]
+    assert found(session, '"not to be"') == ["To be or not to be"]
+    assert found(session, "это") == ["Это"]
+    assert found(session, "can") == []
+    assert found(session, "will be cans") == ["Two cans"]
 
 
 def test_a_quoted_phrase_ranks_exact_matches_first(memory):

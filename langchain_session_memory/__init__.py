@@ -1,5 +1,6 @@
 """Conversation memory for LangChain and LangGraph agents."""
 
+from .adapters.ag_ui.setup import add_ag_ui_routes
 from .blocks.block import (
     Block,
     ContextProvider,
@@ -83,6 +84,7 @@ __all__ = [
     "User",
     "VectorStoreSearch",
     "WritableProvider",
+    "add_ag_ui_routes",
     "is_summary",
     "truncate_older_messages",
 ]

@@ -8,12 +8,15 @@ import dis
 import sys
 import traceback
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.language_models import BaseChatModel
-from langchain_core.runnables import RunnableConfig
+from langchain_core.messages import HumanMessage, RemoveMessage
+from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tracers._streaming import _StreamingCallbackHandler
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINT_MAP as CHECKPOINT_MAP
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER as CHECKPOINTER
@@ -29,12 +32,14 @@ from langgraph.checkpoint.serde.types import TASKS
 from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
 from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
 from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
-from langgraph.constants import START
+from langgraph.constants import START, TAG_NOSTREAM
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.pregel import Pregel
 from langgraph.pregel._loop import AsyncPregelLoop, SyncPregelLoop
 from langgraph.pregel._messages import StreamMessagesHandler
 from langgraph.pregel._tools import StreamToolCallHandler
 from langgraph.runtime import DEFAULT_RUNTIME, Runtime
+from langgraph.types import Overwrite
 
 __all__ = ["CHECKPOINTER", "CHECKPOINT_MAP", "DURABILITY", "NS_END", "NS_SEP", "READ", "SEND"]
 __all__ += ["NULL_TASK_ID", "DeltaSnapshot", "TranscriptRef", "TranscriptWrite", "get_overwrite"]
@@ -170,8 +175,34 @@ def step_of_state(metadata: Mapping[str, Any]) -> int | None:
     return metadata["langgraph_step"] if metadata["langgraph_path"][0] == PULL else None
 
 
-def has_no_reducer(config: RunnableConfig, key: str) -> bool:
-    return isinstance(_channels(config).get(key), LastValue | UntrackedValue | AnyValue)
+def replacement(config: RunnableConfig, key: str, messages: list[Any]) -> Any:
+    """The write that gives a channel exactly these messages.
+
+    Clients expect a list in `updates`, so an `Overwrite` is only for a reducer that takes none.
+    """
+    channel = _channels(config).get(key)
+    if isinstance(channel, LastValue | UntrackedValue | AnyValue):
+        return messages
+    clear = RemoveMessage(REMOVE_ALL_MESSAGES)
+    with suppress(Exception):  # Only a trial on a spare channel tells what a user's reducer does.
+        trial = _channels(config)[key].from_checkpoint([HumanMessage("old", id="old")])
+        trial.update([[clear, new := HumanMessage("new", id="new")]])
+        if trial.get() == [new]:
+            return [clear, *messages]
+    return Overwrite(messages)
+
+
+def unstreamed(name: str) -> RunnableConfig:
+    """The config for side work within a run. Tracers see the work, and no stream does.
+
+    Clients agree on no flag that hides a model's tokens, so the streams' handlers are taken out.
+    """
+    callbacks = ensure_config().get("callbacks")
+    if isinstance(callbacks, BaseCallbackManager):
+        callbacks = callbacks.copy()
+        for handler in [h for h in callbacks.handlers if isinstance(h, _StreamingCallbackHandler)]:
+            callbacks.remove_handler(handler)
+    return {"tags": [TAG_NOSTREAM], "run_name": name, "callbacks": callbacks}
 
 
 def shares_its_step(config: RunnableConfig) -> bool:

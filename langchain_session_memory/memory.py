@@ -20,7 +20,7 @@ from langgraph.store.base import IndexConfig, TTLConfig
 
 from .adapters import runnables
 from .adapters.checkpointer import SessionCheckpointer
-from .adapters.middleware import CompactingMiddleware, SessionMiddleware
+from .adapters.middleware import FoldingMiddleware, SessionMiddleware
 from .adapters.request import Options
 from .blocks.block import Block
 from .blocks.frozen_prompt import Refresh
@@ -48,6 +48,7 @@ from .times import Timezone
 from .transfer.export import export_owner
 from .transfer.report import OwnerOf
 from .transfer.savers import SaverThreads, import_threads
+from .tree.summaries import FOLD_AFTER
 from .tree.unit_of_work import Access, Progress, Trees
 from .validation import Id, check_count, check_id, check_user
 from .view.forms import Truncation
@@ -203,15 +204,24 @@ class SessionMemory:
         return SessionChatHistory(self._parts, self.session(session_id, user_id, groups))
 
     def middleware(
-        self, *, refresh: Refresh = "compaction", recall_tokens: int = 0
+        self,
+        *,
+        refresh: Refresh = "compaction",
+        recall_tokens: int = 0,
+        fold_after: int | None = FOLD_AFTER,
     ) -> AgentMiddleware[Any, Any]:
         """For `create_agent`: the prompt, the tools, the view and compaction in one.
 
         `refresh` says when the frozen prompt is rendered again. `recall_tokens` is the most that a
-        note may take which quotes past messages for each new human one.
+        note may take which quotes past messages for each new human one. The graph's state keeps
+        summarised messages until it holds more than `fold_after`, or with None for ever.
         """
-        kind = CompactingMiddleware if self._parts.compactor else SessionMiddleware
-        return kind(self._parts, Options(refresh, recall_tokens).checked(self._parts))
+        options = Options(refresh, recall_tokens).checked(self._parts)
+        if fold_after is not None:
+            check_count(fold_after, "fold_after", 0)
+            if self._parts.compactor:
+                return FoldingMiddleware(self._parts, options, fold_after)
+        return SessionMiddleware(self._parts, options)
 
     def tools(self) -> list[StructuredTool]:
         """The tools that the blocks and `recall` need. They find their session in the config."""

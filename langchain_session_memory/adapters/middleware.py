@@ -7,7 +7,12 @@ from dataclasses import dataclass, fields, replace
 from functools import lru_cache, partial
 from typing import Any
 
-from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    ModelRequest,
+    ModelResponse,
+    ToolCallRequest,
+)
 from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool
 from langgraph.config import get_config
@@ -24,6 +29,7 @@ from ..session.parts import Parts
 from ..tools.base import is_ours, refuse_clashes
 from ..view.model_rules.models import is_overflow, target_of
 from ..view.view import with_prompt
+from .client_tools import clients_result, offered_too
 from .request import Given, Options, Request, prepare
 from .runnables import fold
 
@@ -54,7 +60,7 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
-        ours = self._prepare(request)
+        ours = self._prepare(request := offered_too(request, get_config()))
         while True:
             with listening() as heard:
                 try:
@@ -71,6 +77,7 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
+        request = offered_too(request, get_config())
         ours = await in_worker(partial(self._prepare, request))
         while True:
             with listening() as heard:
@@ -86,6 +93,12 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
             if rest is None or (smaller := await in_worker(rest)) is None:
                 return _returned(outcome)
             ours = smaller
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
+        return clients_result(request) or handler(request)
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
+        return clients_result(request) or await handler(request)
 
     def _prepare(self, request: ModelRequest[Any]) -> Request:
         refuse_clashes(request.tools, self.tools)
@@ -158,14 +171,23 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
         return {tool.name: tool for tool in self._parts.tools(dict(cans))}
 
 
-class CompactingMiddleware(SessionMiddleware):
+class FoldingMiddleware(SessionMiddleware):
     """Also folds state between turns. A hook costs a checkpoint, so only this class has one."""
 
-    def before_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
-        return fold(self._parts, state, get_config(), as_is=False)
+    def __init__(self, parts: Parts, options: Options, fold_after: int) -> None:
+        super().__init__(parts, options)
+        self._fold_after = fold_after
 
-    async def abefore_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
-        return await in_worker(lambda: self.before_agent(state, runtime))
+    def before_agent(self, state: Any, runtime: Any) -> None:
+        if self._is_long(state):
+            fold(self._parts, state, get_config(), as_is=False)
+
+    async def abefore_agent(self, state: Any, runtime: Any) -> None:
+        if self._is_long(state):
+            await in_worker(lambda: self.before_agent(state, runtime))
+
+    def _is_long(self, state: Any) -> bool:
+        return len(state["messages"]) > self._fold_after
 
 
 @dataclass(init=False)

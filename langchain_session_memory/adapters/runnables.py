@@ -18,12 +18,11 @@ from langchain_core.runnables import (
     RunnableSequence,
     RunnableSerializable,
 )
-from langgraph.types import Overwrite
 
 from ..calls.pending import Listener, RunCalls
 from ..concurrency import in_worker
 from ..errors import InvalidInputError
-from ..langgraph_compat import DEEP_SUMMARY, SEND, has_no_reducer, shares_its_step
+from ..langgraph_compat import DEEP_SUMMARY, SEND, replacement, shares_its_step
 from ..runs.context import RunContext, field_of
 from ..session.parts import Parts
 from ..tools.base import messages_in
@@ -203,14 +202,14 @@ def compaction_node(parts: Parts) -> Runnable[Any, dict[str, Any] | None]:
             "compaction_node() needs SessionMemory(compaction=Compaction(...))."
         )
 
-    def node(state: Any, config: RunnableConfig) -> dict[str, Any] | None:
-        return fold(parts, state, config, as_is=True)
+    def node(state: Any, config: RunnableConfig) -> None:
+        fold(parts, state, config, as_is=True)
 
     return RunnableLambda(node, _twin(node), name="compaction")
 
 
-def fold(parts: Parts, state: Any, config: RunnableConfig, *, as_is: bool) -> dict[str, Any] | None:
-    """Compact if due, and give the update that puts the summary into the graph's state.
+def fold(parts: Parts, state: Any, config: RunnableConfig, *, as_is: bool) -> None:
+    """Compact if due, and put the summary into the graph's state.
 
     `as_is` says that the state may reach a model with no view. It then counts untruncated, and
     stale answers are unbound in it.
@@ -229,11 +228,11 @@ def fold(parts: Parts, state: Any, config: RunnableConfig, *, as_is: bool) -> di
         placed = parts.compactor.if_due(run, messages, view, extra) or placed
     # A subgraph hands its list back to its parent, which would take the summary for a new message.
     if run.address.ns or field_of(state, DEEP_SUMMARY):
-        return None
+        return
     if shares_its_step(config):  # A fold would drop the messages that the other nodes write.
         if placed.folds:
             logger.warning("The state is not folded. Give compaction_node() a step of its own.")
-        return None
+        return
     key, folded = trees.messages_key, list(placed.messages)
     if as_is:
         if not placed.folds and len(folded) != len(messages):
@@ -243,16 +242,11 @@ def fold(parts: Parts, state: Any, config: RunnableConfig, *, as_is: bool) -> di
         calls.expect(placed, sealed)
         folded = sealed.messages
     if not placed.folds and all(map(is_, folded, placed.messages)):
-        return None
+        return
     if run.foreign:
         run.record(trees, messages)
-    if has_no_reducer(config, key):
-        # A channel with no reducer would store the Overwrite object itself, and returning a plain
-        # list would stream every message again. So write to the channel directly.
-        config["configurable"][SEND]([(key, folded)])
-        return None
-    # An Overwrite is not streamed, and it suits any reducer.
-    return {key: Overwrite(folded)}
+    # LangGraph streams the messages that a node returns, so this writes to the channel itself.
+    config["configurable"][SEND]([(key, replacement(config, key, folded))])
 
 
 def _messages(parts: Parts, state: Any) -> list[BaseMessage]:

@@ -27,7 +27,10 @@ from .providers import skills
 from .providers.skills import FileSkills
 from .providers.vector_store import VectorStoreSearch
 from .revisions import Change, Locate, head
-from .sources import Source, StoredEntries, StoredText, may_be_cut
+from .sources import RepeatedError, Source, StoredEntries, StoredText, may_be_cut
+
+_FORMER_CHARS = 1000
+"""How much of a replaced entry the confirmation quotes, so that the model can put it back."""
 
 
 def owners_by_scope(session_id: str, owner: Owner) -> dict[str, str]:
@@ -160,10 +163,17 @@ class Catalog:
             raise RefusedError(f"Block {block.label!r} is one text. Leave `key` out.")
         if block.max_tokens:
             self.count(change.content)  # The tokenizer must not load while the block is locked.
-        text = source.write(change)
         where = f"{change.key!r:.300} in {block.label!r}" if change.key else repr(block.label)
+        try:
+            written = source.write(change)
+        except RepeatedError:
+            return f"Already in {where}, so nothing was added."
         if change.action == "delete":
             return f"Deleted {where}."
-        if text is None or block.max_tokens is None:
+        if written and block.max_tokens:
+            where += f": {self.count(written.text)}/{block.max_tokens} tokens"
+        overwrites = change.key and change.action == "replace"
+        if not (overwrites and written and written.before not in ("", written.text)):
             return f"Saved {where}."
-        return f"Saved {where}: {self.count(text)}/{block.max_tokens} tokens."
+        former = written.before[:_FORMER_CHARS] + "…" * (len(written.before) > _FORMER_CHARS)
+        return f"Replaced {where}. Tell the user, unless they asked for that. It was:\n{former}"

@@ -23,7 +23,7 @@ from . import revisions
 from .block import Block, Can, accepts, is_function
 from .providers.vector_store import VectorStoreSearch
 from .revisions import BlockRevision, Change, KeptBy
-from .sources import Source, may_be_cut, search_skills
+from .sources import Source, Written, may_be_cut, search_skills
 
 _RETRY_SECONDS = 60
 _OF_ONE_USER = (Fault.UNKNOWN, Fault.TEXT)
@@ -141,7 +141,7 @@ class External(Source):
     def load(self, key: str) -> str | None:
         return self._text(self.provider.load, key)
 
-    def _apply(self, change: Change) -> str | None:
+    def _apply(self, change: Change) -> Written | None:
         if change.action == "delete":
             raise RefusedError(f"The entries of {self.block.label!r} cannot be deleted from here.")
         # An entry that cannot be loaded is only ever replaced, so its writers need not queue.
@@ -164,7 +164,7 @@ class External(Source):
                 if self.vectors:
                     self.call(self.vectors.remove, change.key)
                 raise
-        return text
+        return Written(before, text)
 
     def _record(self, tree: Tree, log: BlockRow, change: Change, before: str, text: str) -> None:
         kept_by: KeptBy = "vector store" if self.vectors else "provider"
@@ -176,14 +176,14 @@ class External(Source):
         self._wrote(tree, row, number, change, text)
 
     def _before(self, change: Change) -> str:
-        compared = self.writer and not self.can.is_keyed
-        if change.action == "replace" and self.block.max_tokens is None and not compared:
+        needs_text = change.action != "replace" or change.expected is not None
+        if not (needs_text or self.writer or self.block.max_tokens):
             return ""
         if not self.can.is_keyed:
             return self.get()
         if Can.LOAD in self.can:
             return self.load(change.key or "") or ""
-        if change.action != "replace":
+        if needs_text:
             raise RefusedError(
                 f"An entry of {self.block.label!r} can only be replaced. Send its whole text."
             )

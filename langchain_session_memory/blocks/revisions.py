@@ -1,5 +1,6 @@
 """Writes to a block: their rules, their stored revisions, and the text that a branch has."""
 
+import re
 import uuid
 from collections import deque
 from collections.abc import Callable, Collection, Container, Iterator
@@ -20,6 +21,7 @@ from .block import Block
 # The whole text is stored again once the changes since take as long to read as it does.
 _ROW_CHARS, _MAX_CHANGES = 200, 500
 _MARK = "mark"
+_TRIMMINGS = re.compile(r"^[-*•] |[.。]$")
 
 
 class Branch(NamedTuple):
@@ -78,6 +80,8 @@ class Change:
     old: str | None = None
     key: str | None = None
     description: str | None = None
+    expected: str | None = None
+    """The text that the writer takes for the current one. If it is not, the write is refused."""
     message_id: str | None = None
     """The AI message whose tool call makes this write. None when a program makes it."""
     write_id: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -86,9 +90,11 @@ class Change:
     def __post_init__(self) -> None:
         if self.action not in get_args(Action):
             raise RefusedError(f"The action is one of {get_args(Action)}, not {self.action!r}.")
-        optional = (v for v in (self.old, self.key, self.description) if v is not None)
+        optional = (
+            v for v in (self.old, self.key, self.description, self.expected) if v is not None
+        )
         if not all(isinstance(v, str) for v in (self.content, *optional)):
-            raise RefusedError("content, old, key and description must be text.")
+            raise RefusedError("content, old, key, description and expected must be text.")
         if self.action == "edit" and not self.old:
             raise RefusedError("An edit needs `old`: the exact text to replace with `content`.")
         if self.action == "replace" and self.old:
@@ -96,6 +102,17 @@ class Change:
                 "Nothing was written: `old` goes with action='edit'. "
                 "Leave it out to replace the whole text."
             )
+
+    def require_expected(self, text: str) -> None:
+        if self.expected not in (None, text):
+            raise RefusedWithTextError(
+                "Nothing was written: the text has changed since it was read. It is now:", text
+            )
+
+    def repeats(self, text: str) -> bool:
+        """Whether it appends only lines that the text already has."""
+        lines = _bare_lines(self.content)
+        return self.action == "append" and bool(lines) and lines <= _bare_lines(text)
 
     def applied_to(self, text: str) -> str:
         if self.action == "replace":
@@ -115,6 +132,12 @@ class Change:
                 text,
             )
         return text.replace(old, self.content)
+
+
+def _bare_lines(text: str) -> set[str]:
+    """The lines without what a model varies when it says the same again."""
+    lines = (" ".join(line.casefold().split()) for line in text.splitlines())
+    return {_TRIMMINGS.sub("", line) for line in lines} - {""}
 
 
 def checked(block: Block, change: Change, text: str, count: Callable[[str], int]) -> str:

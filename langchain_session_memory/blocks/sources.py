@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from langchain_core.messages import BaseMessage
 
@@ -58,6 +58,16 @@ class StaleWriteError(RefusedWithTextError):
             "holds, and write again. The current text:",
             text,
         )
+
+
+class RepeatedError(Exception):
+    """A model has appended what the block already says. Nothing is written, and it is no fault."""
+
+
+class Written(NamedTuple):
+    before: str
+    """The former text. It is empty if a provider's was not read."""
+    text: str
 
 
 @dataclass(frozen=True)
@@ -174,8 +184,8 @@ class Source(ABC):
             label = self.block.label
             raise RefusedError(f"Block {label!r} is read-only. Write to another, or go on.")
 
-    def write(self, change: Change) -> str | None:
-        """The new text, or None if this change was made before."""
+    def write(self, change: Change) -> Written | None:
+        """None for a deletion, or if this change was made before."""
         try:
             return self._apply(change)
         except StaleWriteError as error:
@@ -183,7 +193,7 @@ class Source(ABC):
                 self._write(partial(writer.refused, change=change, text=error.text))
             raise
 
-    def _apply(self, change: Change) -> str | None:
+    def _apply(self, change: Change) -> Written | None:
         raise RefusedError(f"Block {self.block.label!r} takes no write.")
 
     def history(self, limit: int | None = None) -> list[BlockRevision]:
@@ -197,6 +207,9 @@ class Source(ABC):
             self.writer.wrote(tree, row, number, change, text)
 
     def _checked(self, change: Change, before: str) -> str:
+        change.require_expected(before)
+        if self.writer and change.repeats(before):
+            raise RepeatedError
         text = checked(self.block, change, before, self.count)
         try:
             self.trees.codec.check_size(len(text))
@@ -238,8 +251,8 @@ class StoredText(Source):
         text, self.dependencies = self._read(work)
         return text
 
-    def _apply(self, change: Change) -> str | None:
-        def work(tree: Tree, row: BlockRow) -> str | None:
+    def _apply(self, change: Change) -> Written | None:
+        def work(tree: Tree, row: BlockRow) -> Written | None:
             if blocks.has_call(tree.tx, row.key, change.write_id):
                 return None
             branch = self.branch(tree)
@@ -254,7 +267,7 @@ class StoredText(Source):
             basis = revisions.basis_of(dependencies) if replay else None
             number = revisions.add(tree, row.key, change, before, text, anchor, basis)
             self._wrote(tree, row, number, change, text)
-            return text
+            return Written(before, text)
 
         return self._write(work)
 
@@ -308,11 +321,11 @@ class StoredEntries(Source):
 
         return self._read(work)
 
-    def _apply(self, change: Change) -> str | None:
+    def _apply(self, change: Change) -> Written | None:
         key, is_skill = change.key or "", Can.LOAD in self.can
         (skills.check_key if is_skill else vector_store.check_entry_key)(key)
 
-        def work(tree: Tree, row: BlockRow) -> str | None:
+        def work(tree: Tree, row: BlockRow) -> Written | None:
             tx, codec = tree.tx, tree.codec
             if blocks.has_call(tx, row.key, change.write_id):
                 return None
@@ -320,6 +333,7 @@ class StoredEntries(Source):
             if change.action == "delete":
                 if old is None:
                     raise RefusedError(f"There is no entry {key!r} in {self.block.label!r}.")
+                change.require_expected(entry_content(codec, old))
                 blocks.remove_entries(tx, row.key, [old.number])
                 ENTRIES.erase(tx, row.key, [old.number])
                 self._add(tree, row, change)
@@ -343,7 +357,7 @@ class StoredEntries(Source):
             if not is_skill:
                 tx.on_success.append(partial(self.searcher.written, ENTRIES, row.key))
             self._add(tree, row, change)
-            return text
+            return Written(before, text)
 
         return self._write(work)
 

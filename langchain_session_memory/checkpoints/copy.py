@@ -9,7 +9,7 @@ from ..search.index import ENTRIES, MESSAGES
 from ..storage.tables import blocks, sessions
 from ..storage.tables.blocks import BlockName, BlockRevisionRow
 from ..storage.tables.nodes import NodeRow
-from ..tree.summaries import on_branch, window_at
+from ..tree.summaries import on_branch, state_at
 from ..tree.tree import Tree, pages
 from ..tree.unit_of_work import Trees, Write
 from .save import save_update
@@ -54,7 +54,7 @@ def copy_branch(
 
 def _fill_branch(source: Tree, leaf: NodeRow | None, named: Owner, target: Tree) -> None:
     target.session.claim(named.get(USER), groups_in(named))
-    loaded = window_at(source, leaf)
+    loaded = state_at(source, leaf)
 
     def copy_bodies(digests: Iterable[str]) -> None:
         rows = source.blobs.get(digests).values()

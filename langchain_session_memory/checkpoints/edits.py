@@ -18,7 +18,7 @@ from ..storage.tables.checkpoints import Link
 from ..storage.tables.nodes import NodeRow
 from ..tree.bodies import Body
 from ..tree.recorder import Recorder, appended
-from ..tree.summaries import window_at, with_summary
+from ..tree.summaries import as_state, state_at
 from ..tree.tree import Tree
 from ..tree.window import EMPTY, LoadedWindow
 from .load import checkpoint_at
@@ -48,7 +48,7 @@ def append(
         refuse_if_paused(tree)
     if parent is None:
         refuse_if_dispatched(tree, messages)
-    loaded, left = window_at(tree, parent), tree.session.leaf
+    loaded, left = state_at(tree, parent), tree.session.leaf
     bodies = [tree.bodies.encode(message) for message in messages]
     new, edits, places = appended(tree, loaded, bodies, may_edit=parent is None)
     for node, body in edits:
@@ -69,7 +69,7 @@ def append(
 def checkout(tree: Tree, leaf: NodeRow) -> None:
     """Make `leaf` the head's. What the graph had trimmed or summarised on its branch stays so."""
     on_path = tree.on_path([leaf], tree.session.leaf)
-    loaded = (None if on_path else _as_left(tree, leaf)) or window_at(tree, leaf)
+    loaded = (None if on_path else _as_left(tree, leaf)) or state_at(tree, leaf)
     save_update(tree, loaded, keep_tasks=False)
     _rewind_subgraph_messages(tree, leaf.seq)
 
@@ -83,7 +83,7 @@ def _as_left(tree: Tree, leaf: NodeRow) -> LoadedWindow | None:
 
 def refreshed(tree: Tree, left: LoadedWindow) -> LoadedWindow:
     """An earlier window, with the revisions and summaries made since."""
-    return LoadedWindow.of(left.leaf, with_summary(tree, revised(tree, left)))
+    return as_state(tree, revised(tree, left))
 
 
 def revised(tree: Tree, left: LoadedWindow) -> LoadedWindow:
@@ -96,7 +96,7 @@ def revised(tree: Tree, left: LoadedWindow) -> LoadedWindow:
 def store_fold(tree: Tree, checkpoint_id: str | None) -> None:
     """Put the stored summary into the head, unless the session has gone on from the checkpoint."""
     if tree.session.checkpoint == checkpoint_id:
-        loaded = window_at(tree, None)
+        loaded = state_at(tree, None)
         if loaded.window != tree.head_window:
             save_update(tree, loaded, keep_tasks=True)
 

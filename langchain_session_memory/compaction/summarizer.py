@@ -10,13 +10,13 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
-from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
-from langgraph.constants import TAG_NOSTREAM
+from langchain_core.runnables import Runnable, RunnableLambda
 
 from ..calls.log import Call, frame_of
 from ..calls.pending import Pending, listening
 from ..concurrency import callers_loop, resolved, within
 from ..errors import CompactionError
+from ..langgraph_compat import unstreamed
 from ..messages import calls_of, content_text, kind_of, readable, readable_call, speaker
 from ..times import now
 from ..tree.unit_of_work import Trees
@@ -213,7 +213,7 @@ def _ask(settings: Compaction, prompt: str) -> Any:
         if isinstance(summarizer, Runnable)
         else RunnableLambda(lambda text: resolved(summarizer(text)))
     )
-    config: RunnableConfig = {"tags": [TAG_NOSTREAM], "run_name": "compaction"}
+    config = unstreamed("compaction")
     # A summary in the background may outlive the caller's event loop, so it avoids that loop.
     if runnable is not summarizer or settings.background or not callers_loop():
         try:

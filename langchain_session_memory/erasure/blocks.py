@@ -12,7 +12,7 @@ from ..blocks.block import Can, is_function, is_owned
 from ..blocks.catalog import Catalog
 from ..blocks.external import External
 from ..blocks.revisions import RevisionData, head
-from ..blocks.sources import Source
+from ..blocks.sources import Source, StoredEntries, StoredText
 from ..blocks.stored_prompt import is_watched, without_block
 from ..calls.log import CallLog
 from ..errors import OwnershipError, ProviderError
@@ -25,8 +25,11 @@ from ..storage.sql import Transaction
 from ..storage.tables import blocks, erasures, sessions
 from ..storage.tables.blocks import BlockName
 from ..tree.tree import Tree
+from . import privacy
+from .facts import learned_from
 from .finders import ANY_LISTING, start_at_blocks
-from .quotes import record_quotes
+from .privacy import Cue
+from .quotes import quoted_sources, record_quotes
 from .removers import erase, record
 from .trail import Quoted, Trail
 
@@ -44,7 +47,9 @@ def erase_stored(catalog: Catalog, source: Source, key: str | None) -> list[str]
     return trees.database.read(partial(erasures.using_blocks, ids=ids, prompted=prompted))
 
 
-def erase_copies(source: Source, key: str | None, tree: Tree, quoted: Quoted) -> None:
+def erase_copies(
+    source: Source, key: str | None, cues: set[Cue], tree: Tree, quoted: Quoted
+) -> None:
     """Take the text out of one session's prompts, and the calls and results of block tools."""
     label, opaque, frozen = source.name.label, _is_opaque(source), stored_prompt.load(tree)
     if frozen and label in frozen.cans and (opaque or is_watched(frozen.cans[label])):
@@ -52,13 +57,38 @@ def erase_copies(source: Source, key: str | None, tree: Tree, quoted: Quoted) ->
     erase_from_calls(tree, label, None if opaque else key)
     names = {(label, key), (label, ANY_LISTING if opaque and key else key)}
     record_quotes(tree)
-    if tree.quotes.has(erasures.BLOCK_TOOLS):
+    if cues or tree.quotes.has(erasures.BLOCK_TOOLS):
         trail = Trail(tree, quoted)
         start_at_blocks(trail, names)
-        erase(trail)
+        _erase_and_hide(trail, cues)
     else:
         # No stored message has the text, but a run that is under way may yet save one.
         record(tree, blocks=names)
+
+
+def _erase_and_hide(trail: Trail, cues: set[Cue]) -> None:
+    """Also keep recall from finding the text where the user said it, or a model repeated it."""
+    tree, scan, sources = trail.tree, trail.scan, privacy.writing_blocks(trail)
+    # Tool calls are left out, as no cue may keep the hash of a word that only an erased call had.
+    found = privacy.repeating(scan, cues, lambda message: message.text) if cues else {}
+    answers = {seq for seq in found if scan.labels[scan.rows[seq].latest].kind != "human"}
+    if hidden := {seq: found.get(seq, []) for seq in sources | answers}:
+        trail.quoted.sources |= quoted_sources(tree, hidden, here=True)
+        trail.quoted.sources |= learned_from(scan, sources)
+    erase(trail)
+    privacy.mark_forgotten(tree, hidden)
+
+
+def cues_of(source: Source, key: str | None) -> set[Cue]:
+    """How to know an answer that repeats what one user's block or entry says now."""
+    texts = []
+    if source.name.scope in ("session", "user") and Can.LOAD not in source.can:
+        if isinstance(source, StoredText):
+            texts = [source.get()]
+        elif isinstance(source, StoredEntries):
+            entries = source.entries(None, "")
+            texts = [f"{e.key} {e.content}" for e in entries if key in (None, e.key)]
+    return {cue for text in texts for cue in Cue.of_lines(text)}
 
 
 def erase_from_calls(tree: Tree, label: str, key: str | None = None) -> None:

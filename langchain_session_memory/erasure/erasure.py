@@ -90,7 +90,8 @@ class Erasure:
         if isinstance(source, StoredFacts):
             self.forget(source.name.owner, [key] if key else [fact.id for fact in source.held()])
             return
-        work, failures = partial(blocks.erase_copies, source, key), list[StorageError]()
+        work = partial(blocks.erase_copies, source, key, blocks.cues_of(source, key))
+        failures = list[StorageError]()
         for name in blocks.erase_stored(self._catalog, source, key):
             with unless_damaged(name, failures):
                 failures += self._with_quotes(name, work) or ()

@@ -217,7 +217,7 @@ def _shows(result: Result, label: str, key: str | None) -> bool:
     text, args = content_text(result.message.content), result.args
     if text == ERASED or (args and not names_block(args, label)):
         return False
-    if result.name == WRITE_TOOL and text.startswith(("Saved ", "Deleted ")):
+    if result.name == WRITE_TOOL and text.startswith(("Saved ", "Deleted ", "Already in ")):
         return False
     # `load_context` also takes a key in the form of a link, as in `./deploy`.
     asked = posixpath.normpath(str(args.get("key")))

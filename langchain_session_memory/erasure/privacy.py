@@ -6,15 +6,17 @@ said. So a forgotten fact leaves a `Cue` on the turns that hold it, to know late
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from ..messages import readable
+from langchain_core.messages import BaseMessage
+
+from ..messages import calls_of, readable
 from ..search.terms import codes, terms
 from ..storage.tables.marks import Private
 from ..storage.tables.sessions import Privacy
 from ..tree.tree import Tree
-from .trail import Scan
+from .trail import WRITE_TOOL, Scan, Trail
 
 _COMMON = frozenset(terms("call enjoy like live love move name prefer use user want work"))
 """Words that tie a user to what a fact is about, and say nothing of it themselves."""
@@ -36,6 +38,13 @@ class Cue(NamedTuple):
         return cls(
             names & taken or taken or names, taken.intersection(terms(" ".join(codes(fact))))
         )
+
+    @classmethod
+    def of_lines(cls, text: str) -> set["Cue"]:
+        """The cues of a block's text. A line of one plain word would match too much."""
+        lines = ((terms(line), terms(" ".join(codes(line)))) for line in text.splitlines())
+        cues = {cls(frozenset(words), frozenset(exact)) for words, exact in lines}
+        return {cue for cue in cues if len(cue.words) > 1 or cue.codes}
 
     def is_in(self, said: set[bytes]) -> bool:
         has_most = bool(self.words) and len(self.words & said) >= _MOST * len(self.words)
@@ -64,11 +73,13 @@ def turns_of(scan: Scan, seqs: Iterable[int]) -> set[int]:
     return {seq for turn in turns(scan) if turn & named for seq in turn}
 
 
-def repeating(scan: Scan, cues: Collection[Cue]) -> dict[int, list[Cue]]:
+def repeating(
+    scan: Scan, cues: Collection[Cue], text_of: Callable[[BaseMessage], str] = readable
+) -> dict[int, list[Cue]]:
     """The nodes of the turns that repeat a fact, each with the cues that it has a word of."""
     wanted = {term for cue in cues for term in cue.words | cue.codes}
     messages = scan.read([*scan.of_kind("human"), *scan.of_kind("ai")])
-    held = {digest: wanted.intersection(terms(readable(m))) for digest, m in messages}
+    held = {digest: wanted.intersection(terms(text_of(m))) for digest, m in messages}
     found = {}
     for turn in turns(scan):
         own = {seq: {t for d in scan.bodies[seq] for t in held.get(d, ())} for seq in turn}
@@ -78,6 +89,17 @@ def repeating(scan: Scan, cues: Collection[Cue]) -> dict[int, list[Cue]]:
             for seq in turn:
                 found[seq] = [c for c in matching if own[seq] & (c.words | c.codes)]
     return found
+
+
+def writing_blocks(trail: Trail) -> set[int]:
+    """The nodes of the turns in which a model wrote the text of an erased block."""
+    writes = {
+        digest
+        for digest, message in trail.scan.read(trail.partly)
+        for call in calls_of(message)
+        if call.get("name") == WRITE_TOOL and trail.arguments_left(call) != call["args"]
+    }
+    return turns_of(trail.scan, trail.scan.nodes_with(writes))
 
 
 def mark(tree: Tree, seqs: set[int]) -> None:

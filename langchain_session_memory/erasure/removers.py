@@ -43,6 +43,7 @@ def erase_again(tree: Tree, caller: Caller) -> None:
         blocks.update(map(tuple, names))
     if blocks:
         start_at_blocks(trail, blocks)
+        privacy.mark_forgotten(tree, {seq: [] for seq in privacy.writing_blocks(trail)})
     if fact_ids(trail.quoted.sources):
         # The run's model was shown a fact that is gone, and its answers may repeat that.
         answers = {seq for seq, body in tree.changed_nodes if body.role != "human"}

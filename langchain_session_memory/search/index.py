@@ -22,7 +22,7 @@ from ..storage.codec import compress, decompress
 from ..storage.migrations import quoted_prefix, repair
 from ..storage.sql import Transaction, among, matching, upsert
 from ..storage.tables.sessions import Whose, owned_by
-from .terms import terms
+from .terms import index_terms
 
 SIZE = 128
 """An item's offset in its segment is a byte below 128, and every byte of a term is above that."""
@@ -85,9 +85,9 @@ class Segment(NamedTuple):
         items = np.frombuffer(padded, ITEM).copy()
         postings = {term: bytearray(found) for term, found in _TERM_AND_OFFSETS.findall(self.terms)}
         for number, said, parent, created_at in texts:
-            offset, found = number - self.first, terms(said)
+            offset, (found, stop_words) = number - self.first, index_terms(said)
             items[offset] = (parent and number - parent, created_at, len(found), len(said))
-            for term in found:
+            for term in (*found, *stop_words):
                 postings.setdefault(term, bytearray()).append(offset)
         # Sorted, so that the order of the terms does not give away the order of the words.
         packed = b"".join([term + postings[term] for term in sorted(postings)])

@@ -125,7 +125,7 @@ class Ranking:
         matched = count_of(range(len(matches)))
         if not matched.any():
             return scores, matched
-        average = lengths[matched > 0].mean()
+        average = lengths[matched > 0].mean() or 1
         for where, counts in matches:
             rarity = rarity_of(len(where), self.total)
             damping = _K1 * (1 - _B + _B * lengths[where] / average)

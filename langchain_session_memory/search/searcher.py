@@ -177,7 +177,7 @@ class Searcher:
         `compare` gives each item's cosine with the query. It is called if meaning is to count.
         """
         query, cosines = ranking.query, None
-        # The words find all that holds a code or a phrase, unless it has only common words.
+        # The words find all that holds a code or a phrase, unless it has only signs.
         words_suffice = not query.text.strip() or (query.is_exact and query.terms)
         if compare and self.vectors and ranking.segments and not words_suffice:
             cosines = compare(self.vectors)

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice, pairwise
+from itertools import pairwise
 
 import Stemmer
 from langchain_core.messages import BaseMessage
@@ -95,11 +95,17 @@ def tokens(text: str, *, query: bool = False) -> Iterator[tuple[bytes, bool, int
 
 
 def terms(text: str) -> list[bytes]:
-    """Return the terms that a text is indexed by, in order and without stop words."""
+    """Return a text's terms, in order and without stop words."""
+    return index_terms(text)[0]
+
+
+def index_terms(text: str) -> tuple[list[bytes], set[bytes]]:
+    """Return `terms`, and the terms of the stop words, which are indexed once for each text."""
     if text.isascii():
-        words = _ASCII_WORD.findall(text[:MAX_CHARS].lower())
-        return [term for term, stop in map(_term, words) if not stop][:MAX_TERMS]
-    return list(islice((term for term, stop, _ in tokens(text) if not stop), MAX_TERMS))
+        found = list(map(_term, _ASCII_WORD.findall(text[:MAX_CHARS].lower())))
+    else:
+        found = [(term, stop) for term, stop, _ in tokens(text)]
+    return [t for t, stop in found if not stop][:MAX_TERMS], {t for t, stop in found if stop}
 
 
 def codes(text: str) -> list[str]:
@@ -145,7 +151,9 @@ class Query:
         rest = _JOINED.sub(lambda word: " " if word[0] in found else word[0], rest)
         is_exact = bool(phrases or found) and not _query_terms(rest)
         exact = list(dict.fromkeys(phrases + found if is_exact else phrases))
-        return cls(text, _query_terms(text), exact[:MAX_QUERY_TERMS], is_exact)
+        # Stop words count only when there is no other word, as in a search for "Will" or "IT".
+        wanted = _query_terms(text) or _query_terms(text, stop_words=True)
+        return cls(text, wanted, exact[:MAX_QUERY_TERMS], is_exact)
 
     def exact_terms(self) -> list[set[int]]:
         """For each phrase and each code, which must match exactly, its positions in `terms`."""
@@ -206,14 +214,16 @@ def _term(word: str) -> tuple[bytes, bool]:
     A term is a hash of the stem, in six bytes above 127, so the index holds no text.
     """
     stem = plain = _normalised(word)
-    if stemmer := _STEMMERS.get(unicodedata.name(plain[:1] or " ", "").split(" ")[0]):
+    if plain in STOP_WORDS:
+        stem = f" {plain}"  # Or "cans" would find every "can".
+    elif stemmer := _STEMMERS.get(unicodedata.name(plain[:1] or " ", "").split(" ")[0]):
         stem = stemmer.stemWord(plain)
     digest = hashlib.blake2b(stem.encode(), digest_size=6).digest()
     return digest.translate(_HIGH_BYTES), plain in STOP_WORDS
 
 
-def _query_terms(text: str) -> list[bytes]:
-    terms = dict.fromkeys(term for term, stop, _ in tokens(text, query=True) if not stop)
+def _query_terms(text: str, *, stop_words: bool = False) -> list[bytes]:
+    terms = dict.fromkeys(term for term, stop, _ in tokens(text, query=True) if stop == stop_words)
     return list(terms)[:MAX_QUERY_TERMS]
 
 

@@ -34,14 +34,17 @@ class BlockAccess(ABC):
         old: str | None = None,
         key: str | None = None,
         description: str | None = None,
+        *,
+        expected: str | None = None,
     ) -> None:
         """Write as `set_context` does, on every branch. Raises `RefusedError` where it refuses.
 
-        Only `action="delete"` needs no content.
+        Only `action="delete"` needs no content. With `expected`, the write is refused unless that
+        is the text of the block, or of the entry, so that an editor loses nobody else's change.
         """
         if content is None and action != "delete":
             raise RefusedError("Nothing was written. Give the `content`, which must be text.")
-        change = Change("" if content is None else content, action, old, key, description)
+        change = Change("" if content is None else content, action, old, key, description, expected)
         self._parts.erasure.write_block(self._block(label, changes=True), change)
 
     def entries(
@@ -61,7 +64,8 @@ class BlockAccess(ABC):
         """Destroy a block's text, or one entry, with its history and its copies.
 
         Those are in stored prompts and notes, and in the calls and results of block tools. What a
-        provider keeps stays, except for the documents that we put into a vector store.
+        provider keeps stays, except for the documents that we put into a vector store. The turns
+        that wrote the text, and the answers that repeat it, become private.
         """
         source = self._block(label, changes=True)
         if key is not None and not source.can.is_keyed:

@@ -8,6 +8,9 @@ from .bodies import Body
 from .tree import Tree
 from .window import LoadedWindow, WindowItem
 
+FOLD_AFTER = 1000
+"""A graph's state is folded above this many messages. Clients draw it, so it is not before."""
+
 
 def stored_mark(tree: Tree, body: Body) -> SummaryMark | None:
     """The mark of a summary that this session stores. An erased or foreign one's means nothing."""
@@ -122,6 +125,28 @@ def window_at(tree: Tree, leaf: NodeRow | None) -> LoadedWindow:
         loaded = _cut(loaded, leaf) or branch(tree, leaf)
     items = with_summary(tree, loaded)
     return loaded if items is loaded.items else LoadedWindow.of(loaded.leaf, items)
+
+
+def state_at(tree: Tree, leaf: NodeRow | None) -> LoadedWindow:
+    """`window_at`, for a graph's state, which is folded only when it has to be."""
+    loaded: LoadedWindow | None = tree.head()
+    if leaf is not None and leaf.seq != tree.session.leaf:
+        loaded = _cut(tree.head(), leaf)
+        if loaded is None and leaf.depth <= FOLD_AFTER and tree.prompt.get():
+            loaded = LoadedWindow.of(leaf, tree.latest(leaf.seq))
+    return as_state(tree, loaded) if loaded else window_at(tree, leaf)
+
+
+def as_state(tree: Tree, loaded: LoadedWindow) -> LoadedWindow:
+    """A window with its summary applied, unless it is short and its model is given a view.
+
+    Only making a view stores a prompt. A graph that makes none sends its state to the model.
+    """
+    items = with_summary(tree, loaded)
+    if items is loaded.items:
+        return loaded
+    is_whole = len(loaded.items) <= FOLD_AFTER and all(i.body.role != SUMMARY for i in loaded.items)
+    return loaded if is_whole and tree.prompt.get() else LoadedWindow.of(loaded.leaf, items)
 
 
 def _cut(head: LoadedWindow, leaf: NodeRow) -> LoadedWindow | None:

@@ -48,3 +48,11 @@ CREATE TABLE {schema}sm_notes (session BIGINT NOT NULL, name BIGINT NOT NULL, da
 CREATE TABLE {schema}sm_waiters (session BIGINT NOT NULL, token BIGINT NOT NULL,
   arrived BIGINT NOT NULL, interrupts BOOLEAN NOT NULL, until BIGINT NOT NULL,
   PRIMARY KEY (session, token));
+DROP TABLE IF EXISTS {schema}sm_message_index;
+CREATE TABLE {schema}sm_message_index (shelf BIGINT NOT NULL, first INTEGER NOT NULL,
+  last INTEGER NOT NULL, stamp BIGINT NOT NULL, items BYTEA NOT NULL, terms BYTEA NOT NULL,
+  PRIMARY KEY (shelf, first));
+DROP TABLE IF EXISTS {schema}sm_entry_index;
+CREATE TABLE {schema}sm_entry_index (shelf BIGINT NOT NULL, first INTEGER NOT NULL,
+  last INTEGER NOT NULL, stamp BIGINT NOT NULL, items BYTEA NOT NULL, terms BYTEA NOT NULL,
+  PRIMARY KEY (shelf, first));

@@ -48,3 +48,11 @@ CREATE TABLE sm_notes (session BIGINT NOT NULL, name BIGINT NOT NULL, data BLOB 
 CREATE TABLE sm_waiters (session BIGINT NOT NULL, token BIGINT NOT NULL,
   arrived BIGINT NOT NULL, interrupts BOOLEAN NOT NULL, until BIGINT NOT NULL,
   PRIMARY KEY (session, token)) WITHOUT ROWID;
+DROP TABLE IF EXISTS sm_message_index;
+CREATE TABLE sm_message_index (shelf BIGINT NOT NULL, first INTEGER NOT NULL,
+  last INTEGER NOT NULL, stamp BIGINT NOT NULL, items BLOB NOT NULL, terms BLOB NOT NULL,
+  PRIMARY KEY (shelf, first));
+DROP TABLE IF EXISTS sm_entry_index;
+CREATE TABLE sm_entry_index (shelf BIGINT NOT NULL, first INTEGER NOT NULL,
+  last INTEGER NOT NULL, stamp BIGINT NOT NULL, items BLOB NOT NULL, terms BLOB NOT NULL,
+  PRIMARY KEY (shelf, first));

@@ -1,0 +1,1 @@
+"""AG-UI, the protocol between a page and an agent, on top of `ag-ui-langgraph`."""

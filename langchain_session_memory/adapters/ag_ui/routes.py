@@ -1,0 +1,216 @@
+"""The HTTP routes, and who may use a thread through them."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+from ag_ui.core import BaseEvent, RunAgentInput
+from ag_ui_langgraph.interrupts import lg_interrupts_to_agui
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query
+from fastapi.responses import Response, StreamingResponse
+from langgraph.types import StateSnapshot
+from pydantic import BaseModel
+
+from ...concurrency import in_worker
+from ...errors import (
+    InvalidInputError,
+    NotFoundError,
+    OwnershipError,
+    SessionBusyError,
+    StorageError,
+)
+from ...owners import USER, owner_of
+from ...runs.run import Run
+from ...session.records import SessionInfo
+from ...session.session import Session
+from ..checkpointer import SessionCheckpointer
+from ..client_tools import questions
+from .agent import Channels, TurnAgent
+from .messages import for_client, from_client
+from .turn import turn_of
+
+if TYPE_CHECKING:
+    from ...memory import SessionMemory
+
+logger = logging.getLogger(__name__)
+
+_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+_running: set["asyncio.Task[None]"] = set()
+"""An event loop keeps no task alive by itself."""
+
+
+def add_routes(
+    app: FastAPI | APIRouter,
+    graph: Any,
+    memory: "SessionMemory",
+    user: Callable[..., Any],
+    groups: Callable[..., Any] | None,
+    path: str,
+) -> None:
+    trees, saver = memory._trees, getattr(graph, "checkpointer", None)
+    if not isinstance(saver, SessionCheckpointer) or saver.trees.database is not trees.database:
+        raise InvalidInputError("Compile the graph with checkpointer=memory.checkpointer.")
+    if trees.messages_key not in graph.channels:
+        raise InvalidInputError(f"The graph's state has no channel {trees.messages_key!r}.")
+    if not callable(user) or not callable(groups or user):
+        raise InvalidInputError("user and groups are FastAPI dependencies: pass the functions.")
+    if trees.access.groups and not groups:
+        raise InvalidInputError(f"This memory has the groups {trees.access.groups}. Pass groups=.")
+    channels = Channels(graph, trees.messages_key, trees.access.groups)
+    threads = f"{path.rstrip('/')}/threads"
+
+    async def no_groups() -> None:
+        return None
+
+    async def signed_in(
+        user_id: Annotated[Any, Depends(user)],
+        named: Annotated[Mapping[str, Any] | None, Depends(groups or no_groups)],
+    ) -> Session:
+        """A handle that only holds the caller's names, checked."""
+        if user_id in (None, ""):  # To the memory, a call with no user is the program's own.
+            raise HTTPException(401, "No user is signed in.")
+        caller = memory.session("-", user_id, named)
+        if trees.access.require_user and (lack := set(trees.access.groups) - caller.groups.keys()):
+            raise HTTPException(403, f"The user has no {min(lack)}.")
+        return caller
+
+    def groups_of(caller: Session) -> dict[str, str | None]:
+        return {key: caller.groups.get(key) for key in trees.access.groups}
+
+    async def opened(thread_id: str, caller: Session, *, create: bool = False) -> Session:
+        """Unlike the memory, this never hands out a conversation just because it has no owner."""
+        session = memory.session(thread_id, caller.user_id, caller.groups)
+        if info := await session.ainfo():
+            is_own = (info.user_id, info.groups) == (caller.user_id, caller.groups)
+            is_blank = not info.message_count and info.groups.items() <= caller.groups.items()
+            create = is_own or is_blank or (trees.access.shared_sessions and bool(info.user_id))
+        if not create:
+            raise NotFoundError(thread_id)
+        return session
+
+    async def state_of(session: Session) -> StateSnapshot:
+        named = {"thread_id": session.id, USER: session.user_id, **session.groups}
+        state: StateSnapshot = await graph.aget_state({"configurable": named})
+        return state
+
+    @app.post(path)
+    async def run_agent(
+        body: RunAgentInput, caller: Annotated[Session, Depends(signed_in)]
+    ) -> Response:
+        with _as_http():
+            session = await opened(body.thread_id, caller, create=True)
+            state, sent = (
+                await state_of(session),
+                await in_worker(partial(from_client, body.messages)),
+            )
+            turn = await in_worker(partial(session._read, partial(turn_of, body, sent, state)))
+            owner, run = owner_of(caller.user_id, caller.groups), None
+            if turn.goes_on or turn.messages is not None:
+                options: dict[str, Any] = {"at": turn.at, "after": turn.after, "or_checkout": True}
+                run = Run(trees, session._run, "reject", 0, **options)
+            agent = TurnAgent(graph, channels, session, owner, body, state, turn)
+            return await _EventStream.of(agent.events(run))
+
+    @app.get(threads)
+    async def list_threads(
+        caller: Annotated[Session, Depends(signed_in)],
+        limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+        before: str | None = None,
+    ) -> Response:
+        with _as_http():
+            last = await (await opened(before, caller)).ainfo() if before else None
+            whose: dict[str, Any] = {"user_id": caller.user_id, "groups": groups_of(caller)}
+            return _json([*map(_listed, await memory.asessions(**whose, limit=limit, before=last))])
+
+    @app.get(threads + "/{thread_id:path}")
+    async def read_thread(
+        thread_id: str, caller: Annotated[Session, Depends(signed_in)]
+    ) -> Response:
+        with _as_http():
+            session = await opened(thread_id, caller)
+            state, transcript = await state_of(session), await session.atranscript()
+        return _json(
+            {
+                "messages": await in_worker(partial(for_client, transcript)),
+                "state": channels.shown(state.values),
+                "interrupts": lg_interrupts_to_agui(questions(state.interrupts)),
+            }
+        )
+
+    @app.post(threads + "/{thread_id:path}/stop")
+    async def stop_thread(
+        thread_id: str, caller: Annotated[Session, Depends(signed_in)]
+    ) -> Response:
+        with _as_http():
+            return _json({"stopped": await (await opened(thread_id, caller)).astop()})
+
+
+@contextmanager
+def _as_http() -> Iterator[None]:
+    try:
+        yield
+    except InvalidInputError as error:
+        raise HTTPException(422, str(error)) from error
+    except (NotFoundError, OwnershipError) as error:
+        raise HTTPException(404, "There is no such thread.") from error
+    except SessionBusyError as error:
+        raise HTTPException(409, str(error)) from error
+    except StorageError as error:
+        logger.exception("A request failed.")
+        raise HTTPException(503, "The database is not available.") from error
+
+
+def _listed(info: SessionInfo) -> dict[str, Any]:
+    updated = info.updated_at.isoformat()
+    return {"id": info.id, "title": info.title, "updatedAt": updated, "status": info.status}
+
+
+def _dumped(value: Any) -> str:
+    """As ASCII, since a model's text may hold a lone surrogate, which UTF-8 cannot."""
+    return json.dumps(
+        value, default=lambda v: v.model_dump(by_alias=True) if isinstance(v, BaseModel) else str(v)
+    )
+
+
+def _json(value: Any) -> Response:
+    return Response(_dumped(value), media_type="application/json", headers=_HEADERS)
+
+
+class _EventStream(StreamingResponse):
+    """Sends what a task of its own produces, so a slow client cannot keep the session busy."""
+
+    task: "asyncio.Task[None]"
+
+    @classmethod
+    async def of(cls, events: AsyncGenerator[BaseEvent, None]) -> "_EventStream":
+        """Raises what the events raise before the first of them."""
+        queue = asyncio.Queue[BaseEvent | None]()
+
+        async def produce() -> None:
+            async with aclosing(events):
+                async for event in events:
+                    queue.put_nowait(event)
+
+        async def lines(event: BaseEvent | None) -> AsyncIterator[str]:
+            while event:
+                yield f"data: {_dumped(event)}\n\n"
+                event = await queue.get()
+
+        _running.add(task := asyncio.create_task(produce()))
+        task.add_done_callback(_running.discard)
+        task.add_done_callback(lambda _: queue.put_nowait(None))
+        if not (first := await queue.get()):
+            await task
+        response = cls(lines(first), media_type="text/event-stream", headers=_HEADERS)
+        response.task = task
+        return response
+
+    async def __call__(self, *arguments: Any) -> None:
+        try:
+            await super().__call__(*arguments)
+        finally:
+            self.task.cancel()  # The client has gone, unless the task has ended anyway.
