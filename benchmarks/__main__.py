@@ -9,7 +9,9 @@ from benchmarks.turns import CELLS
 NAMES = (
     "turns",
     "flat",
+    "folding",
     "middleware",
+    "watchers",
     "concurrency",
     "footprint",
     "recall",
@@ -37,7 +39,7 @@ if __name__ == "__main__":
         "--stored",
         nargs="+",
         type=int,
-        help="flat, search, erase, upgrade, store, groups: how many are stored",
+        help="flat, search, erase, upgrade, store, groups, watchers: how many are stored",
     )
     parser.parse_args(namespace=options)
     if unknown := set(options.names).difference(NAMES):

@@ -4,7 +4,7 @@ from langchain.tools import tool
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.graph import START, StateGraph
 
-from integration_tests.scripted import Scripted, calling, thread
+from integration_tests.scripted import Scripted, agent_of, calling, thread
 from langchain_session_memory import Compaction, is_summary
 from langchain_session_memory.view.model_rules.content import assistants_turn
 
@@ -86,6 +86,11 @@ def talk(graph, turns, config=None, **options):
         question = HumanMessage(padded(f"q{number}"))
         state = graph.invoke({"messages": [question]}, config or thread(), **options)
     return state
+
+
+def folding_agent(memory, model, tools=()):
+    """An agent that puts each summary into its state at the next turn."""
+    return agent_of(memory, model, tools, middleware=[memory.middleware(fold_after=0)])
 
 
 @tool

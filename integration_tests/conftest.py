@@ -144,3 +144,10 @@ def open_memory(url):
 @pytest.fixture
 def memory(open_memory):
     return open_memory()
+
+
+@pytest.fixture(params=["folded", "whole"])
+def either_state(request, monkeypatch):
+    """Runs a test with a state that is folded at each turn, and with one that is not yet."""
+    if request.param == "folded":
+        monkeypatch.setitem(SessionMemory.middleware.__kwdefaults__, "fold_after", 0)

@@ -10,6 +10,7 @@ from integration_tests.compacting import (
     answering,
     compacting,
     exchanges,
+    folding_agent,
     labels,
     on_demand,
     padded,
@@ -127,7 +128,7 @@ def test_two_compactions_at_once_store_one_summary(open_memory):
 
 def test_an_agent_runs_on_while_a_background_job_summarises(open_memory):
     model = answering()
-    agent = agent_of(open_memory(**on_demand()), model)
+    agent = folding_agent(open_memory(**on_demand()), model)
     talk(agent, range(4))
 
     def slow(prompt):
@@ -157,11 +158,12 @@ def test_a_message_erased_during_the_summary_does_not_get_into_it(open_memory):
     assert session.summaries() == []
 
 
+@pytest.mark.parametrize("make", [agent_of, folding_agent])
 @pytest.mark.parametrize("victim", [2, 8])
-def test_after_erasing_a_summarised_message_the_agent_goes_on_without_it(open_memory, victim):
+def test_after_erasing_a_summarised_message_the_agent_goes_on_without_it(open_memory, victim, make):
     summariser, model = Summariser(), answering()
     memory = open_memory(**on_demand(summariser))
-    agent, session = agent_of(memory, model), memory.session("t")
+    agent, session = make(memory, model), memory.session("t")
     for turns in (range(4), range(4, 7)):
         talk(agent, turns)
         session.compact()
@@ -177,7 +179,9 @@ def test_after_erasing_a_summarised_message_the_agent_goes_on_without_it(open_me
     session.compact()
     state = talk(agent, [10])
     assert f"{secret} " not in summariser.prompts[-1]
-    assert labels(state["messages"]) == ["q0", "a0", "summary 3", "q9", "a9", "q10", "a10"]
+    folded = ["q0", "a0", "summary 3", "q9", "a9", "q10", "a10"]
+    assert labels(model.requests[-1]) == folded[:-1]
+    assert labels(state["messages"]) == (folded if make is folding_agent else expected)
     assert labels(session.transcript()) == expected
 
 

@@ -16,6 +16,7 @@ from integration_tests.compacting import (
     answering,
     compacting,
     exchanges,
+    folding_agent,
     labels,
     on_demand,
     padded,
@@ -47,7 +48,7 @@ def test_state_is_folded_between_turns_and_the_transcript_stays_whole(open_memor
     model = answering()
     for turns in (range(6), range(6, 12)):
         memory = open_memory(**compacting())
-        state = talk(agent_of(memory, model), turns, durability=durability)
+        state = talk(folding_agent(memory, model), turns, durability=durability)
 
     assert max(map(size, model.requests)) <= 400
     assert sum(map(is_summary, state["messages"])) == 1
@@ -76,7 +77,7 @@ async def test_a_long_turn_is_cut_inside_and_its_request_stays_verbatim(open_mem
 def test_a_summary_from_inside_a_turn_serves_the_next_turn(open_memory, durability):
     summariser, model = Summariser(), working(6)
     memory = open_memory(**compacting(summariser))
-    agent = agent_of(memory, model, [work])
+    agent = folding_agent(memory, model, [work])
     talk(agent, [0], durability=durability)
     state = talk(agent, [1], durability=durability)
 
@@ -153,7 +154,7 @@ async def test_the_models_error_is_raised_when_a_retry_cannot_help(
 @pytest.mark.parametrize("saver", [InMemorySaver, lambda: None], ids=["another", "none"])
 def test_without_our_checkpointer_the_originals_are_saved_before_folding(open_memory, saver):
     model, memory = answering(), open_memory(**compacting())
-    agent = create_agent(model, checkpointer=saver(), middleware=[memory.middleware()])
+    agent = create_agent(model, checkpointer=saver(), middleware=[memory.middleware(fold_after=0)])
     held = []
     for number in range(12):
         given = [*([] if agent.checkpointer else held), HumanMessage(padded(f"q{number}"))]
@@ -220,7 +221,7 @@ def test_a_deep_agent_is_compacted(open_memory):
     for turn in range(3):
         memory = open_memory(**on_demand())
         agent = create_deep_agent(
-            model, checkpointer=memory.checkpointer, middleware=[memory.middleware()]
+            model, checkpointer=memory.checkpointer, middleware=[memory.middleware(fold_after=0)]
         )
         state = talk(agent, range(3 * turn, 3 * turn + 3))
         assert state["messages"] == memory.session("t").history()

@@ -11,6 +11,7 @@ from integration_tests.compacting import (
     answering,
     compacting,
     exchanges,
+    folding_agent,
     labels,
     on_demand,
     padded,
@@ -48,7 +49,7 @@ def settle(memory, held=None):
 def test_turns_go_on_and_a_later_one_picks_the_summary_up(open_memory):
     held, model = Held(), answering()
     memory = open_memory(**compacting(held, background=True))
-    agent = agent_of(memory, model)
+    agent = folding_agent(memory, model)
     for turn in range(6):
         with memory.session("t").run() as run:
             talk(agent, [turn], run.config)

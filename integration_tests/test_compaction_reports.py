@@ -11,6 +11,7 @@ from integration_tests.compacting import (
     answering,
     compacting,
     exchanges,
+    folding_agent,
     graph_of,
     labels,
     on_demand,
@@ -61,7 +62,7 @@ async def test_only_new_answers_are_streamed(open_memory, stream, summariser, ki
     memory, model = open_memory(**compacting(summariser)), answering()
     answer = memory.prompt() | model | (lambda message: {"messages": [message]})
     graph = graph_of(memory, answer, MessagesState, memory.checkpointer)
-    graph = agent_of(memory, model) if kind == "agent" else graph
+    graph = folding_agent(memory, model) if kind == "agent" else graph
     memory.session("t").append(exchanges(3))
 
     for number in (3, 4, 5):

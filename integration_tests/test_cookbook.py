@@ -85,6 +85,16 @@ def test_the_support_agent_finds_the_article_and_keeps_customers_apart(run):
     assert "customer-2 starts with: ''" in output
 
 
+def test_the_ag_ui_server_pauses_for_an_approval_and_keeps_the_thread(run):
+    assert run("ag_ui_server.py").splitlines() == [
+        "'Refund A-17, please.' is paused.",
+        "user: Refund A-17, please.",
+        "assistant: calls a tool",
+        "tool: Refunded A-17.",
+        "assistant: The money is on its way.",
+    ]
+
+
 def test_a_skill_in_a_bucket_is_listed_and_loaded(run, minio, bucket):
     listing, _, talk = run("skills_from_s3.py", SKILLS_BUCKET=bucket, **minio.env).partition(
         "human"

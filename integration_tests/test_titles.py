@@ -38,3 +38,14 @@ def test_a_title_that_was_set_stays(memory):
     session.append("Oslo?")
 
     assert title(memory) == "Trips"
+
+
+def test_a_chat_that_starts_with_only_attachments_is_named_after_them(memory):
+    file = {"type": "file", "base64": "aGk=", "mime_type": "text/plain", "filename": "lease.txt"}
+    image = {"type": "image", "base64": "aGk=", "mime_type": "image/png"}
+    memory.session("t").append(HumanMessage([file, image], id="q"))
+    memory.session("u").append(HumanMessage([file, {"type": "text", "text": "Read it"}]))
+    assert (title(memory), title(memory, "u")) == ("[file: lease.txt] [image]", "Read it")
+
+    memory.session("t").erase("q")
+    assert title(memory) is None

@@ -93,14 +93,6 @@ def revised(tree: Tree, left: LoadedWindow) -> LoadedWindow:
     return LoadedWindow.of(left.leaf, [latest.get(item.seq, item) for item in left.items])
 
 
-def store_fold(tree: Tree, checkpoint_id: str | None) -> None:
-    """Put the stored summary into the head, unless the session has gone on from the checkpoint."""
-    if tree.session.checkpoint == checkpoint_id:
-        loaded = state_at(tree, None)
-        if loaded.window != tree.head_window:
-            save_update(tree, loaded, keep_tasks=True)
-
-
 def update(tree: Tree, node: NodeRow, message: BaseMessage, *, inside: bool = False) -> None:
     if not inside:
         refuse_if_paused(tree)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from langchain_core.messages import (
@@ -13,15 +14,17 @@ from langchain_core.messages import (
 )
 from langchain_core.prompt_values import PromptValue
 
+from ..calls.log import CallLog
 from ..calls.pending import Listing, RunCalls
 from ..checkpoints import edits
+from ..checkpoints.save import save_update
 from ..compaction.compactor import Compactor
 from ..errors import InvalidInputError
 from ..messages import is_summary, with_id
 from ..runs.context import RunContext
 from ..runs.own_edits import OwnStep, edit_messages
 from ..times import to_micros
-from ..tree.summaries import window_at
+from ..tree.summaries import state_at, window_at
 from ..tree.tree import NODE_PREFIX, Tree
 from ..tree.unit_of_work import Trees
 from ..validation import check_id
@@ -109,8 +112,19 @@ def append(
     added, saved = edit_messages(trees, run, step, work, calls.pending.due())
     # The run that is calling compacts by itself, and a fold would overtake it.
     if compactor and not step and _has_new_summary(parts, compactor, run):
-        trees.write(run.session_id, lambda tree: edits.store_fold(tree, saved), create=False)
+        trees.write(run.session_id, partial(_fold, saved), create=False)
     return added
+
+
+def _fold(checkpoint_id: str | None, tree: Tree) -> None:
+    """Put the stored summary into the head, unless the session has gone on from the checkpoint."""
+    if tree.session.checkpoint == checkpoint_id:
+        # Only a view's answer is recorded. A graph that makes no view sends its state to the model.
+        log = CallLog(tree)
+        has_views = any(log.setup(call).purpose == "answer" for call in log.newest_first())
+        loaded = (state_at if has_views else window_at)(tree, None)
+        if loaded.window != tree.head_window:
+            save_update(tree, loaded, keep_tasks=True)
 
 
 def _needs_seal(message: BaseMessage, compactor: Compactor | None) -> bool:

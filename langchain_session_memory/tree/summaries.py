@@ -129,24 +129,24 @@ def window_at(tree: Tree, leaf: NodeRow | None) -> LoadedWindow:
 
 def state_at(tree: Tree, leaf: NodeRow | None) -> LoadedWindow:
     """`window_at`, for a graph's state, which is folded only when it has to be."""
-    loaded: LoadedWindow | None = tree.head()
-    if leaf is not None and leaf.seq != tree.session.leaf:
-        loaded = _cut(tree.head(), leaf)
-        if loaded is None and leaf.depth <= FOLD_AFTER and tree.prompt.get():
-            loaded = LoadedWindow.of(leaf, tree.latest(leaf.seq))
-    return as_state(tree, loaded) if loaded else window_at(tree, leaf)
+    head = tree.head()
+    if leaf is None or leaf.seq == head.leaf.seq:
+        return as_state(tree, head)
+    if cut := _cut(head, leaf):
+        return as_state(tree, cut)
+    if leaf.depth <= FOLD_AFTER and _may_stay_whole(head):
+        return LoadedWindow.of(leaf, tree.latest(leaf.seq))
+    return window_at(tree, leaf)
 
 
 def as_state(tree: Tree, loaded: LoadedWindow) -> LoadedWindow:
-    """A window with its summary applied, unless it is short and its model is given a view.
+    items = loaded.items if _may_stay_whole(loaded) else with_summary(tree, loaded)
+    return loaded if items is loaded.items else LoadedWindow.of(loaded.leaf, items)
 
-    Only making a view stores a prompt. A graph that makes none sends its state to the model.
-    """
-    items = with_summary(tree, loaded)
-    if items is loaded.items:
-        return loaded
-    is_whole = len(loaded.items) <= FOLD_AFTER and all(i.body.role != SUMMARY for i in loaded.items)
-    return loaded if is_whole and tree.prompt.get() else LoadedWindow.of(loaded.leaf, items)
+
+def _may_stay_whole(loaded: LoadedWindow) -> bool:
+    items = loaded.items
+    return len(items) <= FOLD_AFTER and all(item.body.role != SUMMARY for item in items)
 
 
 def _cut(head: LoadedWindow, leaf: NodeRow) -> LoadedWindow | None:
