@@ -56,6 +56,7 @@ def random_answer(rng, may_cancel):
 
 @one_database
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.usefixtures("either_state")
 def test_views_are_valid_the_transcript_only_grows_and_compaction_ends(open_memory, seed):
     rng, summariser = random.Random(seed), Summariser()
     settings = random_settings(rng, summariser)
@@ -103,6 +104,7 @@ def test_views_are_valid_the_transcript_only_grows_and_compaction_ends(open_memo
 
 @one_database
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.usefixtures("either_state")
 def test_under_another_checkpointer_every_message_is_in_the_state_or_saved(open_memory, seed):
     rng = random.Random(seed)
     memory = open_memory(**random_settings(rng, Summariser()), token_counter=words)

@@ -86,6 +86,7 @@ def test_json_sent_to_a_graph_reads_back_as_sent_and_wipes_no_usage(memory, buil
 
 @pytest.mark.parametrize("through", ["graph", "append"])
 @pytest.mark.parametrize("folded", [False, True])
+@pytest.mark.usefixtures("either_state")
 def test_a_summary_that_comes_back_as_json_is_still_the_summary(open_memory, through, folded):
     compaction = Compaction(lambda _: "gist", tail_tokens=1)
     memory, model = open_memory(compaction=compaction, token_counter=len), Scripted()

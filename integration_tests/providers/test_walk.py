@@ -135,6 +135,7 @@ WALKS = [
 @pytest.mark.parametrize(
     ("way", "providers"), WALKS, ids=[f"{way.__name__}-{'-'.join(names)}" for way, names in WALKS]
 )
+@pytest.mark.usefixtures("either_state")
 def test_no_request_is_rejected(open_memory, models, stand_ins, way, providers):
     seed = os.environ.get("WALK_SEED", "0")
     walk = Walk(open_memory, models, stand_ins, way, providers, f"{way.__name__}{providers}{seed}")
