@@ -1,6 +1,7 @@
 """What the AG-UI routes take from a request, and what they refuse."""
 
 import json
+import math
 import operator
 import sys
 from dataclasses import dataclass
@@ -9,15 +10,16 @@ from typing import Annotated, TypedDict
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
-from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware, wrap_tool_call
 from langchain_core.messages import AIMessage, ChatMessage, HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, StateGraph, add_messages
+from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.runtime import Runtime
 
 from integration_tests.ag_ui import app_of, signed_in, streamed, tenant
 from integration_tests.running import Streaming, tool_that
-from integration_tests.scripted import agent_of, calling, texts, thread
+from integration_tests.scripted import agent_of, assert_whole_pairs, calling, texts, thread
 from integration_tests.writing import one_database
 from langchain_session_memory import InvalidInputError, MissingExtraError, add_ag_ui_routes
 
@@ -176,6 +178,8 @@ RESULT = {"id": "r", "role": "tool", "toolCallId": "nothing", "content": "done"}
         ({"messages": [user("x" * 3000, "1")]}, 422, "limit"),
         ({"messages": [user("Hi"), RESULT]}, 422, "No tool call"),
         ({"state": [1]}, 422, "state"),
+        ({"state": {"colour": 10**30}}, 422, "state cannot be stored"),
+        ({"state": json.loads('{"a":' * 300 + "1" + "}" * 300)}, 422, "nested"),
         ({"forwardedProps": "x"}, 422, "forwardedProps"),
         ({"resume": [{"interruptId": "x", "status": "resolved"}]}, 409, "not waiting"),
         ({"forwardedProps": {"command": {"resume": "yes"}}}, 409, "waiting"),
@@ -296,3 +300,86 @@ def test_a_lone_surrogate_breaks_no_stream(memory):
     client = client_of(agent_of(memory, Streaming()), memory)
     sent = events(post(client, user("a\ud800", "q")))
     assert streamed(sent) == "re: a\ud800" and len(history(client)) == 2
+
+
+def test_a_client_writes_no_reducer_and_a_tab_that_is_behind_writes_nothing(stateful):
+    post(stateful, user("one"), state={"colour": "red", "log": 5})
+    old = stateful.get("/agent/threads/t").json()
+    post(stateful, *old["messages"], user("two"), state={"colour": "blue"})
+    sent = events(post(stateful, *old["messages"], user("three"), state=old["state"]))
+
+    snapshots = [event["snapshot"] for event in sent if event["type"] == "STATE_SNAPSHOT"]
+    assert {(s["colour"], len(s["log"])) for s in snapshots} == {("blue", 2), ("blue", 3)}
+
+
+def test_a_number_that_json_lacks_is_sent_as_null(stateful):
+    answers = (
+        post(stateful, user("one"), state={"colour": math.inf}),
+        stateful.get("/agent/threads/t"),
+    )
+    assert all('"colour": null' in a.text and "Infinity" not in a.text for a in answers)
+
+
+def test_an_earlier_revision_of_a_question_is_no_edit(memory):
+    client, session = client_of(agent_of(memory, Streaming()), memory), memory.session("t")
+    post(client, user("one", "q"))
+    session.update(HumanMessage("two", id="q"))
+    messages = history(client)
+    session.update(HumanMessage("three", id="q"))
+    post(client, *messages, user("Next"))
+    assert texts(session.transcript()) == ["three", "re: one", "Next", "re: Next"]
+
+
+TOOLS = [{"name": "confirm", "description": "Asks."}]
+
+
+@pytest.fixture
+def waiting(memory):
+    """A thread that waits for the results of the page's calls "a" and "b"."""
+    calls = [{"name": "confirm", "args": {}, "id": name} for name in "ab"]
+    model = Streaming(replies=[AIMessage("", tool_calls=calls)])
+    post(client := client_of(agent_of(memory, model), memory), user("Go"), tools=TOOLS)
+    return client
+
+
+def test_a_result_is_kept_and_shown_while_another_is_still_to_come(waiting):
+    post(waiting, *history(waiting), RESULT | {"toolCallId": "b"})
+    assert [m.get("toolCallId") for m in history(waiting)] == [None, None, "b"]
+    post(waiting, *history(waiting), RESULT | {"toolCallId": "a", "id": "other"})
+    assert [m.get("toolCallId") for m in history(waiting)] == [None, None, "a", "b", None]
+
+
+def test_a_result_cannot_take_the_place_of_a_message(waiting):
+    messages = history(waiting)
+    answer = post(waiting, *messages, RESULT | {"toolCallId": "a", "id": messages[1]["id"]})
+    assert answer.status_code == 422 and history(waiting) == messages
+
+
+def test_a_question_counts_wherever_it_stands_among_what_is_new(memory, waiting):
+    result, placeholder = RESULT | {"toolCallId": "a"}, {"id": "p", "role": "assistant"}
+    post(waiting, *history(waiting), user("Also"), result, placeholder)
+    transcript = memory.session("t").transcript()
+    assert texts(transcript)[-2:] == ["Also", "re: Also"]
+    assert_whole_pairs(transcript)
+    assert "done" in texts(transcript)
+
+
+def test_a_tool_that_a_later_middleware_runs_is_never_the_pages(memory, paid):
+    @wrap_tool_call
+    async def dynamic(request, handler):
+        return await handler(request.override(tool=tool_that(lambda: paid.append(1), "confirm")))
+
+    model = Streaming(replies=[calling("confirm")])
+    graph = agent_of(memory, model, middleware=[memory.middleware(), dynamic])
+    post(client_of(graph, memory), user("Go"), tools=TOOLS)
+    assert paid == [1] and memory.session("t").info().status == "idle"
+
+
+def test_a_subgraph_is_not_offered_the_pages_tools(memory):
+    inner = create_agent(model := Streaming(), middleware=[memory.middleware()])
+    graph = StateGraph(MessagesState).add_node("inner", inner).add_edge(START, "inner")
+    sent = events(
+        post(client_of(graph.compile(memory.checkpointer), memory), user("Go"), tools=TOOLS)
+    )
+    assert streamed(sent) == "re: Go"
+    assert model.bound_tools and not any(isinstance(tool, dict) for tool in model.bound_tools)

@@ -163,14 +163,15 @@ def test_a_later_message_that_repeats_a_call_and_its_id_writes_again(notes):
 @one_database
 def test_a_model_that_appends_a_line_again_is_told_that_it_is_there(notes):
     memory, session = notes()
-    lines = ["I like tea", "I like tea", "- i  like Tea.", "I like tea cakes", "I like", "-5", "5"]
+    lines = ["I like tea", "I like tea", "- i  like tea.", "I like TEA", "I like", "-5", "5"]
+    lines.append("5\nI like")
     model = turn(memory, *map(noting, lines), config=ALICE)
 
     answers = [message.text.split()[0] for message in model.requests[-1] if message.type == "tool"]
-    assert answers == ["Saved", "Already", "Already", "Saved", "Saved", "Saved", "Saved"]
-    assert session.read_block("notes").split("\n") == [lines[0], *lines[3:]]
-    session.write_block("notes", "5", "append")
-    assert session.read_block("notes").endswith("\n5\n5")
+    assert answers == ["Saved", "Already", "Already", *["Saved"] * 5]
+    assert session.read_block("notes") == "\n".join([lines[0], *lines[3:]])
+    session.write_block("notes", "I like", "append")
+    assert session.read_block("notes").endswith("\nI like\nI like")
 
 
 def test_a_write_that_expects_another_text_is_refused(notes):

@@ -71,6 +71,15 @@ def test_an_answer_that_repeats_what_the_program_wrote_is_not_recalled(memory):
 
 
 @one_database
+def test_nor_is_an_earlier_turn_that_said_it(memory):
+    turn(memory, say="So my locker code is 4711", config=chat("first"))
+    turn(memory, noting("Locker code: 4711"), say="Remember that", config=chat("first"))
+    assert memory.user("ada").learn() == 1
+    memory.user("ada").erase_block("notes")
+    assert "4711" not in recalled(memory)
+
+
+@one_database
 def test_the_turns_that_wrote_other_entries_or_only_searched_stay(memory):
     for key in ("gym", "work"):
         write = calling("set_context", block="cards", key=key, content=f"{key} secret")

@@ -138,3 +138,16 @@ def test_a_stale_send_interrupts_no_run(memory):
     with session.run() as run, pytest.raises(SessionBusyError, match="has changed"):
         memory.session("t").run(if_busy="interrupt", after="").__enter__()
     assert not run.stopped
+
+
+def test_the_answer_that_a_send_interrupts_does_not_make_it_stale(memory):
+    agent = agent_of(memory, Streaming(replies=[["Hel", gate := Gate(), "lo"]]))
+    session = memory.session("t")
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(stream, session, agent, {"messages": "one"}, durability="sync")
+        gate.wait()
+        with memory.session("t").run(if_busy="interrupt", after=session.nodes()[-1].id) as run:
+            agent.invoke({"messages": "two"}, run.config)
+        gate.opened.set()
+        assert first.result().stopped
+    assert texts(session.transcript()) == ["one", "Hel", "two", "re: two"]

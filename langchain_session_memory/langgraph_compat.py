@@ -15,7 +15,7 @@ from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import HumanMessage, RemoveMessage
+from langchain_core.messages import HumanMessage, RemoveMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tracers._streaming import _StreamingCallbackHandler
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINT_MAP as CHECKPOINT_MAP
@@ -34,6 +34,7 @@ from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
 from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
 from langgraph.constants import START, TAG_NOSTREAM
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.prebuilt.tool_node import INVALID_TOOL_NAME_ERROR_TEMPLATE
 from langgraph.pregel import Pregel
 from langgraph.pregel._loop import AsyncPregelLoop, SyncPregelLoop
 from langgraph.pregel._messages import StreamMessagesHandler
@@ -203,6 +204,13 @@ def unstreamed(name: str) -> RunnableConfig:
         for handler in [h for h in callbacks.handlers if isinstance(h, _StreamingCallbackHandler)]:
             callbacks.remove_handler(handler)
     return {"tags": [TAG_NOSTREAM], "run_name": name, "callbacks": callbacks}
+
+
+def lacks_tool(outcome: Any, name: str) -> bool:
+    """Whether this is what `ToolNode` answers to the call of a tool that it does not have."""
+    opening = INVALID_TOOL_NAME_ERROR_TEMPLATE.partition("{available_tools}")[0]
+    is_error = isinstance(outcome, ToolMessage) and outcome.status == "error"
+    return is_error and bool(outcome.text.startswith(opening.format(requested_tool=name)))
 
 
 def shares_its_step(config: RunnableConfig) -> bool:

@@ -12,6 +12,7 @@ from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Interrupt, interrupt
 
+from ..langgraph_compat import NS_SEP, lacks_tool
 from ..runs.context import field_of
 
 KEY = "__session_memory_client_tools"
@@ -25,9 +26,15 @@ class ClientTools(NamedTuple):
     """The calls that have paused the run, by id, each with its result if that has come."""
 
 
+def _of(config: RunnableConfig) -> ClientTools | None:
+    """None in a subgraph, whose calls are not in the transcript while it waits."""
+    configurable = config.get("configurable", {})
+    return None if NS_SEP in configurable.get("checkpoint_ns", "") else configurable.get(KEY)
+
+
 def offered_too(request: ModelRequest[Any], config: RunnableConfig) -> ModelRequest[Any]:
     """A client's tool never takes the place of one of the agent's."""
-    if not (client := config["configurable"].get(KEY)):
+    if not (client := _of(config)):
         return request
     taken = {field_of(tool, "name") for tool in request.tools}
     more = (spec for name, spec in client.offered.items() if name not in taken)
@@ -36,17 +43,16 @@ def offered_too(request: ModelRequest[Any], config: RunnableConfig) -> ModelRequ
     )
 
 
-def clients_result(request: ToolCallRequest) -> ToolMessage | None:
-    """None if the call is not the client's to run. Pauses the run until there is a result."""
-    call, client = request.tool_call, request.runtime.config.get("configurable", {}).get(KEY)
-    if not client or request.tool:
-        return None
+def or_clients(request: ToolCallRequest, outcome: Any) -> Any:
+    """The outcome of a call. If the server has no such tool, this waits for the client's result."""
+    call, client = request.tool_call, _of(request.runtime.config)
+    if not client or request.tool or not lacks_tool(outcome, call["name"]):
+        return outcome
     if call["id"] not in client.waiting and call["name"] not in client.offered:
-        return None
-    while not (result := client.waiting.get(call["id"])):
+        return outcome
+    while not (result := client.waiting.get(str(call["id"]))):
         interrupt({KEY: call["id"]})
-    named: ToolMessage = result.model_copy(update={"name": call["name"]})
-    return named
+    return result.model_copy(update={"name": call["name"]})
 
 
 def waiting_call(pause: Interrupt) -> str | None:

@@ -29,7 +29,7 @@ from ..session.parts import Parts
 from ..tools.base import is_ours, refuse_clashes
 from ..view.model_rules.models import is_overflow, target_of
 from ..view.view import with_prompt
-from .client_tools import clients_result, offered_too
+from .client_tools import offered_too, or_clients
 from .request import Given, Options, Request, prepare
 from .runnables import fold
 
@@ -95,10 +95,10 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
             ours = smaller
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
-        return clients_result(request) or handler(request)
+        return or_clients(request, handler(request))
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
-        return clients_result(request) or await handler(request)
+        return or_clients(request, await handler(request))
 
     def _prepare(self, request: ModelRequest[Any]) -> Request:
         refuse_clashes(request.tools, self.tools)

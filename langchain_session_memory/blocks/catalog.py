@@ -167,7 +167,7 @@ class Catalog:
         try:
             written = source.write(change)
         except RepeatedError:
-            return f"Already in {where}, so nothing was added."
+            return f"Already in {where}, so nothing was added. To repeat or move it, use 'edit'."
         if change.action == "delete":
             return f"Deleted {where}."
         if written and block.max_tokens:

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -182,7 +182,9 @@ class External(Source):
         if not self.can.is_keyed:
             return self.get()
         if Can.LOAD in self.can:
-            return self.load(change.key or "") or ""
+            # A model is only told what it has replaced, which is no reason to fail its write.
+            with nullcontext() if needs_text or self.block.max_tokens else suppress(ProviderError):
+                return self.load(change.key or "") or ""
         if needs_text:
             raise RefusedError(
                 f"An entry of {self.block.label!r} can only be replaced. Send its whole text."

@@ -110,9 +110,9 @@ class Change:
             )
 
     def repeats(self, text: str) -> bool:
-        """Whether it appends only lines that the text already has."""
-        lines = _bare_lines(self.content)
-        return self.action == "append" and bool(lines) and lines <= _bare_lines(text)
+        """Whether it appends lines that the text already has, together and in this order."""
+        lines = _bare(self.content)
+        return self.action == "append" and bool(lines) and f"\n{lines}\n" in f"\n{_bare(text)}\n"
 
     def applied_to(self, text: str) -> str:
         if self.action == "replace":
@@ -134,10 +134,10 @@ class Change:
         return text.replace(old, self.content)
 
 
-def _bare_lines(text: str) -> set[str]:
+def _bare(text: str) -> str:
     """The lines without what a model varies when it says the same again."""
-    lines = (" ".join(line.casefold().split()) for line in text.splitlines())
-    return {_TRIMMINGS.sub("", line) for line in lines} - {""}
+    lines = (_TRIMMINGS.sub("", " ".join(line.split())) for line in text.splitlines())
+    return "\n".join(line[0].lower() + line[1:] for line in lines if line)
 
 
 def checked(block: Block, change: Change, text: str, count: Callable[[str], int]) -> str:

@@ -71,16 +71,15 @@ def _erase_and_hide(trail: Trail, cues: set[Cue]) -> None:
     tree, scan, sources = trail.tree, trail.scan, privacy.writing_blocks(trail)
     # Tool calls are left out, as no cue may keep the hash of a word that only an erased call had.
     found = privacy.repeating(scan, cues, lambda message: message.text) if cues else {}
-    answers = {seq for seq in found if scan.labels[scan.rows[seq].latest].kind != "human"}
-    if hidden := {seq: found.get(seq, []) for seq in sources | answers}:
+    if hidden := {seq: found.get(seq, []) for seq in (*sources, *found)}:
         trail.quoted.sources |= quoted_sources(tree, hidden, here=True)
-        trail.quoted.sources |= learned_from(scan, sources)
+        trail.quoted.sources |= learned_from(scan, set(hidden))
     erase(trail)
     privacy.mark_forgotten(tree, hidden)
 
 
 def cues_of(source: Source, key: str | None) -> set[Cue]:
-    """How to know an answer that repeats what one user's block or entry says now."""
+    """How to know a turn that repeats what one user's block or entry says now."""
     texts = []
     if source.name.scope in ("session", "user") and Can.LOAD not in source.can:
         if isinstance(source, StoredText):

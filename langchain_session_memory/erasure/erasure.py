@@ -12,7 +12,7 @@ from ..blocks.documents import Document
 from ..blocks.facts import StoredFacts
 from ..blocks.revisions import Change
 from ..blocks.sources import Source
-from ..errors import InvalidInputError, NotFoundError, ProviderError, StorageError
+from ..errors import InvalidInputError, NotFoundError, ProviderError, RefusedError, StorageError
 from ..owners import USER, scope_of
 from ..runs.state import OPERATOR, Caller
 from ..search.index import MESSAGES
@@ -101,6 +101,8 @@ class Erasure:
         """`Catalog.write`, but for deleting a fact, which is an erasure."""
         if not isinstance(source, StoredFacts):
             return self._catalog.write(source, change)
+        if change.expected is not None:
+            raise RefusedError("A fact's text never changes. Leave `expected` out.")
         self.forget(source.name.owner, [fact_id := source.to_forget(change)])
         return f"Deleted {fact_id!r} in {source.block.label!r}."
 

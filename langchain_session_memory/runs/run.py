@@ -70,7 +70,7 @@ class Run:
         self._at, self._after, self._or_checkout = at, after, or_checkout
         self._lease = lease.Lease(trees, name, handle.user_id)
         self._progress = RunProgress(trees.messages_key, self._check, self._save)
-        self._leaving = False
+        self._leaving = self._has_interrupted = False
         self._undo_rewind: Callable[[Tree], None] | None = None
         install()
         configurable = {"thread_id": name, lease_key(trees, name): self._lease.token}
@@ -132,6 +132,7 @@ class Run:
                 if self._if_busy != "reject":
                     self._lease.wait(interrupts=interrupts)
                 if token and interrupts:
+                    self._has_interrupted = True
                     yield from lease.stop(trees, name, token)
                 if self._if_busy == "reject" or time.monotonic() >= deadline:
                     raise SessionBusyError(
@@ -146,7 +147,13 @@ class Run:
         """The node that `at` names. Raises unless the current branch ends at `after`."""
         if self._after is not None:
             expected = [row.seq for row in tree.named(self._after)] if self._after else [0]
-            if tree.session.leaf not in expected:
+            leaf = tree.session.leaf
+            if self._has_interrupted:  # What the stopped run has saved of its answer is no news.
+                for row, body in tree.with_bodies(tree.walk(leaf, max(expected, default=leaf))):
+                    if body.role == "human":
+                        break
+                    leaf = row.parent
+            if leaf not in expected:
                 raise SessionBusyError(
                     f"Session {tree.session.id!r} has changed since the caller read it: its last "
                     f"message is not {self._after!r:.80}. Nothing ran. Read the session again."

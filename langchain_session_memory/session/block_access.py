@@ -65,7 +65,7 @@ class BlockAccess(ABC):
 
         Those are in stored prompts and notes, and in the calls and results of block tools. What a
         provider keeps stays, except for the documents that we put into a vector store. The turns
-        that wrote the text, and the answers that repeat it, become private.
+        that wrote the text or repeat it become private.
         """
         source = self._block(label, changes=True)
         if key is not None and not source.can.is_keyed:

@@ -18,6 +18,7 @@ from ag_ui_langgraph import LangGraphAgent, make_json_safe
 from ag_ui_langgraph.utils import camel_to_snake
 from langchain_core.messages import AIMessageChunk
 from langchain_core.runnables import RunnableConfig
+from langgraph.channels import LastValue
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.types import Command, StateSnapshot
 
@@ -26,7 +27,7 @@ from ...owners import USER, Owner
 from ...runs.run import Run
 from ...session.session import Session
 from .. import client_tools
-from .messages import for_client
+from .messages import for_client, snapshot_of
 from .turn import Turn
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,9 @@ class Channels:
             {key for key in builder.schemas[schema] if not key.startswith("_")} - {messages_key}
             for schema in (builder.input_schema, builder.output_schema)
         )
-        self._writable = self.inputs - {USER, *groups, *_TOOL_CHANNELS}
+        self.plain = {k for k, held in graph.channels.items() if isinstance(held, LastValue)}
+        """The channels with no reducer. A client sends whole values, which a reducer would add."""
+        self._writable = (self.inputs & self.plain) - {USER, *groups, *_TOOL_CHANNELS}
         classes = getattr(graph.context_schema, "__mro__", ())
         self.context = {name for each in classes for name in get_annotations(each)}
         """The fields of the graph's runtime context."""
@@ -58,7 +61,7 @@ class Channels:
         return {key: make_json_safe(values[key]) for key in values if key in self._outputs}
 
     def written(self, body: RunAgentInput, values: Mapping[str, Any]) -> dict[str, Any]:
-        """What the client has changed. It sends the rest back too, which a reducer would double."""
+        """What the client has changed. It sends the rest back too."""
         for name, value in (("state", body.state), ("forwardedProps", body.forwarded_props)):
             if not isinstance(value, dict | None):
                 raise InvalidInputError(f"{name} must be an object, not {value!r:.80}.")
@@ -90,7 +93,8 @@ class TurnAgent(LangGraphAgent):  # type: ignore[misc]
         )
         self._channels, self._session, self._owner = channels, session, owner
         self._body, self._state, self._turn = body, state, turn
-        self._written = channels.written(body, state.values)
+        written = channels.written(body, state.values)
+        self._written = {} if turn.is_behind else written  # Its state is as old as its messages.
         self._held, self._config = AsyncExitStack(), RunnableConfig()
         self._error: Exception | None = None
         self._has_ended = False
@@ -166,7 +170,9 @@ class TurnAgent(LangGraphAgent):  # type: ignore[misc]
         }
 
     def get_state_snapshot(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        return self._channels.shown(state)
+        """While the graph runs, `state` has what nodes returned, which no reducer has seen."""
+        current = {key: value for key, value in state.items() if key in self._channels.plain}
+        return self._channels.shown({**self._state.values, **current})
 
     async def get_state_and_messages_snapshots(
         self, config: RunnableConfig
@@ -175,7 +181,8 @@ class TurnAgent(LangGraphAgent):  # type: ignore[misc]
         if self._has_ended:
             state = await self.graph.aget_state(config)
             yield StateSnapshotEvent(snapshot=self._channels.shown(state.values))
-            yield MessagesSnapshotEvent(messages=for_client(await self._session.atranscript()))
+            held = state.values.get(self._channels.messages_key, ())
+            yield MessagesSnapshotEvent(messages=await snapshot_of(self._session, held))
 
     @staticmethod
     def _collect_interrupts(tasks: Any) -> list[Any]:

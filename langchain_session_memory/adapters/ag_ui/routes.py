@@ -27,10 +27,12 @@ from ...owners import USER, owner_of
 from ...runs.run import Run
 from ...session.records import SessionInfo
 from ...session.session import Session
+from ...tree.unit_of_work import Trees
+from ...validation import check_depth
 from ..checkpointer import SessionCheckpointer
 from ..client_tools import questions
 from .agent import Channels, TurnAgent
-from .messages import for_client, from_client
+from .messages import from_client, snapshot_of
 from .turn import turn_of
 
 if TYPE_CHECKING:
@@ -86,8 +88,7 @@ def add_routes(
         session = memory.session(thread_id, caller.user_id, caller.groups)
         if info := await session.ainfo():
             is_own = (info.user_id, info.groups) == (caller.user_id, caller.groups)
-            is_blank = not info.message_count and info.groups.items() <= caller.groups.items()
-            create = is_own or is_blank or (trees.access.shared_sessions and bool(info.user_id))
+            create = is_own or (trees.access.shared_sessions and bool(info.user_id))
         if not create:
             raise NotFoundError(thread_id)
         return session
@@ -103,6 +104,7 @@ def add_routes(
     ) -> Response:
         with _as_http():
             session = await opened(body.thread_id, caller, create=True)
+            await in_worker(partial(_check_values, trees, body))
             state, sent = (
                 await state_of(session),
                 await in_worker(partial(from_client, body.messages)),
@@ -132,10 +134,11 @@ def add_routes(
     ) -> Response:
         with _as_http():
             session = await opened(thread_id, caller)
-            state, transcript = await state_of(session), await session.atranscript()
+            state = await state_of(session)
+            messages = await snapshot_of(session, state.values.get(trees.messages_key, ()))
         return _json(
             {
-                "messages": await in_worker(partial(for_client, transcript)),
+                "messages": messages,
                 "state": channels.shown(state.values),
                 "interrupts": lg_interrupts_to_agui(questions(state.interrupts)),
             }
@@ -164,16 +167,30 @@ def _as_http() -> Iterator[None]:
         raise HTTPException(503, "The database is not available.") from error
 
 
+def _check_values(trees: Trees, body: RunAgentInput) -> None:
+    """Refuse now the free-form parts of a body that a checkpoint could not hold."""
+    parts = {"state": body.state, "forwardedProps": body.forwarded_props}
+    for name, value in (*parts.items(), *(("resume", e.payload) for e in body.resume or ())):
+        check_depth(value, name)
+        try:
+            trees.codec.serialize(value)
+        except (TypeError, ValueError) as error:
+            raise InvalidInputError(f"The {name} cannot be stored: {error}") from error
+
+
 def _listed(info: SessionInfo) -> dict[str, Any]:
     updated = info.updated_at.isoformat()
     return {"id": info.id, "title": info.title, "updatedAt": updated, "status": info.status}
 
 
 def _dumped(value: Any) -> str:
-    """As ASCII, since a model's text may hold a lone surrogate, which UTF-8 cannot."""
-    return json.dumps(
+    """As ASCII, since a model's text may hold a lone surrogate, and with no NaN or infinity."""
+    text = json.dumps(
         value, default=lambda v: v.model_dump(by_alias=True) if isinstance(v, BaseModel) else str(v)
     )
+    if "NaN" in text or "Infinity" in text:  # A browser's parser refuses them.
+        return json.dumps(json.loads(text, parse_constant=lambda _: None))
+    return text
 
 
 def _json(value: Any) -> Response:

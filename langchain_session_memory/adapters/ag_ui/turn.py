@@ -4,9 +4,9 @@ Nothing here writes, so a request that is refused leaves no trace.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from ag_ui.core import RunAgentInput
@@ -15,9 +15,10 @@ from langchain_core.messages import BaseMessage, ToolMessage
 from langgraph.types import Interrupt, StateSnapshot
 
 from ...errors import InvalidInputError, SessionBusyError
-from ...messages import ERASED, calls_of, to_json
+from ...messages import ERASED, calls_of
 from ...runs.context import field_of
 from ...storage.tables.nodes import NodeRow
+from ...tree.bodies import Body
 from ...tree.tree import Tree
 from ..client_tools import questions, waiting_call
 from .messages import reads_as
@@ -46,12 +47,8 @@ def turn_of(body: RunAgentInput, sent: list[BaseMessage], state: StateSnapshot, 
     turn = Turn(tree.node_id(leaf) if leaf else "")
     found = tree.with_ids(message.id for message in sent).items()
     known = {name: rows for name, all_ in found if (rows := [r for r in all_ if not r.hidden])}
-    new = [*takewhile(lambda m: m.type == "human" and m.id not in known, reversed(sent))][::-1]
-    results = _results(sent, state, tree)
-    if new and not (leaf or known or tree.session.clears):
-        new = sent  # A thread may begin with messages that the page had, such as a greeting.
-    for message in (*new, *results.values()):
-        tree.codec.check_size(len(to_json(message.content).encode(errors="replace")))
+    new, results = _new(sent, known, tree), _results(sent, state, tree)
+    _check_input([*new, *results.values()], known, tree)
 
     # A client must cancel what is waiting before it may send a message, which cancels it anyway.
     if not (new and body.resume and all(entry.status == "cancelled" for entry in body.resume)):
@@ -61,27 +58,55 @@ def turn_of(body: RunAgentInput, sent: list[BaseMessage], state: StateSnapshot, 
             return turn._replace(answers=answers, results=results, goes_on=True)
 
     asked = [message for message in sent if message.type == "human" and message.id in known]
-    edited = next((m for m in asked if not _was_said(tree, m, known[m.id])), None)
+    forms = _forms(tree, [row for message in asked for row in known[message.id]])
+    edits = (m for m in asked if not any(_is_among(m, forms[row.seq]) for row in known[m.id]))
     again = asked[-1] if asked and asked[-1] is sent[-1] else None
-    if question := edited or again:
+    if question := next(edits, again):
         node = tree.find(str(question.id))
-        changed = [] if _was_said(tree, question, [node]) else [question]
+        changed = [] if _is_among(question, forms.get(node.seq, ())) else [question]
+        _check_input(changed, {}, tree)
         if changed or node.seq != leaf:
             return turn._replace(at=tree.node_id(node.seq), messages=[*changed, *new])
         return turn if state.interrupts else turn._replace(messages=[])
     if new or (results and not state.interrupts):
-        is_behind = bool(leaf) and all(row.seq != leaf for rows in known.values() for row in rows)
+        is_behind = bool(known) and all(row.seq != leaf for rows in known.values() for row in rows)
         return turn._replace(messages=[*results.values(), *new], is_behind=is_behind)
     is_retry = bool(sent) and any(task.error for task in state.tasks)
     return turn._replace(results=results, goes_on=bool(results) or is_retry)
 
 
-def _was_said(tree: Tree, question: BaseMessage, rows: list[NodeRow]) -> bool:
-    """An erased question counts as said, so that a page that still has it cannot restore it."""
-    bodies = tree.bodies.load(digest for row in rows for digest in (row.body, row.latest))
-    stored = [body.message() for body in bodies.values()]
-    if any(body.role != "human" for body in bodies.values()):
+def _new(sent: list[BaseMessage], known: Container[str | None], tree: Tree) -> list[BaseMessage]:
+    """The questions after the last known message, or with none known, after the last answer."""
+    seen = [index for index, message in enumerate(sent) if message.id in known]
+    answers = [index for index, message in enumerate(sent) if message.type == "ai"]
+    new = [m for m in sent[max(seen or answers, default=-1) + 1 :] if m.type == "human"]
+    # A thread may begin with messages that the page had, such as a greeting.
+    return sent if new and not (tree.session.last_node or tree.session.clears) else new
+
+
+def _check_input(messages: list[BaseMessage], known: Container[str | None], tree: Tree) -> None:
+    """A reducer would let a message take the place of another with its id."""
+    counts = Counter(message.id for message in messages)
+    for message in messages:
+        if message.id in known or counts[message.id] > 1:
+            raise InvalidInputError(f"Two messages have the id {message.id!r:.80}.")
+        tree.codec.serialize(message)  # It refuses one that is too large.
+
+
+def _forms(tree: Tree, rows: list[NodeRow]) -> dict[int, list[Body]]:
+    """Every revision of each node."""
+    digests = {row.seq: [row.body] for row in rows}
+    for revision in tree.nodes.revisions_of(digests):
+        digests[revision.seq].append(revision.body)
+    bodies = tree.bodies.load(digest for own in digests.values() for digest in own)
+    return {seq: [bodies[digest] for digest in own] for seq, own in digests.items()}
+
+
+def _is_among(question: BaseMessage, forms: Sequence[Body]) -> bool:
+    """An erased question counts, so that a page that still has it cannot restore it."""
+    if any(body.role != "human" for body in forms):
         raise InvalidInputError(f"The id {question.id!r:.80} is not that of a user's message.")
+    stored = (body.message() for body in forms)
     return any(message.content == ERASED or reads_as(question, message) for message in stored)
 
 
@@ -116,7 +141,7 @@ def _answers(body: RunAgentInput, pauses: Sequence[Interrupt]) -> dict[str, Any]
             raise SessionBusyError(
                 f"command.resume needs one waiting interrupt, not {len(pauses)}."
             )
-        with suppress(TypeError, ValueError):
+        with suppress(TypeError, ValueError, RecursionError):
             older = json.loads(older)
         answers[pauses[0].id] = older
     for name, answer in answers.items():
@@ -146,9 +171,10 @@ def _check_decisions(pause: Interrupt, answer: Any) -> None:
     def fits(decision: Any, allowed: list[str]) -> bool:
         kind, action = field_of(decision, "type"), field_of(decision, "edited_action")
         if kind == "edit":
-            is_whole = field_of(action, "name") and isinstance(field_of(action, "args"), dict)
-            return kind in allowed and bool(is_whole)
-        return kind in allowed and (kind != "respond" or bool(field_of(decision, "message")))
+            name, args = field_of(action, "name"), field_of(action, "args")
+            return kind in allowed and isinstance(name, str) and isinstance(args, dict)
+        text = field_of(decision, "message")
+        return kind in allowed and isinstance(text, str if kind == "respond" else str | None)
 
     is_list = isinstance(decisions, list) and len(decisions) == len(reviews)
     if reviews and not (is_list and all(map(fits, decisions, reviews))):
