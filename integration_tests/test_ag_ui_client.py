@@ -6,10 +6,11 @@ from typing import Annotated, TypedDict
 import httpx
 import pytest
 from deepagents import create_deep_agent
+from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.tools import tool
-from langgraph.graph import START, StateGraph, add_messages
+from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.types import interrupt
 
 from integration_tests.ag_ui import ClientError, Page, app_of, serving, streamed
@@ -213,6 +214,8 @@ def test_an_approval_survives_a_restart_and_counts_once(open_memory, page_of):
 
     with pytest.raises(ClientError, match="409"):
         first.run(resume=[answer])
+    first.run(resume=[{"interruptId": asked["id"], "status": "cancelled"}])
+    assert first.texts == page.texts and first.js("agent.pendingInterrupts") == []
     assert paid == [1]
 
 
@@ -306,3 +309,29 @@ def test_a_deep_agents_subagent_is_not_shown(memory, page_of):
     page.messages = page.messages[:1]
     page.run()
     assert page.texts == ["Look", "Again."]
+
+
+def test_answers_that_were_not_streamed_end_up_in_their_place(memory, page_of):
+    worker = create_agent(Streaming(replies=["Worked."]))
+
+    def work(state):
+        return {"messages": [AIMessage("Handing over."), worker.invoke(state)["messages"][-1]]}
+
+    graph = StateGraph(MessagesState).add_node(work).add_edge(START, "work")
+    page = page_of(graph.compile(memory.checkpointer), memory)
+    assert streamed(page.run("Go")) == "Worked."
+    assert page.texts == ["Go", "Handing over.", "Worked."]
+
+
+@pytest.mark.parametrize("text", [None, "Well?"])
+def test_a_client_can_go_on_after_its_approved_run_has_failed(memory, page_of, text):
+    page = page_of(approving(memory, paid := [], calling("pay"), RuntimeError(), "Paid."), memory)
+    page.run("Pay")
+    (asked,) = page.js("agent.pendingInterrupts")
+    answer = {"interruptId": asked["id"], "status": "resolved"}
+    answer["payload"] = {"decisions": [{"type": "approve"}]}
+    assert page.run(resume=[answer])[-1]["type"] == "RUN_ERROR"
+
+    page.run(text, resume=[answer])
+    assert page.texts[-1] == "Paid." and paid == [1]
+    assert page.js("agent.pendingInterrupts") == []

@@ -178,6 +178,7 @@ RESULT = {"id": "r", "role": "tool", "toolCallId": "nothing", "content": "done"}
         ({"messages": [user("x" * 3000, "1")]}, 422, "limit"),
         ({"messages": [user("Hi"), RESULT]}, 422, "No tool call"),
         ({"state": [1]}, 422, "state"),
+        ({"tools": [{"name": "a", "description": "", "parameters": 5}]}, 422, "parameters"),
         ({"state": {"colour": 10**30}}, 422, "state cannot be stored"),
         ({"state": json.loads('{"a":' * 300 + "1" + "}" * 300)}, 422, "nested"),
         ({"forwardedProps": "x"}, 422, "forwardedProps"),

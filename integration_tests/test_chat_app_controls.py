@@ -201,3 +201,11 @@ def test_a_chat_that_grows_while_the_question_is_open_is_not_deleted(app, ada):
     ada.use("#confirm-yes")
     ada.is_told("so it was not deleted", beside=".chat")
     assert app.only_chat().info().message_count == 3
+
+
+def test_typing_in_an_edit_goes_on_from_its_end(ada):
+    ada.say("Hello")
+    ada.use("[title=Edit]")
+    ada.holds(".editor textarea", "Hello")
+    ada.tab.type(" there")
+    ada.holds(".editor textarea", "Hello there")

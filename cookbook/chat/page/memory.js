@@ -29,8 +29,8 @@ function parts() {
   const edited = [...typed.keys()].filter((name) => name.startsWith(NOTE));
   const keys = [...new Set([...notes.keys(), ...edited.map((name) => name.slice(NOTE.length))])];
   return [
-    element("p.hint", {}, "What the assistant knows about you in every chat. Once you erase something, "
-      + "no other chat can recall it. Your own messages stay where you wrote them."),
+    element("p.hint", {}, "What the assistant knows about you in every chat. Other chats can still recall "
+      + "what you edit out, but not what you erase. Your own messages stay where you wrote them."),
     element("h3", {}, "Learned from your chats"),
     known.facts.map(factRow),
     !known.facts.length && element("p.hint", {}, "Nothing yet. Try “I live in Oslo”."),

@@ -44,6 +44,7 @@ export function question(chat, node) {
     keep(name, entry);
     chat.changed();
     (byName(name) ?? byName(`open ${name}`)).focus();
+    byName(name)?.setSelectionRange(text.length, text.length);
   };
   const send = async () => {
     const edited = byName(name).value;

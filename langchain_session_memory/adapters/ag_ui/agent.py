@@ -1,7 +1,7 @@
 """One run as AG-UI's events. `ag-ui-langgraph` makes them, and we choose what goes in and out."""
 
 import logging
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
 from inspect import get_annotations
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from ag_ui.core import (
     BaseEvent,
     EventType,
+    Message,
     MessagesSnapshotEvent,
     RunAgentInput,
     RunErrorEvent,
@@ -27,7 +28,7 @@ from ...owners import USER, Owner
 from ...runs.run import Run
 from ...session.session import Session
 from .. import client_tools
-from .messages import for_client, snapshot_of
+from .messages import snapshot_of
 from .turn import Turn
 
 logger = logging.getLogger(__name__)
@@ -89,7 +90,6 @@ class TurnAgent(LangGraphAgent):  # type: ignore[misc]
             config={"configurable": dict(owner)},
             emit_interrupt_outcome=True,
             emit_raw_events=False,  # They hold prompts, summaries and private channels.
-            subagent_visibility="hidden",
         )
         self._channels, self._session, self._owner = channels, session, owner
         self._body, self._state, self._turn = body, state, turn
@@ -102,22 +102,25 @@ class TurnAgent(LangGraphAgent):  # type: ignore[misc]
     async def events(self, run: Run | None) -> AsyncGenerator[BaseEvent, None]:
         """An error before the first event means that the run did not begin."""
         bare = RunAgentInput(thread_id=self._session.id, run_id=self._body.run_id, messages=[])
+        shown = dict.fromkeys(message.id for message in self._body.messages)
         async with self._held, aclosing(self.run(bare)) as events:
             if run:
                 self._config = (await self._held.enter_async_context(run)).config
-            behind = await self._session.atranscript() if self._turn.is_behind else None
             async for event in events:
-                if event.type == EventType.RUN_ERROR or (
+                if event.type == EventType.TEXT_MESSAGE_START:
+                    shown.setdefault(event.message_id)
+                elif event.type == EventType.TOOL_CALL_START:
+                    shown.setdefault(event.parent_message_id)
+                elif event.type == EventType.MESSAGES_SNAPSHOT:
+                    if (count := _in_order(shown, event.messages)) is not None:
+                        yield MessagesSnapshotEvent(messages=event.messages[:count])
+                elif event.type == EventType.RUN_ERROR or (
                     event.type == EventType.RUN_FINISHED and self._error
                 ):
                     # A provider's error may quote keys, addresses or the prompt.
                     cause = f" with {type(self._error).__name__}" if self._error else ""
                     event = RunErrorEvent(message=f"The run failed{cause}. See the server's log.")
                 yield event
-                if behind and event.type == EventType.RUN_STARTED:
-                    # A client adds what it lacks at the end, so its new messages must go first.
-                    for messages in (behind, [*behind, *(self._turn.messages or ())]):
-                        yield MessagesSnapshotEvent(messages=for_client(messages))
 
     async def prepare_stream(self, config: RunnableConfig, **_: Any) -> dict[str, Any]:
         state = {**self._state.values, **self._written}
@@ -125,12 +128,18 @@ class TurnAgent(LangGraphAgent):  # type: ignore[misc]
 
     async def _graph_events(self) -> AsyncGenerator[Any, None]:
         """The lease ends with these, so that the last snapshot has all that the run has saved."""
+        tools = set[str]()
         try:
             async with self._held:
                 if self._config:
                     stream = self.graph.astream_events(**self._arguments())
                     async for event in await self._held.enter_async_context(aclosing(stream)):
-                        if TAG_NOSTREAM not in event.get("tags", ()):
+                        if event["event"] == "on_tool_start":
+                            tools.add(event["run_id"])
+                        # What runs inside a tool, such as a subagent, is not said to the user.
+                        is_said = tools.isdisjoint(event["parent_ids"])
+                        is_said &= TAG_NOSTREAM not in event.get("tags", ())
+                        if is_said or event["event"] == "on_custom_event":
                             yield event
         except Exception as error:
             logger.exception("The run of session %r failed.", self._session.id)
@@ -187,3 +196,14 @@ class TurnAgent(LangGraphAgent):  # type: ignore[misc]
     @staticmethod
     def _collect_interrupts(tasks: Any) -> list[Any]:
         return client_tools.questions(pause for task in tasks for pause in task.interrupts)
+
+
+def _in_order(held: Iterable[str], snapshot: Sequence[Message]) -> int | None:
+    """How much of a snapshot to send ahead of it, or None if the client will get the order right.
+
+    A client leaves the messages that it holds where they are, and adds the others at the end. Only
+    results does it put behind their calls.
+    """
+    places = {m.id: n for n, m in enumerate(snapshot) if m.role not in ("tool", "reasoning")}
+    kept = (name for name in held if name in places)
+    return next((places[due] for name, due in zip(kept, places, strict=False) if name != due), None)

@@ -115,7 +115,10 @@ def add_routes(
                 options: dict[str, Any] = {"at": turn.at, "after": turn.after, "or_checkout": True}
                 run = Run(trees, session._run, "reject", 0, **options)
             agent = TurnAgent(graph, channels, session, owner, body, state, turn)
-            return await _EventStream.of(agent.events(run))
+            try:
+                return await _EventStream.of(agent.events(run))
+            except SessionBusyError as error:  # Its advice is for a program, not for a page.
+                raise HTTPException(409, "The thread has another run under way.") from error
 
     @app.get(threads)
     async def list_threads(
@@ -168,12 +171,15 @@ def _as_http() -> Iterator[None]:
 
 
 def _check_values(trees: Trees, body: RunAgentInput) -> None:
-    """Refuse now the free-form parts of a body that a checkpoint could not hold."""
+    """Refuse now the free-form parts of a body that a checkpoint or a model could not take."""
+    for tool in body.tools or ():
+        if not isinstance(tool.parameters, dict | None):
+            raise InvalidInputError(f"The parameters of tool {tool.name!r:.80} must be an object.")
     parts = {"state": body.state, "forwardedProps": body.forwarded_props}
     for name, value in (*parts.items(), *(("resume", e.payload) for e in body.resume or ())):
         check_depth(value, name)
         try:
-            trees.codec.serialize(value)
+            trees.codec.check_size(len(trees.codec.serialize(value)))
         except (TypeError, ValueError) as error:
             raise InvalidInputError(f"The {name} cannot be stored: {error}") from error
 

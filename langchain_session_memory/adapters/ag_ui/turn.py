@@ -50,12 +50,19 @@ def turn_of(body: RunAgentInput, sent: list[BaseMessage], state: StateSnapshot, 
     new, results = _new(sent, known, tree), _results(sent, state, tree)
     _check_input([*new, *results.values()], known, tree)
 
-    # A client must cancel what is waiting before it may send a message, which cancels it anyway.
-    if not (new and body.resume and all(entry.status == "cancelled" for entry in body.resume)):
-        if (answers := _answers(body, questions(state.interrupts))) and new:
-            raise InvalidInputError("Send either an answer to an interrupt or a new message.")
-        if answers:
-            return turn._replace(answers=answers, results=results, goes_on=True)
+    has_failed = any(task.error for task in state.tasks)
+    answers = _answers(body, questions(state.interrupts))
+    resolved = {entry.interrupt_id for entry in body.resume or () if entry.status == "resolved"}
+    # A client must address each interrupt that it has seen until a run finishes. So it may cancel
+    # one that is over, and repeat an answer after which the run failed.
+    if (late := resolved - answers.keys()) and not has_failed:
+        raise SessionBusyError(f"The interrupt {min(late)!r:.80} is not waiting.")
+    if answers and not new:
+        for pause in (pause for pause in state.interrupts if pause.id in answers):
+            _check_decisions(pause, answers[pause.id])
+        return turn._replace(answers=answers, results=results, goes_on=True)
+    if answers and (resolved & answers.keys() or not body.resume):
+        raise InvalidInputError("Send either an answer to an interrupt or a new message.")
 
     asked = [message for message in sent if message.type == "human" and message.id in known]
     forms = _forms(tree, [row for message in asked for row in known[message.id]])
@@ -71,8 +78,7 @@ def turn_of(body: RunAgentInput, sent: list[BaseMessage], state: StateSnapshot, 
     if new or (results and not state.interrupts):
         is_behind = bool(known) and all(row.seq != leaf for rows in known.values() for row in rows)
         return turn._replace(messages=[*results.values(), *new], is_behind=is_behind)
-    is_retry = bool(sent) and any(task.error for task in state.tasks)
-    return turn._replace(results=results, goes_on=bool(results) or is_retry)
+    return turn._replace(results=results, goes_on=bool(results or (sent and has_failed)))
 
 
 def _new(sent: list[BaseMessage], known: Container[str | None], tree: Tree) -> list[BaseMessage]:
@@ -90,7 +96,7 @@ def _check_input(messages: list[BaseMessage], known: Container[str | None], tree
     for message in messages:
         if message.id in known or counts[message.id] > 1:
             raise InvalidInputError(f"Two messages have the id {message.id!r:.80}.")
-        tree.codec.serialize(message)  # It refuses one that is too large.
+        tree.codec.check_size(len(tree.codec.serialize(message)))
 
 
 def _forms(tree: Tree, rows: list[NodeRow]) -> dict[int, list[Body]]:
@@ -131,9 +137,8 @@ def _results(sent: list[BaseMessage], state: StateSnapshot, tree: Tree) -> dict[
 def _answers(body: RunAgentInput, pauses: Sequence[Interrupt]) -> dict[str, Any]:
     waiting, answers = {pause.id: pause for pause in pauses}, {}
     for entry in body.resume or ():
-        if not (pause := waiting.get(entry.interrupt_id)):
-            raise SessionBusyError(f"The interrupt {entry.interrupt_id!r:.80} is not waiting.")
-        answers[pause.id] = entry.payload if entry.status == "resolved" else _cancelled(pause)
+        if pause := waiting.get(entry.interrupt_id):
+            answers[pause.id] = entry.payload if entry.status == "resolved" else _cancelled(pause)
     # CopilotKit's older hook answers through forwardedProps, with no id, and with JSON as text.
     older = field_of(field_of(body.forwarded_props, "command"), "resume")
     if older is not None and not answers:
@@ -144,8 +149,6 @@ def _answers(body: RunAgentInput, pauses: Sequence[Interrupt]) -> dict[str, Any]
         with suppress(TypeError, ValueError, RecursionError):
             older = json.loads(older)
         answers[pauses[0].id] = older
-    for name, answer in answers.items():
-        _check_decisions(waiting[name], answer)
     return answers
 
 
