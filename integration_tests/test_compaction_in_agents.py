@@ -232,6 +232,7 @@ def test_a_deep_agent_is_compacted(open_memory):
 
 
 @one_database
+@pytest.mark.usefixtures("either_state")
 @pytest.mark.parametrize("appended", [[], ["extra"]])
 def test_folding_does_not_shift_the_list_under_a_deep_agents_own_summary(open_memory, appended):
     memory, model = open_memory(**on_demand()), answering()
@@ -248,3 +249,18 @@ def test_folding_does_not_shift_the_list_under_a_deep_agents_own_summary(open_me
 
     expected = ["q6", "a6", *appended, "q7"]
     assert labels(model.requests[-1])[-len(expected) :] == expected
+
+
+@one_database
+def test_a_deep_agents_state_stays_bounded_though_its_own_summariser_comes_first(open_memory):
+    memory, model = open_memory(**compacting()), answering()
+    theirs = SummarizationMiddleware(
+        Scripted(), backend=StateBackend(), trigger=("messages", 12), keep=("messages", 3)
+    )
+    middleware = [theirs, memory.middleware(fold_after=20)]
+    agent = create_deep_agent(model, checkpointer=memory.checkpointer, middleware=middleware)
+    talk(agent, [0])
+    for number in range(1, 40):
+        assert len(talk(agent, [number])["messages"]) <= 22
+        assert labels(model.requests[-1])[-2:] == [f"a{number - 1}", f"q{number}"]
+    assert labels(memory.session("t").transcript()) == said(40)

@@ -227,7 +227,7 @@ def fold(parts: Parts, state: Any, config: RunnableConfig, *, as_is: bool) -> No
     if parts.compactor:
         placed = parts.compactor.if_due(run, messages, view, extra) or placed
     # A subgraph hands its list back to its parent, which would take the summary for a new message.
-    if run.address.ns or field_of(state, DEEP_SUMMARY):
+    if run.address.ns:
         return
     if shares_its_step(config):  # A fold would drop the messages that the other nodes write.
         if placed.folds:
@@ -245,8 +245,11 @@ def fold(parts: Parts, state: Any, config: RunnableConfig, *, as_is: bool) -> No
         return
     if run.foreign:
         run.record(trees, messages)
-    # LangGraph streams the messages that a node returns, so this writes to the channel itself.
-    config["configurable"][SEND]([(key, replacement(config, key, folded))])
+    writes = [(key, replacement(config, key, folded))]
+    if placed.folds and field_of(state, DEEP_SUMMARY):
+        writes.append((DEEP_SUMMARY, None))  # It counts positions in the list, which now shift.
+    # LangGraph streams the messages that a node returns, so this writes to the channels itself.
+    config["configurable"][SEND](writes)
 
 
 def _messages(parts: Parts, state: Any) -> list[BaseMessage]:
