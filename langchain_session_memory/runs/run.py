@@ -117,7 +117,9 @@ class Run:
             yield from self._take_lease()
             if self._at is not None or self._after is not None:
                 self._undo_rewind = self._write(self._rewind)
-        except (Exception, KeyboardInterrupt):
+        except GeneratorExit:
+            raise  # It may come on an event loop, so a cancelled `__aenter__` releases by itself.
+        except BaseException:
             self._lease.release()
             raise
 
