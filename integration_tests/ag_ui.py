@@ -2,18 +2,15 @@
 
 import json
 import shutil
-import socket
 import subprocess
-import threading
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Annotated
 
-import uvicorn
 from fastapi import FastAPI, Header
 
 from integration_tests.running import until
-from integration_tests.servers import NotInstalledError
+from integration_tests.servers import HOST, NotInstalledError, serving_asgi
 from langchain_session_memory import add_ag_ui_routes
 
 _PAGE = """
@@ -59,18 +56,10 @@ def app_of(graph, memory, **options):
 
 
 @contextmanager
-def serving(app, port=0):
+def serving(app):
     """Gives the URL of the agent's route."""
-    with socket.create_server(("127.0.0.1", port)) as listener:
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
-        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
-        thread.start()
-        until(lambda: server.started)
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}/agent"
-        finally:
-            server.should_exit = True
-            thread.join()
+    with serving_asgi(app) as port:
+        yield f"http://{HOST}:{port}/agent"
 
 
 @cache

@@ -5,20 +5,19 @@ third word, and a lease that outlasts any test.
 """
 
 import json
-import socket
 import sys
 import threading
 import time
+from contextlib import ExitStack
 
 import pytest
-import uvicorn
 
 from cookbook.chat.assistant import build
 from cookbook.chat.scripted_model import ScriptedModel
 from cookbook.chat.server import create_app
 from integration_tests.browser import Browser
 from integration_tests.conftest import running
-from integration_tests.servers import HOST
+from integration_tests.servers import HOST, serving_asgi
 from langchain_session_memory.runs import lease
 
 QUESTIONS, REPLIES, DRAFT = ".bubble .text", ".part > .text", ".draft .text"
@@ -56,6 +55,7 @@ class App:
 
     def __init__(self, database, port=0):
         self.database, self.port, self.pace = database, port, Pace()
+        self._running = ExitStack()
 
     def __enter__(self):
         self.start()
@@ -68,21 +68,13 @@ class App:
         self.memory, agent = build(self.database, ScriptedModel(pause=self.pace))
         self.user = self.memory.user("ada")
         app = create_app(self.memory, agent)
-        self._server = uvicorn.Server(
-            uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=0)
-        )
-        listener = socket.create_server((HOST, self.port))
-        self.port = listener.getsockname()[1]
+        serving = serving_asgi(app, self.port, timeout_graceful_shutdown=0)
+        self.port = self._running.enter_context(serving)
         self.url = f"http://{HOST}:{self.port}/"
-        self._thread = threading.Thread(target=self._server.run, args=([listener],))
-        self._thread.start()
-        while self._thread.is_alive() and not self._server.started:
-            time.sleep(0.01)
 
     def stop(self):
         self.pace.release()
-        self._server.should_exit = True
-        self._thread.join()
+        self._running.close()
 
     def only_chat(self):
         (info,) = self.memory.sessions()

@@ -6,9 +6,10 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 import uuid
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -260,3 +261,21 @@ class Minio(Server):
             return connection.getresponse().status == 200
         finally:
             connection.close()
+
+
+@contextmanager
+def serving_asgi(app, port=0, **config):
+    """Serves the app from a thread, and gives its port."""
+    import uvicorn
+
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", **config))
+    with socket.create_server((HOST, port)) as listener:
+        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        thread.start()
+        while thread.is_alive() and not server.started:
+            time.sleep(0.01)
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            server.should_exit = True
+            thread.join()

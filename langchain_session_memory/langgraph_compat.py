@@ -181,12 +181,12 @@ def replacement(config: RunnableConfig, key: str, messages: list[Any]) -> Any:
 
     Clients expect a list in `updates`, so an `Overwrite` is only for a reducer that takes none.
     """
-    channel = _channels(config).get(key)
+    channel: Any = _channels(config).get(key)
     if isinstance(channel, LastValue | UntrackedValue | AnyValue):
         return messages
     clear = RemoveMessage(REMOVE_ALL_MESSAGES)
     with suppress(Exception):  # Only a trial on a spare channel tells what a user's reducer does.
-        trial = _channels(config)[key].from_checkpoint([HumanMessage("old", id="old")])
+        trial = channel.from_checkpoint([HumanMessage("old", id="old")])
         trial.update([[clear, new := HumanMessage("new", id="new")]])
         if trial.get() == [new]:
             return [clear, *messages]
@@ -194,7 +194,7 @@ def replacement(config: RunnableConfig, key: str, messages: list[Any]) -> Any:
 
 
 def unstreamed(name: str) -> RunnableConfig:
-    """The config for side work within a run. Tracers see the work, and no stream does.
+    """The config for side work, such as a summary. Tracers see the work, and no stream does.
 
     Clients agree on no flag that hides a model's tokens, so the streams' handlers are taken out.
     """

@@ -233,7 +233,7 @@ class SessionMemory:
         """Turns a state or messages into the system message and the view. Compacts if due."""
         return runnables.Prompt(self._parts, Options(refresh, recall_tokens).checked(self._parts))
 
-    def compaction_node(self) -> Runnable[Any, dict[str, Any] | None]:
+    def compaction_node(self) -> Runnable[Any, None]:
         """A node for between turns. It compacts if due, and folds the summary into the state."""
         return runnables.compaction_node(self._parts)
 

@@ -196,7 +196,7 @@ class _Asking(Runnable[_Prepared, Any]):
                 request = await attempt.aend()
 
 
-def compaction_node(parts: Parts) -> Runnable[Any, dict[str, Any] | None]:
+def compaction_node(parts: Parts) -> Runnable[Any, None]:
     if not parts.compactor:
         raise InvalidInputError(
             "compaction_node() needs SessionMemory(compaction=Compaction(...))."

@@ -314,7 +314,9 @@ class StoredEntries(Source):
 
     def load(self, key: str) -> str | None:
         skills.check_key(key := skills.without_dots(key))
+        return self.content(key)
 
+    def content(self, key: str) -> str | None:
         def work(tree: Tree, row: BlockRow | None) -> str | None:
             entry = row and blocks.entry(tree.tx, row.key, key)
             return entry_content(tree.codec, entry) if entry else None

@@ -84,9 +84,10 @@ def cues_of(source: Source, key: str | None) -> set[Cue]:
     if source.name.scope in ("session", "user") and Can.LOAD not in source.can:
         if isinstance(source, StoredText):
             texts = [source.get()]
-        elif isinstance(source, StoredEntries):
-            entries = source.entries(None, "")
-            texts = [f"{e.key} {e.content}" for e in entries if key in (None, e.key)]
+        elif isinstance(source, StoredEntries) and key is None:
+            texts = [f"{entry.key} {entry.content}" for entry in source.entries(None, "")]
+        elif isinstance(source, StoredEntries) and key:
+            texts = [] if (content := source.content(key)) is None else [f"{key} {content}"]
     return {cue for text in texts for cue in Cue.of_lines(text)}
 
 

@@ -12,10 +12,9 @@ from typing import Any
 
 from langchain_core.exceptions import OutputParserException
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import Runnable
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.runnables.retry import RunnableRetry
-from langgraph.constants import TAG_NOSTREAM
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from ..blocks.facts import Fact, Facts, line_of
@@ -23,6 +22,7 @@ from ..calls.log import Call, frame_of
 from ..calls.pending import Listener, listening
 from ..concurrency import resolved, sync_or_async, within
 from ..errors import ProviderError
+from ..langgraph_compat import unstreamed
 from ..times import in_zone, to_datetime
 from ..view.model_rules.models import flaw_of, target_of, without_thinking
 from .batch import Batch, Said
@@ -69,8 +69,6 @@ _TAGS = re.compile(r"<(?=\W*(message|conversation|known_facts)\b)", re.IGNORECAS
 _BEFORE_JSON = re.compile(r"\A[^{\[]*")
 _ANSWER_SECONDS = 300
 _MAX_PROPOSALS = 5000
-# With no tie to the caller's run nothing is streamed, and the tag says so to a tracer as well.
-_CONFIG: RunnableConfig = {"tags": [TAG_NOSTREAM], "run_name": "facts"}
 
 
 class Proposal(BaseModel):
@@ -153,7 +151,7 @@ class Extraction:
             model = model.with_structured_output(UserFacts)
         answer, prompt = None, self._opening() + self._conversation()
         with suppress(OutputParserException, ValidationError):
-            answer = sync_or_async(model, "invoke", prompt, _CONFIG)
+            answer = sync_or_async(model, "invoke", prompt, unstreamed("facts"))
         raw = next(reversed(self._heard.answers), None)
         # A parser mends JSON that was cut off, and the facts after the cut would be lost.
         if raw and (flaw := flaw_of(raw)):

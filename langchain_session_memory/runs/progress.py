@@ -268,8 +268,9 @@ class RunProgress(GraphCallbackHandler, CallFollower):
             self._ended &= run_id != self._outermost
         elif isinstance(error, Exception):
             # A failure leaves the graph as it would with no lease, so that it can be resumed.
-            if self._tasks.pop(run_id, None) and task.call and task.call.has_failed:
-                self._broken += [task.call.so_far()] if _is_kept(task.call) else []
+            call = task.call if self._tasks.pop(run_id, None) else None
+            if call and call.has_failed and _is_kept(call):
+                self._broken.append(call.so_far())
             self._ended |= run_id == self._outermost or isinstance(error, GraphInterrupt)
         if run_id == self._outermost:
             # A graph streams its input before any node starts, and may be closed right then.

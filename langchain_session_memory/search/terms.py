@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import Stemmer
 from langchain_core.messages import BaseMessage
@@ -96,16 +96,24 @@ def tokens(text: str, *, query: bool = False) -> Iterator[tuple[bytes, bool, int
 
 def terms(text: str) -> list[bytes]:
     """Return a text's terms, in order and without stop words."""
-    return index_terms(text)[0]
+    return list(islice((term for term, stop in _all_terms(text) if not stop), MAX_TERMS))
 
 
 def index_terms(text: str) -> tuple[list[bytes], set[bytes]]:
     """Return `terms`, and the terms of the stop words, which are indexed once for each text."""
+    found, stop_words = list[bytes](), set[bytes]()
+    for term, stop in _all_terms(text):
+        if stop:
+            stop_words.add(term)
+        elif len(found) < MAX_TERMS:
+            found.append(term)
+    return found, stop_words
+
+
+def _all_terms(text: str) -> Iterator[tuple[bytes, bool]]:
     if text.isascii():
-        found = list(map(_term, _ASCII_WORD.findall(text[:MAX_CHARS].lower())))
-    else:
-        found = [(term, stop) for term, stop, _ in tokens(text)]
-    return [t for t, stop in found if not stop][:MAX_TERMS], {t for t, stop in found if stop}
+        return map(_term, _ASCII_WORD.findall(text[:MAX_CHARS].lower()))
+    return ((term, stop) for term, stop, _ in tokens(text))
 
 
 def codes(text: str) -> list[str]:

@@ -23,8 +23,7 @@ from langgraph.channels import LastValue
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.types import Command, StateSnapshot
 
-from ...errors import InvalidInputError
-from ...owners import USER, Owner
+from ...owners import USER, owner_of
 from ...runs.run import Run
 from ...session.session import Session
 from .. import client_tools
@@ -63,9 +62,6 @@ class Channels:
 
     def written(self, body: RunAgentInput, values: Mapping[str, Any]) -> dict[str, Any]:
         """What the client has changed. It sends the rest back too."""
-        for name, value in (("state", body.state), ("forwardedProps", body.forwarded_props)):
-            if not isinstance(value, dict | None):
-                raise InvalidInputError(f"{name} must be an object, not {value!r:.80}.")
         forwarded = {camel_to_snake(k): v for k, v in (body.forwarded_props or {}).items()}
         given, shown = {**forwarded, **(body.state or {})}, self.shown(values)
         return {k: v for k, v in given.items() if k in self._writable and v != shown.get(k)}
@@ -79,11 +75,11 @@ class TurnAgent(LangGraphAgent):  # type: ignore[misc]
         graph: Any,
         channels: Channels,
         session: Session,
-        owner: Owner,
         body: RunAgentInput,
         state: StateSnapshot,
         turn: Turn,
     ) -> None:
+        owner = owner_of(session.user_id, session.groups)
         super().__init__(
             name=graph.name,
             graph=graph,

@@ -23,12 +23,13 @@ from ...errors import (
     SessionBusyError,
     StorageError,
 )
-from ...owners import USER, owner_of
+from ...owners import USER, check_owner
 from ...runs.run import Run
+from ...runs.state import Caller
 from ...session.records import SessionInfo
 from ...session.session import Session
 from ...tree.unit_of_work import Trees
-from ...validation import check_depth
+from ...validation import check_depth, check_user
 from ..checkpointer import SessionCheckpointer
 from ..client_tools import questions
 from .agent import Channels, TurnAgent
@@ -71,19 +72,15 @@ def add_routes(
     async def signed_in(
         user_id: Annotated[Any, Depends(user)],
         named: Annotated[Mapping[str, Any] | None, Depends(groups or no_groups)],
-    ) -> Session:
-        """A handle that only holds the caller's names, checked."""
+    ) -> Caller:
         if user_id in (None, ""):  # To the memory, a call with no user is the program's own.
             raise HTTPException(401, "No user is signed in.")
-        caller = memory.session("-", user_id, named)
+        caller = Caller(check_user(user_id), check_owner(named, trees.access.groups))
         if trees.access.require_user and (lack := set(trees.access.groups) - caller.groups.keys()):
             raise HTTPException(403, f"The user has no {min(lack)}.")
         return caller
 
-    def groups_of(caller: Session) -> dict[str, str | None]:
-        return {key: caller.groups.get(key) for key in trees.access.groups}
-
-    async def opened(thread_id: str, caller: Session, *, create: bool = False) -> Session:
+    async def opened(thread_id: str, caller: Caller, *, create: bool = False) -> Session:
         """Unlike the memory, this never hands out a conversation just because it has no owner."""
         session = memory.session(thread_id, caller.user_id, caller.groups)
         if info := await session.ainfo():
@@ -100,21 +97,20 @@ def add_routes(
 
     @app.post(path)
     async def run_agent(
-        body: RunAgentInput, caller: Annotated[Session, Depends(signed_in)]
+        body: RunAgentInput, caller: Annotated[Caller, Depends(signed_in)]
     ) -> Response:
         with _as_http():
             session = await opened(body.thread_id, caller, create=True)
             await in_worker(partial(_check_values, trees, body))
-            state, sent = (
-                await state_of(session),
-                await in_worker(partial(from_client, body.messages)),
-            )
+            sent = await in_worker(partial(from_client, body.messages))
+            state = await state_of(session)
             turn = await in_worker(partial(session._read, partial(turn_of, body, sent, state)))
-            owner, run = owner_of(caller.user_id, caller.groups), None
+            run = None
             if turn.goes_on or turn.messages is not None:
-                options: dict[str, Any] = {"at": turn.at, "after": turn.after, "or_checkout": True}
-                run = Run(trees, session._run, "reject", 0, **options)
-            agent = TurnAgent(graph, channels, session, owner, body, state, turn)
+                run = Run(
+                    trees, session._run, "reject", 0, at=turn.at, after=turn.after, or_checkout=True
+                )
+            agent = TurnAgent(graph, channels, session, body, state, turn)
             try:
                 return await _EventStream.of(agent.events(run))
             except SessionBusyError as error:  # Its advice is for a program, not for a page.
@@ -122,18 +118,21 @@ def add_routes(
 
     @app.get(threads)
     async def list_threads(
-        caller: Annotated[Session, Depends(signed_in)],
+        caller: Annotated[Caller, Depends(signed_in)],
         limit: Annotated[int, Query(ge=1, le=1000)] = 100,
         before: str | None = None,
     ) -> Response:
         with _as_http():
             last = await (await opened(before, caller)).ainfo() if before else None
-            whose: dict[str, Any] = {"user_id": caller.user_id, "groups": groups_of(caller)}
-            return _json([*map(_listed, await memory.asessions(**whose, limit=limit, before=last))])
+            own = {key: caller.groups.get(key) for key in trees.access.groups}
+            found = await memory.asessions(
+                user_id=caller.user_id, groups=own, limit=limit, before=last
+            )
+            return _json([*map(_listed, found)])
 
     @app.get(threads + "/{thread_id:path}")
     async def read_thread(
-        thread_id: str, caller: Annotated[Session, Depends(signed_in)]
+        thread_id: str, caller: Annotated[Caller, Depends(signed_in)]
     ) -> Response:
         with _as_http():
             session = await opened(thread_id, caller)
@@ -149,7 +148,7 @@ def add_routes(
 
     @app.post(threads + "/{thread_id:path}/stop")
     async def stop_thread(
-        thread_id: str, caller: Annotated[Session, Depends(signed_in)]
+        thread_id: str, caller: Annotated[Caller, Depends(signed_in)]
     ) -> Response:
         with _as_http():
             return _json({"stopped": await (await opened(thread_id, caller)).astop()})
@@ -176,6 +175,9 @@ def _check_values(trees: Trees, body: RunAgentInput) -> None:
         if not isinstance(tool.parameters, dict | None):
             raise InvalidInputError(f"The parameters of tool {tool.name!r:.80} must be an object.")
     parts = {"state": body.state, "forwardedProps": body.forwarded_props}
+    for name, value in parts.items():
+        if not isinstance(value, dict | None):
+            raise InvalidInputError(f"{name} must be an object, not {value!r:.80}.")
     for name, value in (*parts.items(), *(("resume", e.payload) for e in body.resume or ())):
         check_depth(value, name)
         try:
