@@ -22,6 +22,8 @@ NAMES = (
     "groups",
     "prefix",
     "calls",
+    "usage",
+    "retention",
     "erase",
     "upgrade",
 )
@@ -39,7 +41,7 @@ if __name__ == "__main__":
         "--stored",
         nargs="+",
         type=int,
-        help="flat, search, erase, upgrade, store, groups, watchers: how many are stored",
+        help="flat, search, erase, upgrade, store, groups, watchers, usage: how many are stored",
     )
     parser.parse_args(namespace=options)
     if unknown := set(options.names).difference(NAMES):

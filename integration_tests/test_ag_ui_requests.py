@@ -264,6 +264,17 @@ def test_a_page_that_still_shows_an_erased_question_does_not_bring_it_back(memor
     assert texts(memory.session("t").transcript()) == ["[erased]", "ok"]
 
 
+def test_a_page_that_still_shows_a_deleted_thread_does_not_bring_it_back(memory):
+    client = client_of(agent_of(memory, Streaming(otherwise=lambda _: "ok")), memory)
+    events(post(client, user("I live in Oslo")))
+    messages = history(client)
+    memory.delete_user("ada")
+
+    events(post(client, *messages, user("Hi")))
+
+    assert texts(memory.session("t").transcript()) == ["Hi", "ok"]
+
+
 def test_messages_that_came_another_way_are_shown_whole_and_are_no_edit(memory):
     parts = [{"type": "text", "text": "One, "}, {"type": "text", "text": "two"}]
     image = {"type": "image", "base64": "aGk=", "mime_type": "image/png"}

@@ -74,7 +74,7 @@ def test_a_models_own_writes_and_a_write_that_changes_nothing_bring_no_note(memo
 @pytest.mark.parametrize("writer", ["t", "other", None])
 def test_a_prompt_without_versions_is_rendered_again(memory, writer):
     def forget_versions(tree):
-        stored_prompt.save(tree, stored_prompt.load(tree)._replace(seen=[]))
+        stored_prompt.change(tree, lambda frozen: frozen._replace(seen=[]))
 
     turn(memory, config=ANN)
     if writer:
@@ -215,3 +215,17 @@ def test_watching_the_blocks_takes_no_statement_of_its_own(tmp_path):
     engine.dispose()
 
     assert len([sql for sql in statements if "sm_prompts" in sql or "sm_block" in sql]) == 1
+
+
+def test_an_edited_question_does_not_keep_the_note_of_its_former_text(open_memory):
+    memory, model = open_memory(blocks=[Block("notes")]), Scripted()
+    agent, session = agent_of(memory, model), memory.session("t")
+    agent.invoke({"messages": "First"}, thread())
+    session.write_block("notes", "Lives in Rome.")
+    agent.invoke({"messages": HumanMessage("Second", id="q")}, thread())
+    session.write_block("notes", "Lives in Oslo.")
+
+    agent.invoke({"messages": HumanMessage("Edited", id="q")}, session.config_at("q"))
+
+    assert "Rome" in model.requests[1][-1].text
+    assert "Rome" not in str(model.requests[2]) and "Oslo" in model.requests[2][-1].text

@@ -12,8 +12,8 @@ def test_calls_lists_what_each_call_cost_and_what_changed(url, open_memory):
     heading, *rows = (line.split() for line in run("calls", "talk", "--db", url).ok.splitlines())
     assert [row[0] for row in rows] == [call.id for call in calls]
     counted = f"{sum(calls[1].tokens.values()):,}"
-    assert rows[1][3:] == ["answer", "m-1", counted, "400", "200", "7"]
-    assert rows[3][3] == "summary" and rows[3][-3:] == ["-", "-", "-"]
+    assert rows[1][3:] == ["answer", "m-1", counted, "400", "200", "7", f"{calls[1].seconds:.2f}"]
+    assert rows[3][3] == "summary" and rows[3][-4:-1] == ["-", "-", "-"]
     assert (heading[-1], rows[4][-1]) == ("Changed", "compaction")
 
     (listed,) = run("calls", "talk", "--db", url, "--json", "-n", 1, "--before", calls[2].id).json

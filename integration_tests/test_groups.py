@@ -11,6 +11,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 
+from integration_tests import learning
 from integration_tests.command import run, sql
 from integration_tests.lists import stored_bytes
 from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
@@ -20,6 +21,7 @@ from langchain_session_memory import (
     DatabaseSearch,
     DirectorySkills,
     InvalidInputError,
+    NotFoundError,
     OwnershipError,
     SessionMemory,
     VectorStoreSearch,
@@ -454,3 +456,19 @@ async def test_a_groups_usage_and_erasure_cover_all_its_users_and_no_other_group
     await acme.aerase(containing="4711")
     firsts = [memory.session(name).transcript()[0].text for name in "abg"]
     assert firsts == ["[erased]", "[erased]", "Code 4711"]
+
+
+def test_facts_can_be_listed_and_forgotten_for_one_tenant(open_memory):
+    memory = open_memory(groups=["tenant_id"], **learning.about())
+    acme, globex = {"tenant_id": "acme"}, {"tenant_id": "globex"}
+    learning.tell(memory, "a", "I live in Oslo.", groups=acme)
+    learning.tell(memory, "b", "I live in Rome.", groups=globex)
+    memory.learn()
+    ada = memory.user("ada")
+    oslo, rome = ada.facts()
+
+    assert (ada.facts(groups=acme), ada.facts(groups=globex)) == ([oslo], [rome])
+    with pytest.raises(NotFoundError):
+        ada.forget([oslo, rome], groups=globex)
+    ada.forget(rome, groups=globex)
+    assert ada.facts() == [oslo]

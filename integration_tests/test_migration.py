@@ -1,4 +1,4 @@
-"""Bringing a database of schema version 1 up to date, whatever goes wrong meanwhile."""
+"""Bringing an older database up to date, whatever goes wrong meanwhile."""
 
 import os
 import signal
@@ -13,26 +13,32 @@ from sqlalchemy.exc import DBAPIError
 
 from integration_tests.lists import connected, sql
 from integration_tests.released.v1 import application as app
+from integration_tests.released.v2 import application as v2
 from integration_tests.test_processes import processes
 from integration_tests.test_released_data import Copy, assert_reads_as_recorded, assert_sound
 from langchain_session_memory import SessionMemory, StorageError
 from langchain_session_memory.storage import migrations, schema
 from langchain_session_memory.storage.locations import open_database
+from langchain_session_memory.storage.sql import Transaction
 
 pytestmark = pytest.mark.unmigrated
+
+
+def stored_by(release, url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    app.write_files()
+    if url.startswith("sqlite"):
+        (tmp_path / "memory.db").write_bytes(release.fixture("plain.sqlite"))
+        return Copy(url, release.recorded("plain"))
+    with psycopg.connect(url) as connection:
+        connection.execute(release.fixture("postgres.sql"))
+    return Copy(url, release.recorded("postgres"))
 
 
 @pytest.fixture
 def old(url, tmp_path, monkeypatch):
     """What release 0.1.0 stored, in each kind of database."""
-    monkeypatch.chdir(tmp_path)
-    app.write_files()
-    if url.startswith("sqlite"):
-        (tmp_path / "memory.db").write_bytes(app.fixture("plain.sqlite"))
-        return Copy(url, app.recorded("plain"))
-    with psycopg.connect(url) as connection:
-        connection.execute(app.fixture("postgres.sql"))
-    return Copy(url, app.recorded("postgres"))
+    return stored_by(app, url, tmp_path, monkeypatch)
 
 
 def old_tables(url):
@@ -74,6 +80,29 @@ def test_a_migration_that_is_killed_again_and_again_loses_nothing(old):
     assert lives > 2
     assert old_tables(old.database) == []
     assert_reads_as_recorded(old)
+
+
+def die_after(url, statements):
+    script, done = Transaction.script, count(1)
+
+    def counted(tx, statement):
+        script(tx, statement)
+        if next(done) == statements:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    Transaction.script = counted
+    migrate(url)
+
+
+def test_a_migration_from_version_2_that_is_killed_loses_nothing(url, tmp_path, monkeypatch):
+    copy = stored_by(v2, url, tmp_path, monkeypatch)
+    for statements in (1, 20, 35):
+        (child := processes.Process(target=die_after, args=(url, statements))).start()
+        child.join()
+        assert child.exitcode == -signal.SIGKILL
+        assert sql(url, "SELECT max(version) FROM sm_migrations") == [(2,)]
+
+    assert_reads_as_recorded(copy)
 
 
 def test_several_processes_migrate_at_once(old):

@@ -351,3 +351,22 @@ def test_quotes_in_an_old_export_go_with_their_source(imported):
         memory.session("source").erase("locker")
 
         assert v2.QUOTED_WORD not in everything(imported, memory)
+
+
+@pytest.mark.parametrize("released", V2, indirect=True)
+def test_old_usage_counts_once_and_outlives_sessions_that_were_never_read(released):
+    def total(reports):
+        return sum(report["total_tokens"] for report in reports)
+
+    with released.open() as memory:
+        infos = [info for info in memory.sessions(limit=1000) if info.user_id]
+        spent = dict.fromkeys((info.user_id for info in infos), 0)
+        for number, info in enumerate(infos):
+            session = memory.session(info.id)
+            spent[info.user_id] += total(call.usage for call in session.calls() if call.usage)
+            if number % 2:
+                session.delete()
+
+        assert any(spent.values())
+        for _ in range(2):
+            assert {user: total(memory.user(user).usage().values()) for user in spent} == spent

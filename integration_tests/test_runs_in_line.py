@@ -10,6 +10,7 @@ from integration_tests.lists import sql
 from integration_tests.running import Gate, Streaming, stream, tool_that, until
 from integration_tests.scripted import agent_of, calling, texts
 from langchain_session_memory import InvalidInputError, SessionBusyError
+from langchain_session_memory.calls.pending import Pending
 from langchain_session_memory.runs import lease
 
 
@@ -80,7 +81,7 @@ async def test_a_send_that_gives_up_leaves_the_line(memory, url):
 def test_a_send_that_died_in_line_holds_up_others_only_until_it_expires(memory, url, monkeypatch):
     session = memory.session("t")
     session.append("Hi")
-    dead = lease.Lease(memory._trees, "t", None)
+    dead = lease.Lease(memory._trees, "t", None, Pending())
     monkeypatch.setattr(lease, "_LINE_SECONDS", 600)
     dead.wait(interrupts=False)
     with pytest.raises(SessionBusyError), session.run():

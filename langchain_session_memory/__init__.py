@@ -39,6 +39,7 @@ from .runs.run import Run
 from .search.corpus import Hit
 from .session.owner import Group, User
 from .session.records import Node, SessionInfo
+from .session.retention import Retention
 from .session.session import Session
 from .store.store import Store
 from .view.forms import Truncation, truncate_older_messages
@@ -66,6 +67,7 @@ __all__ = [
     "OwnershipError",
     "ProviderError",
     "RefusedError",
+    "Retention",
     "Run",
     "S3Skills",
     "S3Text",

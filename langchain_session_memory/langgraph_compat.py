@@ -7,7 +7,7 @@ Attributes are read with no default for the same reason: a lost one must not rea
 import dis
 import sys
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
@@ -25,7 +25,14 @@ from langgraph._internal._constants import CONFIG_KEY_READ as READ
 from langgraph._internal._constants import CONFIG_KEY_RESUMING as RESUMING
 from langgraph._internal._constants import CONFIG_KEY_RUNTIME as RUNTIME
 from langgraph._internal._constants import CONFIG_KEY_SEND as SEND
-from langgraph._internal._constants import NS_END, NS_SEP, NULL_TASK_ID, PULL
+from langgraph._internal._constants import (
+    ERROR,
+    ERROR_SOURCE_NODE,
+    NS_END,
+    NS_SEP,
+    NULL_TASK_ID,
+    PULL,
+)
 from langgraph.channels import AnyValue, BinaryOperatorAggregate, LastValue, Topic, UntrackedValue
 from langgraph.channels.binop import _get_overwrite as get_overwrite
 from langgraph.checkpoint.serde.types import TASKS
@@ -71,6 +78,9 @@ AGENT_NODE, AFTER_MODEL = "model", ".after_model"
 HOOKS = (".before_agent", ".before_model", AFTER_MODEL, ".after_agent")
 """The name of `create_agent`'s node that answers, and how the names of its middleware's end."""
 
+_STOCK_NODES = {AGENT_NODE, "tools", "agent", "pre_model_hook", "post_model_hook"}
+"""What `create_agent` and `create_react_agent` call their own nodes."""
+
 _REDUCERS = (BinaryOperatorAggregate, Topic)
 _GRAPH_RUNS = ("Pregel.stream", "Pregel.astream", "Pregel.invoke", "Pregel.ainvoke")
 _LOOP_STARTS = (SyncPregelLoop.__enter__.__code__, AsyncPregelLoop.__aenter__.__code__)
@@ -103,6 +113,34 @@ def is_graph_run(metadata: Mapping[str, Any]) -> bool:
 def is_node_run(tags: Iterable[str]) -> bool:
     """Whether a callback's run is that of a node itself, and not of something that it calls."""
     return any(tag.startswith("graph:step:") for tag in tags)
+
+
+def graph_ns(metadata: Mapping[str, Any]) -> str:
+    """The namespace of the graph whose task has this metadata."""
+    return str(metadata.get("langgraph_checkpoint_ns") or "").rpartition(NS_SEP)[0]
+
+
+def agent_name(metadata: Mapping[str, Any]) -> str:
+    """The name that `create_agent` was given, or else that of the innermost node of the user's."""
+    path = str(metadata.get("langgraph_checkpoint_ns") or "").split(NS_SEP)
+    nodes = (part.partition(NS_END)[0] for part in reversed(path) if not part.isdecimal())
+    own = (node for node in nodes if node not in _STOCK_NODES and not node.endswith(HOOKS))
+    return str(metadata.get("lc_agent_name") or next(own, ""))
+
+
+def has_tasks(values: Mapping[str, Any]) -> bool:
+    """Whether a node is due to run from a checkpoint with these channel values."""
+    return any(name.startswith(TRIGGERS) and v not in ([], set()) for name, v in values.items())
+
+
+def fails_run(writes: Sequence[tuple[str, Any]], task_path: str) -> bool:
+    """Whether a root task's writes say that it raised, and that nothing can catch the error.
+
+    A node may have an error handler. A `@task`, whose path holds its caller's, raises in that.
+    """
+    written, is_called = dict(writes), task_path.count("~") > 1
+    is_raised = isinstance(written.get(ERROR), Exception)
+    return is_raised and ERROR_SOURCE_NODE not in written and not is_called
 
 
 def starting_loop() -> SyncPregelLoop | AsyncPregelLoop | None:

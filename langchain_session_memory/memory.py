@@ -24,13 +24,14 @@ from .adapters.middleware import FoldingMiddleware, SessionMiddleware
 from .adapters.request import Options
 from .blocks.block import Block
 from .blocks.frozen_prompt import Refresh
+from .calls.usage import follow_owner
 from .checkpoints import prune
 from .compaction.settings import Compaction
 from .concurrency import in_worker, twin
 from .erasure import privacy
 from .erasure.removers import erase_again
 from .errors import InvalidInputError
-from .owners import USER, check_group_keys, check_owner
+from .owners import USER, Groups, check_group_keys, check_owner
 from .recall.tools import Recall
 from .runs.state import Caller
 from .search.corpus import Hit
@@ -38,7 +39,8 @@ from .search.indexing import note_changes
 from .search.searcher import Searcher
 from .session.owner import Group, User
 from .session.parts import Parts
-from .session.records import SessionInfo, newest_sessions
+from .session.records import Node, SessionInfo, Status, newest_nodes, newest_sessions
+from .session.retention import Pruner, Retention
 from .session.session import Session
 from .storage.locations import Location, open_database
 from .storage.tables.sessions import EVERYONE, Whose
@@ -56,7 +58,6 @@ from .view.forms import Truncation
 if TYPE_CHECKING:
     from langchain_core.chat_history import BaseChatMessageHistory
 
-Groups = Mapping[str, Id | None]
 _TRUNCATION = Truncation()
 
 
@@ -87,6 +88,7 @@ class SessionMemory:
         reranker: Reorders the best candidates of every search.
         timezone: The zone whose days the summariser and the tools speak of, or a function from
             a user id to one. The default is the process's.
+        retention: What to prune in the background. None keeps everything.
     """
 
     _progress: Progress = iter
@@ -113,6 +115,7 @@ class SessionMemory:
         embeddings: Embeddings | None = None,
         reranker: BaseDocumentCompressor | None = None,
         timezone: Timezone = None,
+        retention: Retention | None = None,
     ) -> None:
         if serde is not None and not (hasattr(serde, "dumps_typed") or hasattr(serde, "dumps")):
             raise InvalidInputError(f"serde must be a LangGraph serializer, not {serde!r:.80}.")
@@ -120,6 +123,8 @@ class SessionMemory:
             raise InvalidInputError(
                 f"shared_sessions is True or False, not {shared_sessions!r:.80}."
             )
+        if not isinstance(retention, Retention | None):
+            raise InvalidInputError(f"retention must be Retention(...), not {retention!r:.80}.")
         check_count(max_message_bytes, "max_message_bytes")
         check_count(cache_bytes, "cache_bytes", 0)
         self._trees = Trees(
@@ -131,6 +136,7 @@ class SessionMemory:
             access=Access(require_user, shared_sessions, check_group_keys(groups)),
             erase_again=erase_again,
             extend_privacy=privacy.extend,
+            move_usage=follow_owner,
             index=lambda tree: note_changes(tree, searcher.written),
         )
         self._searcher = searcher = Searcher(self._trees, embeddings, reranker, provider_timeout)
@@ -154,6 +160,7 @@ class SessionMemory:
                 "own."
             )
         self._trees.wake = self._parts.learner.wake if self._parts.learner else None
+        self._pruner = retention and Pruner(self._trees, self._parts.erasure, retention)
         self.checkpointer: BaseCheckpointSaver[str] = SessionCheckpointer(
             self._trees, self._parts.catalog
         )
@@ -206,32 +213,41 @@ class SessionMemory:
     def middleware(
         self,
         *,
+        blocks: Iterable[str] | None = None,
         refresh: Refresh = "compaction",
         recall_tokens: int = 0,
         fold_after: int | None = FOLD_AFTER,
     ) -> AgentMiddleware[Any, Any]:
         """For `create_agent`: the prompt, the tools, the view and compaction in one.
 
-        `refresh` says when the frozen prompt is rendered again. `recall_tokens` is the most that a
-        note may take which quotes past messages for each new human one. The graph's state keeps
-        summarised messages until it holds more than `fold_after`, or with None for ever.
+        `blocks` has the labels that this agent sees and has tools for; None is all. `refresh` says
+        when its frozen prompt is rendered again. `recall_tokens` is the most that a note may take
+        which quotes past messages for each new human one. The graph's state keeps summarised
+        messages until it holds more than `fold_after`, or with None for ever.
         """
-        options = Options(refresh, recall_tokens).checked(self._parts)
+        parts = self._parts.for_agent(blocks)
+        options = Options(refresh, recall_tokens).checked(parts)
         if fold_after is not None:
             check_count(fold_after, "fold_after", 0)
-            if self._parts.compactor:
-                return FoldingMiddleware(self._parts, options, fold_after)
-        return SessionMiddleware(self._parts, options)
+            if parts.compactor:
+                return FoldingMiddleware(parts, options, fold_after)
+        return SessionMiddleware(parts, options)
 
-    def tools(self) -> list[StructuredTool]:
+    def tools(self, *, blocks: Iterable[str] | None = None) -> list[StructuredTool]:
         """The tools that the blocks and `recall` need. They find their session in the config."""
-        return self._parts.tools(self._parts.catalog.needed())
+        parts = self._parts.for_agent(blocks)
+        return parts.tools(parts.catalog.needed())
 
     def prompt(
-        self, *, refresh: Refresh = "compaction", recall_tokens: int = 0
+        self,
+        *,
+        blocks: Iterable[str] | None = None,
+        refresh: Refresh = "compaction",
+        recall_tokens: int = 0,
     ) -> Runnable[Any, list[BaseMessage]]:
         """Turns a state or messages into the system message and the view. Compacts if due."""
-        return runnables.Prompt(self._parts, Options(refresh, recall_tokens).checked(self._parts))
+        parts = self._parts.for_agent(blocks)
+        return runnables.Prompt(parts, Options(refresh, recall_tokens).checked(parts))
 
     def compaction_node(self) -> Runnable[Any, None]:
         """A node for between turns. It compacts if due, and folds the summary into the state."""
@@ -245,13 +261,30 @@ class SessionMemory:
         limit: int = 50,
         before: SessionInfo | Id | datetime | None = None,
         metadata: Mapping[str, Any] | None = None,
+        status: Status | None = None,
     ) -> list[SessionInfo]:
         """The sessions that changed last. For the next page, pass the last one as `before`.
 
         Without `user_id` they are everyone's; None means those with no owner. `groups` and
         `metadata` keep those that have these values, where None matches a missing key.
         """
-        return newest_sessions(self._trees, self._whose(user_id, groups), limit, before, metadata)
+        whose = self._whose(user_id, groups)
+        return newest_sessions(self._trees, whose, limit, before, metadata, status)
+
+    def nodes(
+        self,
+        metadata: Mapping[str, Any],
+        *,
+        user_id: Id | EllipsisType | None = ...,
+        groups: Groups | None = None,
+        limit: int = 50,
+        before: Node | str | datetime | None = None,
+    ) -> list[Node]:
+        """The messages that have this metadata, on any branch, newest first.
+
+        The other arguments are as in `sessions`.
+        """
+        return newest_nodes(self._trees, self._whose(user_id, groups), metadata, limit, before)
 
     def search(
         self,
@@ -311,6 +344,8 @@ class SessionMemory:
 
     def close(self) -> None:
         """Close the connections. An `Engine` that was passed in stays as it is."""
+        if self._pruner:
+            self._pruner.close()
         if self._parts.compactor:
             self._parts.compactor.flights.close()
         if self._parts.learner:
@@ -340,6 +375,7 @@ class SessionMemory:
         await in_worker(self.close)
 
     asessions = twin(sessions)
+    anodes = twin(nodes)
     asearch = twin(search)
     adelete_user = twin(delete_user)
     alearn = twin(learn)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from .errors import InvalidInputError
-from .validation import check_id
+from .validation import Id, check_id
 
 USER = "user_id"
 """The key of the user, wherever it stands beside the keys of groups."""
@@ -15,6 +15,10 @@ Owner = Mapping[str, str]
 
 KeyAndValue = tuple[str, str]
 """Names one user, or one group."""
+
+Groups = Mapping[str, Id | None]
+"""The values of some groups, as a caller passes them."""
+
 
 MAX_GROUPS = 8
 _KEY = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")

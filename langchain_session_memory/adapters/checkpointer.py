@@ -46,6 +46,7 @@ from ..runs.state import OPERATOR, Caller, RunState, store_new_session
 from ..runs.unfinished import EARLY
 from ..storage.codec import Codec
 from ..storage.tables import checkpoints
+from ..tracing import span
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees, Write
 from ..validation import check_id, check_text
@@ -104,11 +105,12 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         if run_state := state_of(config, self.trees, session_id, fresh=starts_run):
             run_state.checkpointed = True
         caller = caller_of(config, self.trees, session_id)
-        if starts_run:
-            return self._start_run(session_id, address, caller, loop)
-        if isinstance(given := get_checkpoint_id(config), ParentId):
-            address = Address(address.ns, given)
-        saved, _ = self._load(session_id, address, caller)
+        with span("load_checkpoint", session_id):
+            if starts_run:
+                return self._start_run(session_id, address, caller, loop)
+            if isinstance(given := get_checkpoint_id(config), ParentId):
+                address = Address(address.ns, given)
+            saved, _ = self._load(session_id, address, caller)
         if saved and loop and is_lasting(address.ns) and not address.id:
             give_input_to_rewound(saved, loop)
         return saved
@@ -167,8 +169,9 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         write, saved = self._saving(config, checkpoint, metadata)
-        if error := self.trees.commit(write):
-            raise error
+        with span("save_checkpoint", write.session_id):
+            if error := self.trees.commit(write):
+                raise error
         return saved
 
     async def aput(
@@ -179,8 +182,9 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         write, saved = self._saving(config, checkpoint, metadata)
-        if error := await self.trees.acommit(write):
-            raise error
+        with span("save_checkpoint", write.session_id):
+            if error := await self.trees.acommit(write):
+                raise error
         return saved
 
     def put_writes(
@@ -191,8 +195,9 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         task_path: str = "",
     ) -> None:
         write = task_write(*self._locate(config), writes, task_id, task_path)
-        if error := self.trees.commit(write):
-            raise error
+        with span("save_writes", write.session_id):
+            if error := self.trees.commit(write):
+                raise error
 
     async def aput_writes(
         self,
@@ -202,8 +207,9 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
         task_path: str = "",
     ) -> None:
         write = task_write(*self._locate(config), writes, task_id, task_path)
-        if error := await self.trees.acommit(write):
-            raise error
+        with span("save_writes", write.session_id):
+            if error := await self.trees.acommit(write):
+                raise error
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]

@@ -19,7 +19,7 @@ from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
 
 from ..blocks.block import Can
-from ..calls.pending import Listener, listening
+from ..calls.listening import Listener, listening
 from ..concurrency import in_worker
 from ..errors import InvalidInputError
 from ..runs.context import RunContext, field_of
@@ -85,7 +85,7 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
                     outcome: Outcome = await handler(self._applied(request, ours))
                 except CancelledError:
                     if heard.requests:
-                        _record_stopped(ours)
+                        _record_stopped(ours, heard)
                     raise
                 except Exception as error:
                     outcome = error
@@ -117,10 +117,11 @@ class SessionMiddleware(AgentMiddleware[Any, Any]):
         if isinstance(outcome, GraphBubbleUp) and not heard.requests:
             return None  # The run was interrupted or stopped before the model was asked.
         if isinstance(outcome, HaltedError) and saves and not heard.answers:
-            _record_stopped(ours)
+            _record_stopped(ours, heard)
             return None
         result: list[BaseMessage] = []
         if isinstance(outcome, Exception):
+            heard.ended(outcome)
             refused = is_overflow(outcome)
         else:
             # A later middleware may have caught the refusal, and put a text or a fallback there.
@@ -218,10 +219,11 @@ def _shows(messages: Sequence[BaseMessage], prompt: str) -> bool:
     return not prompt or any(first_line in message.text for message in messages[:2])
 
 
-def _record_stopped(ours: Request) -> None:
+def _record_stopped(ours: Request, heard: Listener) -> None:
     """Record a call that was cut short. A leased run later adds the text that it keeps."""
     run = ours.given.run
-    ours.calls.pending.add(replace(ours.call(), is_open=bool(run.caller.lease) and run.saves))
+    call = replace(ours.call(), is_open=bool(run.caller.lease) and run.saves)
+    ours.calls.pending.heard(call, ours.added.preamble, [], heard)
 
 
 def _returned(outcome: Outcome) -> ModelResponse[Any]:

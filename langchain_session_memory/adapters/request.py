@@ -144,7 +144,7 @@ class Request:
             system=self.given.system,
             notes=added.notes_in(view),
             style=self.style,
-        )
+        ).by(self.given.run.agent or "", self.parts.catalog.chosen)
 
     def awaited_call(self) -> Call:
         """A new record, whose answer will be found in the next list of messages."""
@@ -218,7 +218,7 @@ def _whole_request(
     def read(tree: Tree) -> tuple[PlacedMessages, Lookup, int]:
         current = placed or run.locate(tree, given.messages)
         missed = run.caller.missed_erasures(tree.session)
-        return current, parts.prompts.look_up(tree, current), missed
+        return current, parts.prompts.look_up(tree, run, current), missed
 
     current, found, missed = parts.trees.read(run.session_id, read, run.caller)
     if missed:  # An erasure reaches only what is stored, and this run may not have saved yet.

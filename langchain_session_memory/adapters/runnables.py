@@ -3,6 +3,7 @@
 import logging
 from asyncio import CancelledError
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial, wraps
 from operator import is_
 from typing import Any, TypeVar
@@ -19,7 +20,8 @@ from langchain_core.runnables import (
     RunnableSerializable,
 )
 
-from ..calls.pending import Listener, RunCalls
+from ..calls.listening import Listener
+from ..calls.pending import RunCalls
 from ..concurrency import in_worker
 from ..errors import InvalidInputError
 from ..langgraph_compat import DEEP_SUMMARY, SEND, replacement, shares_its_step
@@ -104,12 +106,21 @@ class _Attempt:
 
     def cancel(self) -> None:
         """Note that the call was cut short. A leased run later adds the text that it keeps."""
+        self._note(None)
         self._call.is_open = bool(self._request.given.run.caller.lease)
+
+    def _note(self, error: BaseException | None) -> None:
+        """The awaited record is that of the last try. A model with retries may have made more."""
+        *earlier, last = self._heard.ended(error)
+        for heard in earlier:
+            self._request.calls.pending.add(replace(self._call.made_as(heard), is_open=False))
+        self._call.heard, self._call.asked = last, last.asked or self._call.asked
 
     def end(self, error: BaseException | None = None) -> Request | None:
         """Record the call. If the model refused it as too long, return a smaller request."""
         request, answer = self._request, next(reversed(self._heard.answers), None)
         refused = error is not None and not self.has_output and is_overflow(error)
+        self._note(error)
         self._call.answer, self._call.is_open = answer and answer.model_copy(), False
         if answer:
             request.accepted(answer)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from copy import copy
 
 from ..errors import InvalidInputError, NotFoundError, ProviderError, RefusedError, StorageError
 from ..owners import Owner, key_of, scope_of
@@ -67,6 +68,28 @@ class Catalog:
         self._zone_of = zone_of
         self.facts = next((b for b in self.blocks.values() if isinstance(b.provider, Facts)), None)
         """The block that fills itself, if there is one."""
+        self.chosen: list[str] | None = None
+        """The labels, if this catalog has only some of the memory's blocks."""
+
+    def only(self, labels: Iterable[str]) -> "Catalog":
+        """The catalog of an agent that sees only these blocks. They keep the memory's order."""
+        if isinstance(labels, str) or not isinstance(labels, Iterable):
+            raise InvalidInputError(
+                f'blocks is a list of labels, as in ["notes"], not {labels!r:.80}.'
+            )
+        listed = list(labels)
+        if unknown := [n for n in listed if not isinstance(n, str) or n not in self.blocks]:
+            raise InvalidInputError(
+                f"{unknown[0]!r:.80} is not the label of a block. The labels are {[*self.blocks]}."
+            )
+        if len(set(listed)) == len(self.blocks):
+            return self
+        part = copy(self)
+        part.chosen = [label for label in self.blocks if label in listed]
+        part.blocks = {label: self.blocks[label] for label in part.chosen}
+        part.outages = {label: self.outages[label] for label in part.chosen}
+        part.facts = self.facts if self.facts and self.facts.label in listed else None
+        return part
 
     def declared(self) -> dict[str, Can]:
         """What a model may do with each block, as far as can be told without a session."""

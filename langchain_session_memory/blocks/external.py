@@ -1,6 +1,5 @@
 """A block whose content a provider keeps, outside the database."""
 
-import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -14,10 +13,9 @@ from ..backoff import Backoff, Fault, fault_of
 from ..concurrency import polling, resolved, within
 from ..errors import NotFoundError, OwnershipError, ProviderError, RefusedError
 from ..runs.context import PlacedMessages
-from ..storage.sql import Transaction
+from ..storage.locks import SharedLock
 from ..storage.tables import blocks, sessions
 from ..storage.tables.blocks import BlockName, BlockRow
-from ..times import now
 from ..tree.tree import Tree
 from . import revisions
 from .block import Block, Can, accepts, is_function
@@ -206,24 +204,11 @@ class External(Source):
 
         One lock serves the label, since we cannot tell which sessions share a provider's text.
         """
-        name, database = BlockName("lease", "", self.block.label), self.trees.database
         seconds = 2 * self.timeout + 5
-
-        def swap(tx: Transaction, held: int | None, until: int) -> bool:
-            row = blocks.lock_or_create(tx, name)
-            free = row.leased_until in (held, until) or (held is None and row.leased_until < now())
-            if free:
-                blocks.save(tx, row._replace(leased_until=until))
-            return free
-
-        def take() -> int | None:
-            # The expiry time also identifies the holder, so a random part keeps writers apart.
-            until = now() + int(seconds * 1e6) + secrets.randbelow(10**6)
-            return until if database.write(repr(name), lambda tx: swap(tx, None, until)) else None
-
-        if not (mine := next(filter(None, (take() for _ in polling(0.02, 2 * seconds))), None)):
+        lock = SharedLock(self.trees.database, "", self.block.label, seconds)
+        if not any(lock.hold() for _ in polling(0.02, 2 * seconds)):
             raise ProviderError(f"Block {self.block.label!r} is busy with other writes.")
         try:
             yield
         finally:
-            database.write(repr(name), lambda tx: swap(tx, mine, 0))
+            lock.release()

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from os import PathLike
 from typing import Literal, NamedTuple
 
@@ -33,6 +34,8 @@ _MAX_NOTE_CHARS = 32_000
 
 _MAX_OCCASIONS = 32
 
+_OUTDATED = "outdated"
+"""The `definitions` of a prompt that is to be rendered again, and serves until that works."""
 _NONE = Frozen("", "", {}, [], [], [0, None])
 
 
@@ -101,10 +104,10 @@ class Prompts:
         self._trees = catalog.trees
         self._fingerprint = fingerprint(catalog.blocks.values())
 
-    def look_up(self, tree: Tree, placed: PlacedMessages) -> Lookup:
+    def look_up(self, tree: Tree, run: RunContext, placed: PlacedMessages) -> Lookup:
         if not self._catalog.blocks:
             return Lookup(None, {}, False)
-        stored, versions = self._stored(tree, placed)
+        stored, versions, _ = self._stored(tree, run, placed)
         on_branch = stored is not None and all(
             Branch(placed.leaf, placed.ids).counts(tree, message_id, anchor) == counted
             for message_id, anchor, counted in stored.dependencies
@@ -131,13 +134,12 @@ class Prompts:
                 return self._render(run, placed, frozen, versions, frozen.occasions)
 
         def save(tree: Tree) -> Frozen | None:
-            stored, now = self._stored(tree, placed)
+            stored, now, prompts = self._stored(tree, run, placed)
             if stored is None or stored[:2] != frozen[:2] or stored.predates_erasure(now):
                 return None
             # Another run on these messages may have added the same note just now.
             stored = stored.having(*(seen for seen in new if seen not in stored.seen))
-            stored_prompt.save(tree, stored)
-            return stored
+            return _saved(tree, stored._replace(agent=run.agent), prompts)
 
         noted = self._trees.write(run.session_id, save, run.caller)
         return noted or self.for_request(run, placed, refresh)
@@ -145,8 +147,8 @@ class Prompts:
     def refreshed(self, run: RunContext, placed: PlacedMessages) -> Frozen:
         if not self._catalog.blocks:
             return _NONE
-        stored, versions = self._trees.read(
-            run.session_id, lambda tree: self._stored(tree, placed), run.caller
+        stored, versions, _ = self._trees.read(
+            run.session_id, lambda tree: self._stored(tree, run, placed), run.caller
         )
         return self._render(run, placed, stored, versions, [], force=True)
 
@@ -156,7 +158,7 @@ class Prompts:
         if not self._catalog.blocks:
             return _NONE, {}
         stored, versions, on_branch = found or self._trees.read(
-            run.session_id, lambda tree: self.look_up(tree, placed), run.caller
+            run.session_id, lambda tree: self.look_up(tree, run, placed), run.caller
         )
         if stored is None or stored.predates_erasure(versions):
             return self._render(run, placed, stored, versions, []), versions
@@ -173,8 +175,9 @@ class Prompts:
         return stored, versions
 
     def _stored(
-        self, tree: Tree, placed: PlacedMessages
-    ) -> tuple[Frozen | None, dict[str, Version]]:
+        self, tree: Tree, run: RunContext, placed: PlacedMessages
+    ) -> tuple[Frozen | None, dict[str, Version], list[Frozen]]:
+        """The agent's prompt, the versions of its blocks, and the prompts of all agents."""
         data, found = tree.prompt.with_versions(owners_by_scope(tree.session.id, placed.owner))
         blocks = self._catalog.blocks.values()
         versions = {block.label: found.get((block.scope, block.label), [0, 0]) for block in blocks}
@@ -184,7 +187,15 @@ class Prompts:
             # run gets a number that no version has, so that the facts are read for its branch.
             is_behind = tree.session.is_read and placed.leaf < tree.session.leaf
             versions[block.label] = [erasures, -2 - placed.leaf if is_behind else number]
-        return stored_prompt.decoded(tree, data), versions
+        prompts, definitions = stored_prompt.decoded(tree, data), self._fingerprint(placed.owner)
+        alike = [each for each in prompts if each.labels == self._catalog.chosen]
+        if run.agent is not None:  # A `Session` is no agent, and takes the newest of any.
+            alike = [p for p in alike if p.agent == run.agent] or [
+                p for p in alike if p.agent is None
+            ]
+        # Two memories with other blocks may serve agents of one name.
+        fitting = (each for each in alike if each.definitions == definitions)
+        return next(chain(fitting, alike), None), versions, prompts
 
     def _render(
         self,
@@ -217,24 +228,40 @@ class Prompts:
             dependencies=[list(found) for source in sources for found in source.dependencies],
             occasions=[*occasions, *_occasions(placed, "turn")][-_MAX_OCCASIONS:],
             seen=seen,
+            agent=old.agent if old and run.agent is None and not force else run.agent,
+            labels=catalog.chosen,
         )
 
         def save(tree: Tree) -> tuple[Frozen | None, dict[str, Version]]:
-            stored, now = self._stored(tree, placed)
+            stored, now, prompts = self._stored(tree, run, placed)
             if new.predates_erasure(now):
                 return None, now
             rival = stored and stored != old and not stored.predates_erasure(now)
             if stored and rival and not force and stored[1:5] == new[1:5]:
                 return stored, now  # Another run has just rendered it, and may have sent it.
-            stored_prompt.save(tree, new)
-            return new, now
+            if force:  # Agents with all the blocks get this prompt, and the others render theirs.
+                others = (each for each in prompts if each.labels and each.definitions)
+                prompts = [each._replace(definitions=_OUTDATED) for each in others]
+            return _saved(tree, new, prompts), now
 
         saved, now = self._trees.write(run.session_id, save, run.caller)
         if saved and old is None and not self._trees.database.is_sqlite:
             # An erasure passes over a session with no prompt, as this one was until the commit.
-            _, now = self._trees.read(run.session_id, partial(self._stored, placed=placed))
+            _, now, _ = self._trees.read(
+                run.session_id, partial(self._stored, run=run, placed=placed)
+            )
             saved = None if saved.predates_erasure(now) else saved
         return saved or self._render(run, placed, old, now, occasions, force=force)
+
+
+def _saved(tree: Tree, new: Frozen, prompts: list[Frozen]) -> Frozen:
+    """Store an agent's prompt in place of the one that it had."""
+    replaced = [(new.agent, new.labels, old) for old in (new.definitions, "", _OUTDATED)]
+    others = (
+        each for each in prompts if (each.agent, each.labels, each.definitions) not in replaced
+    )
+    stored_prompt.save(tree, [new, *others])
+    return new
 
 
 def fingerprint(blocks: Collection[Block]) -> Callable[[Owner], str]:

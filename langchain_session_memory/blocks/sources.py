@@ -25,7 +25,7 @@ from .providers import skills, vector_store
 from .providers import skills as skill_files
 from .providers.skills import Described, FileSkills
 from .revisions import BlockRevision, Change, Dependency, Locate, RefusedWithTextError, checked
-from .stored_prompt import Seen, anchor_of, digest_text
+from .stored_prompt import Frozen, Seen, anchor_of, digest_text
 
 T = TypeVar("T")
 
@@ -77,6 +77,7 @@ class Writer:
     messages: Sequence[BaseMessage]
     index: int | None
     """Which of the messages has the call, if that is known."""
+    agent: str | None
 
     def check(
         self, tree: Tree, row: BlockRow, change: Change, text: str, *, may_drift: bool = False
@@ -94,7 +95,7 @@ class Writer:
             return
         if loses and seen.digest != digest_text(text) and not (may_drift and seen.refused):
             raise StaleWriteError(row.label, text)
-        if loses and seen.note and (frozen := stored_prompt.load(tree)):
+        if loses and seen.note and (frozen := self._prompt(tree, row.label)):
             # A model may overlook a note, so dropping what only the note showed takes a second try.
             known = f"{frozen.text}\n{change.content}"
             if any(line.strip() not in known for line in text.splitlines()):
@@ -116,7 +117,7 @@ class Writer:
 
     def _missed(self, tree: Tree, row: BlockRow, change: Change, text: str) -> bool:
         """Whether another wrote the entry after the prompt was frozen, and no result showed it."""
-        frozen = stored_prompt.load(tree)
+        frozen = self._prompt(tree, row.label)
         if not frozen or any(m.type == "tool" and text.strip() in m.text for m in self.messages):
             return False
         first = next(seen for seen in frozen.seen if seen.label == row.label)
@@ -135,16 +136,19 @@ class Writer:
 
     def _seen(self, tree: Tree, label: str) -> Seen | None:
         """The refusal of another call in the same message has not been read yet."""
-        frozen = stored_prompt.load(tree)
+        frozen = self._prompt(tree, label)
         found = reversed(frozen.among(self.messages)) if frozen else ()
         read = (seen for index, seen in found if not (seen.refused and index == self.index))
         return next((seen for seen in read if seen.label == label), None)
 
+    def _prompt(self, tree: Tree, label: str) -> Frozen | None:
+        return next(iter(stored_prompt.showing(stored_prompt.load(tree), label, self.agent)), None)
+
     def _add(self, tree: Tree, seen: Seen) -> None:
-        if frozen := stored_prompt.load(tree):
-            index = len(self.messages) - 1 if self.index is None else self.index
-            anchor = anchor_of(self.messages, index) if self.messages else None
-            stored_prompt.save(tree, frozen.having(seen._replace(anchor=anchor)))
+        """Whichever agent is sent the message with the call has seen what it says."""
+        index = len(self.messages) - 1 if self.index is None else self.index
+        seen = seen._replace(anchor=anchor_of(self.messages, index) if self.messages else None)
+        stored_prompt.change(tree, lambda p: p.having(seen) if seen.label in p.abilities else p)
 
 
 @dataclass

@@ -1,7 +1,8 @@
-"""A session's stored prompt, and what its model has been told of each block since."""
+"""A session's stored prompts, and what each agent has been told of the blocks since."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
@@ -20,6 +21,7 @@ _RULE = "═" * 46
 _LIKE_A_RULE = re.compile(r"═(?:[^\w\n]?═){2,}")  # An invisible character may split a rule.
 
 _MAX_SILENT = 64
+_MAX_PROMPTS = 32
 
 
 def section(block: Block, can: Can, text: str, count: Callable[[str], int]) -> str:
@@ -79,7 +81,7 @@ class Seen(NamedTuple):
 
 
 class Frozen(NamedTuple):
-    """A session's system prompt. It is stored as a list, so new fields go last, with a default."""
+    """An agent's system prompt. It is stored as a list, so new fields go last, with a default."""
 
     text: str
     definitions: str
@@ -88,10 +90,14 @@ class Frozen(NamedTuple):
     dependencies: list[list[Any]]
     """The revisions that the text depends on. Each is a list, as a serde returns a tuple."""
     occasions: list[str]
-    """The summaries and turns that already caused a refresh. Subagents add turns of their own."""
+    """The summaries and turns that already caused a refresh."""
     changed_at: list[Any]
     """Unused. It keeps its place, since the fields are stored by position."""
     seen: Sequence[Seen] = ()
+    agent: str | None = None
+    """Whose it is. With None, it serves each agent until that has one of its own."""
+    labels: list[str] | None = None
+    """The blocks that the agent chose, or None for all."""
 
     @property
     def cans(self) -> dict[str, Can]:
@@ -104,9 +110,12 @@ class Frozen(NamedTuple):
 
         def place(message_id: str | None, index: int, digest: str) -> int | None:
             # A chain's question gets its id only when it is stored, after the request.
-            if message_id is None and index < len(messages):
-                return index if digest_text(messages[index].text) == digest else None
-            return places.get(message_id or "")
+            at = index if message_id is None else places.get(message_id, len(messages))
+            if at >= len(messages):
+                return None
+            # An edited question keeps its id, and must not get the notes of its former text.
+            is_sure = message_id is not None and messages[at].type != "human"
+            return at if is_sure or digest_text(messages[at].text) == digest else None
 
         found = ((place(*seen.anchor) if seen.anchor else -1, seen) for seen in self.seen)
         return sorted(((i, seen) for i, seen in found if i is not None), key=lambda pair: pair[0])
@@ -155,16 +164,31 @@ def anchor_of(messages: Sequence[BaseMessage], index: int) -> list[Any]:
     return [messages[index].id, index, digest_text(messages[index].text)]
 
 
-def decoded(tree: Tree, data: bytes | None) -> Frozen | None:
-    if not data:
-        return None
-    frozen = Frozen(*tree.codec.load(data, f"row {tree.key} of sm_prompts"))
-    return frozen._replace(seen=[Seen(*seen) for seen in frozen.seen])
+def decoded(tree: Tree, data: bytes | None) -> list[Frozen]:
+    """The prompts, the last that was saved first. Schema versions 1 and 2 stored only one."""
+    stored = tree.codec.load(data, f"row {tree.key} of sm_prompts") if data else []
+    prompts = (
+        Frozen(*each) for each in ([stored] if stored and type(stored[0]) is str else stored)
+    )
+    return [frozen._replace(seen=[Seen(*seen) for seen in frozen.seen]) for frozen in prompts]
 
 
-def load(tree: Tree) -> Frozen | None:
+def load(tree: Tree) -> list[Frozen]:
     return decoded(tree, tree.prompt.get())
 
 
-def save(tree: Tree, frozen: Frozen) -> None:
-    tree.prompt.put(tree.codec.dump([*frozen[:-1], list(map(list, frozen.seen))]))
+def save(tree: Tree, prompts: Iterable[Frozen]) -> None:
+    plain = (list(each._replace(seen=[*map(list, each.seen)])) for each in prompts)  # type: ignore[list-item]
+    tree.prompt.put(tree.codec.dump([*islice(plain, _MAX_PROMPTS)]))
+
+
+def change(tree: Tree, changed: Callable[[Frozen], Frozen]) -> None:
+    """Apply a change to every agent's prompt."""
+    if (new := list(map(changed, old := load(tree)))) != old:
+        save(tree, new)
+
+
+def showing(prompts: list[Frozen], label: str, agent: str | None) -> list[Frozen]:
+    """The prompts that a tool's caller may have had. A shared tool node has no agent's name."""
+    found = [frozen for frozen in prompts if label in frozen.abilities]
+    return [frozen for frozen in found if agent and frozen.agent == agent] or found

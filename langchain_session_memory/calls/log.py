@@ -15,15 +15,18 @@ from langchain_core.messages import BaseMessage, SystemMessage
 from ..errors import MissingRowError
 from ..messages import ERASED, SUMMARY, calls_of, is_summary, mark_of, readable, readable_call
 from ..runs.context import PlacedMessages
+from ..storage.tables import usage as ledger
 from ..storage.tables.calls import CallRow
-from ..times import now
+from ..storage.tables.sessions import SessionRow
+from ..storage.tables.usage import Account, Spent
 from ..tree.bodies import Body
 from ..tree.tree import Tree
 from ..view.forms import FORM, UNLOADED, WAS_ERASED, WHOLE, Style
 from ..view.seals import traits
 from ..view.tokens import number_of
+from .listening import Heard
 
-Purpose = Literal["answer", "summary", "facts"]
+Purpose = Literal["answer", "summary", "facts", "other"]
 PrefixChange = Literal[
     "tools", "prompt", "compaction", "truncation", "unload", "edit", "branch", "model"
 ]
@@ -34,6 +37,7 @@ Delta = list[Any]
 _PAGE, _BODIES_AHEAD = 256, 16
 """How many records, and how many bodies of an earlier call, are read at a time."""
 _MAX_LINES = 16
+_UNKNOWN = "unknown"
 _PROBE = 24
 """A text is looked for by this many of its characters. A shorter one is not worth a reference."""
 
@@ -45,7 +49,7 @@ class Call:
     purpose: Purpose
     ns: str
     line: int
-    """Which series of calls it continues: 0 for the conversation's, or else a subagent's own."""
+    """Which series of calls it continues: each agent has its own, and one with no name has 0."""
     epoch: int
     last_node: int
     bodies: Sequence[Body]
@@ -65,15 +69,62 @@ class Call:
     """Whether its answer, or the part of one that a stop leaves, is still to come."""
     continued: Sequence[BaseMessage] = ()
     """Messages that a later middleware sent after `bodies`, to have the model go on from them."""
-    created_at: int = field(default_factory=now)
+    agent: str = ""
+    heard: Heard = field(default_factory=Heard)
+    """What was heard of the call. Until something is, it has only the time."""
 
     @classmethod
     def of(cls, purpose: Purpose, ns: str, placed: PlacedMessages, **fields: Any) -> "Call":
         bodies = [item.body for item in placed.items]
+        return cls(purpose, ns, 0, placed.epoch, placed.last_node, bodies, **fields)
+
+    @classmethod
+    def other(cls, heard: Heard) -> "Call":
+        """A call whose request was not ours, so that only its cost is known."""
+        return cls("other", "", 0, 0, 0, (), [0] * 4, "", agent=heard.agent).made_as(heard)
+
+    def made_as(self, heard: Heard) -> "Call":
+        """A copy for one of the calls that the request led to, as there may be retries."""
+        answer = heard.answer and heard.answer.model_copy(update={"id": None})
+        return replace(self, heard=heard, answer=answer, asked=heard.asked or self.asked)
+
+    def by(self, agent: str, labels: Sequence[str] | None) -> "Call":
+        """Put it into the line of an agent's calls. One with no name is told by its blocks."""
         # A subgraph's namespace is new for each task, so its line goes by its first message.
-        first = next((body.id for body in bodies if body.role != "system"), None)
-        line = number_of([re.sub(r":[^|]*", "", ns), first]) % 2**32 if ns else 0
-        return cls(purpose, ns, line, placed.epoch, placed.last_node, bodies, **fields)
+        first = next((b.id for b in self.bodies if b.role != "system"), None) if self.ns else None
+        names = [re.sub(r":[^|]*", "", self.ns), first, agent, labels]
+        return replace(self, agent=agent, line=number_of(names) % 2**32 if any(names) else 0)
+
+    @property
+    def model(self) -> str | None:
+        named = self.answer.response_metadata.get("model_name") if self.answer else None
+        return self.heard.model or named
+
+    @property
+    def usage(self) -> Any:
+        return billed(self.heard.usage or getattr(self.answer, "usage_metadata", None))
+
+    def spent(self) -> Spent | None:
+        payer, model = payer_of(self.purpose, self.agent), self.model or self.asked
+        return spent(self.heard.created_at, self.heard.tag, model, payer, self.usage)
+
+
+def billed(report: Any) -> Any:
+    """The usage, unless the answer came from an LLM cache, whose cost LangChain sets to 0."""
+    return report if report and report.get("total_cost") != 0 else None
+
+
+def payer_of(purpose: Purpose, agent: str) -> str:
+    """The key of a call in `usage(by="agent")`."""
+    return agent or (purpose if purpose in ("summary", "facts") else _UNKNOWN)
+
+
+def spent(created_at: int, tag: int, model: object, payer: str, report: Any) -> Spent | None:
+    return Spent(created_at, tag, str(model or _UNKNOWN), payer, report) if billed(report) else None
+
+
+def accounts_of(session: SessionRow) -> list[Account]:
+    return [Account("session", session.id), *Account.all_of(session.owner)]
 
 
 class Setup(NamedTuple):
@@ -89,6 +140,7 @@ class Setup(NamedTuple):
     notes: list[list[int]]
     """For each note, the index of its message and the digest of its part."""
     style: list[Any] | None
+    agent: str = ""
 
     def texts(self) -> list[int]:
         """The digests of the parts that hold the call's own text."""
@@ -113,6 +165,10 @@ class CallData(NamedTuple):
     usage: list[Any]
     tokens: list[int]
     prefix_change: PrefixChange | None
+    milliseconds: int | None = None
+    error: str | None = None
+    tag: int = 0
+    """With the time, it names the call in `sm_usage`. It is 0 in a record of schema version 2."""
 
 
 class Sent(NamedTuple):
@@ -219,7 +275,8 @@ class CallLog:
         return Sent(*call[:2], depth + len(chain), bodies, forms, call.data, self.setup(call))
 
     def add(self, call: Call) -> None:
-        tree, before = self._tree, self._latest(call)
+        tree, heard = self._tree, call.heard
+        before = _NOTHING if call.purpose == "other" else self._latest(call)
         if call.epoch not in (0, tree.session.epoch):
             # Since the call began, an erasure may have destroyed what its prompt or notes show.
             gone = dict.fromkeys(call.notes, ERASED)
@@ -253,15 +310,21 @@ class CallLog:
             usage,
             call.tokens,
             _prefix_change(tree, before, call, setup) if answers else None,
+            None if heard.seconds is None else round(1000 * heard.seconds),
+            heard.error,
+            heard.tag,
         )
         if before.data and before.setup:
             for known in (before.data.setup, *before.setup.texts()):
                 parts.pop(known, None)
         new = {digest: tree.codec.dump(part) for digest, part in parts.items()}
-        row = CallRow(tree.session.last_call + 1, call.created_at, tree.codec.dump(list(data)))
+        row = CallRow(tree.session.last_call + 1, heard.created_at, tree.codec.dump(list(data)))
 
         tree.calls.put_parts(new, tree.secret)
         tree.calls.add(row)
+        if tokens := call.spent():
+            ledger.add(tree.tx, tree.codec, accounts_of(tree.session), [tokens])
+            tree.tx.on_success.append(partial(heard.counted_in.add, tree.session.id))
         lines = dict(self._lines) if self._current else {}
         if answers:
             lines.pop(call.line, None)
@@ -281,12 +344,12 @@ class CallLog:
         """The call before this one in its line."""
         if self._current and call.line in self._lines:
             return self._lines[call.line]
-        if call.line and not any(body.role == "ai" for body in call.bodies):
+        if call.ns and not any(body.role == "ai" for body in call.bodies):
             return _NOTHING
         for earlier in self.newest_first():
             if earlier.data.line == call.line and self.setup(earlier).purpose == "answer":
                 return self.sent(earlier)
-            if call.line and earlier.number <= self._tree.session.last_call - _PAGE:
+            if call.ns and earlier.number <= self._tree.session.last_call - _PAGE:
                 break
         return _NOTHING
 
@@ -303,13 +366,14 @@ class CallLog:
         return parts, Setup(
             call.purpose,
             call.asked,
-            call.answer.response_metadata.get("model_name") if call.answer else None,
-            _without_numbers(getattr(call.answer, "usage_metadata", None), usage),
+            call.model,
+            _without_numbers(call.usage, usage),
             call.tools,
             part(call.system),
             part(call.prompt),
             [[index, part(note)] for index, note in call.notes.items()],
             call.style and list(call.style),
+            call.agent,
         )
 
     def _with_bodies_stored(self, delta: Delta, call: Call) -> Delta:
@@ -363,9 +427,13 @@ def _in_messages(tree: Tree, before: Sent, data: CallData, call: Call) -> Iterat
     def cause(otherwise: PrefixChange) -> PrefixChange:
         if any(is_new_summary(body) for body in call.bodies if body.role == SUMMARY):
             return "compaction"
-        last = was(-1)
-        same = (b.id == last.id if last.id else b.content == last.content for b in call.bodies)
-        return otherwise if any(same) else "branch"
+        for last in map(was, reversed(range(len(before.bodies)))):
+            if any(b.id == last.id if last.id else b.content == last.content for b in call.bodies):
+                break
+            # A supervisor drops a worker's own steps, which never were in the conversation.
+            if not call.ns or any(not row.hidden for row in tree.named(last.id or "")):
+                return "branch"
+        return otherwise
 
     for index, digest in enumerate(before.bodies):
         if index == len(call.bodies):

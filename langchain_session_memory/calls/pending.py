@@ -6,18 +6,14 @@ There are two ways to learn an answer. An adapter that makes the call itself *he
 
 import logging
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import accumulate
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import NamedTuple
 
-from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
-from langchain_core.outputs import ChatGeneration, LLMResult
-from langchain_core.tracers.context import register_configure_hook
 
 from ..checkpoints.save import Address
 from ..concurrency import new_lock
@@ -34,6 +30,7 @@ from ..view.seals import Preamble, SealedView, Traits, sealed, traits
 from ..view.tokens import followed_by, message_digest
 from ..view.tool_pairs import drop_lone_server_blocks
 from ..view.view import Rendered
+from .listening import Heard, Listener, call_behind
 from .log import Call, CallLog
 
 logger = logging.getLogger(__name__)
@@ -42,41 +39,6 @@ _LOOK_BACK = 256
 _SESSION_BYTES, _SEAL_BYTES = 1000, 130
 
 _making = new_lock()
-_listener: "ContextVar[Listener | None]" = ContextVar("session_memory_listener", default=None)
-register_configure_hook(_listener, inheritable=False)
-
-
-class Listener(BaseCallbackHandler):
-    """Hears what chat models are asked, and what they answer or raise."""
-
-    run_inline = True
-
-    def __init__(self) -> None:
-        self.requests: list[list[BaseMessage]] = []
-        self.answers: list[BaseMessage] = []
-        self.errors: list[BaseException] = []
-
-    def on_chat_model_start(
-        self, serialized: Any, messages: list[list[BaseMessage]], **_: Any
-    ) -> None:
-        self.requests += messages
-
-    def on_llm_end(self, response: LLMResult, **_: Any) -> None:
-        firsts = (choices[0] for choices in response.generations if choices)
-        self.answers += [first.message for first in firsts if isinstance(first, ChatGeneration)]
-
-    def on_llm_error(self, error: BaseException, **_: Any) -> None:
-        self.errors.append(error)
-
-
-@contextmanager
-def listening() -> Iterator[Listener]:
-    """Hear the models that are called inside, also by code that passes no config on."""
-    token = _listener.set(listener := Listener())
-    try:
-        yield listener
-    finally:
-        _listener.reset(token)
 
 
 @dataclass(eq=False)
@@ -126,6 +88,7 @@ class Pending:
         self._lock = threading.RLock()
         self._awaited: list[Awaited] = []
         self._calls: list[Call] = []
+        self._overheard: list[Heard] = []
         self._unsaved: dict[int, int] = {}
         self.seals: dict[int, int] = {}
         """Every seal that the run has made, by name."""
@@ -139,30 +102,36 @@ class Pending:
             self._unsaved.update(new)
             self.seals.update(new)
 
+    def overheard(self, heard: Heard) -> None:
+        """Add a call that no adapter made. Its answer may yet turn out to be an awaited one."""
+        with self._lock:
+            self._overheard.append(heard)
+
     def heard(
-        self, first: Call, preamble: Preamble, result: Sequence[BaseMessage], heard: Listener
+        self, first: Call, preamble: Preamble, result: Sequence[BaseMessage], listener: Listener
     ) -> None:
         """Add the calls that one request led to. `result` is what the agent got from them.
 
         A later middleware may drop an answer, or return several, as for a turn that Claude paused.
         """
-        ids, heard_ids = [m.id for m in result], [answer.id for answer in heard.answers]
-        for dropped in (answer for answer in heard.answers if answer.id not in ids):
-            self.add(replace(first, answer=dropped.model_copy(update={"id": None})))
+        made, ids = listener.ended(), [message.id for message in result]
         places = [place for place, message in enumerate(result) if message.type == "ai"]
-        if not places:
-            self.add(first)
-            return
-        call, start = first, places[0]
-        for place in [start, *(place for place in places[1:] if ids[place] in heard_ids)]:
+        source = {heard.answer.id: heard for heard in made if heard.answer}
+        kept = {source[ids[place]]: place for place in places if ids[place] in source}
+        if places and ids[places[0]] not in source:  # That middleware has written its own answer.
+            kept[next((h for h in reversed(made) if h not in kept), Heard())] = places[0]
+        for heard in (heard for heard in made if heard not in kept):
+            self.add(replace(first.made_as(heard), is_open=first.is_open and heard is made[-1]))
+        call, start = first, min(places, default=0)
+        for heard, place in sorted(kept.items(), key=itemgetter(1)):
             before = [message.model_copy() for message in result[start:place]]
-            ends = ([m.id for m in sent[-len(before) :]] for sent in heard.requests)
+            ends = ([m.id for m in sent[-len(before) :]] for sent in listener.requests)
             # A later answer is sealed only if its request ended with the answers before it.
             if not before or ids[start:place] in ends:
                 more = accumulate([first.digests[-1], *map(message_digest, before)], followed_by)
                 call = replace(first, continued=before, digests=[*first.digests[:-1], *more])
                 self.seal(preamble.seals(call.digests[-1], Traits.of(result[place])))
-            self.add(replace(call, answer=result[place].model_copy()))
+            self.add(replace(call.made_as(heard), answer=result[place].model_copy()))
 
     def expect(self, new: Awaited) -> None:
         """Await an answer. The list before this one in its namespace can get none any more."""
@@ -190,6 +159,8 @@ class Pending:
                     if not following or following[0].body.role != "ai":
                         continue
                     call.answer = _saved_as(call.answer, following)
+                    if (heard := call_behind(call.answer)) and not heard.is_recorded:
+                        call.heard, heard.is_recorded = heard, True
                     following = following[:1]
                     self._close(awaited)
                 for own in (traits(item.body) for item in following if not awaited.ambiguous):
@@ -198,8 +169,8 @@ class Pending:
                         self.seal(awaited.preamble.seals(digest, own))
                     digest = followed_by(digest, own.digest)
 
-    def note_stop(self, drafts: Sequence[BaseMessage]) -> bool:
-        """End the open calls, and say if there were any. `drafts` are the partial answers."""
+    def note_stop(self, drafts: Sequence[BaseMessage]) -> None:
+        """End the open calls. `drafts` are the partial answers."""
         with self._lock:
             made = [*self._calls, *(awaited.call for awaited in self._awaited)]
             stopped = [call for call in made if call and call.is_open]
@@ -207,7 +178,10 @@ class Pending:
                 call.is_open = False
             if len(stopped) == len(drafts) == 1:
                 stopped[0].answer = drafts[0]
-            return bool(stopped)
+
+    def has_calls(self) -> bool:
+        with self._lock:
+            return bool(self._calls or self._overheard or any(a.call for a in self._awaited))
 
     def due(self, at: Address | None = None) -> "Due":
         """What a write takes along. `at` is the checkpoint that it saves; None ends every call."""
@@ -221,7 +195,12 @@ class Pending:
             for awaited in list(self._awaited):
                 if awaited.call and (at is None or awaited.is_before(at)):
                     self._close(awaited)
-            calls, seals = self._calls, self._unsaved
+            busy = {awaited.address.ns for awaited in self._awaited if awaited.call}
+            others = [heard for heard in self._overheard if not heard.is_recorded]
+            self._overheard = [heard for heard in others if heard.ns in busy]
+            calls = self._calls + [Call.other(heard) for heard in others if heard.ns not in busy]
+            calls.sort(key=lambda call: call.heard.created_at)
+            seals = self._unsaved
             self._calls, self._unsaved = [], {}
             ended: list[Call] = []
             for call in calls:
@@ -268,10 +247,10 @@ class Due:
         # An earlier try may have been committed, with only the answer to its commit lost.
         last = tree.session.last_call
         self.first = min(self.first or last + 1, last + 1)
-        since = tree.calls.between(self.first, last) if self.first <= last else ()
-        log, stored = CallLog(tree), {row.created_at for row in since}
+        log = CallLog(tree)
+        stored = {log.get(number).data.tag for number in range(last, self.first - 1, -1)}
         for call in self.calls:
-            if call.created_at not in stored:
+            if call.heard.tag not in stored:
                 log.add(call)
 
 

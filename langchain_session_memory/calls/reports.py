@@ -1,12 +1,11 @@
-"""What a caller is told about model calls: their records, their views and their usage."""
+"""What a caller is told about model calls: their records and their views."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import islice
 
 from langchain_core.messages import BaseMessage, HumanMessage, UsageMetadata
-from langchain_core.messages.ai import add_usage
 
 from ..errors import InvalidInputError, NotFoundError
 from ..times import to_datetime
@@ -22,6 +21,7 @@ from .log import (
     Purpose,
     Sent,
     StoredCall,
+    billed,
     prompt_of,
     with_numbers,
 )
@@ -46,7 +46,12 @@ class ModelCall:
     tokens: dict[str, int] = field(hash=False)
     """Our own count of the request's "system", "tools", "summary" and "messages"."""
     prefix_change: PrefixChange | None
-    """The earliest thing that changed, if the request did not extend the one before it."""
+    """The earliest thing that changed, if the request did not extend its agent's last one."""
+    agent: str | None
+    seconds: float | None
+    """How long it took. None for a call that we did not hear."""
+    error: str | None
+    """The class of the exception that ended it. A stop or a cancel is no error."""
 
 
 def recorded_calls(
@@ -73,26 +78,13 @@ def every_view(tree: Tree) -> Iterator[tuple[ModelCall, list[BaseMessage]]]:
         yield _described(log, call), _view(tree, log, call, sent, read)
 
 
-def usage_of(tree: Tree, during: range | None = None) -> Iterator[tuple[str, UsageMetadata]]:
-    """Each call's model and usage. `during` holds the times to keep, in microseconds."""
-    log = CallLog(tree)
-    for call in log.newest_first():
-        if (during is None or call.created_at in during) and (told := _described(log, call)).usage:
-            yield told.model or "unknown", told.usage
-
-
-def summed(usages: Iterable[tuple[str, UsageMetadata]]) -> dict[str, UsageMetadata]:
-    totals: dict[str, UsageMetadata] = {}
-    for model, usage in usages:
-        totals[model] = add_usage(totals[model], usage) if model in totals else usage
-    return totals
-
-
 def _view(tree: Tree, log: CallLog, call: StoredCall, sent: Sent, read: _Read) -> list[BaseMessage]:
     setup, unread = log.setup(call), [digest for digest in sent.bodies if digest not in read]
     bodies = tree.bodies.load(unread, (item.body for item in tree.cached("").items))
     read |= {digest: (bodies[digest].role, bodies[digest].message()) for digest in unread}
     messages = [read[digest][1] for digest in sent.bodies]
+    if setup.purpose == "other":
+        return []
     if setup.style is None:
         return [HumanMessage(prompt_of(log.part(setup.prompt), messages))]
 
@@ -116,9 +108,12 @@ def _described(log: CallLog, call: StoredCall) -> ModelCall:
         setup.purpose,
         setup.model or setup.asked,
         data.message_id,
-        with_numbers(setup.usage_shape, iter(data.usage)),
+        billed(with_numbers(setup.usage_shape, iter(data.usage))),
         dict(zip(TOKEN_PARTS, data.tokens, strict=True)),
         data.prefix_change,
+        setup.agent or None,
+        None if data.milliseconds is None else data.milliseconds / 1000,
+        data.error,
     )
 
 

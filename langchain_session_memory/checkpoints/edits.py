@@ -139,7 +139,7 @@ def rewind_to(tree: Tree, node: NodeRow, *, or_checkout: bool) -> Callable[[Tree
 
     def undo(tree: Tree) -> None:
         leaf = tree.node(tree.session.leaf)
-        is_paused = checkpoints.heads_with_write(tree.tx, [tree.key], INTERRUPT)
+        is_paused = checkpoints.paused(tree.tx, [tree.key])
         if is_paused or (leaf.seq, leaf.latest) != (start.seq, start.latest):
             return
         if link := _link(tree, left):

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import groupby
+from typing import NamedTuple
 
 from ..langgraph_compat import COUNTERS, NS_END, TRIGGERS
 from ..storage import schema, strays
@@ -17,6 +19,12 @@ from .values import CheckpointData, blob_of, data_of, packed_write
 
 Choice = Callable[[list[Link]], list[Link]]
 """Takes one namespace's checkpoints, oldest first, and returns those to drop."""
+
+
+class Drop(NamedTuple):
+    link: Link
+    is_needed: bool
+    """Whether its row stays, hidden, because a DeltaChannel replays its writes."""
 
 
 def prune_checkpoints(trees: Trees, keep: int, dry_run: bool, progress: Progress) -> int:
@@ -61,9 +69,26 @@ def chosen(tree: Tree, choose: Choice) -> Iterator[tuple[str, dict[str, Link], s
 
 def drop(tree: Tree, choose: Choice, *, roll_back: bool = False) -> int:
     """Drop checkpoints and count them. If none is left, only `roll_back` empties the head."""
-    count = 0
-    for ns, links, dropped in list(chosen(tree, choose)):
-        count += len(dropped)
+    drops = _plan(tree, choose, roll_back=roll_back)
+    carry_out(tree, drops)
+    if any(not each.link.ns and each.link.id == tree.session.checkpoint for each in drops):
+        newest = tree.checkpoints.get("", None)
+        left = EMPTY.window if roll_back else tree.head_window
+        leaf, overlays = (newest.leaf, newest.overlays) if newest else left
+        tree.move_head(newest.id if newest else None, tree.node(leaf), overlays, is_news=False)
+    if drops:
+        drop_unused_values(tree)
+    return sum(not each.link.pruned for each in drops)
+
+
+def all_but_newest(tree: Tree, keep: int) -> list[Drop]:
+    return _plan(tree, _older_than_newest(tree, keep))
+
+
+def _plan(tree: Tree, choose: Choice, *, roll_back: bool = False) -> list[Drop]:
+    """Newest first, so that after any part of it each checkpoint that is left has its ancestors."""
+    drops = []
+    for _, links, dropped in chosen(tree, choose):
         gone = dropped | {link.id for link in links.values() if link.pruned}
         needed: set[str] = set()
         continued = {link.parent for link in links.values() if not link.outside}
@@ -73,18 +98,18 @@ def drop(tree: Tree, choose: Choice, *, roll_back: bool = False) -> int:
                 needed |= _replayed_by(tree, link, links)
             elif link.id in tips and _may_be_in_use(tree, link):
                 needed |= {link.id} | _replayed_by(tree, link, links)
-        tree.checkpoints.remove(ns, list(gone - needed))
-        tree.checkpoints.mark_pruned(ns, list(dropped & needed))
-        if not ns and tree.session.checkpoint in dropped:
-            newest = tree.checkpoints.get("", None)
-            left = EMPTY.window if roll_back else tree.head_window
-            leaf, overlays = (newest.leaf, newest.overlays) if newest else left
-            tree.move_head(newest.id if newest else None, tree.node(leaf), overlays, is_news=False)
-    if count:
-        drop_unused_values(tree)
+        due = dropped | (gone - needed)
+        drops += [Drop(k, k.id in needed) for k in reversed(links.values()) if k.id in due]
+    return drops
+
+
+def carry_out(tree: Tree, drops: list[Drop]) -> None:
+    for (ns, is_needed), alike in groupby(drops, lambda each: (each.link.ns, each.is_needed)):
+        change = tree.checkpoints.mark_pruned if is_needed else tree.checkpoints.remove
+        change(ns, [each.link.id for each in alike])
+    if drops:
         # A later erasure cannot tell what the dropped rows held, so it must rewrite their tables.
         strays.mark(tree.tx, schema.checkpoints, schema.writes)
-    return count
 
 
 def _may_be_in_use(tree: Tree, link: Link) -> bool:

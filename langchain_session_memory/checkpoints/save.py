@@ -25,6 +25,7 @@ from ..langgraph_compat import (
     get_overwrite,
 )
 from ..messages import calls_of, id_of
+from ..storage.schema import UNPRUNED
 from ..storage.tables import checkpoints
 from ..storage.tables.checkpoints import CheckpointRow, WriteRow
 from ..tree.recorder import Author, Mode, Recorder
@@ -220,6 +221,7 @@ def save_data(
         era=session.era,
     )
     tree.checkpoints.put(row)
+    session.most_kept = UNPRUNED
     if is_head:
         # Two indexes hold updated_at, so a step that leaves the messages alone does not write it.
         is_news = loaded.window != tree.head_window or source != "loop"

@@ -1,5 +1,6 @@
 """The commands that look inside."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -11,6 +12,7 @@ from langchain_core.messages import BaseMessage, message_to_dict
 from ..calls.reports import ModelCall
 from ..messages import readable, speaker
 from ..owners import owner_of
+from ..session.records import Status
 from ..storage import inventory
 from ..storage.tables.nodes import NodeRow
 from ..tree.summaries import conversation, window_at
@@ -42,7 +44,7 @@ Limit = Annotated[int, typer.Option("--limit", "-n", min=0, max=_MAX_LIMIT, help
 Newest = Annotated[
     int | None, typer.Option("--limit", "-n", min=0, max=_MAX_LIMIT, help="Only the newest.")
 ]
-_CALL_HEADINGS = ("Call", "Time", "For", "Model", "Counted", "Input", "Cached", "Output", "Changed")
+_CALL_HEADINGS = "Call Time For Agent Model Counted Input Cached Output Seconds Error Changed"
 
 
 @app.command("list")
@@ -51,6 +53,7 @@ def list_sessions(
     schema: Schema = None,
     user: UserOption = None,
     group: GroupOption = None,
+    status: Annotated[Status | None, typer.Option(help="Only sessions with this status.")] = None,
     limit: Limit = 50,
     before: Annotated[str | None, typer.Option(help="Go on after this session.")] = None,
     as_json: Json = False,
@@ -58,7 +61,9 @@ def list_sessions(
     """List the sessions that changed last."""
     user_id, groups = check_user(user) or ..., group_of(group)
     with opened(db, schema, groups=list(groups)) as memory:
-        found = memory.sessions(user_id=user_id, groups=groups, limit=limit + 1, before=before)
+        found = memory.sessions(
+            user_id=user_id, groups=groups, limit=limit + 1, before=before, status=status
+        )
     shown = found[:limit]
     if as_json:
         say_json([asdict(info) for info in shown])
@@ -66,6 +71,39 @@ def list_sessions(
     say_sessions(shown)
     if shown and len(found) > limit:
         say(f"There are more. Raise --limit, or pass --before {shown[-1].id!r}.", err=True)
+
+
+@app.command("nodes")
+def list_nodes(
+    pairs: Annotated[
+        list[str],
+        typer.Argument(metavar="KEY=VALUE...", help="A value is JSON, or else a plain text."),
+    ],
+    db: Db,
+    schema: Schema = None,
+    user: UserOption = None,
+    group: GroupOption = None,
+    limit: Limit = 50,
+    before: Annotated[str | None, typer.Option(help="Go on after this node.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the newest messages that have this metadata, on every branch."""
+    wanted, user_id, groups = dict(map(_pair, pairs)), check_user(user) or ..., group_of(group)
+    with opened(db, schema, groups=list(groups)) as memory:
+        found = memory.nodes(wanted, user_id=user_id, groups=groups, limit=limit + 1, before=before)
+    shown = found[:limit]
+    if as_json:
+        say_json([{**vars(node), "message": message_to_dict(node.message)} for node in shown])
+    elif shown:
+        rows = (
+            (n.session_id, n.id, local_time(n.created_at), one_line(readable(n.message), 80))
+            for n in shown
+        )
+        say_table(("Session", "Node", "Time", "Text"), rows)
+        if len(found) > limit:
+            say(f"There are more. Raise --limit, or pass --before {shown[-1].id}.", err=True)
+    else:
+        say("No message has that metadata.", err=True)
 
 
 @app.command()
@@ -120,7 +158,7 @@ def list_calls(
     if as_json:
         say_json([asdict(call) for call in calls])
     elif calls:
-        say_table(_CALL_HEADINGS, map(_call_row, calls))
+        say_table(_CALL_HEADINGS.split(), map(_call_row, calls))
     else:
         say("No call is on record. The middleware and prompt() record them.", err=True)
 
@@ -221,6 +259,16 @@ def stats(db: Db, schema: Schema = None, as_json: Json = False) -> None:
         say("\n".join(f"{name.replace('_', ' '):<15}{n:>15,}" for name, n in figures.items()))
 
 
+def _pair(given: str) -> tuple[str, Any]:
+    key, equals, value = given.partition("=")
+    if not equals:
+        raise typer.BadParameter(f"Write it as in rating=down, not {given!r:.80}.")
+    try:
+        return key, json.loads(value)
+    except (ValueError, RecursionError):
+        return key, value
+
+
 def _history(tree: Tree, leaf: str | None) -> list[tuple[str | None, BaseMessage]]:
     """The messages of `Session.history`, each after its node's id if it has a node."""
     window = window_at(tree, None if leaf is None else tree.find(leaf))
@@ -235,7 +283,8 @@ def _call_row(call: ModelCall) -> list[str | None]:
         counts[1:] = usage["input_tokens"], cached, usage["output_tokens"]
     figures = ("-" if count is None else f"{count:,}" for count in counts)
     time = local_time(call.created_at)
-    return [call.id, time, call.purpose, call.model, *figures, call.prefix_change]
+    ending = "-" if call.seconds is None else f"{call.seconds:.2f}", call.error, call.prefix_change
+    return [call.id, time, call.purpose, call.agent, call.model, *figures, *ending]
 
 
 class _Row(NamedTuple):

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -23,13 +24,14 @@ from zstandard import ZstdError
 
 from ..errors import InvalidInputError, NotFoundError, StorageError
 from ..memory import SessionMemory
-from ..owners import USER, KeyAndValue, check_group_keys, check_owner
+from ..owners import USER, KeyAndValue, check_group_keys, check_owner, scope_of
 from ..session.records import SessionInfo
 from ..session.session import Session
 from ..storage import inventory, migrations
 from ..storage.codec import Codec, decompress
 from ..storage.sql import Transaction
-from ..storage.tables import items, sessions
+from ..storage.tables import items, sessions, usage
+from ..storage.tables.usage import Account
 from ..transfer.export import shared_blocks
 from ..transfer.lines import dumps
 from ..tree.tree import Tree
@@ -115,7 +117,8 @@ class Memory(SessionMemory):
             }
 
         found = self.trees.database.read(count)
-        if owner[0] != USER and not any(found.values()):
+        has_usage = partial(usage.exists, account=Account(scope_of(owner[0]), owner[1]))
+        if owner[0] != USER and not (any(found.values()) or self.trees.database.read(has_usage)):
             raise NotFoundError(
                 f"Nothing is stored for {owner[0]} {owner[1]!r}. Check the key and the value, in "
                 "`session-memory list`."
@@ -191,11 +194,12 @@ def say_sessions(infos: Sequence[SessionInfo]) -> None:
             *map(s.groups.get, keys),
             s.message_count,
             local_time(s.updated_at),
+            s.status,
             s.title,
         )
         for s in infos
     )
-    say_table(("Session", "User", *keys, "Messages", "Updated", "Title"), rows)
+    say_table(("Session", "User", *keys, "Messages", "Updated", "Status", "Title"), rows)
 
 
 def confirm(question: str, yes: bool) -> None:

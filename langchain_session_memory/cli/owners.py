@@ -147,19 +147,25 @@ def _show(
     blocks: list[page.StoredBlock],
     as_json: bool,
 ) -> None:
-    sessions = handle.sessions(limit=2**31 - 1)
+    sessions, spent = handle.sessions(limit=2**31 - 1), handle.usage()
     items: list[dict[str, Any]] = [
         {"namespace": i.namespace, "key": i.key, "value": i.value.data, "updated_at": i.updated_at}
         for i in item_lines(memory.trees, owner)
     ]
     if as_json:
         listed = {"sessions": list(map(asdict, sessions)), "blocks": [b._asdict() for b in blocks]}
-        say_json({"id": owner[1], **listed, "items": items, "usage": handle.usage()})
+        say_json({"id": owner[1], **listed, "items": items, "usage": spent})
         return
-    if not (sessions or blocks or items):
+    if not (sessions or blocks or items or spent):
         say(one_line(f"Nothing is stored for {_named(owner)}."), err=True)
         return
     say_sessions(sessions)
+    if spent:
+        say()
+        rows = (
+            (name, f"{u['input_tokens']:,}", f"{u['output_tokens']:,}") for name, u in spent.items()
+        )
+        say_table(["Model", "Input", "Output"], rows)
     for block in blocks:
         say()
         say(one_line(block.label), bold=True)

@@ -27,6 +27,7 @@ from ..owners import USER
 from ..runs.context import PlacedMessages, RunContext
 from ..storage.tables.nodes import SummaryRow
 from ..times import ZoneOf, in_zone, now, to_datetime
+from ..tracing import span
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
 from ..view.model_rules.models import OF_THE_LIMIT
@@ -187,7 +188,8 @@ class Compactor:
     def _job(self, order: _Order, view: MeasuredView, chosen: Range, closings: int) -> _Done:
         session_id, before = order.run.session_id, view.tokens + order.overhead
         try:
-            summary = self._summarise(order, view, chosen, closings)
+            with span("summarize", session_id):
+                summary = self._summarise(order, view, chosen, closings)
             placed = order.run.read(self._trees, order.messages)
             after = order.measurer.measure(placed).tokens + order.overhead
         except GraphBubbleUp:

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableLambda
 
+from ..calls.listening import listening
 from ..calls.log import Call, frame_of
-from ..calls.pending import Pending, listening
+from ..calls.pending import Pending
 from ..concurrency import callers_loop, resolved, within
 from ..errors import CompactionError
 from ..langgraph_compat import unstreamed
 from ..messages import calls_of, content_text, kind_of, readable, readable_call, speaker
-from ..times import now
 from ..tree.unit_of_work import Trees
 from ..view.model_rules.models import declines, flaw_of, is_overflow, target_of, without_thinking
 from ..view.tokens import Tokens
@@ -142,19 +142,22 @@ class SummaryWriter:
             prompt=frame_of(prompt, [body.message() for body in self.call.bodies]),
             tokens=[0, 0, summary_tokens, max(self.tokens.text(prompt) - summary_tokens, 0)],
             asked=target_of(summarizer).name,
-            created_at=now(),
         )
         with listening() as heard:
             try:
                 asked = within(_ANSWER_SECONDS, lambda: _ask(self.settings, prompt), id(summarizer))
+                if asked is None:
+                    raise CompactionError(
+                        f"The summarizer timed out: no answer in {_ANSWER_SECONDS} seconds."
+                    )
+                answer = asked.result()
+            except BaseException as error:
+                heard.ended(error)
+                raise
             finally:
-                for answer in heard.answers or (None,):
-                    self.pending.add(replace(call, answer=answer))
-        if asked is None:
-            raise CompactionError(
-                f"The summarizer timed out: no answer in {_ANSWER_SECONDS} seconds."
-            )
-        return _text_of(asked.result(), heard.answers)
+                for made in heard.ended():
+                    self.pending.add(call.made_as(made))
+        return _text_of(answer, heard.answers)
 
 
 def _rendered(message: BaseMessage, time: datetime | None) -> Iterator[str]:

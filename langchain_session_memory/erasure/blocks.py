@@ -13,7 +13,7 @@ from ..blocks.catalog import Catalog
 from ..blocks.external import External
 from ..blocks.revisions import RevisionData, head
 from ..blocks.sources import Source, StoredEntries, StoredText
-from ..blocks.stored_prompt import is_watched, without_block
+from ..blocks.stored_prompt import Frozen, is_watched, without_block
 from ..calls.log import CallLog
 from ..errors import OwnershipError, ProviderError
 from ..owners import key_of
@@ -51,9 +51,13 @@ def erase_copies(
     source: Source, key: str | None, cues: set[Cue], tree: Tree, quoted: Quoted
 ) -> None:
     """Take the text out of one session's prompts, and the calls and results of block tools."""
-    label, opaque, frozen = source.name.label, _is_opaque(source), stored_prompt.load(tree)
-    if frozen and label in frozen.cans and (opaque or is_watched(frozen.cans[label])):
-        stored_prompt.save(tree, frozen.destroyed())
+    label, opaque = source.name.label, _is_opaque(source)
+
+    def unless_showing(frozen: Frozen) -> Frozen:
+        shows = label in frozen.cans and (opaque or is_watched(frozen.cans[label]))
+        return frozen.destroyed() if shows else frozen
+
+    stored_prompt.change(tree, unless_showing)
     erase_from_calls(tree, label, None if opaque else key)
     names = {(label, key), (label, ANY_LISTING if opaque and key else key)}
     record_quotes(tree)

@@ -12,15 +12,17 @@ from ..blocks.documents import Document
 from ..blocks.facts import StoredFacts
 from ..blocks.revisions import Change
 from ..blocks.sources import Source
+from ..calls.usage import count_old_calls
 from ..errors import InvalidInputError, NotFoundError, ProviderError, RefusedError, StorageError
 from ..owners import USER, scope_of
 from ..runs.state import OPERATOR, Caller
 from ..search.index import MESSAGES
 from ..storage.sql import Transaction
-from ..storage.tables import erasures, items, sessions
+from ..storage.tables import erasures, items, sessions, usage
 from ..storage.tables import facts as fact_rows
 from ..storage.tables.nodes import ROOT
 from ..storage.tables.sessions import Privacy, SessionRow
+from ..storage.tables.usage import Account
 from ..times import now
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Progress, Trees, Write
@@ -212,6 +214,7 @@ class Erasure:
         def delete_rest(tx: Transaction) -> None:
             blocks.delete_owned(tx, scope_of(key), value)
             items.remove_owned(tx, key, value)
+            usage.remove(tx, Account(scope_of(key), value))
             if ids := shown | delete_facts(tx):  # A session that was given away may show them.
                 self._erase_quotes(tx, value, Quoted(ids))
 
@@ -222,33 +225,35 @@ class Erasure:
         while ids := self._database.read(partial(sessions.ids, whose={key: value})):
             # Newer sessions quote older ones, so if they go first, no quote needs erasing.
             for name in reversed(ids):
-                self._destroy(name, _delete, only_if=lambda row: row.owner.get(key) == value)
+                self._destroy(name, _delete, only_if=lambda t: t.session.owner.get(key) == value)
         # This comes last: a run that is under way can write to these only while it has its session.
         self._database.write(None, delete_rest)
         self._database.wipe()
 
     def delete_idle(self, idle_for: timedelta, dry_run: bool, progress: Progress) -> list[str]:
         """A session whose vector store fails stays, and the error is raised after the others go."""
-        if not isinstance(idle_for, timedelta) or idle_for < timedelta(0):
-            raise InvalidInputError(f"idle_for must be a timedelta of 0 or more, not {idle_for!r}.")
-        since = max(now() - idle_for // timedelta(microseconds=1), 0)
-        idle = self._database.read(partial(sessions.ids, idle_since=since))
+        since = idle_since(idle_for)
+        idle = self._database.read(partial(sessions.ids, where=[sessions.unchanged_since(since)]))
         if dry_run:
             return idle
         deleted, failures = [], []
         for name in progress(idle):
             try:
-                if self._trees.read(name, lambda tree: tree.session.updated_at < since):
-                    _delete_each(documents.of_session(self._catalog, name))
+                if self.delete_if(name, lambda tree: tree.session.updated_at < since):
+                    deleted.append(name)
             except (InvalidInputError, ProviderError) as error:
                 failures.append(error)
-                continue
-            if self._destroy(name, _delete, only_if=lambda row: row.updated_at < since):
-                deleted.append(name)
         self._database.empty_log()
         if failures:
             raise failures[0]
         return deleted
+
+    def delete_if(self, session_id: str, is_due: Callable[[Tree], bool]) -> bool:
+        """Delete a session, unless it has stopped being due by the time that it is locked."""
+        if not self._trees.read(session_id, is_due):
+            return False
+        _delete_each(documents.of_session(self._catalog, session_id))
+        return self._destroy(session_id, _delete, only_if=is_due)
 
     def _finish(self, failures: list[StorageError]) -> None:
         self._database.wipe(whole=False)
@@ -260,7 +265,7 @@ class Erasure:
         session_id: str,
         remove: Callable[[Tree], None],
         caller: Caller = OPERATOR,
-        only_if: Callable[[SessionRow], bool] | None = None,
+        only_if: Callable[[Tree], bool] | None = None,
     ) -> bool:
         """Clear or delete a session, with what others recalled from it. False if it was skipped."""
 
@@ -280,7 +285,7 @@ class Erasure:
         session_id: str,
         work: Callable[[Tree, Quoted], None],
         caller: Caller = OPERATOR,
-        only_if: Callable[[SessionRow], bool] | None = None,
+        only_if: Callable[[Tree], bool] | None = None,
     ) -> list[StorageError] | None:
         """Destroy something in a session, and in the same transaction its quotes in the others.
 
@@ -291,7 +296,7 @@ class Erasure:
             read_old_sessions(self._trees, owner)
 
         def destroy(quoted: Quoted, tree: Tree) -> SessionRow | None:
-            if only_if and not only_if(tree.session):
+            if only_if and not only_if(tree):
                 return None
             work(tree, quoted)
             tree.quotes.remove(quoted.sources)
@@ -331,6 +336,12 @@ class Erasure:
         return failures
 
 
+def idle_since(idle_for: object) -> int:
+    if not isinstance(idle_for, timedelta) or idle_for < timedelta(0):
+        raise InvalidInputError(f"idle_for must be a timedelta of 0 or more, not {idle_for!r}.")
+    return max(now() - idle_for // timedelta(microseconds=1), 0)
+
+
 def _names(ids: str | Iterable[str]) -> list[str]:
     return [check_id(name, "id") for name in one_or_many(ids)]
 
@@ -344,8 +355,11 @@ def _delete_each(found: Iterable[Document]) -> None:
 def _clear(tree: Tree) -> None:
     """Empty a session. Node numbers are not reset, so an old node id never names a new node."""
     session = tree.session
+    count_old_calls(tree)
+    if session.lease:  # The run's `Meter` adds its last calls to the accounts that still exist.
+        usage.keep_open(tree.tx, Account.all_of(session.owner))
     sessions.empty(tree.tx, tree.key)
-    session.last_call, session.is_read = 0, False
+    session.last_call, session.is_read, session.failed = 0, False, False
     MESSAGES.erase(tree.tx, tree.key)
     blocks.clear_branch_text(tree)
     tree.move_head(None, ROOT, b"")
@@ -359,6 +373,7 @@ def _clear(tree: Tree) -> None:
 def _delete(tree: Tree) -> None:
     _clear(tree)
     blocks.delete_owned(tree.tx, "session", tree.session.id)
+    usage.remove(tree.tx, Account("session", tree.session.id))
     tree.erasures.remove()
     tree.metadata.set_tags(())
     sessions.remove(tree.tx, tree.session)

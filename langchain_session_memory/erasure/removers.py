@@ -7,6 +7,7 @@ model call names its messages by digest, so its view shows the stand-ins with no
 from collections.abc import Callable, Iterable
 
 from ..blocks import stored_prompt
+from ..blocks.stored_prompt import Frozen
 from ..calls.log import CallLog
 from ..messages import ERASED
 from ..runs.state import Caller
@@ -112,12 +113,13 @@ def remove_lines(tree: Tree, sources: set[str]) -> None:
         kept = FACT_LINE.sub(lambda line: ERASED if line[1] in sources else line[0], text)
         return "\n".join(ERASED if line in lines else line for line in kept.split("\n"))
 
+    def unless_showing(frozen: Frozen) -> Frozen:
+        shown = "\n".join([frozen.text, *(seen.note for seen in frozen.seen)])
+        return frozen if without(shown) == shown else frozen.destroyed()
+
     notes.save(tree, changed)
     CallLog(tree).rewrite_texts(without)
-    if frozen := stored_prompt.load(tree):
-        shown = "\n".join([frozen.text, *(seen.note for seen in frozen.seen)])
-        if without(shown) != shown:
-            stored_prompt.save(tree, frozen.destroyed())
+    stored_prompt.change(tree, unless_showing)
     strays.mark(tree.tx, schema.notes, schema.call_parts, schema.prompts)
 
 

@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
 from itertools import islice
 from typing import Any
@@ -18,12 +18,13 @@ from langchain_core.runnables.retry import RunnableRetry
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from ..blocks.facts import Fact, Facts, line_of
+from ..calls.listening import Listener, listening
 from ..calls.log import Call, frame_of
-from ..calls.pending import Listener, listening
 from ..concurrency import resolved, sync_or_async, within
 from ..errors import ProviderError
 from ..langgraph_compat import unstreamed
 from ..times import in_zone, to_datetime
+from ..tracing import span
 from ..view.model_rules.models import flaw_of, target_of, without_thinking
 from .batch import Batch, Said
 
@@ -115,14 +116,13 @@ class Extraction:
 
     def proposals(self) -> list[Proposal]:
         """Raises what the extractor raises, or `ProviderError` if its answer is of no use."""
-        with listening() as self._heard:
-            asked = within(_ANSWER_SECONDS, self._ask, id(self.settings))
-        if asked is None:
-            raise TimeoutError(f"no answer in {_ANSWER_SECONDS} seconds")
-        return asked.result().facts
+        with span("extract_facts", self.batch.session.id), listening() as self._heard:
+            if (asked := within(_ANSWER_SECONDS, self._ask, id(self.settings))) is None:
+                raise TimeoutError(f"no answer in {_ANSWER_SECONDS} seconds")
+            return asked.result().facts
 
-    def calls(self, count: Callable[[str], int]) -> list[Call]:
-        """A record for each answer that a chat model gave, or one with no answer."""
+    def calls(self, count: Callable[[str], int], error: Exception | None) -> list[Call]:
+        """A record for each call of a chat model, or one for the extractor as a whole."""
         session, bodies = self.batch.session, [said.body for said in self.batch.said]
         opening, conversation = self._opening(), self._conversation()
         # The known facts stay whole lines, so that an erasure finds them.
@@ -130,7 +130,7 @@ class Extraction:
         tokens = [0, 0, 0, count(opening + conversation)]
         call = Call("facts", "", 0, session.epoch, session.last_node, bodies, tokens, frame)
         call.asked = target_of(self.settings.extractor).name
-        return [replace(call, answer=answer) for answer in self._heard.answers or (None,)]
+        return list(map(call.made_as, self._heard.ended(error)))
 
     def _ask(self) -> UserFacts:
         var_child_runnable_config.set(None)

@@ -19,11 +19,12 @@ from ..concurrency import require_wanted, reset_after_fork
 from ..errors import ProviderError, SessionBusyError, StorageError
 from ..search.backlog import Backlog
 from ..search.searcher import Searcher
-from ..storage import inventory, migrations
+from ..storage import inventory
 from ..storage.tables import marks, sessions
 from ..storage.tables.marks import Unread
 from ..storage.tables.sessions import Whose
 from ..times import SECOND, ZoneOf, now
+from ..tracing import untraced
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Progress, Trees
 from .batch import next_batch
@@ -117,9 +118,9 @@ class Learner:
 
     def _sweep(self) -> None:
         database, idle_since = self._trees.database, now() - int(self._idle * SECOND)
-        # A memory that is never used must not create or migrate a database.
-        if database.is_ready or inventory.version(database) == migrations.LATEST:
-            for user_id in database.read(partial(marks.waiting_users, since=max(idle_since, 0))):
+        waiting = partial(marks.waiting_users, since=max(idle_since, 0))
+        with untraced():
+            for user_id in database.read(waiting) if inventory.is_current(database) else ():
                 self._backlog.add(_USER, user_id, 0)
         require_wanted()
         self._backlog.add(_SWEEP, "", self._period)

@@ -122,7 +122,7 @@ class Reader:
                 proposals = extraction.proposals() if batch.said else []
             except Exception as failure:
                 error = failure
-            calls = extraction.calls(self.count) if batch.said else []
+            calls = extraction.calls(self.count, error) if batch.said else []
             commit = _Commit(self.trees, batch, calls, proposals, known, erased, token)
             learned = self.trees.write_between_erasures(user_id, commit.run)
 

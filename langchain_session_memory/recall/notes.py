@@ -22,6 +22,7 @@ from ..search.terms import searchable_text
 from ..search.vectors import Vectors
 from ..storage.tables.sessions import SessionRow
 from ..times import ZoneOf, in_zone
+from ..tracing import SEARCH, span
 from ..tree import notes
 from ..tree.bodies import Body
 from ..tree.notes import Quote
@@ -73,7 +74,8 @@ class RecallNotes:
             if index not in known and gate.has_subject(text := _query(placed.messages[index].text)):
                 quoted = [quote for note in known.values() for quote in note]
                 try:
-                    hits = self._search(run, session, placed, text, quoted, budget)
+                    with span(SEARCH, run.session_id):
+                        hits = self._search(run, session, placed, text, quoted, budget)
                     quotes = self._chosen(run, placed.owner.get(USER), hits, budget)
                 except StorageError as error:
                     logger.warning("A message of %r gets no recall note. %s", session.id, error)

@@ -11,7 +11,14 @@ from langchain_core.runnables import RunnableConfig
 
 from ..checkpoints.save import Address, save_update, window_of
 from ..errors import InvalidInputError, OwnershipError
-from ..langgraph_compat import AUTHENTICATED, CHECKPOINTER, NS_SEP, runtime_of, server_user
+from ..langgraph_compat import (
+    AUTHENTICATED,
+    CHECKPOINTER,
+    NS_SEP,
+    agent_name,
+    runtime_of,
+    server_user,
+)
 from ..messages import SUMMARY, SummaryMark
 from ..owners import USER, Owner, owner_of
 from ..tree.recorder import Mode, Recorder
@@ -180,6 +187,8 @@ class RunContext:
     """The checkpoint that the current step started from. It is often not stored yet."""
     foreign: bool = False
     """Whether the graph's state is kept by another checkpointer, or by none."""
+    agent: str | None = None
+    """The name of the agent that takes the step, which may be empty. None outside any run."""
 
     @classmethod
     def of(cls, config: RunnableConfig, trees: Trees, bound: Owner | None = None) -> "RunContext":
@@ -192,13 +201,15 @@ class RunContext:
         session_id = session_id_of(in_history, *names)
         owner = owner_of(field_of(history, "user_id"), field_of(session, "groups") or {})
         caller = caller_of(config, trees, session_id, {**(bound or {}), **owner})
+        agent = agent_name(config.get("metadata") or {})
         if (info := runtime_of(config).execution_info) is None or in_history:
             run_state = caller.run_state or field_of(history, "run_state")
-            return cls(session_id, replace(caller, run_state=run_state))
+            return cls(session_id, replace(caller, run_state=run_state), agent=agent)
         # A task's namespace is its graph's, with one more part at the end.
         ns = (configurable.get("checkpoint_ns") or "").rpartition(NS_SEP)[0]
         ours = configurable.get(CHECKPOINTER) and caller.run_state and caller.run_state.checkpointed
-        return cls(session_id, caller, Address(ns, info.checkpoint_id if ours else None), not ours)
+        address = Address(ns, info.checkpoint_id if ours else None)
+        return cls(session_id, caller, address, not ours, agent)
 
     @property
     def saves(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from functools import partial
 from math import inf
+from typing import TYPE_CHECKING
 
 from ..errors import StaleRowError, StorageError
 from ..storage.database import Database
@@ -15,6 +16,9 @@ from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
 from .rounds import Polled, Rounds
 from .state import Caller, RunState
+
+if TYPE_CHECKING:
+    from ..calls.pending import Pending
 
 LEASE_SECONDS = 24.0
 """How long a lease outlives its last renewal. It is renewed when a sixth of that has passed."""
@@ -29,8 +33,11 @@ _UNNOTICED = leases.Holder(leases.ASKED, is_live=True)
 
 
 class Lease(Polled):
-    def __init__(self, trees: Trees, session_id: str, user_id: str | None) -> None:
+    def __init__(
+        self, trees: Trees, session_id: str, user_id: str | None, pending: "Pending"
+    ) -> None:
         super().__init__(trees.database, session_id)
+        self.pending = pending
         self._user_id = user_id
         self._owner = None if trees.access.shared_sessions else user_id
         self.token = 1 + secrets.randbits(62)
@@ -102,10 +109,11 @@ class Lease(Polled):
         if self.is_expired:
             self.is_held = False
 
-    def release(self) -> None:
-        """Give up the lease, or the place in the line."""
+    def release(self, failed: bool | None = None) -> None:
+        """Give up the lease, or the place in the line. `failed` says how a run has ended."""
         if _keeper.remove(self.token) or self._waited is not None:
-            step = leases.release if self._waited is None else leases.leave
+            release = partial(leases.release, failed=failed)
+            step = release if self._waited is None else leases.leave
             self._waited = None
             self.database.write(self.session_id, lambda tx: step(tx, self.session_id, self.token))
 
@@ -152,7 +160,7 @@ def presented(token: int) -> int:
 def note_state(token: int, run_state: RunState) -> None:
     """Give the lease its graph's state, with which the rest is saved if the run is cut short."""
     if lease := _keeper.held.get(token):
-        lease.run_state = run_state
+        lease.run_state, run_state.pending = run_state, lease.pending
 
 
 def holder(trees: Trees, session_id: str, caller: Caller) -> Generator[float, None, int]:

@@ -49,6 +49,17 @@ class StoppedError(HaltedError):
     """The halt that `Session.stop` asks for. The run still has its lease."""
 
 
+def is_halt(error: BaseException | None) -> bool:
+    """Whether the error is a halt, or one that a node raised after catching a halt."""
+    return isinstance(error, HaltedError) or (
+        isinstance(error, Exception) and is_halt(error.__context__)
+    )
+
+
+def is_failure(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not (isinstance(error, GraphBubbleUp) or is_halt(error))
+
+
 @dataclass(eq=False)
 class LiveCall:
     check_run: Callable[[float], None]

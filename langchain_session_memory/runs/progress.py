@@ -17,7 +17,7 @@ from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolM
 from langchain_core.runnables import RunnableConfig
 from langgraph.callbacks import GraphCallbackHandler
 from langgraph.constants import TAG_HIDDEN, TAG_NOSTREAM
-from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
+from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.types import Command, Overwrite
 
 from ..langgraph_compat import (
@@ -34,7 +34,7 @@ from ..langgraph_compat import (
 )
 from ..messages import as_message, id_of, with_id
 from .context import field_of
-from .model_call import GUARD_SECONDS, CallFollower, HaltedError, LiveCall
+from .model_call import GUARD_SECONDS, CallFollower, HaltedError, LiveCall, is_failure, is_halt
 from .unfinished import Unfinished
 
 _BEFORE_AN_ANSWER = ("session_prompt", "RunnableWithMessageHistory")
@@ -42,19 +42,6 @@ _BEFORE_AN_ANSWER = ("session_prompt", "RunnableWithMessageHistory")
 _LAST_FEW = 8
 """How many messages at the end of a request are searched."""
 _QUOTE_LENGTH = 30
-
-
-def _is_halt(error: BaseException | None) -> bool:
-    """Whether the error is a halt, or one that a node raised after catching a halt."""
-    return isinstance(error, HaltedError) or (
-        isinstance(error, Exception) and _is_halt(error.__context__)
-    )
-
-
-def _is_failure(error: BaseException) -> bool:
-    return isinstance(error, Exception) and not (
-        isinstance(error, GraphBubbleUp) or _is_halt(error)
-    )
 
 
 @dataclass(eq=False)
@@ -114,6 +101,8 @@ class RunProgress(GraphCallbackHandler, CallFollower):
         """Set while no graph is running with this handler."""
         self.idle.set()
         self.has_paused = False
+        self.has_failed: bool | None = None
+        """Whether the last graph or chain raised. None until one has run."""
         self._calls: dict[UUID, LiveCall] = {}
         self._reset()
 
@@ -236,6 +225,7 @@ class RunProgress(GraphCallbackHandler, CallFollower):
         if task := self._tasks.get(run_id):
             self._end_node(run_id, task, outputs)
         if run_id == self._outermost:
+            self.has_failed = False
             self._ended, self._broken = True, []  # A node that failed was tried again.
             self._note_idle()
 
@@ -260,10 +250,10 @@ class RunProgress(GraphCallbackHandler, CallFollower):
         task = self._within.pop(run_id, self._root)
         if isinstance(error, ParentCommand) and run_id in self._tasks:
             self._end_node(run_id, task, error.args[0])
-        if task.call and task.call.halt and _is_failure(error):
+        if task.call and task.call.halt and is_failure(error):
             # The node could not parse the text that a stop had cut, or its guard refused that.
             self.halt, task.call.is_answer = error, False
-        if _is_halt(error) or error is self.halt:
+        if is_halt(error) or error is self.halt:
             self.halt = error
             self._ended &= run_id != self._outermost
         elif isinstance(error, Exception):
@@ -273,6 +263,8 @@ class RunProgress(GraphCallbackHandler, CallFollower):
                 self._broken.append(call.so_far())
             self._ended |= run_id == self._outermost or isinstance(error, GraphInterrupt)
         if run_id == self._outermost:
+            if self._started or not self._is_graph:  # Else the graph has refused its input.
+                self.has_failed = is_failure(error) and error is not self.halt
             # A graph streams its input before any node starts, and may be closed right then.
             self._started |= self._is_graph and isinstance(error, GeneratorExit)
             self._note_idle()

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from ..concurrency import reset_after_fork
 from ..storage.database import Database
+from ..tracing import untraced
 
 logger = logging.getLogger(__name__)
 
@@ -75,8 +76,12 @@ class Rounds(Generic[P]):
             del items  # So that the sleep keeps no item alive.
 
     def _round(self, database: Database, items: list[P]) -> None:
+        def attend(some: list[P]) -> None:
+            with untraced():
+                self._attend(database, some)
+
         if database.depends_on_context:
             for item in items:  # Only in its own context is the session's row sure to be visible.
-                item.context.run(self._attend, database, [item])
+                item.context.run(attend, [item])
         else:
-            self._attend(database, items)
+            attend(items)

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from math import inf
-from typing import Literal, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Literal, Self, TypeVar, get_args
 from weakref import ref
 
 from langchain_core.runnables import RunnableConfig, ensure_config
@@ -22,10 +22,13 @@ from ..tree.unit_of_work import NotYetError, PendingCalls, Trees, Work
 from ..validation import check_seconds
 from . import lease
 from .context import RunContext, lease_key, require_user
-from .model_call import HaltedError, StoppedError, install
+from .model_call import HaltedError, StoppedError, install, is_failure
 from .progress import LeaseCheck, RunProgress
 from .state import Caller, RunState
 from .unfinished import save_aside, save_unfinished
+
+if TYPE_CHECKING:
+    from ..calls.usage import Meter
 
 T = TypeVar("T")
 
@@ -52,6 +55,7 @@ class Run:
         handle: RunContext,
         if_busy: IfBusy,
         timeout: float,
+        meter: type["Meter"],
         *,
         at: str | None,
         after: str | None,
@@ -68,15 +72,17 @@ class Run:
         self._trees, self._handle, self._used = trees, handle, False
         self._if_busy, self._timeout = if_busy, timeout
         self._at, self._after, self._or_checkout = at, after, or_checkout
-        self._lease = lease.Lease(trees, name, handle.user_id)
         self._progress = RunProgress(trees.messages_key, self._check, self._save)
+        self._meter = meter(self._progress.call)
+        self._lease = lease.Lease(trees, name, handle.user_id, self._meter.pending)
         self._leaving = self._has_interrupted = False
         self._undo_rewind: Callable[[Tree], None] | None = None
         install()
         configurable = {"thread_id": name, lease_key(trees, name): self._lease.token}
+        check = LeaseCheck(self._lease.refresh, self._progress)
         self.config: RunnableConfig = {
             "configurable": {**configurable, **named},
-            "callbacks": [self._progress, LeaseCheck(self._lease.refresh, self._progress)],
+            "callbacks": [self._meter, self._progress, check],
         }
 
     @property
@@ -190,30 +196,35 @@ class Run:
 
     def _end(self, error: BaseException | None) -> bool:
         """Save the rest and release the lease. True if `error` is only the stop that was asked."""
+        progress, handle = self._progress, self._handle
+        is_stop = isinstance(error, HaltedError) or error is progress.halt
         try:
-            self._progress.idle.wait(_SETTLE_SECONDS)
+            progress.idle.wait(_SETTLE_SECONDS)
             self._save()
-            if self._undo_rewind and not self._progress.has_paused:
+            if self._undo_rewind and not progress.has_paused:
                 with suppress(SessionBusyError, NotFoundError):
                     self._write(self._undo_rewind)
         finally:
-            self._lease.release()
-        is_stop = isinstance(error, HaltedError) or error is self._progress.halt
+            self._meter.count_rest(self._trees, handle.session_id, handle.caller.owner)
+            # After a refusal nothing has run, and a paused graph still waits for its answer.
+            is_harmless = is_stop or isinstance(error, SessionBusyError) or progress.has_paused
+            has_raised = error is not None and is_failure(error) and not is_harmless
+            self._lease.release(has_raised or progress.has_failed)
         return self.stopped and is_stop
 
     def _save(self) -> None:
         """Save what the graph left unsaved, with all that a save of its own would do."""
-        seen, state = self._progress.unfinished(), self._lease.run_state
-        pending, drafts = state.pending if state else None, self._progress.unfinished_calls()
+        seen, drafts = self._progress.unfinished(), self._progress.unfinished_calls()
         if broken := self._progress.take_broken_answers():
             with suppress(SessionMemoryError):  # The provider's error is the one to raise.
                 self._write(partial(save_aside, answers=broken))
-        had_open_calls = pending and pending.note_stop(drafts if seen else ())
-        if seen or had_open_calls:
+        self._meter.end_cancelled()
+        (pending := self._meter.pending).note_stop(drafts if seen else ())
+        if seen or pending.has_calls():
             # A run that has lost its lease or its session may save nothing.
             with suppress(SessionBusyError, NotFoundError):
                 work = partial(save_unfinished, seen=seen) if seen else lambda _: None
-                self._write(work, pending.due() if pending else None)
+                self._write(work, pending.due())
 
     def _write(self, work: Work[T], calls: PendingCalls | None = None) -> T:
         return self._trees.write(self._handle.session_id, work, self._caller(), calls=calls)

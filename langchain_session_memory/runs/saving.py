@@ -14,7 +14,7 @@ from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 from ..checkpoints.edits import is_lasting, rewind_subgraphs
 from ..checkpoints.save import Address, save_checkpoint, save_writes
 from ..errors import SessionBusyError
-from ..langgraph_compat import COUNTERS
+from ..langgraph_compat import COUNTERS, fails_run
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Write
 from .state import Caller, RunState
@@ -51,6 +51,8 @@ def checkpoint_write(
             is_head=is_head,
         )
         moved = tree.session.checkpoint == checkpoint["id"]
+        if moved and caller.run_state:
+            tree.session.failed = state.has_failed
         if moved and metadata.get("source") == "update" and parent.id not in (None, left):
             rewind_subgraphs(tree, str(parent.id))
         # With durability="exit", an empty checkpoint may come before the one that has the run.
@@ -71,6 +73,7 @@ def task_write(
 ) -> Write:
     state, channels = caller.run_state or RunState(), {channel for channel, _ in writes}
     heads, ends_run = state.heads, ERROR in channels or INTERRUPT in channels
+    state.has_failed |= not at.ns and fails_run(writes, task_path)
 
     def work(tree: Tree) -> Exception | None:
         if state.has_deltas is not False:
@@ -78,6 +81,8 @@ def task_write(
         if not heads.is_overtaken(tree):
             heads.note_writes(at.id, [task_id])
             save_writes(tree, at, writes, task_id, task_path)
+            if caller.run_state:
+                tree.session.failed = state.has_failed
             if ends_run and not at.ns and state.edits:
                 state.edits.keep_resumable(tree, str(at.id))
             return None

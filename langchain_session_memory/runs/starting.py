@@ -11,7 +11,7 @@ from langgraph.types import Command
 
 from ..checkpoints import edits
 from ..errors import SessionBusyError
-from ..langgraph_compat import CHECKPOINT_MAP, RESUMING, TRIGGERS
+from ..langgraph_compat import CHECKPOINT_MAP, RESUMING, has_tasks
 from ..messages import as_message
 from ..tree.tree import Tree
 from .unfinished import abandon_pause
@@ -27,7 +27,7 @@ def refuse_late_answer(session_id: str, saved: CheckpointTuple | None, given: An
     if not isinstance(given, Command) or given.resume is None or given.goto:
         return
     # LangGraph also lets an answer pass a static breakpoint, or retry a step that failed.
-    if not (saved and (_is_paused(saved) or _has_tasks(saved))):
+    if not (saved and (_is_paused(saved) or has_tasks(saved.checkpoint["channel_values"]))):
         raise SessionBusyError(
             f"Session {session_id!r} is not waiting for this answer: the interrupt was answered, "
             "a new message took its place, or the session was cleared or deleted. Nothing ran."
@@ -63,17 +63,16 @@ def give_input_to_rewound(saved: CheckpointTuple, loop: Any) -> None:
     """
     configurable, made = loop.config["configurable"], saved.metadata
     is_earlier = made.get("parents") != configurable.get(CHECKPOINT_MAP)
-    if made.get("source") == "update" and is_earlier and not _has_tasks(saved):
+    if (
+        made.get("source") == "update"
+        and is_earlier
+        and not has_tasks(saved.checkpoint["channel_values"])
+    ):
         configurable.pop(RESUMING, None)
 
 
 def _is_paused(saved: CheckpointTuple) -> bool:
     return any(channel == INTERRUPT for _, channel, _ in saved.pending_writes or ())
-
-
-def _has_tasks(saved: CheckpointTuple) -> bool:
-    values = saved.checkpoint["channel_values"].items()
-    return any(name.startswith(TRIGGERS) and value not in ([], set()) for name, value in values)
 
 
 def _abandon(head: str | None, given: list[BaseMessage], tree: Tree) -> None:

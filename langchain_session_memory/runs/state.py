@@ -98,6 +98,8 @@ class RunState:
     """Whether the run loaded its state from our checkpointer, through any wrapper."""
     has_deltas: bool | None = None
     """Whether its graph has a DeltaChannel. Its first checkpoint tells."""
+    has_failed: bool = False
+    """Whether a node of the root graph has raised."""
     heads: RunHeads = field(default_factory=RunHeads)
     edits: "OwnEdits | None" = None
     """What its own nodes and tools have changed through `Session`. It is made with the first."""

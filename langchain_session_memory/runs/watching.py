@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from langgraph.checkpoint.serde.types import INTERRUPT
-
 from ..concurrency import call_soon, in_worker
 from ..errors import InvalidInputError
 from ..storage.database import Database
@@ -31,9 +29,9 @@ class _Watcher(Polled):
 
 
 def _versions(session_ids: list[str], tx: Transaction) -> dict[str, str]:
-    """A lease and a pause leave the row's own version as it is, so they count beside it."""
+    """A lease, its end and a pause leave the row's version as it is, so they count beside it."""
     rows = leases.versions(tx, session_ids)
-    paused = checkpoints.heads_with_write(tx, [key for _, key, *_ in rows], INTERRUPT)
+    paused = checkpoints.paused(tx, [key for _, key, *_ in rows])
     return {name: hashed((key, key in paused, *rest)) for name, key, *rest in rows}
 
 

@@ -73,8 +73,13 @@ class Backlog(Generic[Kind, Key]):
             self._wakes_at = 0  # A round that the timer began from now on would not be waited for.
             threads = self._threads.copy()
         wait(threads, seconds or _CLOSE_SECONDS)
+        self.stop()
+
+    def stop(self) -> None:
+        """`abandon`, and wait for a transaction that is under way, which has a connection."""
+        threads = self._threads.copy()
         self.abandon()
-        wait(threads, _CLOSE_SECONDS)  # A transaction that is under way still has its connection.
+        wait(threads, _CLOSE_SECONDS)
 
     def abandon(self) -> None:
         """Drop the backlog. The threads stop waiting for a model, and start no further step."""

@@ -50,7 +50,7 @@ def merge(tree: Tree, seq: int, values: Mapping[str, Any]) -> None:
         session.metadata = data
         tree.metadata.set_tags(tags_of(merged, tree.codec.opaque))
     elif data:
-        tree.metadata.put({seq: data})
+        tree.metadata.put({seq: data}, wanted_tags(merged, tree.codec.opaque))
     else:
         tree.metadata.remove([seq])
 

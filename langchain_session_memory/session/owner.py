@@ -4,29 +4,28 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from langchain_core.messages.ai import UsageMetadata
 
 from ..blocks.block import is_function
-from ..blocks.facts import Fact, held_by
+from ..blocks.facts import Fact, Held, held_by
 from ..blocks.revisions import head
 from ..blocks.sources import Source
-from ..calls.reports import summed, usage_of
+from ..calls.usage import By, usage_of
 from ..concurrency import twin
-from ..errors import InvalidInputError
-from ..owners import scope_of
+from ..errors import InvalidInputError, NotFoundError
+from ..owners import Groups, check_owner, packed, scope_of
 from ..runs.context import RunContext
 from ..runs.state import Caller
 from ..search.corpus import Hit
 from ..storage.tables import sessions
-from ..times import time_range
+from ..storage.tables.usage import Account
 from ..validation import Id, check_id, one_or_many
 from .block_access import BlockAccess
 from .parts import Parts
-from .records import SessionInfo, newest_sessions
+from .records import SessionInfo, Status, newest_sessions
 
 
 class OwnerAccess(BlockAccess):
@@ -44,9 +43,10 @@ class OwnerAccess(BlockAccess):
         limit: int = 50,
         before: SessionInfo | Id | datetime | None = None,
         metadata: Mapping[str, Any] | None = None,
+        status: Status | None = None,
     ) -> list[SessionInfo]:
         """The sessions that changed last, as `SessionMemory.sessions` lists them."""
-        return newest_sessions(self._parts.trees, self._whose, limit, before, metadata)
+        return newest_sessions(self._parts.trees, self._whose, limit, before, metadata, status)
 
     def search(
         self,
@@ -60,13 +60,11 @@ class OwnerAccess(BlockAccess):
         return self._parts.searcher.messages(self._whose, query, limit, since, until)
 
     def usage(
-        self, since: datetime | None = None, until: datetime | None = None
+        self, since: datetime | None = None, until: datetime | None = None, by: By = "model"
     ) -> dict[str, UsageMetadata]:
-        """The tokens that each model reported for the sessions. `until` is exclusive."""
-        trees, during = self._parts.trees, time_range(since, until)
-        ids = trees.database.read(partial(sessions.ids, whose=self._whose))
-        found = (trees.read(name, lambda tree: list(usage_of(tree, during))) for name in ids)
-        return summed(chain.from_iterable(found))
+        """The tokens that were reported, also in sessions that are gone. `until` is exclusive."""
+        (account,) = Account.all_of(self._whose)
+        return usage_of(self._parts.trees, account, Caller.of(self._whose), since, until, by)
 
     def export(self, path: str | os.PathLike[str]) -> int:
         """Write all that `delete` destroys as JSON Lines, and count the sessions."""
@@ -81,7 +79,7 @@ class OwnerAccess(BlockAccess):
         self._parts.erasure.erase_text(ids, containing, Caller.of(self._whose))
 
     def delete(self) -> None:
-        """Destroy the sessions, blocks and items, and what blocks put into vector stores."""
+        """Destroy the sessions, blocks, items and usage, and what blocks put into vector stores."""
         self._claim_items()
         self._parts.erasure.delete_owner(self._key, self._value)
 
@@ -126,10 +124,12 @@ class User(OwnerAccess):
     def __repr__(self) -> str:
         return f"User({self.id!r})"
 
-    def facts(self, replaced: bool = False) -> list[Fact]:
-        """The facts that count now, oldest first. With `replaced`, also those that gave way."""
-        trees = self._parts.trees
-        held = trees.database.read(lambda tx: held_by(tx, trees.codec, self.id), snapshot=True)
+    def facts(self, replaced: bool = False, groups: Groups | None = None) -> list[Fact]:
+        """The facts that count now, oldest first. With `replaced`, also those that gave way.
+
+        `groups` keeps those that a run with just these values is shown.
+        """
+        held = self._held(groups)
         return [fact.record() for fact in held if (fact.counts if replaced else fact.is_shown)]
 
     def learn(self) -> int:
@@ -139,14 +139,24 @@ class User(OwnerAccess):
         """
         return self._parts.learn(self._whose)
 
-    def forget(self, facts: Fact | str | Iterable[Fact | str]) -> None:
+    def forget(
+        self, facts: Fact | str | Iterable[Fact | str], groups: Groups | None = None
+    ) -> None:
         """Destroy facts wherever they were shown, and keep private the turns that state them.
 
-        Raises `NotFoundError`, and destroys nothing, if one is not a fact of this user's.
+        Raises `NotFoundError`, and destroys nothing, if one is not this user's in `groups`.
         """
         listed = one_or_many(facts)
         ids = [check_id(f.id if isinstance(f, Fact) else f, "fact's id") for f in listed]
+        if groups is not None and (others := set(ids) - {f.id for f in self._held(groups)}):
+            raise NotFoundError(f"User {self.id!r} has no fact {min(others)!r} in these groups.")
         self._parts.erasure.forget(self.id, ids)
+
+    def _held(self, groups: Groups | None) -> list[Held]:
+        trees = self._parts.trees
+        within = None if groups is None else packed(check_owner(groups, trees.access.groups))
+        read = partial(held_by, codec=trees.codec, user_id=self.id, groups=within)
+        return trees.database.read(read, snapshot=True)
 
     afacts = twin(facts)
     alearn = twin(learn)

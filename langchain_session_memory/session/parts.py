@@ -1,6 +1,7 @@
 """What a memory's sessions and adapters share."""
 
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 
 from langchain_core.tools import StructuredTool
 
@@ -67,6 +68,15 @@ class Parts:
         self.learner = None
         if (block := self.catalog.facts) and isinstance(block.provider, Facts):
             self.learner = Learner(trees, searcher, block.provider, self.tokens.text, zone_of)
+
+    def for_agent(self, labels: Iterable[str] | None) -> "Parts":
+        """The same, for an agent that sees only these blocks. None is all."""
+        if labels is None:
+            return self
+        own = copy(self)
+        own.catalog = self.catalog.only(labels)
+        own.prompts = Prompts(own.catalog)
+        return own
 
     def learn(self, whose: Whose, progress: Progress = iter) -> int:
         if not self.learner:

@@ -13,7 +13,8 @@ from ..blocks.block import is_function
 from ..blocks.revisions import Branch
 from ..blocks.sources import Source
 from ..calls.pending import Listing, RunCalls
-from ..calls.reports import ModelCall, recorded_calls, summed, usage_of, view_of
+from ..calls.reports import ModelCall, recorded_calls, view_of
+from ..calls.usage import By, Meter, usage_of
 from ..checkpoints import edits, load
 from ..checkpoints.copy import copy_branch
 from ..compaction.compactor import Summary, all_summaries
@@ -30,6 +31,8 @@ from ..runs.state import Caller
 from ..search.corpus import Hit
 from ..storage.tables.nodes import ROOT, NodeRow
 from ..storage.tables.sessions import SessionRow
+from ..storage.tables.usage import Account
+from ..tracing import span
 from ..tree import titles
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
@@ -71,8 +74,7 @@ def set_owner(parts: Parts, run: RunContext, given: Owner) -> None:
         if run.user_id and session.user_id not in (None, run.user_id):
             raise OwnershipError(f"Only the owner of session {run.session_id!r} may give it away.")
         if left := {scope_of(k) for k, v in session.owner.items() if given.get(k, v) != v}:
-            if frozen := stored_prompt.load(tree):
-                stored_prompt.save(tree, frozen._replace(text="", definitions="", seen=()))
+            stored_prompt.change(tree, lambda frozen: frozen.destroyed()._replace(seen=()))
             for block in parts.catalog.blocks.values():
                 if block.scope in left or is_function(block.provider):
                     erase_from_calls(tree, block.label)
@@ -137,7 +139,7 @@ class Session(BlockAccess):
         `after` is the node that the caller takes for the last, or "" for none. If it is not,
         `SessionBusyError` is raised, and nothing is written.
         """
-        return Run(self._trees, self._run, if_busy, timeout, at=at, after=after)
+        return Run(self._trees, self._run, if_busy, timeout, Meter, at=at, after=after)
 
     def arun(
         self,
@@ -176,12 +178,14 @@ class Session(BlockAccess):
         content is a revision. `created_at` backdates the new nodes. Compacts if due. Raises
         `SessionBusyError` during an interrupt.
         """
-        return append(self._parts, self._run, messages, parent, created_at, self._last_listing)
+        with span("save_messages", self.id):
+            return append(self._parts, self._run, messages, parent, created_at, self._last_listing)
 
     def history(self, leaf: str | None = None) -> list[BaseMessage]:
         """The branch as a model should read it: a compacted range is replaced by its summary."""
-        self._last_listing[:] = [listing := listing_at(self._trees, self._run, leaf)]
-        return RunCalls(self._trees, self._run).history(listing)
+        with span("load_messages", self.id):
+            self._last_listing[:] = [listing := listing_at(self._trees, self._run, leaf)]
+            return RunCalls(self._trees, self._run).history(listing)
 
     def transcript(
         self, leaf: str | None = None, limit: int | None = None, before: Node | str | None = None
@@ -286,7 +290,7 @@ class Session(BlockAccess):
         return self._parts.prompts.current(self._run, placed, "manual").text
 
     def refresh_system_prompt(self) -> str:
-        """Render and store the prompt again. On `ProviderError` the stored one stays."""
+        """Render every agent's prompt again. On `ProviderError` the stored ones stay."""
         return self._parts.prompts.refreshed(self._run, self._run.read(self._trees, None)).text
 
     def compact(self, instructions: str | None = None) -> Summary | None:
@@ -315,9 +319,16 @@ class Session(BlockAccess):
         """
         return self._read(lambda tree: view_of(tree, call))
 
-    def usage(self) -> dict[str, UsageMetadata]:
-        """The tokens that each model reported, over all branches, subagents and summaries."""
-        return self._read(lambda tree: summed(usage_of(tree)))
+    def usage(
+        self, since: datetime | None = None, until: datetime | None = None, by: By = "model"
+    ) -> dict[str, UsageMetadata]:
+        """The tokens that were reported, by model or by agent, over all branches and side work.
+
+        `until` is exclusive. `clear` does not change it.
+        """
+        return usage_of(
+            self._trees, Account("session", self.id), self._run.caller, since, until, by
+        )
 
     def erase(
         self, ids: str | Iterable[str] | None = None, *, containing: str | None = None

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import date
+from functools import lru_cache
 from importlib.resources import files
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -164,6 +165,9 @@ class Codec:
             self._clear = serde.serde
         elif serde.dumps_typed(_PROBE) != probe:
             self._clear = JsonPlusSerializer(pickle_fallback=True)
+
+        self.dump_alike = lru_cache(1024)(lambda _whose, value: self.dump(list(value)))
+        """`dump`, for a tuple. It repeats its bytes for one owner, whose key a serde may go by."""
 
     def serialize(self, value: Any) -> bytes:
         kind, data = _dumps(self.serde, value)

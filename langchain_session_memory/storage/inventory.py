@@ -47,6 +47,11 @@ def version(database: Database) -> int:
     return 0 if is_missing(database.engine.url) else database.inspect(migrations.stored_version)
 
 
+def is_current(database: Database) -> bool:
+    """Whether background work may use the database, which it must not create or migrate."""
+    return database.is_ready or version(database) == migrations.LATEST
+
+
 def pending_sql(database: Database) -> list[str]:
     """The statements that would bring the database up to date."""
     name = database.schema

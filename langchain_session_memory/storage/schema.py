@@ -45,6 +45,12 @@ migrations = Table(
 UNRECORDED = text("NOT quotes_recorded")
 """The sessions that a release before schema version 3 created. `sm_quotes` lacks their rows."""
 
+UNCOUNTED = text("NOT is_counted AND last_call > 0")
+"""Those of them whose calls `sm_usage` still lacks."""
+FAILED = text("failed")
+UNPRUNED = 2**31 - 1
+"""The `most_kept` of a session that has had a new checkpoint since it was pruned."""
+
 sessions = Table(
     "sm_sessions",
     metadata,
@@ -77,6 +83,12 @@ sessions = Table(
     Column("group_values", _Name, nullable=False, server_default=""),
     _zero("privacy"),
     Column("is_read", Boolean, nullable=False, server_default=text("FALSE")),
+    Column("is_counted", Boolean, nullable=False, server_default=text("FALSE")),
+    Column("failed", Boolean, nullable=False, server_default=text("FALSE")),
+    Column("most_kept", Integer, nullable=False, server_default=text(str(UNPRUNED))),
+    Index("sm_sessions_uncounted", "user_id", sqlite_where=UNCOUNTED, postgresql_where=UNCOUNTED),
+    Index("sm_sessions_failed", "updated_at", "key", sqlite_where=FAILED, postgresql_where=FAILED),
+    Index("sm_sessions_kept", "most_kept"),
     Index("sm_sessions_recent", "updated_at", "key"),
     Index("sm_sessions_owned", "user_id", "updated_at", "key"),
     Index(
@@ -169,6 +181,7 @@ node_metadata = Table(
     _key("session", BigInteger),
     _key("seq", Integer),
     _required("data", LargeBinary),
+    Column("tags", Text),
 )
 
 # Not among SESSION_TABLES, because a session keeps its metadata when it is cleared.
@@ -279,6 +292,26 @@ call_parts = Table(
     _key("session", BigInteger),
     _key("digest", BigInteger),
     _required("data", LargeBinary),
+)
+
+usage = Table(
+    "sm_usage",
+    metadata,
+    _key("scope", _Name),
+    _key("owner", _Name),
+    _key("created_at", BigInteger),
+    _key("call", Integer),
+    _required("names", LargeBinary),
+    Column("input_tokens", BigInteger),
+    Column("output_tokens", BigInteger),
+    Column("total_tokens", BigInteger),
+    Column("cache_read", BigInteger),
+    Column("cache_creation", BigInteger),
+    Column("input_audio", BigInteger),
+    Column("output_audio", BigInteger),
+    Column("reasoning", BigInteger),
+    Column("other", Text),
+    sqlite_with_rowid=False,
 )
 
 seals = Table(

@@ -14,6 +14,7 @@ from sqlalchemy import (
     Engine,
     Insert,
     Select,
+    Selectable,
     Table,
     bindparam,
     func,
@@ -91,8 +92,10 @@ def _compile_merge(element: _Merge, compiler: Any, **options: Any) -> str:
     return f"{compiler.visit_insert(element, **options)} ON CONFLICT {element.on_conflict}"
 
 
-def insert_new(table: Table, *, omit: str = "") -> _Merge:
-    """Insert a row unless its key is taken."""
+def insert_new(table: Table, *, omit: str = "", source: Selectable | None = None) -> _Merge:
+    """Insert a row, or the rows that `source` selects, unless the key is taken."""
+    if source is not None:
+        return _Merge(table).from_select(list(table.c), source)
     values: dict[str, Any] = {
         column.key: bindparam(column.key) for column in table.c if column.key != omit
     }

@@ -45,13 +45,15 @@ class Statement(NamedTuple):
     values: Sequence[Any]
     formats: Sequence[Format] | None
     recurs: bool
+    given: Sequence[Any]
+    """The values before they were encoded."""
 
 
 class Pipeline:
     """Sends several statements at once, and prepares those that recur. One for each connection.
 
     It uses psycopg's libpq wrapper, because `Connection.pipeline` costs several system calls for
-    each statement.
+    each statement. Only a connection that a tracing agent watches pays those.
     """
 
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
@@ -61,11 +63,17 @@ class Pipeline:
         # A pooler hands each transaction to any server process, and so makes up a process id.
         pid = connection.execute("SELECT pg_backend_pid()").fetchone()
         self._room = _MOST_PREPARED if pid == (connection.info.backend_pid,) else 0
+        self._traced: Any = None
+        if (cursor := connection.cursor_factory) is not psycopg.Cursor:
+            # An instrumentor has put its own class there. A raw cursor takes our placeholders.
+            self._traced = type(cursor.__name__, (cursor, psycopg.RawCursor), {})
 
     def statement(self, sql: str, values: Sequence[Any] = (), *, recurs: bool = False) -> Statement:
         adapter = self._adapter
         dumped = adapter.dump_sequence(values, [PyFormat.AUTO] * len(values))
-        return Statement((sql.encode(), adapter.types or ()), dumped, adapter.formats, recurs)
+        return Statement(
+            (sql.encode(), adapter.types or ()), dumped, adapter.formats, recurs, values
+        )
 
     def rows(self, result: PGresult) -> list[Any]:
         self._adapter.set_pgresult(result)
@@ -73,11 +81,20 @@ class Pipeline:
 
     def run(self, statements: list[Statement]) -> list[PGresult]:
         """Return each statement's result, or raise the first error."""
+        if self._traced:
+            return self._run_traced(statements)
         self._trips += 1
         replans = bool(self._names) and self._trips % _REPLAN_EVERY == 0
         # It goes last, because no statement may precede one that sets the isolation level.
         last = [self.statement("DISCARD PLANS")] if replans else []
         return self._connection.wait(self._exchange([*statements, *last]))[: len(statements)]
+
+    def _run_traced(self, statements: list[Statement]) -> list[PGresult]:
+        cursors = [self._traced(self._connection) for _ in statements]
+        with self._connection.pipeline():
+            for cursor, statement in zip(cursors, statements, strict=True):
+                cursor.execute(statement.key[0].decode(), statement.given or None, binary=True)
+        return [cursor.pgresult for cursor in cursors]
 
     def _exchange(self, statements: list[Statement]) -> Generator[Any, Any, list[PGresult]]:
         """Send the statements and collect their results, as a generator for `Connection.wait`."""
@@ -114,7 +131,7 @@ class Pipeline:
         """Return what is being prepared, by the place that its result will have."""
         pg, names, unnamed = self._connection.pgconn, self._names, None
         preparing: dict[int, _Key] = {}
-        for place, (key, values, formats, recurs) in enumerate(statements):
+        for place, (key, values, formats, recurs, _) in enumerate(statements):
             if recurs and key not in names and len(names) < self._room:
                 self._named += 1
                 names[key], preparing[place + len(preparing)] = b"sm_%d" % self._named, key

@@ -30,6 +30,7 @@ from ..search.searcher import Searcher
 from ..storage.tables import items
 from ..storage.tables.items import ALL, ItemRow, Namespace, labels_of, name_of
 from ..times import SECOND, now
+from ..tracing import SEARCH, span
 from ..tree.unit_of_work import Trees
 from ..validation import check_count, check_id
 from . import filters
@@ -156,6 +157,7 @@ class Store(BaseStore):
         content, owner = Content(cast(Any, op.value), fields), self._ownership.of(place[0])
         return new_row(self._trees.codec, *place, content, owner, time, micros(op.ttl, "ttl"))
 
+    @span(SEARCH)
     def _search(self, batch: Batch, op: SearchOp) -> list[Scored]:
         prefix, page = checked_name(op.namespace_prefix), _page(op)
         test = None if op.filter in (None, {}) else filters.test_of(op.filter)

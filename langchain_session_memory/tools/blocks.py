@@ -21,6 +21,7 @@ from ..errors import RefusedError
 from ..messages import ERASED, id_of
 from ..runs.context import RunContext
 from ..storage.codec import NO_SECRET
+from ..tracing import SEARCH, span
 from ..view.tool_pairs import loads, pair_up
 from .base import ToolContext, branch_of, make_tool
 
@@ -114,7 +115,8 @@ class BlockTools:
         catalog, change = self._catalog, Change(content, **options)
         source = self._open(context, block)
         run, messages = source.run, self._messages(context)
-        source.writer = Writer(messages, author := _author(messages, context.id, block, content))
+        author = _author(messages, context.id, block, content)
+        source.writer = Writer(messages, author, run.agent)
         if author is not None and (message_id := id_of(messages[author])):
             # Models repeat call ids, so the write is named by its message and arguments too. The
             # session is part of the name for a shared block, since a copy may resume the same call.
@@ -139,7 +141,8 @@ class BlockTools:
     def search_context(self, context: ToolContext, block: str, query: str) -> str:
         source = self._open(context, block)
         keyed = source if isinstance(source, StoredFacts) else _keyed(source, Can.SEARCH)
-        found = keyed.search(query)
+        with span(SEARCH, context.run.session_id):
+            found = keyed.search(query)
         return found or f"No results in {block!r}. Try other words."
 
     def load_context(self, context: ToolContext, block: str, key: str) -> str:

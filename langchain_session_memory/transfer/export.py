@@ -2,10 +2,11 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from ..blocks import documents, stored_prompt
 from ..blocks.block import is_owned
@@ -19,10 +20,12 @@ from ..search.terms import entry_content
 from ..session import metadata
 from ..session.records import info_of
 from ..storage.codec import Codec
+from ..storage.database import Work
 from ..storage.sql import Transaction
-from ..storage.tables import blocks, items, sessions
+from ..storage.tables import blocks, items, sessions, usage
 from ..storage.tables.blocks import BlockRow
 from ..storage.tables.items import ItemRow, labels_of
+from ..storage.tables.usage import Account
 from ..store.rows import MINUTE, content_of
 from ..times import now, to_datetime
 from ..tree.tree import Tree, pages
@@ -43,6 +46,7 @@ from .lines import (
     SealsLine,
     SessionLine,
     SummaryLine,
+    UsageLine,
     Value,
     dumps,
 )
@@ -69,11 +73,15 @@ def shared_blocks(tx: Transaction, owner: KeyAndValue | None) -> list[BlockRow]:
 
 
 def export_shared(trees: Trees, owner: KeyAndValue | None) -> Iterator[str]:
-    """The lines of the blocks and the items of a user or a group, or with None of everyone."""
+    """The blocks, the items and the usage of a user or a group, or with None of everyone."""
     for row in trees.database.read(partial(shared_blocks, owner=owner)):
         line = trees.database.read(partial(_block_line, trees.codec, row), snapshot=True)
         yield f"{dumps(line)}\n"
     yield from (f"{dumps(line)}\n" for line in item_lines(trees, owner))
+    for account in Account.all_of(dict([owner])) if owner else trees.database.read(usage.accounts):
+        yield from (
+            f"{dumps(line)}\n" for line in _usage_lines(trees.database.read, trees.codec, account)
+        )
 
 
 def item_lines(trees: Trees, owner: KeyAndValue | None) -> Iterator[ItemLine]:
@@ -133,6 +141,7 @@ def _session_lines(tree: Tree) -> Iterator[Line]:
         updated_at=info.updated_at,
         metadata=info.metadata,
         groups=info.groups,
+        failed=session.failed,
     )
     rows = tree.nodes.between(1, session.last_node)
     revised = defaultdict(list)
@@ -162,6 +171,7 @@ def _session_lines(tree: Tree) -> Iterator[Line]:
     for block in blocks.owned_by(tree.tx, "session", session.id):
         yield _block_line(tree.codec, block, tree.tx)
     yield from _call_lines(tree, {row.latest: row.seq for row in rows})
+    yield from _usage_lines(lambda work: work(tree.tx), tree.codec, Account("session", session.id))
     yield from learned_lines(tree)
     yield from state_lines(tree)
     window = shown(tree, tree.head_window, "")
@@ -181,11 +191,22 @@ def _call_lines(tree: Tree, seqs: dict[str, int]) -> Iterator[Line]:
         fields = {k: v for k, v in call.data._asdict().items() if k not in ("setup", "bodies")}
         time = to_datetime(call.created_at)
         yield CallLine(created_at=time, messages=messages, **setup._asdict(), **fields)
-    frozen, sent = stored_prompt.load(tree), (log.part(digest) for digest in written - {0})
-    if frozen and frozen.text and not any(frozen.text in getattr(p, "text", p) for p in sent):
-        yield PromptLine(text=frozen.text)
+    sent = [getattr(part, "text", part) for part in map(log.part, written - {0})]
+    for text in dict.fromkeys(frozen.text for frozen in stored_prompt.load(tree)):
+        if text and not any(text in part for part in sent):
+            yield PromptLine(text=text)
     if seals := tree.calls.seals_of(secret=tree.secret):
         yield SealsLine(seals=sorted(seals.items()))
+
+
+def _usage_lines(
+    read: Callable[[Work[Any]], Any], codec: Codec, account: Account
+) -> Iterator[UsageLine]:
+    following, last = partial(usage.page_after, codec=codec, account=account), None
+    while page := read(partial(following, last=last)):
+        calls = [call._asdict() | {"created_at": to_datetime(call.created_at)} for call in page]
+        yield UsageLine.model_validate({**account._asdict(), "calls": calls})
+        last = page[-1]
 
 
 def _block_line(codec: Codec, row: BlockRow, tx: Transaction) -> BlockLine:

@@ -123,6 +123,7 @@ class SessionLine(_Strict):
     updated_at: AwareDatetime
     metadata: Metadata = {}
     groups: dict[GroupKey, Name] = {}
+    failed: bool = False
 
 
 class MessageLine(_Strict):
@@ -209,6 +210,27 @@ class CallLine(_Strict):
     length: Number
     digest: Digest
     last_node: Number
+    agent: str = ""
+    milliseconds: Digest | None = None
+    error: str | None = None
+    tag: Number = 0
+
+
+class Counted(_Strict):
+    created_at: AwareDatetime
+    call: Annotated[int, Field(ge=0, lt=2**31)]
+    model: str
+    agent: str
+    report: dict[str, Any]
+
+
+class UsageLine(_Strict):
+    """Some of the calls in the account of a session, a user or a group."""
+
+    type: Literal["usage"] = "usage"
+    scope: Literal["session", "user"] | GroupKey
+    owner: Name
+    calls: list[Counted]
 
 
 class SealsLine(_Strict):
@@ -336,7 +358,7 @@ class HeadLine(_Strict):
     """The fingerprints by which an erased message is known if a client sends it again."""
 
 
-Shared = BlockLine | ItemLine | DocumentLine
+Shared = BlockLine | ItemLine | DocumentLine | UsageLine
 """The lines that may stand outside a session."""
 Line = (
     Shared

@@ -21,10 +21,11 @@ from ..owners import packed
 from ..session import metadata
 from ..storage.codec import Codec
 from ..storage.sql import Transaction
-from ..storage.tables import blocks, sessions
+from ..storage.tables import blocks, sessions, usage
 from ..storage.tables.blocks import BlockName, BlockRevisionRow, EntryRow
 from ..storage.tables.calls import CallRow
 from ..storage.tables.nodes import ROOT, RevisionRow, SummaryRow
+from ..storage.tables.usage import Account, Spent
 from ..store.importing import ItemsReport
 from ..store.ownership import Ownership
 from ..times import to_micros
@@ -55,6 +56,7 @@ from .lines import (
     Shown,
     StateLine,
     SummaryLine,
+    UsageLine,
 )
 from .report import DivergedError, OwnerOf, Report
 from .state import check_state, store_state
@@ -116,9 +118,12 @@ class Exported:
             case StateLine():
                 self._require(line.node, *line.window or ())
                 check_state(line)
-            case BlockLine() if (line.scope, line.owner) == ("session", self.session.id):
+            case BlockLine() | UsageLine() if (line.scope, line.owner) == (
+                "session",
+                self.session.id,
+            ):
                 pass
-            case SessionLine() | BlockLine() | ItemLine() | DocumentLine():
+            case SessionLine() | BlockLine() | ItemLine() | DocumentLine() | UsageLine():
                 raise ValueError(f"session {self.session.id!r} has had no 'head' line")
         self._lines[type(line)].append(line)
 
@@ -170,6 +175,8 @@ def restore(
             if isinstance(item, Exported):
                 name, work = item.session.id, partial(_store_session, trees, item)
                 report.attempt(name, partial(trees.database.write, name, work))
+            elif isinstance(item, UsageLine):
+                trees.database.write(None, partial(_store_usage, trees.codec, item))
             elif isinstance(item, BlockLine):
                 is_here = trees.database.write(None, partial(_store_block, trees.codec, item))
                 if not is_here:
@@ -242,6 +249,9 @@ def _fill(tree: Tree, item: Exported) -> None:
     for block in item.lines(BlockLine):
         _store_block(tree.codec, block, tree.tx)
     _store_calls(tree, item)
+    for counted in item.lines(UsageLine):
+        _store_usage(tree.codec, counted, tree.tx)
+    session.is_counted = all(line.tag for line in item.lines(CallLine))
     states = {line.ns: line for line in item.lines(StateLine)}
     if "" not in states and any(node.type == "message" for node in item.nodes.values()):
         save_update(tree, _window(tree, head), keep_tasks=False)
@@ -251,7 +261,7 @@ def _fill(tree: Tree, item: Exported) -> None:
         record(tree, set(head.erased))
     # Saving the head gave the session a new time, so its own fields are set last.
     session.user_id, session.title_node = own.user_id, own.title_node
-    session.group_values = packed(own.groups)
+    session.group_values, session.failed = packed(own.groups), own.failed
     session.title = None if own.title is None else tree.codec.dump(own.title)
     session.created_at, session.updated_at = to_micros(own.created_at), to_micros(own.updated_at)
     store_learned(tree, (line for kind in get_args(Learned) for line in item.lines(kind)))
@@ -298,6 +308,11 @@ def _store_calls(tree: Tree, item: Exported) -> None:
     tree.quotes.add({name for part in parts.values() for name in FACT_ID.findall(str(part))})
     for seals in item.lines(SealsLine):
         tree.calls.put_seals(dict(seals.seals), tree.secret)
+
+
+def _store_usage(codec: Codec, line: UsageLine, tx: Transaction) -> None:
+    calls = (Spent(to_micros(c.created_at), c.call, c.model, c.agent, c.report) for c in line.calls)
+    usage.add(tx, codec, [Account(line.scope, line.owner)], calls)
 
 
 def _window(tree: Tree, line: HeadLine | StateLine) -> LoadedWindow:

@@ -81,6 +81,7 @@ class Trees:
         erase_again: Callable[[Tree, "Caller"], None],
         index: Callable[[Tree], None],
         extend_privacy: Callable[[Tree], None],
+        move_usage: Callable[[Tree], None],
         messages_key: str,
         max_message_bytes: int,
         cache_bytes: int,
@@ -90,7 +91,7 @@ class Trees:
         self.codec = Codec(serde, max_message_bytes)
         self.caches = Caches(cache_bytes)
         self._erase_again, self._index = erase_again, index
-        self._extend_privacy = extend_privacy
+        self._extend_privacy, self._move_usage = extend_privacy, move_usage
         self.wake: marks.Wake | None = None
         """It is set in a memory that learns facts."""
 
@@ -212,6 +213,9 @@ class Trees:
             titles.keep_current(tree)
         if row.privacy and tree.changed_nodes:
             self._extend_privacy(tree)
+        is_given = row.user_id != tree.found.user_id or row.group_values != tree.found.group_values
+        if is_given and (row.last_node or row.last_call):
+            self._move_usage(tree)
         if row.is_read or self.wake:
             # An import or a copy has no caller. What it brings is old, and waits for `learn`.
             marks.keep_current(tree, self.wake if caller else None)

@@ -15,6 +15,7 @@ from fastapi.responses import Response, StreamingResponse
 from langgraph.types import StateSnapshot
 from pydantic import BaseModel
 
+from ...calls.usage import Meter
 from ...concurrency import in_worker
 from ...errors import (
     InvalidInputError,
@@ -108,7 +109,14 @@ def add_routes(
             run = None
             if turn.goes_on or turn.messages is not None:
                 run = Run(
-                    trees, session._run, "reject", 0, at=turn.at, after=turn.after, or_checkout=True
+                    trees,
+                    session._run,
+                    "reject",
+                    0,
+                    Meter,
+                    at=turn.at,
+                    after=turn.after,
+                    or_checkout=True,
                 )
             agent = TurnAgent(graph, channels, session, body, state, turn)
             try:

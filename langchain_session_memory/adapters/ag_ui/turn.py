@@ -7,6 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from ag_ui.core import RunAgentInput
@@ -86,8 +87,10 @@ def _new(sent: list[BaseMessage], known: Container[str | None], tree: Tree) -> l
     seen = [index for index, message in enumerate(sent) if message.id in known]
     answers = [index for index, message in enumerate(sent) if message.type == "ai"]
     new = [m for m in sent[max(seen or answers, default=-1) + 1 :] if m.type == "human"]
-    # A thread may begin with messages that the page had, such as a greeting.
-    return sent if new and not (tree.session.last_node or tree.session.clears) else new
+    # A thread may begin with the page's greeting. Any more may be what is left of a deleted one.
+    greeting = list(takewhile(lambda message: message.type == "ai", sent))
+    is_start = new and not (tree.session.last_node or tree.session.clears)
+    return sent if is_start and sent == [*greeting, *new] else new
 
 
 def _check_input(messages: list[BaseMessage], known: Container[str | None], tree: Tree) -> None:

@@ -56,3 +56,16 @@ DROP TABLE IF EXISTS sm_entry_index;
 CREATE TABLE sm_entry_index (shelf BIGINT NOT NULL, first INTEGER NOT NULL,
   last INTEGER NOT NULL, stamp BIGINT NOT NULL, items BLOB NOT NULL, terms BLOB NOT NULL,
   PRIMARY KEY (shelf, first));
+ALTER TABLE sm_sessions ADD COLUMN is_counted BOOLEAN DEFAULT FALSE NOT NULL;
+ALTER TABLE sm_sessions ADD COLUMN failed BOOLEAN DEFAULT FALSE NOT NULL;
+ALTER TABLE sm_sessions ADD COLUMN most_kept INTEGER DEFAULT 2147483647 NOT NULL;
+CREATE INDEX sm_sessions_uncounted ON sm_sessions (user_id)
+  WHERE NOT is_counted AND last_call > 0;
+CREATE INDEX sm_sessions_failed ON sm_sessions (updated_at, "key") WHERE failed;
+CREATE INDEX sm_sessions_kept ON sm_sessions (most_kept);
+ALTER TABLE sm_node_metadata ADD COLUMN tags TEXT;
+CREATE TABLE sm_usage (scope TEXT NOT NULL, owner TEXT NOT NULL,
+  created_at BIGINT NOT NULL, call INTEGER NOT NULL, names BLOB NOT NULL,
+  input_tokens BIGINT, output_tokens BIGINT, total_tokens BIGINT,
+  cache_read BIGINT, cache_creation BIGINT, input_audio BIGINT, output_audio BIGINT,
+  reasoning BIGINT, other TEXT, PRIMARY KEY (scope, owner, created_at, call)) WITHOUT ROWID;

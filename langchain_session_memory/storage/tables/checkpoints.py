@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import ormsgpack
 from langgraph.checkpoint.base import WRITES_IDX_MAP
+from langgraph.checkpoint.serde.types import INTERRUPT
 from sqlalchemy import (
     ColumnElement,
     Integer,
@@ -154,9 +155,9 @@ _GET = _rows.where(*matching(checkpoints, "id"))
 _later = _c.era > literal_column("0")
 
 
-def _newest_id(session: ColumnElement[int]) -> ColumnElement[Any]:
+def _newest_id(session: ColumnElement[int], ns: object) -> ColumnElement[Any]:
     c = checkpoints.alias().c
-    ids = select(c.id).where(c.session == session, c.ns == bindparam("ns"), not_(c.pruned))
+    ids = select(c.id).where(c.session == session, c.ns == ns, not_(c.pruned))
     tries = (ids.where(c.era > literal_column("0")).order_by(c.era.desc()), ids)
     last = (query.order_by(c.id.desc()).limit(1).correlate(sessions) for query in tries)
     return func.coalesce(*(query.scalar_subquery() for query in last))
@@ -175,9 +176,9 @@ def _with_session(wanted: ColumnElement[Any]) -> Select[Any]:
     )
 
 
-_NEWEST = _rows.where(_c.id == _newest_id(bindparam("session")))
+_NEWEST = _rows.where(_c.id == _newest_id(bindparam("session"), bindparam("ns")))
 _GET_WITH_SESSION = _with_session(bindparam("id"))
-_NEWEST_WITH_SESSION = _with_session(_newest_id(sessions.c.key))
+_NEWEST_WITH_SESSION = _with_session(_newest_id(sessions.c.key, bindparam("ns")))
 _LINKS = _links.order_by(_c.ns, _c.era, _c.id)
 _LINKS_AT = _LINKS.where(*matching(checkpoints, "ns", "leaf"), not_(_c.pruned))
 _SUBGRAPHS = select(_c.ns).where(*matching(checkpoints, "session"), _c.ns > "").distinct()
@@ -214,18 +215,11 @@ _WRITES = _writes.where(
 _OF_TASK = _writes.where(*_task)
 _DELETE_WRITES = delete(writes).where(*_at)
 _DELETE_TASK = delete(writes).where(*_task)
-_SESSIONS_WITH_WRITE = select(sessions.c.key).where(
-    among(sessions.c.key, "keys"),
-    select(_w.idx)
-    .where(
-        _w.session == sessions.c.key,
-        *matching(writes, "ns", "idx"),
-        _w.checkpoint == _newest_id(sessions.c.key),
-    )
-    .limit(1)
-    .scalar_subquery()
-    .is_not(None),
-)
+_pause = _w.ns == "", _w.idx == WRITES_IDX_MAP[INTERRUPT]
+_at_head = _w.session == sessions.c.key, _w.checkpoint == _newest_id(sessions.c.key, "")
+IS_PAUSED = select(_w.idx).where(*_at_head, *_pause).limit(1).scalar_subquery().is_not(None)
+"""Whether a session's head has a pending interrupt."""
+_PAUSED = select(sessions.c.key).where(among(sessions.c.key, "keys"), IS_PAUSED)
 
 
 def seeds_of(channels: Iterable[str]) -> str:
@@ -289,9 +283,8 @@ def sessions_of_runs(tx: Transaction, run_ids: list[str]) -> list[str]:
     return tx.column(_OF_RUNS, runs=run_ids)
 
 
-def heads_with_write(tx: Transaction, keys: list[int], channel: str) -> set[int]:
-    """Those of the sessions whose head has a pending error, interrupt or other special write."""
-    return set(tx.column(_SESSIONS_WITH_WRITE, keys=keys, ns="", idx=WRITES_IDX_MAP[channel]))
+def paused(tx: Transaction, keys: list[int]) -> set[int]:
+    return set(tx.column(_PAUSED, keys=keys))
 
 
 class Checkpoints(SessionTable):

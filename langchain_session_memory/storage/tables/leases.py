@@ -64,7 +64,8 @@ _until = Now() + bindparam("micros")
 _user = bindparam("user", type_=Text).cast(Text)
 _HOLDERS = select(_c.lease, _c.stopping, _live).where(among(_c.id, "names"), _c.lease != 0)
 _RUNNING = select(_c.key).where(among(_c.id, "names"), _c.lease != 0, _live)
-_VERSIONS = select(_c.id, _c.key, _c.version, and_(_c.lease != 0, _live))
+IS_RUNNING = and_(_c.lease != 0, _live)
+_VERSIONS = select(_c.id, _c.key, _c.version, _c.failed, IS_RUNNING)
 _VERSIONS = _VERSIONS.where(among(_c.id, "names"))
 _w = waiters.c
 _waiting = _w.session == _c.key, _w.until > Now()
@@ -84,6 +85,7 @@ _TAKE = (
     .values(lease=_token, lease_until=_until, stopping=0)
 )
 _RELEASE = update(sessions).where(_named, _c.lease == _token).values(lease=0)
+_END = _RELEASE.values(failed=bindparam("failed"))
 _REVOKE = _RELEASE.where(~_live)
 _ASK = update(sessions).where(_named, _c.lease == _token, _c.stopping == 0).values(stopping=ASKED)
 _TAKEN = select(_c.key).where(_named, _c.lease == _token)
@@ -109,7 +111,7 @@ def running(tx: Transaction, rows: Iterable[SessionRow]) -> set[int]:
 
 
 def versions(tx: Transaction, session_ids: list[str]) -> Sequence[Any]:
-    """The id, the key and the version of each stored session, and whether a live lease is on it."""
+    """The id, the key, the version and `failed` of each stored session, and whether it runs."""
     return tx.rows(_VERSIONS, names=session_ids)
 
 
@@ -141,8 +143,9 @@ def revoke_if_expired(tx: Transaction, session_id: str, token: int) -> None:
     tx.execute(_REVOKE, name=session_id, token=token)
 
 
-def release(tx: Transaction, session_id: str, token: int) -> None:
-    tx.execute(_RELEASE, name=session_id, token=token)
+def release(tx: Transaction, session_id: str, token: int, failed: bool | None) -> None:
+    """`failed` says how the run ended. It is None if nothing ran."""
+    tx.execute(_RELEASE if failed is None else _END, name=session_id, token=token, failed=failed)
 
 
 def renew(tx: Transaction, held: dict[int, str], stopped: set[int], seconds: float) -> set[int]:

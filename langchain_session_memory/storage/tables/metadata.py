@@ -2,13 +2,28 @@
 
 from collections.abc import Iterable
 
-from sqlalchemy import ColumnElement, bindparam, delete, func, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    and_,
+    bindparam,
+    delete,
+    func,
+    literal,
+    or_,
+    select,
+    tuple_,
+)
 
-from ..schema import node_metadata, sessions, tags
+from ..schema import node_metadata, nodes, sessions, tags
 from ..sql import SessionTable, Transaction, among, each, insert_new, matching, upsert
+from .sessions import Whose, owned_by
 
 _FEW = 5000
 """Up to this many sessions with a tag are fetched by key. With more, a scan soon fills a page."""
+
+Place = tuple[int, int, int]
+"""A node's time, its session's key and its number, by which nodes are listed."""
 
 _mine = matching(node_metadata, "session")
 _ALL = select(*node_metadata.c["seq", "data"]).where(*_mine)
@@ -40,16 +55,37 @@ def tagged(tx: Transaction, wanted: dict[int, bool]) -> list[ColumnElement[bool]
     return conditions
 
 
+def _short(tag: int) -> str:
+    return f"{tag % 16**6:06x} "
+
+
+def nodes_with_tags(
+    tx: Transaction, whose: Whose, having: Iterable[int], before: Place | None, limit: int
+) -> list[tuple[Place, bytes]]:
+    """The newest nodes that may have all these tags, each with its encoded metadata."""
+    own, order = node_metadata.c, nodes.c["created_at", "session", "seq"]
+    query = select(*order, own.data).where(nodes.c.session == own.session, nodes.c.seq == own.seq)
+    found = (own.tags.contains(_short(tag)) for tag in having)
+    query = query.where(or_(own.tags.is_(None), and_(*found)), ~nodes.c.hidden)
+    if whose:
+        query = query.where(sessions.c.key == own.session, *owned_by(whose))
+    if before:
+        query = query.where(tuple_(*order) < tuple_(*(literal(n, BigInteger) for n in before)))
+    rows = tx.rows(query.order_by(*(column.desc() for column in order)).limit(limit))
+    return [((time, key, seq), data) for time, key, seq, data in rows]
+
+
 class Metadata(SessionTable):
     def of_nodes(self, seqs: Iterable[int] | None = None) -> dict[int, bytes]:
         """The encoded metadata of those of the nodes, or of all nodes, that have any."""
         rows = self.rows(_ALL if seqs is None else _GET, seqs=list(seqs or ()))
         return dict(map(tuple, rows))
 
-    def put(self, data: dict[int, bytes]) -> None:
-        self.tx.execute_many(
-            _PUT, ({"session": self.session, "seq": n, "data": v} for n, v in data.items())
-        )
+    def put(self, data: dict[int, bytes], node_tags: Iterable[int] | None = None) -> None:
+        """A row with no tags is read by every search for nodes."""
+        listed = None if node_tags is None else "".join(map(_short, node_tags))
+        rows = ({"session": self.session, "seq": n, "data": data[n], "tags": listed} for n in data)
+        self.tx.execute_many(_PUT, rows)
 
     def remove(self, seqs: Iterable[int]) -> None:
         self.execute(_REMOVE, seqs=list(seqs))

@@ -14,6 +14,8 @@ from ...times import now
 from ..schema import (
     MARK_TABLES,
     SESSION_TABLES,
+    UNCOUNTED,
+    UNPRUNED,
     call_parts,
     calls,
     groups,
@@ -69,6 +71,9 @@ class SessionRow:
     group_values: str = ""
     privacy: int = Privacy.NONE.value
     is_read: bool = False
+    is_counted: bool = True
+    failed: bool = False
+    most_kept: int = UNPRUNED
 
     @property
     def groups(self) -> dict[str, str]:
@@ -94,14 +99,16 @@ class SessionRow:
 
 _FIND = select(sessions).where(*matching(sessions, "id"))
 _LOCK = _FIND.with_for_update()
-# A lease is taken and released by one statement, which leaves the version as it is.
+# One statement takes a lease, and one releases it and sets `failed`. Neither changes the version.
 _UNCHANGED = (
     select(sessions.c.key)
-    .where(*matching(sessions, "key", "version", "epoch", "lease"))
+    .where(*matching(sessions, "key", "version", "epoch", "lease", "failed"))
     .where(func.coalesce(sessions.c.user_id, "") == bindparam("owner"))
     .with_for_update()
 )
 _BY_KEYS = select(sessions).where(among(sessions.c.key, "keys"))
+_HOLDING_MORE = select(sessions.c.id).where(sessions.c.most_kept > bindparam("keep"))
+_UNCOUNTED = select(sessions.c.id).where(*matching(sessions, "user_id"), UNCOUNTED)
 _CREATE = insert_new(sessions, omit="key")
 _DELETE = delete(sessions).where(*matching(sessions, "key"))
 _JOIN = insert_new(groups)
@@ -256,8 +263,20 @@ def newest(
     return [SessionRow(*row) for row in tx.rows(query)]
 
 
-def ids(tx: Transaction, whose: Whose = EVERYONE, idle_since: int | None = None) -> list[str]:
-    query = select(sessions.c.id).where(*owned_by(whose)).order_by(sessions.c.key)
-    if idle_since is not None:
-        query = query.where(sessions.c.updated_at < idle_since)
-    return tx.column(query)
+def ids(
+    tx: Transaction, whose: Whose = EVERYONE, where: Sequence[ColumnElement[bool]] = ()
+) -> list[str]:
+    return tx.column(select(sessions.c.id).where(*owned_by(whose), *where).order_by(sessions.c.key))
+
+
+def unchanged_since(time: int) -> ColumnElement[bool]:
+    return sessions.c.updated_at < time
+
+
+def holding_more(tx: Transaction, checkpoints: int) -> list[str]:
+    """The sessions that may have more checkpoints than so many."""
+    return tx.column(_HOLDING_MORE, keep=min(checkpoints, UNPRUNED))
+
+
+def uncounted(tx: Transaction, user_id: str | None) -> list[str]:
+    return tx.column(_UNCOUNTED, user_id=user_id)

@@ -1,0 +1,295 @@
+"""Usage that can carry a bill: each call counts once, and stays counted."""
+
+import asyncio
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from deepagents import create_deep_agent
+from langchain.agents import create_agent
+from langchain.agents.middleware import ModelFallbackMiddleware
+from langchain_core.caches import InMemoryCache
+from langchain_core.callbacks import UsageMetadataCallbackHandler
+from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
+from langchain_core.runnables.history import RunnableWithMessageHistory
+
+from integration_tests.command import run, sql
+from integration_tests.compacting import compacting, padded
+from integration_tests.learning import about
+from integration_tests.running import Streaming, ainvoke, astream, invoke, stream, tool_that
+from integration_tests.scripted import Scripted, agent_of, calling, thread
+from integration_tests.test_calls_usage import GRAPHS, QUESTION
+from integration_tests.writing import one_database
+from langchain_session_memory import (
+    InvalidInputError,
+    OwnershipError,
+    SessionMemory,
+    SessionMemoryError,
+)
+
+TENANTS = {"groups": ["tenant_id"]}
+
+
+def used(tokens, **details):
+    return {"input_tokens": tokens, "output_tokens": 1, "total_tokens": tokens + 1, **details}
+
+
+def billed(tokens, message="ok", model="m", **details):
+    message = AIMessage(message) if isinstance(message, str) else message
+    report = {"usage_metadata": used(tokens, **details), "response_metadata": {"model_name": model}}
+    return message.model_copy(update=report)
+
+
+def costing(tokens, **options):
+    return Scripted(otherwise=lambda _: billed(tokens), **options)
+
+
+def inputs(holder, **options):
+    return {name: report["input_tokens"] for name, report in holder.usage(**options).items()}
+
+
+def spend(memory, name, tokens, user="ann", **groups):
+    agent_of(memory, costing(tokens)).invoke(QUESTION, thread(name, user_id=user, **groups))
+
+
+@one_database
+@pytest.mark.parametrize("turn", [invoke, ainvoke])
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_leased_run_records_and_counts_each_call_once(memory, name, turn):
+    model, session = costing(10), memory.session("t")
+    with suppress(OSError):
+        turn(session, GRAPHS[name](memory, model), QUESTION)
+
+    assert inputs(session) == {"m": 10 * len(model.requests)}
+    assert sum(bool(call.usage) for call in session.calls()) == len(model.requests)
+    assert {call.purpose for call in session.calls()} == {"answer"}
+
+
+@one_database
+def test_a_chain_counts_once_also_when_it_fails_after_its_answer(memory):
+    session, model = memory.session("t"), costing(10)
+    for end in (lambda answer: answer, lambda _: 1 / 0):
+        steps = memory.prompt() | (lambda request: model.invoke(request)) | end
+        with pytest.warns(match="deprecated"):
+            chain = RunnableWithMessageHistory(steps, memory.chat_history)
+        with suppress(ZeroDivisionError), session.run() as leased:
+            leased.config["configurable"]["session_id"] = "t"
+            chain.invoke([HumanMessage("Hello")], leased.config)
+
+    assert inputs(session) == {"m": 20}
+    assert [call.purpose for call in session.calls()] == ["answer", "other"]
+
+
+@pytest.mark.parametrize("turn", [invoke, ainvoke])
+def test_a_deep_agents_own_subagent_counts_under_its_name(memory, turn):
+    task = calling("task", description="Dig.", subagent_type="general-purpose")
+    model = Scripted(replies=[billed(100, task), billed(5000, model="n"), billed(100)])
+    options = {"checkpointer": memory.checkpointer, "middleware": [memory.middleware()]}
+    turn(session := memory.session("t", "ann"), create_deep_agent(model, **options), QUESTION)
+
+    assert inputs(session) == inputs(memory.user("ann")) == {"m": 200, "n": 5000}
+    assert inputs(session, by="agent") == {"unknown": 200, "general-purpose": 5000}
+    calls = session.calls()
+    assert [call.purpose for call in calls] == ["answer", "other", "answer"]
+    assert session.view(calls[1]) == [] and calls[1].agent == "general-purpose"
+
+
+@one_database
+@pytest.mark.parametrize("kind", ["plain", "middleware", "own session", "own lease"])
+def test_an_agent_inside_a_tool_counts_once(memory, kind):
+    middleware = [] if kind == "plain" else [memory.middleware()]
+    saver = memory.checkpointer if kind.startswith("own") else None
+    inner = create_agent(costing(7), name="inner", middleware=middleware, checkpointer=saver)
+
+    def ask():
+        if kind == "own lease":
+            return invoke(memory.session("side", "ann"), inner, QUESTION)
+        return inner.invoke(QUESTION, thread("side", user_id="ann") if saver else None)
+
+    model = Scripted(replies=[billed(100, calling("pay")), billed(100)])
+    agent = agent_of(memory, model, [tool_that(ask)], name="outer")
+    invoke(memory.session("t", "ann"), agent, QUESTION)
+
+    assert inputs(memory.user("ann"), by="agent") == {"outer": 200, "inner": 7}
+
+
+@one_database
+def test_summaries_and_facts_count_under_their_purpose(open_memory):
+    extractor = Scripted(otherwise=lambda _: billed(30, '{"facts": []}'))
+    memory = open_memory(**compacting(summariser := costing(20)), blocks=about(extractor)["blocks"])
+    agent = agent_of(memory, Scripted(otherwise=lambda _: billed(1, padded("a"))), name="chat")
+    for number in range(12):
+        invoke(memory.session("t", "ann"), agent, {"messages": padded(f"q{number}")})
+    memory.learn()
+
+    assert summariser.requests and extractor.requests
+    side = {"summary": 20 * len(summariser.requests), "facts": 30 * len(extractor.requests)}
+    assert inputs(memory.user("ann"), by="agent") == {"chat": 12, **side}
+
+
+@one_database
+@pytest.mark.parametrize("turn", [stream, astream])
+@pytest.mark.parametrize("ours", [True, False], ids=["middleware", "none"])
+@pytest.mark.parametrize("ending", ["stop", "fail"])
+def test_a_call_that_ends_early_counts_what_it_reported(memory, turn, ours, ending):
+    def fail():
+        raise ConnectionError("reset")
+
+    session = memory.session("t")
+    start = AIMessageChunk("Half", usage_metadata=used(70), response_metadata={"model_name": "m"})
+    model = Streaming(replies=[[start, session.stop if ending == "stop" else fail, " more"]])
+    with suppress(ConnectionError):
+        turn(session, agent_of(memory, model, middleware=None if ours else []), QUESTION)
+
+    assert inputs(session) == {"m": 70}
+    (call,) = session.calls()
+    assert call.error == (None if ending == "stop" else "ConnectionError")
+    assert call.usage == used(70) and call.seconds is not None
+
+
+@one_database
+@pytest.mark.parametrize("ours", [True, False], ids=["middleware", "none"])
+async def test_a_cancelled_call_counts_what_it_reported(memory, ours):
+    class Slow(Streaming):
+        async def _astream(self, *args, **kwargs):
+            for chunk in self._stream(*args):
+                yield chunk
+            await asyncio.Event().wait()
+
+    model = Slow(replies=[[AIMessageChunk("Half", usage_metadata=used(70))]])
+    agent, heard = agent_of(memory, model, middleware=None if ours else []), asyncio.Event()
+
+    async def turn():
+        async with memory.session("t").arun() as leased:
+            async for _ in agent.astream(QUESTION, leased.config, stream_mode="messages"):
+                heard.set()
+
+    task = asyncio.create_task(turn())
+    await heard.wait()
+    task.cancel()
+    await asyncio.wait([task])
+
+    assert inputs(memory.session("t")) == {"unknown": 70}
+    assert len(memory.session("t").calls()) == 1
+
+
+@one_database
+def test_each_try_has_a_record_with_its_error(memory):
+    down, spare = Scripted(otherwise=lambda _: TimeoutError("my secret")), costing(5)
+    middleware = [memory.middleware(), ModelFallbackMiddleware(spare)]
+    agent_of(memory, down, middleware=middleware).invoke(QUESTION, thread("t"))
+    (memory.prompt() | down.with_fallbacks([spare])).invoke(QUESTION, thread("u"))
+
+    for session in map(memory.session, "tu"):
+        assert [(c.error, c.usage) for c in session.calls()] == [
+            ("TimeoutError", None),
+            (None, used(5)),
+        ]
+
+
+@one_database
+def test_an_answer_from_an_llm_cache_has_a_record_and_no_usage(memory):
+    model = costing(100, cache=InMemoryCache())
+    for name, middleware in zip("abc", (None, None, []), strict=True):
+        invoke(
+            memory.session(name, "ann"), agent_of(memory, model, middleware=middleware), QUESTION
+        )
+
+    assert len(model.requests) == 1
+    assert inputs(memory.user("ann")) == {"m": 100}
+    assert [call.usage for name in "bc" for call in memory.session(name).calls()] == [None, None]
+
+
+def test_every_detail_of_a_report_adds_up_as_in_langchains_callback(memory):
+    details = [
+        {"input_token_details": {"cache_read": 4, "ephemeral_5m_input_tokens": 9}},
+        {"input_token_details": {"cache_read": 0, "ephemeral_5m_input_tokens": 2, "audio": 1}},
+        {"output_token_details": {}},
+        {},
+    ]
+    agent = agent_of(memory, Scripted(replies=[billed(10, **each) for each in details]))
+    counter = UsageMetadataCallbackHandler()
+    for _ in details:
+        agent.invoke(QUESTION, {**thread(), "callbacks": [counter]})
+        assert memory.session("t").usage() == counter.usage_metadata
+
+
+def test_usage_outlives_sessions_and_goes_with_its_owner(open_memory, url):
+    memory = open_memory(**TENANTS)
+    ann, acme = memory.user("ann"), memory.group("tenant_id", "acme")
+    for name, tokens, user in (("a", 1, "ann"), ("b", 10, "ann"), ("c", 100, "bob")):
+        spend(memory, name, tokens, user, tenant_id="acme")
+
+    memory.session("a").clear()
+    memory.session("b").delete()
+    spend(memory, "b", 1000, "eve")
+    assert [inputs(memory.session(name)) for name in "ab"] == [{"m": 1}, {"m": 1000}]
+    assert (inputs(ann), inputs(acme)) == ({"m": 11}, {"m": 111})
+
+    ann.delete()
+    assert (inputs(ann), inputs(acme)) == ({}, {"m": 111})
+    acme.delete()
+    assert (inputs(acme), inputs(memory.user("bob"))) == ({}, {"m": 100})
+    assert {row[0] for row in sql(url, "SELECT owner FROM sm_usage")} == {"b", "bob", "eve"}
+
+
+@pytest.mark.parametrize("what", ["clear", "delete", "delete user"])
+def test_destroying_a_chat_in_mid_answer_does_not_dodge_the_bill(memory, url, what):
+    session, ann = memory.session("t", "ann"), memory.user("ann")
+    destroy = {"clear": session.clear, "delete": session.delete, "delete user": ann.delete}[what]
+    model = Scripted(otherwise=lambda _: destroy() or billed(50))
+    with pytest.raises(SessionMemoryError):
+        invoke(session, agent_of(memory, model), QUESTION, durability="exit")
+
+    assert inputs(ann) == ({} if what == "delete user" else {"m": 50})
+    assert bool(sql(url, "SELECT 1 FROM sm_usage")) == (what != "delete user")
+
+
+def test_usage_goes_with_a_session_to_its_new_owner(open_memory):
+    memory = open_memory(**TENANTS)
+    spend(memory, "kept", 1, "guest")
+    spend(memory, "t", 10, "guest")
+    spend(memory, "nobody's", 100, None)
+
+    memory.session("t").set_owner("ann", {"tenant_id": "acme"})
+    spend(memory, "nobody's", 1000)
+
+    assert inputs(memory.user("guest")) == {"m": 1}
+    assert inputs(memory.user("ann")) == {"m": 1110}
+    assert inputs(memory.group("tenant_id", "acme")) == {"m": 10}
+
+
+def test_a_period_is_exact_and_bad_input_is_refused(memory):
+    spend(memory, "t", 1)
+    spend(memory, "t", 10)
+    second = memory.session("t").calls()[1].created_at
+
+    for holder in (memory.session("t"), memory.user("ann")):
+        assert (inputs(holder, until=second), inputs(holder, since=second)) == ({"m": 1}, {"m": 10})
+        assert holder.usage(datetime.now(UTC) + timedelta(days=1)) == {}
+        with pytest.raises(InvalidInputError, match="'model' or 'agent'"):
+            holder.usage(by="day")
+    with pytest.raises(OwnershipError):
+        memory.session("t", "bob").usage()
+
+
+@pytest.mark.parametrize("chosen", [(), ("--user", "ann")], ids=["all", "user"])
+def test_an_export_has_the_usage_and_importing_it_twice_counts_it_once(
+    memory, url, tmp_path, chosen
+):
+    for name, tokens in (("kept", 1), ("cleared", 10), ("deleted", 100)):
+        spend(memory, name, tokens)
+    memory.session("cleared").clear()
+    memory.session("deleted").delete()
+
+    assert run("export", "--db", url, *chosen, "-o", tmp_path / "all.jsonl").status == 0
+    for _ in range(2):
+        assert run("import", tmp_path / "all.jsonl", "--db", tmp_path / "copy.db").status == 0
+
+    with SessionMemory(tmp_path / "copy.db") as copy:
+        assert (
+            copy.user("ann").usage()
+            == memory.user("ann").usage()
+            == {"m": {"input_tokens": 111, "output_tokens": 3, "total_tokens": 114}}
+        )
+        assert inputs(copy.session("cleared")) == {"m": 10}

@@ -1,0 +1,139 @@
+"""Hearing what chat models are asked, what they answer or raise, and how long they take."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from uuid import UUID
+from weakref import WeakValueDictionary
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import BaseMessage
+from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.tracers.context import register_configure_hook
+
+from ..langgraph_compat import agent_name, graph_ns
+from ..runs.model_call import LiveCall, is_failure
+from ..times import now
+
+_listener: "ContextVar[Listener | None]" = ContextVar("session_memory_listener", default=None)
+register_configure_hook(_listener, inheritable=False)
+
+
+@dataclass(eq=False)
+class Heard:
+    """One call of a model. All who listen to it share this object, so it is counted once."""
+
+    agent: str = ""
+    ns: str = ""
+    asked: str | None = None
+    created_at: int = field(default_factory=now)
+    tag: int = field(default_factory=lambda: 1 + secrets.randbits(30))
+    """Tells it from other calls of the same microsecond."""
+    began: float = field(default_factory=time.monotonic)
+    seconds: float | None = None
+    answer: BaseMessage | None = None
+    error: str | None = None
+    """The class of the exception with which it failed. A stop is no failure."""
+    live: LiveCall | None = None
+    """In a leased run, what it has sent so far."""
+    is_recorded: bool = False
+    """Whether somebody has taken it on to make its record."""
+    counted_in: set[str] = field(default_factory=set)
+    """The sessions whose accounts have its tokens."""
+
+    @property
+    def usage(self) -> Any:
+        """What the model provider reported, also of a call that was stopped or has failed."""
+        return getattr(self.answer, "usage_metadata", None) or (self.live and self.live.usage)
+
+    @property
+    def model(self) -> str | None:
+        named = self.answer.response_metadata.get("model_name") if self.answer else None
+        return named or (self.live.model_name if self.live else None)
+
+    def end(self, error: BaseException | None = None) -> None:
+        if self.seconds is None:
+            self.seconds = time.monotonic() - self.began
+            self.error = type(error).__name__ if error and is_failure(error) else None
+
+
+_by_run: WeakValueDictionary[UUID, Heard] = WeakValueDictionary()
+_by_answer: WeakValueDictionary[str, Heard] = WeakValueDictionary()
+
+
+def call_behind(answer: BaseMessage) -> Heard | None:
+    """The call that gave this answer, if a listener that is still there has heard it."""
+    return _by_answer.get(answer.id or "")
+
+
+class Hearing(BaseCallbackHandler):
+    run_inline = True
+    ignore_chain = True
+
+    def __init__(self) -> None:
+        self.calls: dict[UUID, Heard] = {}
+
+    def begin(self, run_id: UUID, metadata: dict[str, Any] | None) -> Heard:
+        about = metadata or {}
+        new = partial(Heard, agent_name(about), graph_ns(about), about.get("ls_model_name"))
+        return self.calls.setdefault(
+            run_id, _by_run.get(run_id) or _by_run.setdefault(run_id, new())
+        )
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        if heard := self.calls.get(run_id):
+            first = next((choices[0] for choices in response.generations if choices), None)
+            if isinstance(first, ChatGeneration):
+                heard.answer = first.message
+                _by_answer[first.message.id or str(run_id)] = heard
+            heard.end()
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        if heard := self.calls.get(run_id):
+            heard.end(error)
+
+
+class Listener(Hearing):
+    """Hears the calls that one request of ours leads to. Whoever listens records them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.requests: list[list[BaseMessage]] = []
+        self.errors: list[BaseException] = []
+        self._whole = Heard()
+
+    @property
+    def answers(self) -> list[BaseMessage]:
+        return [heard.answer for heard in list(self.calls.values()) if heard.answer]
+
+    def on_chat_model_start(
+        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
+    ) -> None:
+        self.requests += messages
+        self.begin(run_id, given.get("metadata")).is_recorded = True
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        super().on_llm_error(error, run_id=run_id)
+        self.errors.append(error)
+
+    def ended(self, error: BaseException | None = None) -> list[Heard]:
+        """The calls, once the request is over. If no chat model was heard, one for the whole."""
+        calls = list(self.calls.values()) or [self._whole]
+        for heard in calls:
+            heard.end(error)
+        return calls
+
+
+@contextmanager
+def listening() -> Iterator[Listener]:
+    """Hear the models that are called inside, also by code that passes no config on."""
+    token = _listener.set(listener := Listener())
+    try:
+        yield listener
+    finally:
+        _listener.reset(token)

@@ -1,0 +1,170 @@
+"""`Retention`: pruning in the background, by one worker at a time, and never under a run."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+from ..checkpoints import prune
+from ..checkpoints.values import channel_values, data_of
+from ..concurrency import finishes, require_wanted, reset_after_fork
+from ..erasure.erasure import Erasure, idle_since
+from ..errors import InvalidInputError, SessionMemoryError, UnavailableError
+from ..langgraph_compat import TRIGGERS, has_tasks
+from ..runs import lease
+from ..search.backlog import Backlog
+from ..storage import inventory
+from ..storage.locks import SharedLock
+from ..storage.tables import checkpoints, sessions
+from ..tracing import untraced
+from ..tree.tree import Tree
+from ..tree.unit_of_work import Trees
+from ..validation import check_count
+
+logger = logging.getLogger(__name__)
+
+_FIRST_SECONDS, _ROUND_SECONDS, _LOCK_SECONDS = 1, 15, 20
+_STEP = 200
+"""How many checkpoints one transaction drops."""
+_REST_SECONDS = 3600
+"""How long a session that could not be pruned is left alone."""
+_LONGEST_STEP = timedelta(hours=1)
+"""A run with no lease whose step began longer ago is taken to have died."""
+
+
+@dataclass(frozen=True)
+class Retention:
+    """What a memory prunes by itself. A session that is running is left for later.
+
+    Args:
+        keep_checkpoints: How many of each session's newest checkpoints stay. Messages always do.
+        idle_for: A session whose messages have not changed for so long is destroyed, unless it is
+            paused at an interrupt.
+    """
+
+    keep_checkpoints: int | None = None
+    idle_for: timedelta | None = None
+
+    def __post_init__(self) -> None:
+        if self.keep_checkpoints is not None:
+            check_count(self.keep_checkpoints, "keep_checkpoints")
+        idle = self.idle_for
+        if idle is not None and not (isinstance(idle, timedelta) and idle > timedelta(0)):
+            raise InvalidInputError(f"idle_for must be a timedelta above 0, not {idle!r:.80}.")
+
+
+class Pruner:
+    def __init__(self, trees: Trees, erasure: Erasure, settings: Retention) -> None:
+        self._trees, self._erasure, self._settings = trees, erasure, settings
+        self._backlog: Backlog[None, None] = Backlog(self._round, _ROUND_SECONDS, "Retention")
+        self._resting: dict[str, float] = {}
+        self._is_closed = False
+        self._start()
+        reset_after_fork(self, Pruner._start)  # A server may fork its workers, and then sit idle.
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._backlog.stop()
+
+    def _start(self) -> None:
+        if not self._is_closed:
+            self._backlog.add(None, None, _FIRST_SECONDS)
+
+    def _round(self, _kind: None, _keys: list[None]) -> None:
+        database = self._trees.database
+        with untraced():
+            jobs = self._due() if inventory.is_current(database) else []
+            lock = SharedLock(database, "retention", "", _LOCK_SECONDS)
+            if jobs and lock.hold():
+                try:
+                    self._work_off(jobs, lock)
+                finally:
+                    lock.release()
+        require_wanted()
+        self._backlog.add(None, None)
+
+    def _due(self) -> list[tuple[str, Callable[[str], Iterator[None]]]]:
+        """Each session that has something to prune, with the steps that do so."""
+        keep, idle_for = self._settings.keep_checkpoints, self._settings.idle_for
+        read, now = self._trees.database.read, time.monotonic()
+        self._resting = {name: until for name, until in self._resting.items() if until > now}
+        idle = []
+        if idle_for:
+            where = sessions.unchanged_since(idle_since(idle_for)), ~checkpoints.IS_PAUSED
+            idle = read(partial(sessions.ids, where=where))
+        grown = read(partial(sessions.holding_more, checkpoints=keep)) if keep else []
+        jobs = [(name, self._delete) for name in idle] + [(name, self._trim) for name in grown]
+        return [job for job in jobs if job[0] not in self._resting]
+
+    def _work_off(
+        self, jobs: list[tuple[str, Callable[[str], Iterator[None]]]], lock: SharedLock
+    ) -> None:
+        for name, steps in jobs:
+            began = time.monotonic()
+            try:
+                for _ in steps(name):
+                    # Turns get at least half of the time, and on SQLite of the write lock.
+                    finishes(Future(), time.monotonic() - began)
+                    if not lock.hold():
+                        return
+                    began = time.monotonic()
+            except UnavailableError:
+                raise
+            except SessionMemoryError as error:
+                logger.warning("Session %r is not pruned for another hour. %s", name, error)
+                self._resting[name] = time.monotonic() + _REST_SECONDS
+
+    def _delete(self, name: str) -> Iterator[None]:
+        since = idle_since(self._settings.idle_for)
+
+        def is_due(tree: Tree) -> bool:
+            return tree.session.updated_at < since and not (_is_paused(tree) or _is_running(tree))
+
+        if self._erasure.delete_if(name, is_due):
+            self._trees.database.empty_log()
+        yield
+
+    def _trim(self, name: str) -> Iterator[None]:
+        """Plan with no lock, and then drop a page at a time while the session stays as it was."""
+        keep = self._settings.keep_checkpoints or 1
+
+        def plan(tree: Tree) -> tuple[str | None, list[prune.Drop] | None]:
+            drops = None if _is_running(tree) else prune.all_but_newest(tree, keep)
+            return tree.session.checkpoint, drops
+
+        def step(start: int, tree: Tree) -> bool:
+            if tree.session.checkpoint != head or _is_running(tree):
+                return False
+            prune.carry_out(tree, drops[start : start + _STEP])
+            if start + _STEP >= len(drops):
+                prune.drop_unused_values(tree)
+                tree.session.most_kept = min(keep, tree.session.most_kept)
+            return True
+
+        head, planned = self._trees.read(name, plan, snapshot=True)
+        drops = planned or []
+        for start in () if planned is None else range(0, len(drops) or 1, _STEP):
+            if not self._trees.write(name, partial(step, start), create=False):
+                break
+            yield
+        yield
+
+
+def _is_paused(tree: Tree) -> bool:
+    return bool(checkpoints.paused(tree.tx, [tree.key]))
+
+
+def _is_running(tree: Tree) -> bool:
+    """Whether a run has the lease, or one with no lease seems to be in the middle of a step."""
+    if lease.is_live(tree):
+        return True
+    if tree.session.failed or not (row := tree.checkpoints.get("", None)):
+        return False
+    fields, _, values = data_of(tree, row)
+    triggers = {name: value for name, value in values.items() if name.startswith(TRIGGERS)}
+    if not has_tasks(channel_values(tree, row, triggers, remember=False)) or _is_paused(tree):
+        return False
+    return datetime.now(UTC) - datetime.fromisoformat(fields["ts"]).astimezone() < _LONGEST_STEP
