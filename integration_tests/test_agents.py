@@ -255,3 +255,46 @@ def test_erasing_a_block_reaches_every_agents_prompt(memory):
 
     assert ["48151" in str(sent) for sent in model.requests] == [True] * 3 + [False] * 3
     assert "48151" not in str([session.view(call) for call in session.calls()])
+
+
+def in_a_line(memory, **models):
+    agents = [(name, member(memory, name, ["notes"], model)) for name, model in models.items()]
+    builder = StateGraph(MessagesState).add_sequence(agents).add_edge(START, agents[0][0])
+    return builder.compile(memory.checkpointer)
+
+
+def test_an_agent_that_follows_anothers_answer_is_told_of_a_change(memory):
+    graph = in_a_line(memory, first=Scripted(), second=(second := Scripted()))
+    talk(graph, 1)
+    memory.session("t").write_block("notes", "From outside.")
+    talk(graph)
+
+    assert "From outside." in second.requests[1][-2].text
+    assert_only_extends(memory, "second", second)
+
+
+def test_one_agents_append_does_not_let_another_replace_what_it_never_saw(memory):
+    session, first, second = memory.session("t"), Scripted(), Scripted()
+    talk(graph := in_a_line(memory, first=first, second=second), 1)
+    session.write_block("notes", "Allergic to nuts.")
+    first.replies = [calling("set_context", block="notes", content="Tea.", action="append")]
+    second.replies = [calling("set_context", block="notes", content="Coffee.")]
+
+    talk(graph, 1)
+
+    assert session.read_block("notes") == "Allergic to nuts.\nTea."
+    assert "Allergic to nuts." in str(second.requests[1])
+
+
+def test_each_agent_gets_a_recall_note_within_its_own_budget(open_memory):
+    memory, models = open_memory(recall="user", token_counter=len), (Scripted(), Scripted())
+    memory.session("old", "ann").append([f"Ticket ZX-4471 had fault {n}." for n in range(8)])
+    builder = StateGraph(MessagesState).add_edge(START, "wide").add_edge("wide", "narrow")
+    for name, model, budget in zip(("wide", "narrow"), models, (2000, 400), strict=True):
+        builder.add_node(name, member(memory, name, None, model, recall_tokens=budget))
+
+    given = {"messages": [("user", "ZX-4471")]}
+    builder.compile(memory.checkpointer).invoke(given, thread(user_id="ann"))
+
+    wide, narrow = (model.requests[0][0].text for model in models)
+    assert len(narrow) <= 410 < len(wide) and "had fault" in narrow

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 from deepagents import create_deep_agent
@@ -12,13 +13,14 @@ from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import UsageMetadataCallbackHandler
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 from langchain_core.runnables.history import RunnableWithMessageHistory
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from integration_tests.command import run, sql
-from integration_tests.compacting import compacting, padded
+from integration_tests.compacting import compacting, exchanges, on_demand, padded
 from integration_tests.learning import about
 from integration_tests.running import Streaming, ainvoke, astream, invoke, stream, tool_that
 from integration_tests.scripted import Scripted, agent_of, calling, thread
-from integration_tests.test_calls_usage import GRAPHS, QUESTION
+from integration_tests.test_calls_usage import GRAPHS, QUESTION, in_a_row
 from integration_tests.writing import one_database
 from langchain_session_memory import (
     InvalidInputError,
@@ -77,7 +79,7 @@ def test_a_chain_counts_once_also_when_it_fails_after_its_answer(memory):
             chain.invoke([HumanMessage("Hello")], leased.config)
 
     assert inputs(session) == {"m": 20}
-    assert [call.purpose for call in session.calls()] == ["answer", "other"]
+    assert [call.purpose for call in session.calls()] == ["answer", "answer"]
 
 
 @pytest.mark.parametrize("turn", [invoke, ainvoke])
@@ -293,3 +295,61 @@ def test_an_export_has_the_usage_and_importing_it_twice_counts_it_once(
             == {"m": {"input_tokens": 111, "output_tokens": 3, "total_tokens": 114}}
         )
         assert inputs(copy.session("cleared")) == {"m": 10}
+
+
+@one_database
+@pytest.mark.parametrize("fails", [False, True], ids=["rebuilt", "failed"])
+def test_a_node_that_calls_the_model_itself_has_one_record(memory, fails):
+    def node(state):
+        answer = model.invoke(memory.prompt().invoke(state))
+        return {"messages": [AIMessage(answer.text, usage_metadata=answer.usage_metadata)]}
+
+    model, session = costing(100, replies=[OSError()] if fails else []), memory.session("t")
+    with suppress(OSError):
+        invoke(session, in_a_row(memory.checkpointer, node), QUESTION)
+
+    assert inputs(session) == ({} if fails else {"m": 100})
+    (call,) = session.calls()
+    assert (call.purpose, call.error) == ("answer", "OSError" if fails else None)
+
+
+@one_database
+def test_a_call_without_the_runs_callbacks_counts_for_the_innermost_run_only(memory):
+    own = tool_that(lambda: costing(10).invoke("Hi", {"callbacks": []}))
+    agent = agent_of(memory, Scripted(replies=[calling("pay")]), [own])
+    with memory.session("outer").run() as outer:
+        with memory.session("inner").run() as inner:
+            agent.invoke(QUESTION, inner.config)
+            costing(100).invoke("A title, please.")
+            costing(1).invoke("This is the outer run's.", outer.config)
+        costing(2).invoke("So is this.")
+    costing(1000).invoke("This is nobody's.")
+
+    assert [inputs(memory.session(name)) for name in ("outer", "inner")] == [{"m": 3}, {"m": 110}]
+
+
+@one_database
+@pytest.mark.parametrize("work", ["summary", "facts", "answer"])
+def test_a_deletion_during_a_call_leaves_its_cost_with_all_the_stored_owners(open_memory, work):
+    model = Scripted(otherwise=lambda _: session.delete() or billed(50, '{"facts": []}'))
+    memory = open_memory(**TENANTS, **on_demand(model), blocks=about(model)["blocks"])
+    spend(memory, "t", 1, tenant_id="acme")
+    (session := memory.session("t")).append(exchanges(6))
+    answer = partial(invoke, session, agent_of(memory, model), QUESTION)
+
+    with suppress(SessionMemoryError):
+        {"summary": session.compact, "facts": memory.learn, "answer": answer}[work]()
+
+    assert inputs(memory.user("ann")) == inputs(memory.group("tenant_id", "acme")) == {"m": 51}
+
+
+@one_database
+def test_a_new_session_with_an_old_id_does_not_reuse_the_old_ones_ciphertext(open_memory, url):
+    memory = open_memory(serde=EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16))
+    for user in ("ann", "bob"):
+        for _ in range(2):
+            spend(memory, "t", 1, user)
+        memory.session("t").delete()
+
+    rows = sql(url, "SELECT DISTINCT owner, names FROM sm_usage")
+    assert len(rows) == len({names for _, names in rows}) == 2

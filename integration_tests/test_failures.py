@@ -4,6 +4,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from langchain_core.runnables.history import RunnableWithMessageHistory
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.errors import GraphRecursionError
 from langgraph.func import entrypoint, task
@@ -60,12 +61,16 @@ def test_a_pause_a_lease_and_a_failure_after_an_approval(memory):
     assert status(memory) == "paused"
     with session.run():
         assert status(memory) == "running"
+    with suppress(KeyError), session.run():
+        raise KeyError
+    assert status(memory) == "paused"
 
-    version = session.wait_for_change()
+    version, before = session.wait_for_change(), datetime.now(UTC)
     with pytest.raises(OSError):
         unleased(session, agent, Command(resume="fail"))
     assert status(memory) == "failed" and session.wait_for_change(version, 0) != version
     assert [info.id for info in memory.user("ann").sessions(status="failed")] == ["t"]
+    assert session.info().updated_at >= before
     session.clear()
     assert status(memory) == "idle"
 
@@ -87,6 +92,21 @@ def test_a_leased_run_is_failed_by_any_error_but_a_stop_or_a_refusal(memory):
     with suppress(KeyError), session.run():
         raise KeyError
     assert status(memory) == "failed"
+    with session.run() as leased:
+        session.append(Scripted().invoke("Hello", leased.config))
+    assert status(memory) == "idle"
+
+
+@one_database
+def test_a_chain_that_gets_to_its_end_ends_a_failure(memory):
+    with suppress(OSError):
+        in_a_row(memory.checkpointer, fail).invoke(QUESTION, thread())
+    with pytest.warns(match="deprecated"):
+        chain = RunnableWithMessageHistory(Scripted(), memory.chat_history)
+
+    chain.invoke("Hello", {"configurable": {"session_id": "t"}})
+
+    assert status(memory) == "idle"
 
 
 @one_database

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 
+import psycopg
 import pytest
 from deepagents import create_deep_agent
 from langgraph.types import Command, interrupt
@@ -21,10 +22,14 @@ INSTANT = timedelta(microseconds=1)
 
 
 @pytest.fixture
-def pruning(open_memory, monkeypatch):
-    """Opens a worker whose rounds never come by themselves, and gives a function that takes one."""
+def by_hand(monkeypatch):
     monkeypatch.setattr(retention, "_FIRST_SECONDS", 3600)
     monkeypatch.setattr(retention, "_ROUND_SECONDS", 3600)
+
+
+@pytest.fixture
+def pruning(open_memory, by_hand):
+    """Opens a worker whose rounds never come by themselves, and gives a function that takes one."""
 
     def worker(**settings):
         pruner = open_memory(retention=Retention(**settings))._pruner
@@ -208,3 +213,30 @@ def test_bad_settings_are_refused(settings):
         Retention(**settings)
     with pytest.raises(InvalidInputError, match="retention"):
         SessionMemory(retention=settings)
+
+
+def test_a_retry_of_an_old_failure_is_not_deleted_under_its_tool(memory, pruning, url):
+    def pay():
+        tries.append(take_round())
+        if len(tries) == 1:
+            raise OSError
+
+    take_round, tries = pruning(idle_for=timedelta(days=1)), []
+    agent = agent_of(memory, Scripted(replies=[calling("pay")]), [tool_that(pay)])
+    with pytest.raises(OSError):
+        talk(agent, turns=1)
+    sql(url, "UPDATE sm_sessions SET updated_at = 1")
+
+    assert len(agent.invoke(None, thread())["messages"]) == 4 and len(tries) == 2
+
+
+def test_a_locked_session_holds_up_no_other(by_hand, migrated_postgres_url):
+    url = f"{migrated_postgres_url}?options=-c%20lock_timeout%3D50"
+    with SessionMemory(url, retention=Retention(1)) as memory, psycopg.connect(url) as locker:
+        for name in "ab":
+            talk(agent_of(memory), name)
+        locker.execute("SELECT 1 FROM sm_sessions WHERE id = 'a' FOR UPDATE")
+
+        memory._pruner._round(None, [None])
+
+        assert (count(memory, "a"), count(memory, "b")) == (12, 1)

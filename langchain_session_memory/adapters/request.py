@@ -149,6 +149,7 @@ class Request:
     def awaited_call(self) -> Call:
         """A new record, whose answer will be found in the next list of messages."""
         call, placed, preamble = self.call(), self.view.placed, self.added.preamble
+        call.is_metered = bool(self.given.run.caller.lease)
         self.calls.expect(placed, self.sealed, preamble, call)
         if self.given.blind:
             self.calls.leave_request(placed, self.sealed, preamble)

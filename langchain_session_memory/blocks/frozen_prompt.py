@@ -1,6 +1,6 @@
 """When the system prompt is rendered again, and the notes that tell a model of changes since.
 
-A note is added to the request's last message and stays there, so the prefix holds.
+A note is added to the request's last question or tool result and stays there, so the prefix holds.
 """
 
 import logging
@@ -47,7 +47,7 @@ def news(
     versions: dict[str, Version],
 ) -> Iterator[Seen]:
     """An item for each version that the model has not seen, with a note if its text is new."""
-    if not placed.items or placed.items[-1].body.role not in ("human", "tool"):
+    if (carrier := _carrier(run, placed)) is None:
         return
     known = frozen.known(placed.messages)
 
@@ -61,7 +61,7 @@ def news(
         if not is_watched(can):
             # This request has no erased entry in it, so the write that answers it may go through.
             if seen and seen.version[0] != version[0]:
-                yield Seen(label, version, "", anchor_of(placed.messages, len(placed.messages) - 1))
+                yield Seen(label, version, "", anchor_of(placed.messages, carrier))
             continue
         outage, turn = catalog.outages[label], turn_of(placed)
         if outage.skips(run.session_id, turn):
@@ -76,9 +76,23 @@ def news(
         # A prompt leaves out an empty read-only block, but a note has to name it.
         body = shown(text, can)[0] if can or text.strip() else "(empty)"
         changed = section(source.block, can, body, catalog.count)
-        digest, anchor = digest_text(text), anchor_of(placed.messages, len(placed.messages) - 1)
+        digest, anchor = digest_text(text), anchor_of(placed.messages, carrier)
         told = "" if seen and seen.digest == digest else note(changed)
         yield Seen(label, version, digest, anchor, told)
+
+
+def _carrier(run: RunContext, placed: PlacedMessages) -> int | None:
+    """The index of the message that a note would be added to, if one may be.
+
+    An answer takes none. A model that goes on from its own must find the request unchanged, but
+    one that follows another agent's would never be told.
+    """
+    for index in reversed(range(len(placed.items))):
+        if (role := placed.items[index].body.role) in ("human", "tool"):
+            return index
+        if role != "ai" or not run.agent or placed.messages[index].name == run.agent:
+            break
+    return None
 
 
 def are_too_many(frozen: Frozen) -> bool:

@@ -84,41 +84,47 @@ class Writer:
     ) -> None:
         """Refuse a write that would lose text which the model has not seen."""
         # With `may_drift` one refusal is enough, as a provider's text may differ at every read.
-        if (seen := self._seen(tree, row.label)) is None:
+        frozen = stored_prompt.of_writer(tree, row.label, self.agent)
+        if not (frozen and (seen := self._seen(frozen, row.label))):
             return
         if seen.version[0] != row.erasures:
             raise StaleWriteError(row.label, text)  # The write may repeat what was erased.
         loses = change.action == "replace" and text.strip() not in change.content
         if change.key:
-            if loses and seen.digest != digest_text(text) and self._missed(tree, row, change, text):
+            if (
+                loses
+                and seen.digest != digest_text(text)
+                and self._missed(tree, frozen, row, change, text)
+            ):
                 raise StaleWriteError(row.label, text)
             return
         if loses and seen.digest != digest_text(text) and not (may_drift and seen.refused):
             raise StaleWriteError(row.label, text)
-        if loses and seen.note and (frozen := self._prompt(tree, row.label)):
+        if loses and seen.note:
             # A model may overlook a note, so dropping what only the note showed takes a second try.
             known = f"{frozen.text}\n{change.content}"
             if any(line.strip() not in known for line in text.splitlines()):
                 raise StaleWriteError(row.label, text)
 
     def wrote(self, tree: Tree, row: BlockRow, number: int, change: Change, text: str) -> None:
-        """The model knows the new text if it gave all of it, or knew the revision before."""
-        seen, whole = self._seen(tree, row.label), change.action == "replace" and not change.key
-        if seen and (whole or seen.version == [row.erasures, number - 1]):
-            digest = "" if change.key else digest_text(text)
-            self._add(tree, Seen(row.label, [row.erasures, number], digest))
+        """A model knows the new text if the call gave all of it, or it knew the revision before."""
+        whole = change.action == "replace" and not change.key
+        new = Seen(row.label, [row.erasures, number], "" if change.key else digest_text(text))
+        before = [row.erasures, number - 1]
+        self._add(tree, row, lambda seen: new if whole or seen.version == before else None)
 
     def refused(self, tree: Tree, row: BlockRow, change: Change, text: str) -> None:
-        # No revision has the number -1, so the next request compares the text itself. An entry's
-        # text says nothing new of the listing, so there the number stays.
-        seen = self._seen(tree, row.label)
-        number = seen.version[1] if seen and change.key else -1
-        self._add(tree, Seen(row.label, [row.erasures, number], digest_text(text), refused=True))
+        def shown(seen: Seen) -> Seen:
+            # No revision has the number -1, so the next request compares the text itself. An
+            # entry's text says nothing new of the listing, so there the number stays.
+            number = seen.version[1] if change.key else -1
+            return Seen(row.label, [row.erasures, number], digest_text(text), refused=True)
 
-    def _missed(self, tree: Tree, row: BlockRow, change: Change, text: str) -> bool:
+        self._add(tree, row, shown)
+
+    def _missed(self, tree: Tree, frozen: Frozen, row: BlockRow, change: Change, text: str) -> bool:
         """Whether another wrote the entry after the prompt was frozen, and no result showed it."""
-        frozen = self._prompt(tree, row.label)
-        if not frozen or any(m.type == "tool" and text.strip() in m.text for m in self.messages):
+        if any(m.type == "tool" and text.strip() in m.text for m in self.messages):
             return False
         first = next(seen for seen in frozen.seen if seen.label == row.label)
         # A call that is in no known message leaves a revision that names none.
@@ -134,21 +140,22 @@ class Writer:
                 break
         return False
 
-    def _seen(self, tree: Tree, label: str) -> Seen | None:
+    def _seen(self, frozen: Frozen, label: str) -> Seen | None:
         """The refusal of another call in the same message has not been read yet."""
-        frozen = self._prompt(tree, label)
-        found = reversed(frozen.among(self.messages)) if frozen else ()
+        found = reversed(frozen.among(self.messages))
         read = (seen for index, seen in found if not (seen.refused and index == self.index))
         return next((seen for seen in read if seen.label == label), None)
 
-    def _prompt(self, tree: Tree, label: str) -> Frozen | None:
-        return next(iter(stored_prompt.showing(stored_prompt.load(tree), label, self.agent)), None)
-
-    def _add(self, tree: Tree, seen: Seen) -> None:
-        """Whichever agent is sent the message with the call has seen what it says."""
+    def _add(self, tree: Tree, row: BlockRow, learned: Callable[[Seen], Seen | None]) -> None:
+        """Note for every agent what it learns from the call, if it is sent that message."""
         index = len(self.messages) - 1 if self.index is None else self.index
-        seen = seen._replace(anchor=anchor_of(self.messages, index) if self.messages else None)
-        stored_prompt.change(tree, lambda p: p.having(seen) if seen.label in p.abilities else p)
+        anchor = anchor_of(self.messages, index) if self.messages else None
+
+        def told(frozen: Frozen) -> Frozen:
+            new = learned(seen) if (seen := self._seen(frozen, row.label)) else None
+            return frozen.having(new._replace(anchor=anchor)) if new else frozen
+
+        stored_prompt.change(tree, told)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
@@ -188,7 +188,8 @@ def change(tree: Tree, changed: Callable[[Frozen], Frozen]) -> None:
         save(tree, new)
 
 
-def showing(prompts: list[Frozen], label: str, agent: str | None) -> list[Frozen]:
-    """The prompts that a tool's caller may have had. A shared tool node has no agent's name."""
-    found = [frozen for frozen in prompts if label in frozen.abilities]
-    return [frozen for frozen in found if agent and frozen.agent == agent] or found
+def of_writer(tree: Tree, label: str, agent: str | None) -> Frozen | None:
+    """The prompt of whoever calls a tool. A shared tool node has no name, so then the newest."""
+    found = [frozen for frozen in load(tree) if label in frozen.abilities]
+    own = (frozen for frozen in found if agent and frozen.agent == agent)
+    return next(chain(own, found), None)

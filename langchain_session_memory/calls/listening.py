@@ -39,6 +39,8 @@ class Heard:
     answer: BaseMessage | None = None
     error: str | None = None
     """The class of the exception with which it failed. A stop is no failure."""
+    ending: set[object] = field(default_factory=set)
+    """The `mark` of each of the last messages of its request, if a leased run has heard it."""
     live: LiveCall | None = None
     """In a leased run, what it has sent so far."""
     is_recorded: bool = False
@@ -62,13 +64,12 @@ class Heard:
             self.error = type(error).__name__ if error and is_failure(error) else None
 
 
+def mark(message: BaseMessage) -> object:
+    """What a message is known by. A chain's question has no id until it is stored."""
+    return message.id or hash(message.text)
+
+
 _by_run: WeakValueDictionary[UUID, Heard] = WeakValueDictionary()
-_by_answer: WeakValueDictionary[str, Heard] = WeakValueDictionary()
-
-
-def call_behind(answer: BaseMessage) -> Heard | None:
-    """The call that gave this answer, if a listener that is still there has heard it."""
-    return _by_answer.get(answer.id or "")
 
 
 class Hearing(BaseCallbackHandler):
@@ -90,12 +91,16 @@ class Hearing(BaseCallbackHandler):
             first = next((choices[0] for choices in response.generations if choices), None)
             if isinstance(first, ChatGeneration):
                 heard.answer = first.message
-                _by_answer[first.message.id or str(run_id)] = heard
             heard.end()
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         if heard := self.calls.get(run_id):
             heard.end(error)
+
+
+def is_followed(run_id: UUID) -> bool:
+    """Whether a handler has already heard this call begin."""
+    return run_id in _by_run
 
 
 class Listener(Hearing):
@@ -105,7 +110,7 @@ class Listener(Hearing):
         super().__init__()
         self.requests: list[list[BaseMessage]] = []
         self.errors: list[BaseException] = []
-        self._whole = Heard()
+        self._whole = Heard(is_recorded=True)
 
     @property
     def answers(self) -> list[BaseMessage]:

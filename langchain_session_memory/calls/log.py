@@ -69,6 +69,8 @@ class Call:
     """Whether its answer, or the part of one that a stop leaves, is still to come."""
     continued: Sequence[BaseMessage] = ()
     """Messages that a later middleware sent after `bodies`, to have the model go on from them."""
+    is_metered: bool = False
+    """Whether its usage is only what a leased run hears, and never that of a saved answer."""
     agent: str = ""
     heard: Heard = field(default_factory=Heard)
     """What was heard of the call. Until something is, it has only the time."""
@@ -102,7 +104,8 @@ class Call:
 
     @property
     def usage(self) -> Any:
-        return billed(self.heard.usage or getattr(self.answer, "usage_metadata", None))
+        saved = None if self.is_metered else getattr(self.answer, "usage_metadata", None)
+        return billed(self.heard.usage or saved)
 
     def spent(self) -> Spent | None:
         payer, model = payer_of(self.purpose, self.agent), self.model or self.asked
@@ -323,7 +326,9 @@ class CallLog:
         tree.calls.put_parts(new, tree.secret)
         tree.calls.add(row)
         if tokens := call.spent():
-            ledger.add(tree.tx, tree.codec, accounts_of(tree.session), [tokens])
+            ledger.add(
+                tree.tx, tree.codec, accounts_of(tree.session), [tokens], tree.session.created_at
+            )
             tree.tx.on_success.append(partial(heard.counted_in.add, tree.session.id))
         lines = dict(self._lines) if self._current else {}
         if answers:

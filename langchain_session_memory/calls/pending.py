@@ -19,6 +19,7 @@ from ..checkpoints.save import Address
 from ..concurrency import new_lock
 from ..errors import SessionMemoryError
 from ..runs.context import PlacedMessages, RunContext
+from ..runs.lease import pending_under
 from ..tree.bodies import Body
 from ..tree.cache import Cache
 from ..tree.tree import Tree
@@ -30,7 +31,7 @@ from ..view.seals import Preamble, SealedView, Traits, sealed, traits
 from ..view.tokens import followed_by, message_digest
 from ..view.tool_pairs import drop_lone_server_blocks
 from ..view.view import Rendered
-from .listening import Heard, Listener, call_behind
+from .listening import Heard, Listener, mark
 from .log import Call, CallLog
 
 logger = logging.getLogger(__name__)
@@ -88,7 +89,6 @@ class Pending:
         self._lock = threading.RLock()
         self._awaited: list[Awaited] = []
         self._calls: list[Call] = []
-        self._overheard: list[Heard] = []
         self._unsaved: dict[int, int] = {}
         self.seals: dict[int, int] = {}
         """Every seal that the run has made, by name."""
@@ -103,9 +103,16 @@ class Pending:
             self.seals.update(new)
 
     def overheard(self, heard: Heard) -> None:
-        """Add a call that no adapter made. Its answer may yet turn out to be an awaited one."""
+        """Add a call that no adapter made. It may be the one that a `prompt()` was made for."""
         with self._lock:
-            self._overheard.append(heard)
+            for call in [*self._calls, *(awaited.call for awaited in self._awaited)]:
+                is_free = call and call.is_metered and not (call.is_open or call.heard.is_recorded)
+                if call and is_free and call.ns == heard.ns and _last_mark(call) in heard.ending:
+                    call.heard, call.answer = heard, heard.answer and heard.answer.model_copy()
+                    break
+            else:
+                self._calls.append(Call.other(heard))
+            heard.is_recorded = True
 
     def heard(
         self, first: Call, preamble: Preamble, result: Sequence[BaseMessage], listener: Listener
@@ -159,8 +166,6 @@ class Pending:
                     if not following or following[0].body.role != "ai":
                         continue
                     call.answer = _saved_as(call.answer, following)
-                    if (heard := call_behind(call.answer)) and not heard.is_recorded:
-                        call.heard, heard.is_recorded = heard, True
                     following = following[:1]
                     self._close(awaited)
                 for own in (traits(item.body) for item in following if not awaited.ambiguous):
@@ -181,7 +186,7 @@ class Pending:
 
     def has_calls(self) -> bool:
         with self._lock:
-            return bool(self._calls or self._overheard or any(a.call for a in self._awaited))
+            return bool(self._calls or any(a.call for a in self._awaited))
 
     def due(self, at: Address | None = None) -> "Due":
         """What a write takes along. `at` is the checkpoint that it saves; None ends every call."""
@@ -195,12 +200,7 @@ class Pending:
             for awaited in list(self._awaited):
                 if awaited.call and (at is None or awaited.is_before(at)):
                     self._close(awaited)
-            busy = {awaited.address.ns for awaited in self._awaited if awaited.call}
-            others = [heard for heard in self._overheard if not heard.is_recorded]
-            self._overheard = [heard for heard in others if heard.ns in busy]
-            calls = self._calls + [Call.other(heard) for heard in others if heard.ns not in busy]
-            calls.sort(key=lambda call: call.heard.created_at)
-            seals = self._unsaved
+            calls, seals = sorted(self._calls, key=lambda c: c.heard.created_at), self._unsaved
             self._calls, self._unsaved = [], {}
             ended: list[Call] = []
             for call in calls:
@@ -211,6 +211,10 @@ class Pending:
         self._awaited.remove(awaited)
         if awaited.call:
             self._calls.append(awaited.call)
+
+
+def _last_mark(call: Call) -> object:
+    return mark(call.bodies[-1].message()) if call.bodies else None
 
 
 def _saved_as(heard: BaseMessage | None, following: Sequence[WindowItem]) -> BaseMessage:
@@ -286,10 +290,10 @@ class RunCalls:
     def __init__(self, trees: Trees, run: RunContext) -> None:
         self._trees, self._run = trees, run
         # A caller with no run shares nothing, so its own next write must take the calls along.
-        self.pending = Pending()
+        self.pending, leased = Pending(), pending_under(run.caller.lease)
         if state := run.caller.run_state:
             with _making:
-                self.pending = state.pending = state.pending or self.pending
+                self.pending = state.pending = state.pending or leased or self.pending
 
     def flush(self) -> None:
         """Write what is pending now, for a run that no commit of ours is going to save."""

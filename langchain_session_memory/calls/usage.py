@@ -1,18 +1,22 @@
 """Counting tokens: hearing every call of a leased run, and reading an account.
 
-A call is counted when its record is stored. What a leased run cannot record, its `Meter` counts.
+A call is counted when its record is stored. One whose record cannot be goes through `count_rest`.
 """
 
 import logging
+import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from datetime import datetime
 from functools import partial
 from typing import Any, Literal, get_args
 from uuid import UUID
 
-from langchain_core.messages import UsageMetadata
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import BaseMessage, UsageMetadata
 from langchain_core.outputs import LLMResult
+from langchain_core.tracers.context import register_configure_hook
 
 from ..errors import InvalidInputError, StorageError
 from ..owners import USER, Owner
@@ -21,17 +25,23 @@ from ..runs.state import Caller
 from ..storage.codec import on_damage
 from ..storage.sql import Transaction
 from ..storage.tables import sessions, usage
-from ..storage.tables.usage import Account
+from ..storage.tables.usage import Account, Spent
 from ..times import time_range
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
-from .listening import Hearing
+from .listening import Heard, Hearing, is_followed, mark
 from .log import Call, CallLog, accounts_of, payer_of, spent, with_numbers
 from .pending import Pending
 
 logger = logging.getLogger(__name__)
 
 By = Literal["model", "agent"]
+_LAST_FEW = 8
+"""A node may add so many messages to what `prompt()` gave it, and the record is still that one."""
+
+
+_ambient: ContextVar[BaseCallbackHandler | None] = ContextVar("session_memory_meter", default=None)
+register_configure_hook(_ambient, inheritable=False)
 
 
 class Meter(Hearing):
@@ -40,54 +50,106 @@ class Meter(Hearing):
     def __init__(self, live: Callable[[UUID], LiveCall]) -> None:
         super().__init__()
         self._live = live
+        self._ended: list[tuple[Spent | None, set[str]]] = []
+        """For each call, its tokens and its `counted_in`. Its answer is not kept."""
+        self._outer: BaseCallbackHandler | None = None
+        self.is_on = False
         self.pending = Pending()
         """What the graphs that run under the lease have not stored yet."""
 
-    def on_chat_model_start(self, *_: Any, run_id: UUID, **given: Any) -> None:
-        heard = self.begin(run_id, given.get("metadata"))
-        heard.live = self._live(run_id)
+    @property
+    def has_heard(self) -> bool:
+        return bool(self._ended)
+
+    def turn_on(self) -> None:
+        """Also hear the calls in this context whose config lacks the run's callbacks."""
+        self._outer, self.is_on = _ambient.get(), True
+        _ambient.set(_Ambient(self))
+
+    def turn_off(self) -> None:
+        self.is_on = False
+        _ambient.set(self._outer)
+
+    def on_chat_model_start(
+        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
+    ) -> None:
+        self.hear(run_id, messages[0], given.get("metadata")).live = self._live(run_id)
+
+    def hear(self, run_id: UUID, request: list[BaseMessage], metadata: Any) -> Heard:
+        heard = self.begin(run_id, metadata)
+        heard.ending = set(map(mark, request[-_LAST_FEW:]))
+        return heard
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         super().on_llm_end(response, run_id=run_id)
-        self._offer(run_id)
+        self._close(run_id)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         super().on_llm_error(error, run_id=run_id)
-        self._offer(run_id)
+        self._close(run_id)
 
     def end_cancelled(self) -> None:
         """A cancelled call tells no callback. One that has sent nothing may never have begun."""
         for run_id, heard in list(self.calls.items()):
-            if heard.seconds is None and heard.live and (heard.live.parts or heard.usage):
+            if heard.live and (heard.live.parts or heard.usage):
                 heard.end()
-                self._offer(run_id)
+                self._close(run_id)
 
     def count_rest(self, trees: Trees, session_id: str, owner: Owner) -> None:
-        """Count the calls that have no record here, as when the session was deleted meanwhile."""
-        rest = (Call.other(h) for h in list(self.calls.values()) if session_id not in h.counted_in)
-        if not (calls := [found for call in rest if (found := call.spent())]):
-            return
+        rest = [tokens for tokens, counted in self._ended if tokens and session_id not in counted]
+        _count(trees, session_id, owner, rest)
 
-        def work(tx: Transaction) -> None:
-            row = sessions.find(tx, session_id, lock=True)
-            if row and row.created_at <= calls[0].created_at:
-                usage.add(tx, trees.codec, accounts_of(row), calls)
-            else:  # An owner who was deleted has no account any more, and must not get a new one.
-                usage.add(
-                    tx,
-                    trees.codec,
-                    [a for a in Account.all_of(owner) if usage.exists(tx, a)],
-                    calls,
-                )
+    def _close(self, run_id: UUID) -> None:
+        if heard := self.calls.pop(run_id, None):
+            self._ended.append((Call.other(heard).spent(), heard.counted_in))
+            if not heard.is_recorded:
+                self.pending.overheard(heard)
 
-        try:
+
+class _Ambient(BaseCallbackHandler):
+    """Hands a meter the calls that nobody else hears. LangChain calls it after all the others."""
+
+    run_inline = True
+    ignore_chain = True
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = weakref.ref(meter)  # A run that is dropped must let its lease expire.
+
+    def on_chat_model_start(
+        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
+    ) -> None:
+        if (meter := self._meter()) and meter.is_on and not is_followed(run_id):
+            meter.hear(run_id, messages[0], given.get("metadata"))
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        if meter := self._meter():
+            meter.on_llm_end(response, run_id=run_id)
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        if meter := self._meter():
+            meter.on_llm_error(error, run_id=run_id)
+
+
+def count_rest(trees: Trees, session_id: str, owner: Owner, calls: Iterable[Call]) -> None:
+    """Count those of the calls that got no record, as when the session was deleted meanwhile."""
+    rest = (call.spent() for call in calls if session_id not in call.heard.counted_in)
+    _count(trees, session_id, owner, list(filter(None, rest)))
+
+
+def _count(trees: Trees, session_id: str, owner: Owner, calls: list[Spent]) -> None:
+    def work(tx: Transaction) -> None:
+        row, began = sessions.find(tx, session_id, lock=True), calls[0].created_at
+        if row and row.created_at <= began:
+            accounts = accounts_of(row)
+        else:  # An owner who was deleted has no account any more, and must not get a new one.
+            accounts = [each for each in Account.all_of(owner) if usage.exists(tx, each)]
+        usage.add(tx, trees.codec, accounts, calls, began)
+
+    try:
+        if calls:
             trees.database.write(session_id, work)
-        except StorageError as error:
-            logger.warning("The usage of %d model calls was not counted: %s", len(calls), error)
-
-    def _offer(self, run_id: UUID) -> None:
-        if (heard := self.calls.get(run_id)) and not heard.is_recorded:
-            self.pending.overheard(heard)
+    except StorageError as error:
+        logger.warning("The usage of %d model calls was not counted: %s", len(calls), error)
 
 
 def usage_of(
@@ -130,7 +192,7 @@ def count_old_calls(tree: Tree) -> None:
                     report,
                 )
             )
-    usage.add(tree.tx, tree.codec, accounts_of(session), filter(None, calls))
+    usage.add(tree.tx, tree.codec, accounts_of(session), filter(None, calls), session.created_at)
     session.is_counted = True
 
 

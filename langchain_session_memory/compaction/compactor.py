@@ -19,6 +19,7 @@ from langgraph.errors import GraphBubbleUp
 
 from ..calls.log import Call
 from ..calls.pending import RunCalls
+from ..calls.usage import count_rest
 from ..checkpoints.save import Address
 from ..concurrency import resolved
 from ..errors import CompactionError, SessionMemoryError
@@ -243,7 +244,10 @@ class Compactor:
             with suppress(SessionMemoryError):  # The calls of a failed summary cost tokens too.
                 save()
             raise
-        summary: Summary | None = save()
+        else:
+            summary: Summary | None = save()
+        finally:
+            count_rest(trees, run.session_id, placed.owner, writer.made)
         if summary is None:
             raise CompactionError(OUTDATED)
         return summary

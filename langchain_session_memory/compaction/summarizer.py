@@ -5,7 +5,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -85,6 +85,7 @@ class SummaryWriter:
     pending: Pending
     call: Call
     """What the records of all its calls have in common."""
+    made: list[Call] = field(default_factory=list)
 
     def parts(self, messages: Sequence[Said], previous: str) -> Iterator[tuple[int | None, str]]:
         """After each part, yield where it stops and the summary so far.
@@ -155,8 +156,9 @@ class SummaryWriter:
                 heard.ended(error)
                 raise
             finally:
-                for made in heard.ended():
-                    self.pending.add(call.made_as(made))
+                for made in map(call.made_as, heard.ended()):
+                    self.made.append(made)
+                    self.pending.add(made)
         return _text_of(answer, heard.answers)
 
 

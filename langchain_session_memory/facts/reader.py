@@ -14,6 +14,7 @@ from langchain_core.runnables import Runnable
 from ..backoff import fault_of
 from ..blocks.facts import Fact, Facts, held_by, note_shown
 from ..calls.log import Call, CallLog
+from ..calls.usage import count_rest
 from ..concurrency import in_background, polling, require_wanted
 from ..errors import SessionMemoryError, StorageError
 from ..messages import ERASED
@@ -125,6 +126,7 @@ class Reader:
             calls = extraction.calls(self.count, error) if batch.said else []
             commit = _Commit(self.trees, batch, calls, proposals, known, erased, token)
             learned = self.trees.write_between_erasures(user_id, commit.run)
+            count_rest(self.trees, session_id, batch.session.owner, calls)
 
             if error and is_overflow(error) and len(batch.rows) > 1:
                 size = len(batch.rows) // 2

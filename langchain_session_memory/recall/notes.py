@@ -81,6 +81,9 @@ class RecallNotes:
                     logger.warning("A message of %r gets no recall note. %s", session.id, error)
                     quotes = []
                 known[index] = self._stored(run, session, names[index], quotes)
+        for quotes in known.values():  # Another agent may have made the note, to a larger budget.
+            while quotes and self._count(_framed(quotes)) > budget:
+                quotes.pop()
         return {index: _framed(known[index]) for index in sorted(known) if known[index]}
 
     def _chosen(

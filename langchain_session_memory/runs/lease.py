@@ -109,10 +109,10 @@ class Lease(Polled):
         if self.is_expired:
             self.is_held = False
 
-    def release(self, failed: bool | None = None) -> None:
-        """Give up the lease, or the place in the line. `failed` says how a run has ended."""
+    def release(self, *, went_well: bool = False) -> None:
+        """Give up the lease, or the place in the line. A run that `went_well` ends a failure."""
         if _keeper.remove(self.token) or self._waited is not None:
-            release = partial(leases.release, failed=failed)
+            release = partial(leases.release, went_well=went_well)
             step = release if self._waited is None else leases.leave
             self._waited = None
             self.database.write(self.session_id, lambda tx: step(tx, self.session_id, self.token))
@@ -161,6 +161,10 @@ def note_state(token: int, run_state: RunState) -> None:
     """Give the lease its graph's state, with which the rest is saved if the run is cut short."""
     if lease := _keeper.held.get(token):
         lease.run_state, run_state.pending = run_state, lease.pending
+
+
+def pending_under(token: int) -> "Pending | None":
+    return lease.pending if (lease := _keeper.held.get(token)) else None
 
 
 def holder(trees: Trees, session_id: str, caller: Caller) -> Generator[float, None, int]:

@@ -16,6 +16,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from ..checkpoints.edits import rewind_to
 from ..concurrency import Steps, acomplete, complete, in_worker
 from ..errors import InvalidInputError, NotFoundError, SessionBusyError, SessionMemoryError
+from ..storage.tables import checkpoints
 from ..storage.tables.nodes import NodeRow
 from ..tree.tree import Tree
 from ..tree.unit_of_work import NotYetError, PendingCalls, Trees, Work
@@ -175,11 +176,13 @@ class Run:
     def _enter(self) -> Self:
         runs: list[Run] = [*_open_runs(), self]
         _entered.set(tuple(map(ref, runs)))
+        self._meter.turn_on()
         return self
 
     def _leave(self) -> None:
         # No token is reset, as a generator may leave the block in another context than it entered.
         self._leaving = True
+        self._meter.turn_off()
         _entered.set(tuple(map(ref, _open_runs())))
 
     def _check(self, patience: float) -> None:
@@ -196,20 +199,28 @@ class Run:
 
     def _end(self, error: BaseException | None) -> bool:
         """Save the rest and release the lease. True if `error` is only the stop that was asked."""
-        progress, handle = self._progress, self._handle
+        progress, handle, state = self._progress, self._handle, self._lease.run_state
         is_stop = isinstance(error, HaltedError) or error is progress.halt
+        # After a refusal nothing has run.
+        has_raised = (
+            error and is_failure(error) and not (is_stop or isinstance(error, SessionBusyError))
+        )
+        went_well = False
         try:
             progress.idle.wait(_SETTLE_SECONDS)
             self._save()
             if self._undo_rewind and not progress.has_paused:
                 with suppress(SessionBusyError, NotFoundError):
                     self._write(self._undo_rewind)
+            if has_raised or progress.has_failed:
+                with suppress(SessionMemoryError):  # The run's own error is the one to raise.
+                    self._write(partial(_fail, even_if_paused=bool(progress.has_failed)))
+            else:
+                went_well = progress.has_failed is not None or self._meter.has_heard
         finally:
-            self._meter.count_rest(self._trees, handle.session_id, handle.caller.owner)
-            # After a refusal nothing has run, and a paused graph still waits for its answer.
-            is_harmless = is_stop or isinstance(error, SessionBusyError) or progress.has_paused
-            has_raised = error is not None and is_failure(error) and not is_harmless
-            self._lease.release(has_raised or progress.has_failed)
+            owner = {**(state.owner if state else {}), **handle.caller.owner}
+            self._meter.count_rest(self._trees, handle.session_id, owner)
+            self._lease.release(went_well=went_well)
         return self.stopped and is_stop
 
     def _save(self) -> None:
@@ -232,6 +243,12 @@ class Run:
     def _caller(self) -> Caller:
         token = lease.presented(self._lease.token)
         return replace(self._handle.caller, lease=token, run_state=self._lease.run_state)
+
+
+def _fail(tree: Tree, *, even_if_paused: bool) -> None:
+    """An error of the block's own leaves a paused graph waiting for its answer."""
+    if even_if_paused or not checkpoints.paused(tree.tx, [tree.key]):
+        tree.session.fail()
 
 
 def _open_runs() -> list[Run]:

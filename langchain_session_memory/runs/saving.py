@@ -73,7 +73,7 @@ def task_write(
 ) -> Write:
     state, channels = caller.run_state or RunState(), {channel for channel, _ in writes}
     heads, ends_run = state.heads, ERROR in channels or INTERRUPT in channels
-    state.has_failed |= not at.ns and fails_run(writes, task_path)
+    state.has_failed |= (fails := not at.ns and fails_run(writes, task_path))
 
     def work(tree: Tree) -> Exception | None:
         if state.has_deltas is not False:
@@ -81,7 +81,9 @@ def task_write(
         if not heads.is_overtaken(tree):
             heads.note_writes(at.id, [task_id])
             save_writes(tree, at, writes, task_id, task_path)
-            if caller.run_state:
+            if fails:
+                tree.session.fail()
+            elif caller.run_state:
                 tree.session.failed = state.has_failed
             if ends_run and not at.ns and state.edits:
                 state.edits.keep_resumable(tree, str(at.id))

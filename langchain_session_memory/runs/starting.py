@@ -13,6 +13,7 @@ from ..checkpoints import edits
 from ..errors import SessionBusyError
 from ..langgraph_compat import CHECKPOINT_MAP, RESUMING, has_tasks
 from ..messages import as_message
+from ..times import now
 from ..tree.tree import Tree
 from .unfinished import abandon_pause
 
@@ -45,7 +46,10 @@ def preparation(
         return lambda tree: edits.start_from(tree, saved.checkpoint["id"])
     if run_id and run_id == loop.config.get("metadata", {}).get("run_id"):
         return None  # LangGraph takes this for the same run, and ignores the input.
-    if not _is_paused(saved) or is_resuming(loop):
+    if not _is_paused(saved):
+        is_retry = is_resuming(loop) and has_tasks(saved.checkpoint["channel_values"])
+        return _take_up if is_retry else None
+    if is_resuming(loop):
         return None
     fields = given if isinstance(given, dict) else getattr(given, "__dict__", {})
     new = fields.get(messages_key)
@@ -73,6 +77,11 @@ def give_input_to_rewound(saved: CheckpointTuple, loop: Any) -> None:
 
 def _is_paused(saved: CheckpointTuple) -> bool:
     return any(channel == INTERRUPT for _, channel, _ in saved.pending_writes or ())
+
+
+def _take_up(tree: Tree) -> None:
+    """A run that goes on saves nothing until its step ends, and its session must not look idle."""
+    tree.session.failed, tree.session.updated_at = False, now()
 
 
 def _abandon(head: str | None, given: list[BaseMessage], tree: Tree) -> None:

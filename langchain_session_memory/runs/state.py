@@ -94,6 +94,8 @@ class RunState:
     """The session's key and `clears` when the run first found it stored."""
     erasures: int = 0
     """How many erasures the session had then."""
+    owner: Owner = field(default_factory=dict)
+    """Whose it was."""
     checkpointed: bool = False
     """Whether the run loaded its state from our checkpointer, through any wrapper."""
     has_deltas: bool | None = None
@@ -107,9 +109,9 @@ class RunState:
     pending: "Pending | None" = None
     """The records of its model calls that are not stored yet. It is made with the first."""
 
-    def note(self, seen: tuple[int, int], erasures: int) -> None:
+    def note(self, seen: tuple[int, int], erasures: int, owner: Owner) -> None:
         if self.seen is None:
-            self.erasures, self.seen = erasures, seen
+            self.erasures, self.owner, self.seen = erasures, owner, seen
 
 
 @dataclass(frozen=True)
@@ -157,7 +159,7 @@ class Caller:
             )
         if run_state and run_state.seen is None and row.key:
             # A row that this transaction creates may yet be rolled back.
-            tx.on_success.append(partial(run_state.note, now, row.erasures))
+            tx.on_success.append(partial(run_state.note, now, row.erasures, row.owner))
 
     def missed_erasures(self, row: SessionRow) -> int:
         """How many erasures came after this run began, which may thus hold their text."""

@@ -104,6 +104,8 @@ def append(
         under = None if parent is None else tree.find(parent)
         time = to_micros(created_at) if created_at else None
         seqs = edits.append(tree, given, under, time, inside=bool(step))
+        if run.caller.run_state and not run.saves:  # A chain has got to its end.
+            tree.session.failed = False
         return nodes_of(tree, list(map(tree.node, seqs))), tree.session.checkpoint
 
     if any(_needs_seal(message, compactor) for message in given):

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import partial
+from itertools import count
 
 from ..checkpoints import prune
 from ..checkpoints.values import channel_values, data_of
@@ -19,6 +20,7 @@ from ..search.backlog import Backlog
 from ..storage import inventory
 from ..storage.locks import SharedLock
 from ..storage.tables import checkpoints, sessions
+from ..times import to_micros
 from ..tracing import untraced
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
@@ -29,10 +31,14 @@ logger = logging.getLogger(__name__)
 _FIRST_SECONDS, _ROUND_SECONDS, _LOCK_SECONDS = 1, 15, 20
 _STEP = 200
 """How many checkpoints one transaction drops."""
-_REST_SECONDS = 3600
+_LOCKED_SECONDS, _DAMAGED_SECONDS = 60, 3600
 """How long a session that could not be pruned is left alone."""
 _LONGEST_STEP = timedelta(hours=1)
 """A run with no lease whose step began longer ago is taken to have died."""
+
+
+Job = tuple[str, Callable[[str], Iterator[None]]]
+"""A session's id, and a function that prunes it and yields between its transactions."""
 
 
 @dataclass(frozen=True)
@@ -86,8 +92,7 @@ class Pruner:
         require_wanted()
         self._backlog.add(None, None)
 
-    def _due(self) -> list[tuple[str, Callable[[str], Iterator[None]]]]:
-        """Each session that has something to prune, with the steps that do so."""
+    def _due(self) -> list[Job]:
         keep, idle_for = self._settings.keep_checkpoints, self._settings.idle_for
         read, now = self._trees.database.read, time.monotonic()
         self._resting = {name: until for name, until in self._resting.items() if until > now}
@@ -96,26 +101,29 @@ class Pruner:
             where = sessions.unchanged_since(idle_since(idle_for)), ~checkpoints.IS_PAUSED
             idle = read(partial(sessions.ids, where=where))
         grown = read(partial(sessions.holding_more, checkpoints=keep)) if keep else []
-        jobs = [(name, self._delete) for name in idle] + [(name, self._trim) for name in grown]
+        jobs: list[Job] = [(name, self._delete) for name in idle]
+        jobs += [(name, partial(self._trim, keep)) for name in grown if keep]
         return [job for job in jobs if job[0] not in self._resting]
 
-    def _work_off(
-        self, jobs: list[tuple[str, Callable[[str], Iterator[None]]]], lock: SharedLock
-    ) -> None:
+    def _work_off(self, jobs: list[Job], lock: SharedLock) -> None:
         for name, steps in jobs:
             began = time.monotonic()
-            try:
-                for _ in steps(name):
-                    # Turns get at least half of the time, and on SQLite of the write lock.
-                    finishes(Future(), time.monotonic() - began)
-                    if not lock.hold():
-                        return
-                    began = time.monotonic()
-            except UnavailableError:
-                raise
-            except SessionMemoryError as error:
-                logger.warning("Session %r is not pruned for another hour. %s", name, error)
-                self._resting[name] = time.monotonic() + _REST_SECONDS
+            for _ in self._unless_failing(name, steps(name)):
+                # Turns get at least half of the time, and on SQLite of the write lock.
+                finishes(Future(), min(time.monotonic() - began, 1))
+                if not lock.hold():
+                    return
+                began = time.monotonic()
+
+    def _unless_failing(self, name: str, steps: Iterator[None]) -> Iterator[None]:
+        """A session that is damaged or locked holds up no other."""
+        try:
+            yield from steps
+        except SessionMemoryError as error:
+            rest = _LOCKED_SECONDS if isinstance(error, UnavailableError) else _DAMAGED_SECONDS
+            logger.warning("Session %r is not pruned for %d seconds. %s", name, rest, error)
+            self._resting[name] = time.monotonic() + rest
+        yield
 
     def _delete(self, name: str) -> Iterator[None]:
         since = idle_since(self._settings.idle_for)
@@ -124,33 +132,34 @@ class Pruner:
             return tree.session.updated_at < since and not (_is_paused(tree) or _is_running(tree))
 
         if self._erasure.delete_if(name, is_due):
+            yield
             self._trees.database.empty_log()
-        yield
 
-    def _trim(self, name: str) -> Iterator[None]:
-        """Plan with no lock, and then drop a page at a time while the session stays as it was."""
-        keep = self._settings.keep_checkpoints or 1
+    def _trim(self, keep: int, name: str) -> Iterator[None]:
+        """Plan with no lock, and then drop a page at a time while the head stays where it was."""
 
         def plan(tree: Tree) -> tuple[str | None, list[prune.Drop] | None]:
             drops = None if _is_running(tree) else prune.all_but_newest(tree, keep)
             return tree.session.checkpoint, drops
 
-        def step(start: int, tree: Tree) -> bool:
+        head, drops = self._trees.read(name, plan, snapshot=True)
+        if drops is None:
+            return
+
+        def step(page: list[prune.Drop], is_last: bool, tree: Tree) -> bool:
             if tree.session.checkpoint != head or _is_running(tree):
                 return False
-            prune.carry_out(tree, drops[start : start + _STEP])
-            if start + _STEP >= len(drops):
+            prune.carry_out(tree, page)
+            if is_last:
                 prune.drop_unused_values(tree)
                 tree.session.most_kept = min(keep, tree.session.most_kept)
-            return True
+            return not is_last
 
-        head, planned = self._trees.read(name, plan, snapshot=True)
-        drops = planned or []
-        for start in () if planned is None else range(0, len(drops) or 1, _STEP):
-            if not self._trees.write(name, partial(step, start), create=False):
-                break
+        for end in count(_STEP, _STEP):
+            work = partial(step, drops[end - _STEP : end], end >= len(drops))
+            if not self._trees.write(name, work, create=False):
+                return
             yield
-        yield
 
 
 def _is_paused(tree: Tree) -> bool:
@@ -167,4 +176,5 @@ def _is_running(tree: Tree) -> bool:
     triggers = {name: value for name, value in values.items() if name.startswith(TRIGGERS)}
     if not has_tasks(channel_values(tree, row, triggers, remember=False)) or _is_paused(tree):
         return False
-    return datetime.now(UTC) - datetime.fromisoformat(fields["ts"]).astimezone() < _LONGEST_STEP
+    began = max(to_micros(datetime.fromisoformat(fields["ts"])), tree.session.updated_at)
+    return began > idle_since(_LONGEST_STEP)

@@ -13,6 +13,7 @@ from sqlalchemy import (
     bindparam,
     delete,
     exists,
+    false,
     or_,
     select,
     tuple_,
@@ -85,7 +86,7 @@ _TAKE = (
     .values(lease=_token, lease_until=_until, stopping=0)
 )
 _RELEASE = update(sessions).where(_named, _c.lease == _token).values(lease=0)
-_END = _RELEASE.values(failed=bindparam("failed"))
+_SUCCEED = _RELEASE.values(failed=false())
 _REVOKE = _RELEASE.where(~_live)
 _ASK = update(sessions).where(_named, _c.lease == _token, _c.stopping == 0).values(stopping=ASKED)
 _TAKEN = select(_c.key).where(_named, _c.lease == _token)
@@ -143,9 +144,8 @@ def revoke_if_expired(tx: Transaction, session_id: str, token: int) -> None:
     tx.execute(_REVOKE, name=session_id, token=token)
 
 
-def release(tx: Transaction, session_id: str, token: int, failed: bool | None) -> None:
-    """`failed` says how the run ended. It is None if nothing ran."""
-    tx.execute(_RELEASE if failed is None else _END, name=session_id, token=token, failed=failed)
+def release(tx: Transaction, session_id: str, token: int, *, went_well: bool) -> None:
+    tx.execute(_SUCCEED if went_well else _RELEASE, name=session_id, token=token)
 
 
 def renew(tx: Transaction, held: dict[int, str], stopped: set[int], seconds: float) -> set[int]:

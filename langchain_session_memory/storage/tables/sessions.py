@@ -89,6 +89,10 @@ class SessionRow:
         if groups:
             self.group_values = packed({**groups, **self.groups})
 
+    def fail(self) -> None:
+        """A failure is news, also one that added no message."""
+        self.failed, self.updated_at = True, now()
+
     def copy(self) -> "SessionRow":
         return SessionRow(*vars(self).values())
 
@@ -99,7 +103,7 @@ class SessionRow:
 
 _FIND = select(sessions).where(*matching(sessions, "id"))
 _LOCK = _FIND.with_for_update()
-# One statement takes a lease, and one releases it and sets `failed`. Neither changes the version.
+# One statement takes a lease, and one releases it and clears `failed`. Neither changes the version.
 _UNCHANGED = (
     select(sessions.c.key)
     .where(*matching(sessions, "key", "version", "epoch", "lease", "failed"))

@@ -93,11 +93,13 @@ _COPY = insert_new(usage, source=select(*_named, *list(_s)[2:]).where(*_of_sessi
 _TAKE_BACK = _REMOVE.where(_place.in_(select(_s.created_at, _s.call).where(*_of_session)))
 
 
-def add(tx: Transaction, codec: Codec, accounts: list[Account], calls: Iterable[Spent]) -> None:
-    """A call that an account already has is replaced."""
-    for call in calls if accounts else ():
+def add(
+    tx: Transaction, codec: Codec, accounts: list[Account], calls: Iterable[Spent], began: int = 0
+) -> None:
+    """A call that is there already is replaced. `began` tells apart two sessions of one id."""
+    for call in calls:
         # Equal names get equal bytes even when they are encrypted, so that SQL can group by them.
-        names = codec.dump_alike(accounts[0], (call.model, call.agent))
+        names = codec.dump_alike((began, *accounts), (call.model, call.agent))
         row = {**call._asdict(), "names": names, **_columns(call.report)}
         tx.execute_many(_PUT, (row | account._asdict() for account in accounts))
 
