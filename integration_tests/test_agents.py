@@ -7,8 +7,8 @@ import pytest
 from deepagents import create_deep_agent
 from langchain.agents import create_agent
 from langchain.tools import ToolRuntime, tool
-from langchain_core.messages import ToolMessage
-from langgraph.graph import START, MessagesState, StateGraph
+from langchain_core.messages import AIMessage, ToolMessage
+from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command
 from langgraph_supervisor import create_supervisor
@@ -269,8 +269,42 @@ def test_an_agent_that_follows_anothers_answer_is_told_of_a_change(memory):
     memory.session("t").write_block("notes", "From outside.")
     talk(graph)
 
-    assert "From outside." in second.requests[1][-2].text
+    assert "From outside." in second.requests[1][-1].text
     assert_only_extends(memory, "second", second)
+    session = memory.session("t")
+    assert session.view(session.calls()[-1]) == second.requests[-1]
+    assert "From outside." not in str(session.transcript())
+
+
+def test_agents_that_take_turns_on_one_question_are_told_at_their_next_call(memory):
+    def write(_):
+        memory.session("t").write_block("notes", "From outside.")
+        return "Found."
+
+    first, second = Scripted(replies=["Looking."], otherwise=write), Scripted()
+    agents = {"first": first, "second": second}
+    builder = StateGraph(MessagesState).add_edge(START, "first")
+    builder.add_sequence([(name, member(memory, name, ["notes"], m)) for name, m in agents.items()])
+    builder.add_conditional_edges("second", lambda _: "first" if len(second.requests) < 3 else END)
+    talk(builder.compile(memory.checkpointer), 1)
+
+    assert ["From outside." in str(sent) for sent in second.requests] == [False, True, True]
+    for name, model in agents.items():
+        assert_only_extends(memory, name, model)
+
+
+@pytest.mark.parametrize("keeps", [True, False], ids=["own answer", "router"])
+def test_a_note_does_not_change_what_a_node_has_already_sent(memory, keeps):
+    def ask(state):
+        answer = (memory.prompt() | model).invoke(state)
+        memory.session("t").write_block("notes", f"Round {len(model.requests)}.")
+        return {"messages": [answer if keeps else AIMessage("Worked.", name="worker")]}
+
+    model, builder = Scripted(), StateGraph(MessagesState).add_node(ask).add_edge(START, "ask")
+    builder.add_conditional_edges("ask", lambda _: "ask" if len(model.requests) < 3 else END)
+    talk(builder.compile(memory.checkpointer), 1)
+
+    assert_only_extends(memory, "ask", model)
 
 
 def test_one_agents_append_does_not_let_another_replace_what_it_never_saw(memory):

@@ -314,18 +314,63 @@ def test_a_node_that_calls_the_model_itself_has_one_record(memory, fails):
 
 
 @one_database
-def test_a_call_without_the_runs_callbacks_counts_for_the_innermost_run_only(memory):
-    own = tool_that(lambda: costing(10).invoke("Hi", {"callbacks": []}))
-    agent = agent_of(memory, Scripted(replies=[calling("pay")]), [own])
+@pytest.mark.parametrize("chained", [False, True])
+def test_a_tools_call_without_the_runs_callbacks_counts_for_its_own_run(memory, chained):
+    model = costing(10) | (lambda answer: answer) if chained else costing(10)
+    own = tool_that(lambda: model.invoke("Hi", {"callbacks": []}))
+    agent = agent_of(memory, Scripted(replies=[calling("pay"), "Ok.", calling("pay")]), [own])
     with memory.session("outer").run() as outer:
         with memory.session("inner").run() as inner:
             agent.invoke(QUESTION, inner.config)
-            costing(100).invoke("A title, please.")
-            costing(1).invoke("This is the outer run's.", outer.config)
-        costing(2).invoke("So is this.")
-    costing(1000).invoke("This is nobody's.")
+            agent.invoke(QUESTION, outer.config)
+            costing(100).invoke("A title, please.", inner.config)
+        costing(1).invoke("A title, please.", outer.config)
 
-    assert [inputs(memory.session(name)) for name in ("outer", "inner")] == [{"m": 3}, {"m": 110}]
+    assert [inputs(memory.session(name)) for name in ("outer", "inner")] == [{"m": 11}, {"m": 110}]
+
+
+@one_database
+async def test_an_open_run_is_not_billed_for_what_its_task_does_for_others(memory):
+    async def turn(user, tokens):
+        async with memory.session(user, user).arun() as leased:
+            yield await agent_of(memory, costing(1)).ainvoke(QUESTION, leased.config)
+            await costing(tokens).ainvoke("A title, please.", leased.config)
+
+    turns = turn("ann", 10), turn("bob", 100)
+    for _ in range(2):
+        for each in turns:
+            await anext(each, None)
+            await costing(1000).ainvoke("This is nobody's.")
+
+    assert [inputs(memory.user(name)) for name in ("ann", "bob")] == [{"m": 11}, {"m": 101}]
+
+
+@one_database
+def test_a_hand_built_graph_on_another_thread_inside_a_tool_counts_once(memory):
+    def node(state):
+        return {"messages": [costing(100).invoke(memory.prompt().invoke(state))]}
+
+    side = in_a_row(memory.checkpointer, node)
+    own = tool_that(lambda: side.invoke(QUESTION, thread("side", user_id="ann")))
+    agent = agent_of(memory, Scripted(replies=[calling("pay")]), [own])
+    invoke(memory.session("t", "ann"), agent, QUESTION)
+
+    assert inputs(memory.user("ann")) == inputs(memory.session("side")) == {"m": 100}
+
+
+@one_database
+def test_a_guard_that_reads_the_question_does_not_take_the_answers_record(memory):
+    def node(state):
+        request = memory.prompt().invoke(state)
+        costing(5).invoke(state["messages"])
+        return {"messages": [costing(100).invoke(request)]}
+
+    invoke(session := memory.session("t"), in_a_row(memory.checkpointer, node), QUESTION)
+
+    assert [(c.purpose, c.usage) for c in session.calls()] == [
+        ("other", used(5)),
+        ("answer", used(100)),
+    ]
 
 
 @one_database

@@ -215,7 +215,8 @@ def test_bad_settings_are_refused(settings):
         SessionMemory(retention=settings)
 
 
-def test_a_retry_of_an_old_failure_is_not_deleted_under_its_tool(memory, pruning, url):
+@pytest.mark.parametrize("retry", [None, Command(resume="again")], ids=["none", "command"])
+def test_a_retry_of_an_old_failure_is_not_deleted_under_its_tool(memory, pruning, url, retry):
     def pay():
         tries.append(take_round())
         if len(tries) == 1:
@@ -227,7 +228,7 @@ def test_a_retry_of_an_old_failure_is_not_deleted_under_its_tool(memory, pruning
         talk(agent, turns=1)
     sql(url, "UPDATE sm_sessions SET updated_at = 1")
 
-    assert len(agent.invoke(None, thread())["messages"]) == 4 and len(tries) == 2
+    assert len(agent.invoke(retry, thread())["messages"]) == 4 and len(tries) == 2
 
 
 def test_a_locked_session_holds_up_no_other(by_hand, migrated_postgres_url):

@@ -13,6 +13,7 @@ from ..blocks.frozen_prompt import Lookup, Refresh
 from ..blocks.stored_prompt import Frozen
 from ..calls.log import Call
 from ..calls.pending import RunCalls
+from ..calls.usage import enclosing_meter
 from ..errors import InvalidInputError
 from ..messages import SUMMARY
 from ..runs.context import PlacedMessages, RunContext
@@ -149,7 +150,7 @@ class Request:
     def awaited_call(self) -> Call:
         """A new record, whose answer will be found in the next list of messages."""
         call, placed, preamble = self.call(), self.view.placed, self.added.preamble
-        call.is_metered = bool(self.given.run.caller.lease)
+        call.overhearer = meter.pending if (meter := enclosing_meter()) else None
         self.calls.expect(placed, self.sealed, preamble, call)
         if self.given.blind:
             self.calls.leave_request(placed, self.sealed, preamble)

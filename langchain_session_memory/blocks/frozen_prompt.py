@@ -1,6 +1,6 @@
 """When the system prompt is rendered again, and the notes that tell a model of changes since.
 
-A note is added to the request's last question or tool result and stays there, so the prefix holds.
+A note is added to the request's last message and stays there, so the prefix holds.
 """
 
 import logging
@@ -12,6 +12,7 @@ from os import PathLike
 from typing import Literal, NamedTuple
 
 from ..errors import ProviderError, RefusedError
+from ..messages import calls_of
 from ..owners import USER, Owner, groups_in
 from ..runs.context import PlacedMessages, RunContext
 from ..storage.codec import digest_of
@@ -47,9 +48,9 @@ def news(
     versions: dict[str, Version],
 ) -> Iterator[Seen]:
     """An item for each version that the model has not seen, with a note if its text is new."""
-    if (carrier := _carrier(run, placed)) is None:
+    if not _takes_note(run, placed):
         return
-    known = frozen.known(placed.messages)
+    known, carrier = frozen.known(placed.messages), len(placed.messages) - 1
 
     def branch(_: object) -> Branch:
         return Branch(placed.leaf, placed.ids)
@@ -81,18 +82,17 @@ def news(
         yield Seen(label, version, digest, anchor, told)
 
 
-def _carrier(run: RunContext, placed: PlacedMessages) -> int | None:
-    """The index of the message that a note would be added to, if one may be.
+def _takes_note(run: RunContext, placed: PlacedMessages) -> bool:
+    """Whether the last message is a question, a tool's result or another agent's finished answer.
 
-    An answer takes none. A model that goes on from its own must find the request unchanged, but
-    one that follows another agent's would never be told.
+    A model that goes on from its own answer must find the request unchanged.
     """
-    for index in reversed(range(len(placed.items))):
-        if (role := placed.items[index].body.role) in ("human", "tool"):
-            return index
-        if role != "ai" or not run.agent or placed.messages[index].name == run.agent:
-            break
-    return None
+    if not placed.items:
+        return False
+    if (role := placed.items[-1].body.role) != "ai":
+        return role in ("human", "tool")
+    last = placed.messages[-1]
+    return bool(run.agent and last.name) and last.name != run.agent and not calls_of(last)
 
 
 def are_too_many(frozen: Frozen) -> bool:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from langchain_core.messages import BaseMessage, SystemMessage
 
@@ -25,6 +25,9 @@ from ..view.forms import FORM, UNLOADED, WAS_ERASED, WHOLE, Style
 from ..view.seals import traits
 from ..view.tokens import number_of
 from .listening import Heard
+
+if TYPE_CHECKING:
+    from .pending import Pending
 
 Purpose = Literal["answer", "summary", "facts", "other"]
 PrefixChange = Literal[
@@ -69,8 +72,8 @@ class Call:
     """Whether its answer, or the part of one that a stop leaves, is still to come."""
     continued: Sequence[BaseMessage] = ()
     """Messages that a later middleware sent after `bodies`, to have the model go on from them."""
-    is_metered: bool = False
-    """Whether its usage is only what a leased run hears, and never that of a saved answer."""
+    overhearer: "Pending | None" = None
+    """That of the leased run which hears the call. A saved answer's usage then does not count."""
     agent: str = ""
     heard: Heard = field(default_factory=Heard)
     """What was heard of the call. Until something is, it has only the time."""
@@ -104,7 +107,7 @@ class Call:
 
     @property
     def usage(self) -> Any:
-        saved = None if self.is_metered else getattr(self.answer, "usage_metadata", None)
+        saved = None if self.overhearer else getattr(self.answer, "usage_metadata", None)
         return billed(self.heard.usage or saved)
 
     def spent(self) -> Spent | None:

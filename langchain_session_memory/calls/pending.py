@@ -89,6 +89,7 @@ class Pending:
         self._lock = threading.RLock()
         self._awaited: list[Awaited] = []
         self._calls: list[Call] = []
+        self._overheard: list[Heard] = []
         self._unsaved: dict[int, int] = {}
         self.seals: dict[int, int] = {}
         """Every seal that the run has made, by name."""
@@ -105,14 +106,19 @@ class Pending:
     def overheard(self, heard: Heard) -> None:
         """Add a call that no adapter made. It may be the one that a `prompt()` was made for."""
         with self._lock:
-            for call in [*self._calls, *(awaited.call for awaited in self._awaited)]:
-                is_free = call and call.is_metered and not (call.is_open or call.heard.is_recorded)
-                if call and is_free and call.ns == heard.ns and _last_mark(call) in heard.ending:
-                    call.heard, call.answer = heard, heard.answer and heard.answer.model_copy()
-                    break
-            else:
-                self._calls.append(Call.other(heard))
-            heard.is_recorded = True
+            self._overheard.append(heard)
+
+    def hand_over(self, call: Call) -> None:
+        """Give a record the overheard call that made its answer, or else that had its messages."""
+        saved, last = call.answer, call.bodies and mark(call.bodies[-1].message())
+        with self._lock:
+            free = [heard for heard in self._overheard if not heard.is_recorded]
+            made = [h for h in free if saved and h.answer and h.answer.id == saved.id]
+            if found := made or [h for h in free if h.ns == call.ns and last in h.ending]:
+                call.heard = heard = found[0]
+                heard.is_recorded = True
+                if heard.answer:  # A parser's text is saved under a new id.
+                    call.answer = heard.answer.model_copy(update={"id": saved and saved.id})
 
     def heard(
         self, first: Call, preamble: Preamble, result: Sequence[BaseMessage], listener: Listener
@@ -186,7 +192,7 @@ class Pending:
 
     def has_calls(self) -> bool:
         with self._lock:
-            return bool(self._calls or any(a.call for a in self._awaited))
+            return bool(self._calls or self._overheard or any(a.call for a in self._awaited))
 
     def due(self, at: Address | None = None) -> "Due":
         """What a write takes along. `at` is the checkpoint that it saves; None ends every call."""
@@ -200,21 +206,28 @@ class Pending:
             for awaited in list(self._awaited):
                 if awaited.call and (at is None or awaited.is_before(at)):
                     self._close(awaited)
-            calls, seals = sorted(self._calls, key=lambda c: c.heard.created_at), self._unsaved
+            for call in self._calls:
+                if call.overhearer and not (call.is_open or call.heard.is_recorded):
+                    call.overhearer.hand_over(call)
+            calls = sorted(self._calls + self._others(), key=lambda call: call.heard.created_at)
+            seals = self._unsaved
             self._calls, self._unsaved = [], {}
             ended: list[Call] = []
             for call in calls:
                 (self._calls if call.is_open else ended).append(call)
             return ended, seals
 
+    def _others(self) -> list[Call]:
+        """Remove and return the overheard calls that no awaited record can still be for."""
+        busy = {awaited.address.ns for awaited in self._awaited if awaited.call}
+        free = [heard for heard in self._overheard if not heard.is_recorded]
+        self._overheard = [heard for heard in free if heard.ns in busy]
+        return [Call.other(heard) for heard in free if heard.ns not in busy]
+
     def _close(self, awaited: Awaited) -> None:
         self._awaited.remove(awaited)
         if awaited.call:
             self._calls.append(awaited.call)
-
-
-def _last_mark(call: Call) -> object:
-    return mark(call.bodies[-1].message()) if call.bodies else None
 
 
 def _saved_as(heard: BaseMessage | None, following: Sequence[WindowItem]) -> BaseMessage:

@@ -4,7 +4,6 @@ A call is counted when its record is stored. One whose record cannot be goes thr
 """
 
 import logging
-import weakref
 import zlib
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -16,6 +15,7 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage, UsageMetadata
 from langchain_core.outputs import LLMResult
+from langchain_core.runnables import ensure_config
 from langchain_core.tracers.context import register_configure_hook
 
 from ..errors import InvalidInputError, StorageError
@@ -52,7 +52,6 @@ class Meter(Hearing):
         self._live = live
         self._ended: list[tuple[Spent | None, set[str]]] = []
         """For each call, its tokens and its `counted_in`. Its answer is not kept."""
-        self._outer: BaseCallbackHandler | None = None
         self.is_on = False
         self.pending = Pending()
         """What the graphs that run under the lease have not stored yet."""
@@ -61,14 +60,10 @@ class Meter(Hearing):
     def has_heard(self) -> bool:
         return bool(self._ended)
 
-    def turn_on(self) -> None:
-        """Also hear the calls in this context whose config lacks the run's callbacks."""
-        self._outer, self.is_on = _ambient.get(), True
-        _ambient.set(_Ambient(self))
-
-    def turn_off(self) -> None:
-        self.is_on = False
-        _ambient.set(self._outer)
+    def turn(self, *, on: bool, among_others: bool = False) -> None:
+        """While any run is open in this context, `_Ambient` looks for calls that we would miss."""
+        self.is_on = on
+        _ambient.set(_Ambient() if on or among_others else None)
 
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
@@ -106,27 +101,36 @@ class Meter(Hearing):
                 self.pending.overheard(heard)
 
 
+def enclosing_meter() -> Meter | None:
+    """The meter of the leased run in one of whose nodes or tools the caller is.
+
+    A step may replace its config's callbacks or its `configurable`, so the meter is in both. An
+    open `with` block proves nothing: a generator's stays open while other users' code runs.
+    """
+    config = ensure_config()
+    callbacks: Any = config["callbacks"]
+    held = [*config["configurable"].values(), *(getattr(callbacks, "handlers", callbacks) or ())]
+    return next((each for each in reversed(held) if isinstance(each, Meter) and each.is_on), None)
+
+
 class _Ambient(BaseCallbackHandler):
     """Hands a meter the calls that nobody else hears. LangChain calls it after all the others."""
 
     run_inline = True
     ignore_chain = True
 
-    def __init__(self, meter: Meter) -> None:
-        self._meter = weakref.ref(meter)  # A run that is dropped must let its lease expire.
-
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
     ) -> None:
-        if (meter := self._meter()) and meter.is_on and not is_followed(run_id):
+        if not is_followed(run_id) and (meter := enclosing_meter()):
             meter.hear(run_id, messages[0], given.get("metadata"))
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
-        if meter := self._meter():
+        if meter := enclosing_meter():
             meter.on_llm_end(response, run_id=run_id)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        if meter := self._meter():
+        if meter := enclosing_meter():
             meter.on_llm_error(error, run_id=run_id)
 
 

@@ -82,7 +82,7 @@ class Run:
         configurable = {"thread_id": name, lease_key(trees, name): self._lease.token}
         check = LeaseCheck(self._lease.refresh, self._progress)
         self.config: RunnableConfig = {
-            "configurable": {**configurable, **named},
+            "configurable": {**configurable, "__session_memory_meter": self._meter, **named},
             "callbacks": [self._meter, self._progress, check],
         }
 
@@ -176,14 +176,14 @@ class Run:
     def _enter(self) -> Self:
         runs: list[Run] = [*_open_runs(), self]
         _entered.set(tuple(map(ref, runs)))
-        self._meter.turn_on()
+        self._meter.turn(on=True)
         return self
 
     def _leave(self) -> None:
         # No token is reset, as a generator may leave the block in another context than it entered.
         self._leaving = True
-        self._meter.turn_off()
-        _entered.set(tuple(map(ref, _open_runs())))
+        _entered.set(tuple(map(ref, others := _open_runs())))
+        self._meter.turn(on=False, among_others=bool(others))
 
     def _check(self, patience: float) -> None:
         name = self._handle.session_id

@@ -41,7 +41,7 @@ def preparation(
     """The change that the session needs before a run with the loop's input, if it needs any."""
     given, run_id = loop.input, saved.metadata.get("run_id")
     if isinstance(given, Command) and given.resume is not None:
-        return None
+        return None if _is_paused(saved) else _take_up
     if saved.checkpoint["id"] != head:
         return lambda tree: edits.start_from(tree, saved.checkpoint["id"])
     if run_id and run_id == loop.config.get("metadata", {}).get("run_id"):

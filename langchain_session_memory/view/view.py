@@ -278,8 +278,9 @@ def rendered(
 
     result, roles = list(unrepaired), list(roles)
     origins: list[int | None] = list(range(len(result)))
-    for index, note in notes.items():
-        result[index] = with_note(result[index], note)
+    after_answers = {index for index in notes if roles[index] == "ai"}
+    for index in notes.keys() - after_answers:
+        result[index] = with_note(result[index], notes[index])
     for call, _, answered in pairs:  # Gemini pairs a result with its call by their name.
         if answered is not None and call.get("name") == NO_TOOL:
             result[answered] = result[answered].model_copy(update={"name": NO_TOOL})
@@ -288,6 +289,12 @@ def rendered(
         origins[first], roles[first], result[first] = None, SUMMARY, HumanMessage(_LEFT_OUT)
         for index in reversed(dropped[1:]):
             del origins[index], roles[index], result[index]
+    for index in after_answers.intersection(origins):  # An answer must stay the model's own words.
+        place = origins.index(index) + 1
+        origins.insert(place, None)
+        roles.insert(place, "human")
+        result.insert(place, HumanMessage(notes[index]))
+    if dropped or after_answers:
         pairs, odd = pair_up(result), None
 
     tool_pairs.drop_lone_server_blocks(result, roles, odd)
