@@ -143,10 +143,14 @@ def test_a_database_from_a_newer_release_is_refused(open_memory, url):
 
 def test_the_sql_of_released_migrations_never_changes(url):
     dialect = create_engine(parse_url(url)).dialect
-    released = {"sqlite": "b31dab8c507529d6", "postgresql": "97c0ae39e14f531e"}
-    script = "".join(";".join(script_of(2, dialect, None)).split())
+    released = {
+        "sqlite": {2: "b31dab8c507529d6", 3: "d0e0323cd2f95a0c"},
+        "postgresql": {2: "97c0ae39e14f531e", 3: "f0a82a44dacbaf5e"},
+    }
 
-    assert hashlib.sha256(script.encode()).hexdigest()[:16] == released[dialect.name]
+    for number, digest in released[dialect.name].items():
+        script = "".join(";".join(script_of(number, dialect, None)).split())
+        assert hashlib.sha256(script.encode()).hexdigest()[:16] == digest, number
 
 
 def test_the_official_tables_get_a_warning_and_stay_untouched(tmp_path):
