@@ -1,6 +1,7 @@
 """Usage that can carry a bill: each call counts once, and stays counted."""
 
 import asyncio
+import json
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -325,6 +326,7 @@ def test_a_tools_call_without_the_runs_callbacks_counts_for_its_own_run(memory, 
             agent.invoke(QUESTION, outer.config)
             costing(100).invoke("A title, please.", inner.config)
         costing(1).invoke("A title, please.", outer.config)
+        assert json.loads(json.dumps(outer.config["configurable"])) == outer.config["configurable"]
 
     assert [inputs(memory.session(name)) for name in ("outer", "inner")] == [{"m": 11}, {"m": 110}]
 

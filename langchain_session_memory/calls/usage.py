@@ -21,6 +21,7 @@ from langchain_core.tracers.context import register_configure_hook
 from ..errors import InvalidInputError, StorageError
 from ..owners import USER, Owner
 from ..runs.model_call import LiveCall
+from ..runs.run import meters_of
 from ..runs.state import Caller
 from ..storage.codec import on_damage
 from ..storage.sql import Transaction
@@ -104,12 +105,12 @@ class Meter(Hearing):
 def enclosing_meter() -> Meter | None:
     """The meter of the leased run in one of whose nodes or tools the caller is.
 
-    A step may replace its config's callbacks or its `configurable`, so the meter is in both. An
+    A step may replace its config's callbacks or its `configurable`, so both are looked at. An
     open `with` block proves nothing: a generator's stays open while other users' code runs.
     """
     config = ensure_config()
     callbacks: Any = config["callbacks"]
-    held = [*config["configurable"].values(), *(getattr(callbacks, "handlers", callbacks) or ())]
+    held = [*meters_of(config), *(getattr(callbacks, "handlers", callbacks) or ())]
     return next((each for each in reversed(held) if isinstance(each, Meter) and each.is_on), None)
 
 

@@ -82,7 +82,7 @@ class Run:
         configurable = {"thread_id": name, lease_key(trees, name): self._lease.token}
         check = LeaseCheck(self._lease.refresh, self._progress)
         self.config: RunnableConfig = {
-            "configurable": {**configurable, "__session_memory_meter": self._meter, **named},
+            "configurable": {**configurable, **named},
             "callbacks": [self._meter, self._progress, check],
         }
 
@@ -259,6 +259,13 @@ def _open_runs() -> list[Run]:
 def _own_runs(handle: RunContext) -> list[Run]:
     """The open runs that were started on this same `Session` object."""
     return [run for run in _open_runs() if run._handle is handle]
+
+
+def meters_of(config: RunnableConfig) -> list["Meter"]:
+    """The meters of the open runs whose leases the config holds, the innermost last."""
+    held = config["configurable"].values()
+    tokens = {value for value in held if type(value) is int}
+    return [run._meter for run in _open_runs() if run._lease.token in tokens]
 
 
 def streaming_state(handle: RunContext) -> RunState | None:
