@@ -1,4 +1,4 @@
-"""OpenTelemetry spans. They hold ids and counts, and never the text of a message or of an error."""
+"""OpenTelemetry spans. They hold ids, and never the text of a message or of an error."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager

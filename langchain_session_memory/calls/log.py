@@ -51,8 +51,6 @@ class Call:
 
     purpose: Purpose
     ns: str
-    line: int
-    """Which series of calls it continues: each agent has its own, and one with no name has 0."""
     epoch: int
     last_node: int
     bodies: Sequence[Body]
@@ -73,20 +71,22 @@ class Call:
     continued: Sequence[BaseMessage] = ()
     """Messages that a later middleware sent after `bodies`, to have the model go on from them."""
     overhearer: "Pending | None" = None
-    """That of the leased run which hears the call. A saved answer's usage then does not count."""
+    """Where a leased run puts the calls that it hears. Its usage then comes only from there."""
     agent: str = ""
+    line: int = 0
+    """Which series of calls it continues: each agent has its own, and one with no name has 0."""
     heard: Heard = field(default_factory=Heard)
     """What was heard of the call. Until something is, it has only the time."""
 
     @classmethod
     def of(cls, purpose: Purpose, ns: str, placed: PlacedMessages, **fields: Any) -> "Call":
         bodies = [item.body for item in placed.items]
-        return cls(purpose, ns, 0, placed.epoch, placed.last_node, bodies, **fields)
+        return cls(purpose, ns, placed.epoch, placed.last_node, bodies, **fields)
 
     @classmethod
     def other(cls, heard: Heard) -> "Call":
         """A call whose request was not ours, so that only its cost is known."""
-        return cls("other", "", 0, 0, 0, (), [0] * 4, "", agent=heard.agent).made_as(heard)
+        return cls("other", "", 0, 0, (), [0] * 4, "", agent=heard.agent).made_as(heard)
 
     def made_as(self, heard: Heard) -> "Call":
         """A copy for one of the calls that the request led to, as there may be retries."""

@@ -19,7 +19,7 @@ from langchain_core.runnables import ensure_config
 from langchain_core.tracers.context import register_configure_hook
 
 from ..errors import InvalidInputError, StorageError
-from ..owners import USER, Owner
+from ..owners import Owner
 from ..runs.model_call import LiveCall
 from ..runs.run import meters_of
 from ..runs.state import Caller
@@ -172,7 +172,7 @@ def usage_of(
         row = trees.read(account.owner, lambda tree: tree.session, caller)
         old = [row.id] if row.last_call and not row.is_counted else []
     else:  # A session is counted when it gets a group, so only a user can have any that are not.
-        uncounted = partial(sessions.uncounted, user_id=caller.owner.get(USER))
+        uncounted = partial(sessions.uncounted, user_id=caller.user_id)
         old = trees.database.read(uncounted) if caller.user_id else []
     for name in old:
         trees.write(name, count_old_calls, create=False)

@@ -13,7 +13,6 @@ from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
 from ..errors import NoCheckpointError, SessionBusyError
 from ..langgraph_compat import NS_END
-from ..storage.tables import checkpoints
 from ..storage.tables.checkpoints import Link
 from ..storage.tables.nodes import NodeRow
 from ..tree.bodies import Body
@@ -139,8 +138,7 @@ def rewind_to(tree: Tree, node: NodeRow, *, or_checkout: bool) -> Callable[[Tree
 
     def undo(tree: Tree) -> None:
         leaf = tree.node(tree.session.leaf)
-        is_paused = checkpoints.paused(tree.tx, [tree.key])
-        if is_paused or (leaf.seq, leaf.latest) != (start.seq, start.latest):
+        if tree.checkpoints.is_paused() or (leaf.seq, leaf.latest) != (start.seq, start.latest):
             return
         if link := _link(tree, left):
             _return_to(tree, link)

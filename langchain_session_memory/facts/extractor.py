@@ -128,7 +128,7 @@ class Extraction:
         # The known facts stay whole lines, so that an erasure finds them.
         frame = [opening, *frame_of(conversation, [body.message() for body in bodies])]
         tokens = [0, 0, 0, count(opening + conversation)]
-        call = Call("facts", "", 0, session.epoch, session.last_node, bodies, tokens, frame)
+        call = Call("facts", "", session.epoch, session.last_node, bodies, tokens, frame)
         call.asked = target_of(self.settings.extractor).name
         return list(map(call.made_as, self._heard.ended(error)))
 

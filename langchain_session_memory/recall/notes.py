@@ -81,10 +81,13 @@ class RecallNotes:
                     logger.warning("A message of %r gets no recall note. %s", session.id, error)
                     quotes = []
                 known[index] = self._stored(run, session, names[index], quotes)
-        for quotes in known.values():  # Another agent may have made the note, to a larger budget.
-            while quotes and self._count(_framed(quotes)) > budget:
-                quotes.pop()
-        return {index: _framed(known[index]) for index in sorted(known) if known[index]}
+        fitted = ((index, self._within(known[index], budget)) for index in sorted(known))
+        return {index: note for index, note in fitted if note}
+
+    def _within(self, quotes: list[Quote], budget: int) -> str:
+        """The note's text, cut to the budget, as another agent may have made it to a larger one."""
+        texts = (_framed(quotes[:end]) for end in range(len(quotes), 0, -1))
+        return next((text for text in texts if self._count(text) <= budget), "")
 
     def _chosen(
         self, run: RunContext, user_id: str | None, hits: list[tuple[Hit, str]], budget: int

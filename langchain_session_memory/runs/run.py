@@ -16,7 +16,6 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from ..checkpoints.edits import rewind_to
 from ..concurrency import Steps, acomplete, complete, in_worker
 from ..errors import InvalidInputError, NotFoundError, SessionBusyError, SessionMemoryError
-from ..storage.tables import checkpoints
 from ..storage.tables.nodes import NodeRow
 from ..tree.tree import Tree
 from ..tree.unit_of_work import NotYetError, PendingCalls, Trees, Work
@@ -247,7 +246,7 @@ class Run:
 
 def _fail(tree: Tree, *, even_if_paused: bool) -> None:
     """An error of the block's own leaves a paused graph waiting for its answer."""
-    if even_if_paused or not checkpoints.paused(tree.tx, [tree.key]):
+    if even_if_paused or not tree.checkpoints.is_paused():
         tree.session.fail()
 
 

@@ -28,7 +28,7 @@ def refuse_late_answer(session_id: str, saved: CheckpointTuple | None, given: An
     if not isinstance(given, Command) or given.resume is None or given.goto:
         return
     # LangGraph also lets an answer pass a static breakpoint, or retry a step that failed.
-    if not (saved and (_is_paused(saved) or has_tasks(saved.checkpoint["channel_values"]))):
+    if not (saved and (_is_paused(saved) or _has_tasks(saved))):
         raise SessionBusyError(
             f"Session {session_id!r} is not waiting for this answer: the interrupt was answered, "
             "a new message took its place, or the session was cleared or deleted. Nothing ran."
@@ -47,8 +47,7 @@ def preparation(
     if run_id and run_id == loop.config.get("metadata", {}).get("run_id"):
         return None  # LangGraph takes this for the same run, and ignores the input.
     if not _is_paused(saved):
-        is_retry = is_resuming(loop) and has_tasks(saved.checkpoint["channel_values"])
-        return _take_up if is_retry else None
+        return _take_up if is_resuming(loop) and _has_tasks(saved) else None
     if is_resuming(loop):
         return None
     fields = given if isinstance(given, dict) else getattr(given, "__dict__", {})
@@ -67,16 +66,16 @@ def give_input_to_rewound(saved: CheckpointTuple, loop: Any) -> None:
     """
     configurable, made = loop.config["configurable"], saved.metadata
     is_earlier = made.get("parents") != configurable.get(CHECKPOINT_MAP)
-    if (
-        made.get("source") == "update"
-        and is_earlier
-        and not has_tasks(saved.checkpoint["channel_values"])
-    ):
+    if made.get("source") == "update" and is_earlier and not _has_tasks(saved):
         configurable.pop(RESUMING, None)
 
 
 def _is_paused(saved: CheckpointTuple) -> bool:
     return any(channel == INTERRUPT for _, channel, _ in saved.pending_writes or ())
+
+
+def _has_tasks(saved: CheckpointTuple) -> bool:
+    return has_tasks(saved.checkpoint["channel_values"])
 
 
 def _take_up(tree: Tree) -> None:

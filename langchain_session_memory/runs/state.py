@@ -95,7 +95,7 @@ class RunState:
     erasures: int = 0
     """How many erasures the session had then."""
     owner: Owner = field(default_factory=dict)
-    """Whose it was."""
+    """Whose the session was then, so that a call can be billed after its deletion."""
     checkpointed: bool = False
     """Whether the run loaded its state from our checkpointer, through any wrapper."""
     has_deltas: bool | None = None

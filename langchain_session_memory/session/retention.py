@@ -129,7 +129,8 @@ class Pruner:
         since = idle_since(self._settings.idle_for)
 
         def is_due(tree: Tree) -> bool:
-            return tree.session.updated_at < since and not (_is_paused(tree) or _is_running(tree))
+            is_old = tree.session.updated_at < since
+            return is_old and not (tree.checkpoints.is_paused() or _is_running(tree))
 
         if self._erasure.delete_if(name, is_due):
             yield
@@ -162,10 +163,6 @@ class Pruner:
             yield
 
 
-def _is_paused(tree: Tree) -> bool:
-    return bool(checkpoints.paused(tree.tx, [tree.key]))
-
-
 def _is_running(tree: Tree) -> bool:
     """Whether a run has the lease, or one with no lease seems to be in the middle of a step."""
     if lease.is_live(tree):
@@ -174,7 +171,8 @@ def _is_running(tree: Tree) -> bool:
         return False
     fields, _, values = data_of(tree, row)
     triggers = {name: value for name, value in values.items() if name.startswith(TRIGGERS)}
-    if not has_tasks(channel_values(tree, row, triggers, remember=False)) or _is_paused(tree):
+    is_due = has_tasks(channel_values(tree, row, triggers, remember=False))
+    if not is_due or tree.checkpoints.is_paused():
         return False
     began = max(to_micros(datetime.fromisoformat(fields["ts"])), tree.session.updated_at)
     return began > idle_since(_LONGEST_STEP)

@@ -46,7 +46,7 @@ UNRECORDED = text("NOT quotes_recorded")
 """The sessions that a release before schema version 3 created. `sm_quotes` lacks their rows."""
 
 UNCOUNTED = text("NOT is_counted AND last_call > 0")
-"""Those of them whose calls `sm_usage` still lacks."""
+"""The sessions from before schema version 3 whose calls `sm_usage` still lacks."""
 FAILED = text("failed")
 UNPRUNED = 2**31 - 1
 """The `most_kept` of a session that has had a new checkpoint since it was pruned."""

@@ -291,6 +291,10 @@ class Checkpoints(SessionTable):
     def put(self, row: CheckpointRow) -> None:
         self.tx.execute(_PUT, **pack_row(self.session, row))
 
+    def is_paused(self) -> bool:
+        """Whether the head waits at an interrupt."""
+        return bool(paused(self.tx, [self.session]))
+
     def get(self, ns: str, checkpoint_id: str | None) -> CheckpointRow | None:
         """The checkpoint with that id, even if pruned; with no id, the newest."""
         wanted = checkpoint_id and pack_id(checkpoint_id)

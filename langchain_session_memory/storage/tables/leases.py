@@ -64,8 +64,8 @@ _named, _token = _c.id == bindparam("name"), bindparam("token", type_=BigInteger
 _until = Now() + bindparam("micros")
 _user = bindparam("user", type_=Text).cast(Text)
 _HOLDERS = select(_c.lease, _c.stopping, _live).where(among(_c.id, "names"), _c.lease != 0)
-_RUNNING = select(_c.key).where(among(_c.id, "names"), _c.lease != 0, _live)
 IS_RUNNING = and_(_c.lease != 0, _live)
+_RUNNING = select(_c.key).where(among(_c.id, "names"), IS_RUNNING)
 _VERSIONS = select(_c.id, _c.key, _c.version, _c.failed, IS_RUNNING)
 _VERSIONS = _VERSIONS.where(among(_c.id, "names"))
 _w = waiters.c
