@@ -150,16 +150,59 @@ def test_a_call_that_ends_early_counts_what_it_reported(memory, turn, ours, endi
     assert call.usage == used(70) and call.seconds is not None
 
 
+def estimated(read, written):
+    return {
+        "input_tokens": read,
+        "output_tokens": written,
+        "total_tokens": read + written,
+        "input_token_details": {"estimated": read},
+        "output_token_details": {"estimated": written},
+    }
+
+
+@pytest.mark.parametrize("turn", [stream, astream])
+@pytest.mark.parametrize("ours", [True, False], ids=["middleware", "none"])
+@pytest.mark.parametrize("ending", ["stop", "early stop", "fail", "finish"])
+def test_only_a_stream_that_is_stopped_before_its_report_is_estimated(
+    open_memory, turn, ours, ending
+):
+    def fail():
+        raise ConnectionError("reset")
+
+    memory = open_memory(recall=None)
+    session, last = memory.session("t", "ann"), AIMessageChunk(".", usage_metadata=used(70))
+    reply = {
+        "stop": [
+            "a" * 40,
+            "b" * 40,
+            session.stop,
+            last.model_copy(update={"usage_metadata": None}),
+        ],
+        "early stop": [session.stop, "a", last],
+        "fail": ["a" * 40, fail, last],
+        "finish": ["A model that never reports."],
+    }[ending]
+    agent = agent_of(memory, Streaming(replies=[reply]), middleware=None if ours else [])
+    with suppress(ConnectionError):
+        turn(session, agent, {"messages": "q" * 400})
+
+    expected = estimated(104, 20) if ending == "stop" else None
+    assert [call.usage for call in session.calls()] == [expected]
+    assert memory.user("ann").usage() == ({"unknown": expected} if expected else {})
+
+
 @one_database
 @pytest.mark.parametrize("ours", [True, False], ids=["middleware", "none"])
-async def test_a_cancelled_call_counts_what_it_reported(memory, ours):
+@pytest.mark.parametrize("report", [used(70), None])
+async def test_a_cancelled_call_counts_what_it_reported_or_an_estimate(open_memory, ours, report):
     class Slow(Streaming):
         async def _astream(self, *args, **kwargs):
             for chunk in self._stream(*args):
                 yield chunk
             await asyncio.Event().wait()
 
-    model = Slow(replies=[[AIMessageChunk("Half", usage_metadata=used(70))]])
+    memory = open_memory(recall=None)
+    model = Slow(replies=[[AIMessageChunk("Half", usage_metadata=report)]])
     agent, heard = agent_of(memory, model, middleware=None if ours else []), asyncio.Event()
 
     async def turn():
@@ -172,7 +215,7 @@ async def test_a_cancelled_call_counts_what_it_reported(memory, ours):
     task.cancel()
     await asyncio.wait([task])
 
-    assert inputs(memory.session("t")) == {"unknown": 70}
+    assert memory.session("t").usage() == {"unknown": report or estimated(6, 1)}
     assert len(memory.session("t").calls()) == 1
 
 

@@ -12,7 +12,7 @@ from uuid import UUID
 from weakref import WeakValueDictionary
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, UsageMetadata
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.tracers.context import register_configure_hook
 
@@ -43,6 +43,8 @@ class Heard:
     """The `mark` of each of the last messages of its request, if a leased run has heard it."""
     live: LiveCall | None = None
     """In a leased run, what it has sent so far."""
+    estimate: UsageMetadata | None = None
+    """Our count of a stream that was cut short before its model provider had reported."""
     is_recorded: bool = False
     """Whether somebody has taken it on to make its record."""
     counted_in: set[str] = field(default_factory=set)
@@ -51,7 +53,8 @@ class Heard:
     @property
     def usage(self) -> Any:
         """What the model provider reported, also of a call that was stopped or has failed."""
-        return getattr(self.answer, "usage_metadata", None) or (self.live and self.live.usage)
+        reported = getattr(self.answer, "usage_metadata", None) or (self.live and self.live.usage)
+        return reported or self.estimate
 
     @property
     def model(self) -> str | None:

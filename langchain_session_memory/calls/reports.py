@@ -42,7 +42,7 @@ class ModelCall:
     message_id: str | None
     """The answer's. None for side work, a call that failed, or an answer that we did not see."""
     usage: UsageMetadata | None = field(hash=False)
-    """The tokens that the model provider reported."""
+    """The tokens that the model provider reported, or our estimate if a stop came before that."""
     tokens: dict[str, int] = field(hash=False)
     """Our own count of the request's "system", "tools", "summary" and "messages"."""
     prefix_change: PrefixChange | None

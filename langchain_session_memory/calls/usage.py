@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from datetime import datetime
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -19,6 +19,7 @@ from langchain_core.runnables import ensure_config
 from langchain_core.tracers.context import register_configure_hook
 
 from ..errors import InvalidInputError, StorageError
+from ..messages import to_json
 from ..owners import Owner
 from ..runs.model_call import LiveCall
 from ..runs.run import meters_of
@@ -28,8 +29,10 @@ from ..storage.sql import Transaction
 from ..storage.tables import sessions, usage
 from ..storage.tables.usage import Account, Spent
 from ..times import time_range
+from ..tree.cache import Cache
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
+from ..view.tokens import Tokens, estimate
 from .listening import Heard, Hearing, is_followed, mark
 from .log import Call, CallLog, accounts_of, payer_of, spent, with_numbers
 from .pending import Pending
@@ -53,6 +56,8 @@ class Meter(Hearing):
         self._live = live
         self._ended: list[tuple[Spent | None, set[str]]] = []
         """For each call, its tokens and its `counted_in`. Its answer is not kept."""
+        self._requests: dict[UUID, tuple[list[BaseMessage], Any]] = {}
+        """The messages and the tools of each call that is under way."""
         self.is_on = False
         self.pending = Pending()
         """What the graphs that run under the lease have not stored yet."""
@@ -70,6 +75,7 @@ class Meter(Hearing):
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
     ) -> None:
         self.hear(run_id, messages[0], given.get("metadata")).live = self._live(run_id)
+        self._requests[run_id] = messages[0], (given.get("invocation_params") or {}).get("tools")
 
     def hear(self, run_id: UUID, request: list[BaseMessage], metadata: Any) -> Heard:
         heard = self.begin(run_id, metadata)
@@ -96,10 +102,30 @@ class Meter(Hearing):
         _count(trees, session_id, owner, rest)
 
     def _close(self, run_id: UUID) -> None:
+        request = self._requests.pop(run_id, None)
         if heard := self.calls.pop(run_id, None):
+            if request and (live := heard.live) and live.parts and not (heard.usage or heard.error):
+                is_cut_short = live.halt or not heard.answer
+                heard.estimate = _estimate(*request, live.parts) if is_cut_short else None
             self._ended.append((Call.other(heard).spent(), heard.counted_in))
             if not heard.is_recorded:
                 self.pending.overheard(heard)
+
+
+def _estimate(messages: list[BaseMessage], tools: Any, chunks: list[str]) -> UsageMetadata:
+    """Most providers report at a stream's end, so without this a late stop would make it free."""
+    tokens = Tokens(estimate, Cache(0))  # This may run on an event loop, so it loads no tokenizer.
+    read = sum(map(tokens.message, messages)) + (estimate(to_json(tools)) if tools else 0)
+    # A chunk of thinking or of a tool call has no text, and is at least a token.
+    written = estimate("".join(chunks)) + chunks.count("")
+    report: Any = {
+        "input_tokens": read,
+        "output_tokens": written,
+        "total_tokens": read + written,
+        "input_token_details": {"estimated": read},
+        "output_token_details": {"estimated": written},
+    }
+    return cast(UsageMetadata, report)
 
 
 def enclosing_meter() -> Meter | None:
