@@ -194,10 +194,11 @@ def test_a_wrong_call_gets_a_result_that_says_what_to_do(memory, name, args, adv
     assert result.status == "error" and advice in result.text
 
 
-def test_text_above_the_size_limit_is_a_refusal(open_memory):
+@pytest.mark.parametrize(("letters", "times"), [("xy", 600), ("🙂🙃", 150)])
+def test_text_above_the_size_limit_is_a_refusal(open_memory, letters, times):
     session = open_memory(blocks=[Block("notes")], max_message_bytes=1000).session("t")
-    for letter, expected in (("x", "Saved"), ("y", "above the limit")):
-        write = {"block": "notes", "content": letter * 600, "action": "append"}
+    for letter, expected in zip(letters, ("Saved", "above the limit"), strict=True):
+        write = {"block": "notes", "content": letter * times, "action": "append"}
         assert expected in named(session)["set_context"].invoke(write)
 
 

@@ -241,3 +241,9 @@ def test_a_locked_session_holds_up_no_other(by_hand, migrated_postgres_url):
         memory._pruner._round(None, [None])
 
         assert (count(memory, "a"), count(memory, "b")) == (12, 1)
+
+
+def test_the_workers_lock_is_not_counted_as_a_block(memory, url, pruning):
+    talk(agent_of(memory, Scripted()))
+    pruning(keep_checkpoints=1)()
+    assert count(memory) == 1 and run("stats", "--db", url, "--json").json["blocks"] == 0

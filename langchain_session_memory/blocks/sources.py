@@ -223,7 +223,7 @@ class Source(ABC):
             raise RepeatedError
         text = checked(self.block, change, before, self.count)
         try:
-            self.trees.codec.check_size(len(text))
+            self.trees.codec.check_size(len(text.encode(errors="replace")))
         except InvalidInputError as error:
             raise RefusedError(f"Nothing was written. {error}") from error
         return text

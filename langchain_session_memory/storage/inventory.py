@@ -7,6 +7,7 @@ from sqlalchemy import URL, exists, func, inspect, select, text
 from ..errors import NotFoundError
 from . import migrations, schema, strays
 from .database import Database
+from .locks import LOCK_SCOPE
 from .migrations import OLD_TABLES
 from .sql import Transaction
 
@@ -79,7 +80,8 @@ def figures(tx: Transaction) -> dict[str, int]:
     found = {}
     for table in _COUNTED:
         name = table.name.removeprefix("sm_").removeprefix("task_")
-        found[name] = tx.value(select(func.count()).select_from(table))
+        rows = [table.c.scope != LOCK_SCOPE] if table is schema.blocks else []
+        found[name] = tx.value(select(func.count()).select_from(table).where(*rows))
     names = [migrations.quoted_prefix(tx.schema) + name for name in schema.metadata.tables]
     size = int(tx.value(_SIZE[tx.dialect], names=names))
     return found | {"bytes": size, "schema_version": migrations.LATEST}

@@ -8,10 +8,12 @@ from .sql import Transaction
 from .tables import blocks
 from .tables.blocks import BlockName
 
+LOCK_SCOPE = "lease"
+
 
 class SharedLock:
     def __init__(self, database: Database, owner: str, label: str, seconds: float) -> None:
-        self._database, self._name = database, BlockName("lease", owner, label)
+        self._database, self._name = database, BlockName(LOCK_SCOPE, owner, label)
         self._lasts = int(seconds * SECOND)
         self._until = 0
         """While it is held, when it expires. That time also tells one holder from another."""

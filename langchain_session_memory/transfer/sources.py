@@ -6,7 +6,7 @@ from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import quote
 
 from sqlalchemy import URL, Column, MetaData, Table, inspect
@@ -21,12 +21,14 @@ from ..store.importing import ItemsReport
 from ..store.ownership import Ownership
 from ..tree.unit_of_work import Trees
 from .histories import import_histories, is_history
+from .lines import SessionLine, Shared
 from .report import OwnerOf, Report
 from .restore import read_export, restore
 from .savers import TableThreads, has_saver, import_threads
 from .stores import has_store, import_store
 
-_OUR_START = re.compile(rb'\s*\{.*?"type"\s*:\s*"(session|block|item|document)"')
+_OPENERS = "|".join(line.model_fields["type"].default for line in get_args(SessionLine | Shared))
+_OUR_START = re.compile(rf'\s*\{{.*?"type"\s*:\s*"({_OPENERS})"'.encode())
 _OTHER_FILES = {
     rb"\x1f\x8b": "a gzip file. Unpack it first",
     rb"PK\x03\x04": "a zip file. Unpack it first",
