@@ -1,5 +1,6 @@
 """Several agents in one session: each has its own blocks, frozen prompt and line of calls."""
 
+import threading
 import warnings
 from itertools import pairwise
 
@@ -15,7 +16,8 @@ from langgraph_supervisor import create_supervisor
 
 from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
 from integration_tests.writing import one_database
-from langchain_session_memory import Block, InvalidInputError
+from langchain_session_memory import Block, Compaction, InvalidInputError
+from langchain_session_memory.runs.context import RunContext
 
 pytestmark = one_database
 
@@ -332,3 +334,36 @@ def test_each_agent_gets_a_recall_note_within_its_own_budget(open_memory):
 
     wide, narrow = (model.requests[0][0].text for model in models)
     assert len(narrow) <= 410 < len(wide) and "had fault" in narrow
+
+
+def test_a_save_that_lands_during_a_workers_read_does_not_hide_the_summary(
+    open_memory, monkeypatch
+):
+    def put_late(config, *arguments):
+        # The worker's first save waits until its model call has begun to read the session.
+        is_late = config["configurable"]["checkpoint_ns"] and not saved.is_set()
+        assert not is_late or reading.wait(30)
+        result = put(config, *arguments)
+        if is_late and "messages" in arguments[0]["channel_values"]:
+            saved.set()
+        return result
+
+    def locate_late(*arguments, **options):
+        reading.set()
+        assert saved.wait(30)
+        return locate(*arguments, **options)
+
+    memory = open_memory(compaction=Compaction(lambda _: "In short.", tail_tokens=1))
+    worker = member(memory, "worker", None, model := Scripted())
+    builder = StateGraph(MessagesState).add_edge(START, "ask")
+    builder.add_node("ask", lambda state: worker.invoke({"messages": [*state["messages"], "Go."]}))
+    talk(graph := builder.compile(memory.checkpointer))
+    assert memory.session("t").compact()
+
+    reading, saved = threading.Event(), threading.Event()
+    put, locate = memory.checkpointer.put, RunContext.locate
+    monkeypatch.setattr(memory.checkpointer, "put", put_late)
+    monkeypatch.setattr(RunContext, "locate", locate_late)
+    talk(graph, 1)
+
+    assert "In short." in "".join(texts(model.requests[-1]))

@@ -236,7 +236,8 @@ class Tree:
     def cached(self, ns: str) -> LoadedWindow:
         """The namespace's last window, if it is known to be stored."""
         loaded, is_stored = self._last(ns)
-        return loaded if is_stored else EMPTY
+        # A save on another thread may have cached nodes that this read's snapshot does not have.
+        return loaded if is_stored and loaded.leaf.seq <= self.session.last_node else EMPTY
 
     def _last(self, ns: str) -> tuple[LoadedWindow, bool]:
         if ns in self._opened:
