@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -9,12 +10,14 @@ from functools import partial
 import pytest
 from deepagents import create_deep_agent
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelFallbackMiddleware
+from langchain.agents.middleware import ModelFallbackMiddleware, wrap_model_call
 from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import UsageMetadataCallbackHandler
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 from langchain_core.runnables.history import RunnableWithMessageHistory
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.config import get_config
+from langgraph.graph import START, MessagesState, StateGraph
 
 from integration_tests.command import run, sql
 from integration_tests.compacting import compacting, exchanges, on_demand, padded
@@ -98,7 +101,9 @@ def test_a_deep_agents_own_subagent_counts_under_its_name(memory, turn):
 
 
 @one_database
-@pytest.mark.parametrize("kind", ["plain", "middleware", "own session", "own lease"])
+@pytest.mark.parametrize(
+    "kind", ["plain", "middleware", "given config", "batch", "own session", "own lease"]
+)
 def test_an_agent_inside_a_tool_counts_once(memory, kind):
     middleware = [] if kind == "plain" else [memory.middleware()]
     saver = memory.checkpointer if kind.startswith("own") else None
@@ -107,6 +112,10 @@ def test_an_agent_inside_a_tool_counts_once(memory, kind):
     def ask():
         if kind == "own lease":
             return invoke(memory.session("side", "ann"), inner, QUESTION)
+        if kind == "given config":
+            return inner.invoke(QUESTION, get_config())
+        if kind == "batch":
+            return inner.batch([QUESTION])
         return inner.invoke(QUESTION, thread("side", user_id="ann") if saver else None)
 
     model = Scripted(replies=[billed(100, calling("pay")), billed(100)])
@@ -443,3 +452,97 @@ def test_a_new_session_with_an_old_id_does_not_reuse_the_old_ones_ciphertext(ope
 
     rows = sql(url, "SELECT DISTINCT owner, names FROM sm_usage")
     assert len(rows) == len({names for _, names in rows}) == 2
+
+
+@one_database
+def test_an_export_that_holds_nothing_but_usage_can_be_imported(memory, tmp_path):
+    spend(memory, "t", 10)
+    memory.session("t").delete()
+    memory.user("ann").export(tmp_path / "ann.jsonl")
+
+    assert run("import", tmp_path / "ann.jsonl", "--db", tmp_path / "copy.db").status == 0
+    with SessionMemory(tmp_path / "copy.db") as copy:
+        assert inputs(copy.user("ann")) == {"m": 10}
+
+
+@one_database
+@pytest.mark.parametrize("turn", [invoke, ainvoke])
+@pytest.mark.parametrize("ours", [True, False], ids=["middleware", "none"])
+@pytest.mark.parametrize("reports", ["inner", "outer"])
+def test_a_model_that_passes_on_anothers_answer_is_not_paid_for_again(memory, turn, ours, reports):
+    inner, session = costing(10) if reports == "inner" else Scripted(), memory.session("t")
+    router = Scripted(otherwise=lambda request: billed(10, inner.invoke(request)))
+    turn(session, agent_of(memory, router, middleware=None if ours else []), QUESTION)
+
+    assert inputs(session) == {"m": 10}
+    assert [call.usage for call in session.calls() if call.usage] == [used(10)]
+
+
+@one_database
+@pytest.mark.parametrize("refuses", [False, True])
+def test_the_call_of_a_guard_that_is_listed_after_ours_is_no_answer(memory, refuses):
+    @wrap_model_call
+    def guard(request, handler):
+        response = handler(request)
+        Scripted(replies=[billed(1, model="judge")]).invoke("Is this safe?")
+        return AIMessage("No.") if refuses else response
+
+    agent = agent_of(memory, costing(10), middleware=[memory.middleware(), guard])
+    for _ in range(2):
+        agent.invoke(QUESTION, thread())
+
+    session = memory.session("t")
+    records = [(call.purpose, call.model, call.prefix_change) for call in session.calls()]
+    assert records == [("answer", "m", None), ("other", "judge", None)] * 2
+    assert inputs(session) == {"m": 20, "judge": 2}
+
+
+@one_database
+def test_parallel_nodes_that_call_their_models_each_get_their_own_record(memory):
+    asked, answered = threading.Event(), threading.Event()
+
+    def slow(_):
+        asked.set()
+        assert answered.wait(30)
+        return billed(1, "Slow.", model="slow")
+
+    def first(state):
+        return {"messages": [Scripted(otherwise=slow).invoke(memory.prompt().invoke(state))]}
+
+    def second(state):
+        assert asked.wait(30)
+        answer = Scripted(replies=[billed(2, "Quick.")]).invoke(memory.prompt().invoke(state))
+        answered.set()
+        return {"messages": [answer]}
+
+    builder = StateGraph(MessagesState).add_node(first).add_node(second)
+    graph = builder.add_edge(START, "first").add_edge(START, "second").compile(memory.checkpointer)
+    invoke(session := memory.session("t"), graph, QUESTION)
+
+    said = {message.id: message.text for message in session.transcript()}
+    records = sorted((c.agent, c.model, said.get(c.message_id), c.usage) for c in session.calls())
+    assert records == [("first", "slow", "Slow.", used(1)), ("second", "m", "Quick.", used(2))]
+
+
+@one_database
+def test_a_try_that_timed_out_keeps_its_place_among_the_calls(memory):
+    class Silent(Scripted):
+        async def _agenerate(self, *args, **kwargs):
+            limit.reschedule(0)
+            await asyncio.Event().wait()
+
+    @wrap_model_call
+    async def impatient(request, handler):
+        nonlocal limit
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as limit:
+                await handler(request.override(model=Silent()))
+        return await handler(request)
+
+    limit, session = None, memory.session("t")
+    model = costing(10, replies=[billed(10, calling("pay"))])
+    middleware = [impatient, memory.middleware()]
+    ainvoke(session, agent_of(memory, model, [tool_that(str)], middleware=middleware), QUESTION)
+
+    records = [(call.usage, call.prefix_change) for call in session.calls()]
+    assert records == [(None, None), (used(10), None)] * 2

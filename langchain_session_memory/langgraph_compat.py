@@ -18,6 +18,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import HumanMessage, RemoveMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tracers._streaming import _StreamingCallbackHandler
+from langgraph._internal._constants import CONFIG_KEY_CALL as CALL
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINT_MAP as CHECKPOINT_MAP
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER as CHECKPOINTER
 from langgraph._internal._constants import CONFIG_KEY_DURABILITY as DURABILITY
@@ -78,6 +79,7 @@ AGENT_NODE, AFTER_MODEL = "model", ".after_model"
 HOOKS = (".before_agent", ".before_model", AFTER_MODEL, ".after_agent")
 """The name of `create_agent`'s node that answers, and how the names of its middleware's end."""
 
+_AGENT_NAME = "lc_agent_name"
 _STOCK_NODES = {AGENT_NODE, "tools", "agent", "pre_model_hook", "post_model_hook"}
 """What `create_agent` and `create_react_agent` call their own nodes."""
 
@@ -115,17 +117,32 @@ def is_node_run(tags: Iterable[str]) -> bool:
     return any(tag.startswith("graph:step:") for tag in tags)
 
 
-def graph_ns(metadata: Mapping[str, Any]) -> str:
-    """The namespace of the graph whose task has this metadata."""
-    return str(metadata.get("langgraph_checkpoint_ns") or "").rpartition(NS_SEP)[0]
+def task_ns(metadata: Mapping[str, Any]) -> str:
+    """The namespace of the task that has this metadata."""
+    return str(metadata.get("langgraph_checkpoint_ns") or "")
 
 
-def agent_name(metadata: Mapping[str, Any]) -> str:
+def graph_ns(task: str) -> str:
+    """A task's namespace is its graph's, with one more part at the end."""
+    return task.rpartition(NS_SEP)[0]
+
+
+def agent_name(metadata: Mapping[str, Any], config: RunnableConfig) -> str:
     """The name that `create_agent` was given, or else that of the innermost node of the user's."""
-    path = str(metadata.get("langgraph_checkpoint_ns") or "").split(NS_SEP)
+    path = task_ns(metadata).split(NS_SEP)
     nodes = (part.partition(NS_END)[0] for part in reversed(path) if not part.isdecimal())
     own = (node for node in nodes if node not in _STOCK_NODES and not node.endswith(HOOKS))
-    return str(metadata.get("lc_agent_name") or next(own, ""))
+    # A tool that passes its config on to an agent puts its own agent's name into that one's runs.
+    nested = _bound_metadata(config) if len(path) > 1 else {}
+    return str(nested.get(_AGENT_NAME) or metadata.get(_AGENT_NAME) or next(own, ""))
+
+
+def _bound_metadata(config: RunnableConfig) -> Mapping[str, Any]:
+    """What the graph that runs a task was built with. Only a method of its loop leads to it."""
+    if not (call := (config.get("configurable") or {}).get(CALL)):
+        return {}
+    graph = call.keywords["schedule_task"].__self__._migrate_checkpoint.__self__
+    return (graph.config or {}).get("metadata") or {}
 
 
 def has_tasks(values: Mapping[str, Any]) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 from uuid import UUID
 from weakref import WeakValueDictionary
@@ -14,12 +13,15 @@ from weakref import WeakValueDictionary
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage, UsageMetadata
 from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 
-from ..langgraph_compat import agent_name, graph_ns
+from ..langgraph_compat import agent_name, graph_ns, task_ns
 from ..runs.model_call import LiveCall, is_failure
 from ..times import now
 
+_LAST_FEW = 8
+"""A program may add so many messages to a request of ours, and the record is still that one."""
 _listener: "ContextVar[Listener | None]" = ContextVar("session_memory_listener", default=None)
 register_configure_hook(_listener, inheritable=False)
 
@@ -29,7 +31,8 @@ class Heard:
     """One call of a model. All who listen to it share this object, so it is counted once."""
 
     agent: str = ""
-    ns: str = ""
+    task: str = ""
+    """The namespace of the graph's task that made it."""
     asked: str | None = None
     created_at: int = field(default_factory=now)
     tag: int = field(default_factory=lambda: 1 + secrets.randbits(30))
@@ -40,7 +43,9 @@ class Heard:
     error: str | None = None
     """The class of the exception with which it failed. A stop is no failure."""
     ending: set[object] = field(default_factory=set)
-    """The `mark` of each of the last messages of its request, if a leased run has heard it."""
+    """The `mark` of each of the last messages of its request."""
+    inner_answers: set[str | None] = field(default_factory=set)
+    """The ids of the answers to the calls that it may have made itself."""
     live: LiveCall | None = None
     """In a leased run, what it has sent so far."""
     estimate: UsageMetadata | None = None
@@ -49,6 +54,18 @@ class Heard:
     """Whether somebody has taken it on to make its record."""
     counted_in: set[str] = field(default_factory=set)
     """The sessions whose accounts have its tokens."""
+
+    @property
+    def ns(self) -> str:
+        return graph_ns(self.task)
+
+    @property
+    def is_relay(self) -> bool:
+        """Whether it passed on another model's answer, as a router does. That call has the cost."""
+        return bool(self.answer and self.answer.id in self.inner_answers)
+
+    def may_contain(self, other: "Heard") -> bool:
+        return self.task == other.task and self.seconds is None and self.began < other.began
 
     @property
     def usage(self) -> Any:
@@ -82,18 +99,22 @@ class Hearing(BaseCallbackHandler):
     def __init__(self) -> None:
         self.calls: dict[UUID, Heard] = {}
 
-    def begin(self, run_id: UUID, metadata: dict[str, Any] | None) -> Heard:
-        about = metadata or {}
-        new = partial(Heard, agent_name(about), graph_ns(about), about.get("ls_model_name"))
-        return self.calls.setdefault(
-            run_id, _by_run.get(run_id) or _by_run.setdefault(run_id, new())
-        )
+    def begin(self, run_id: UUID, request: list[BaseMessage], metadata: Any) -> Heard:
+        if not (heard := _by_run.get(run_id)):
+            about, ending = metadata or {}, set(map(mark, request[-_LAST_FEW:]))
+            agent = agent_name(about, var_child_runnable_config.get() or {})
+            new = Heard(agent, task_ns(about), about.get("ls_model_name"), ending=ending)
+            heard = _by_run.setdefault(run_id, new)
+        return self.calls.setdefault(run_id, heard)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         if heard := self.calls.get(run_id):
             first = next((choices[0] for choices in response.generations if choices), None)
             if isinstance(first, ChatGeneration):
                 heard.answer = first.message
+                for other in list(self.calls.values()):
+                    if heard.usage and other.may_contain(heard):
+                        other.inner_answers.add(first.message.id)
             heard.end()
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
@@ -123,7 +144,7 @@ class Listener(Hearing):
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
     ) -> None:
         self.requests += messages
-        self.begin(run_id, given.get("metadata")).is_recorded = True
+        self.begin(run_id, messages[0], given.get("metadata")).is_recorded = True
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         super().on_llm_error(error, run_id=run_id)

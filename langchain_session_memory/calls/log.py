@@ -24,7 +24,7 @@ from ..tree.tree import Tree
 from ..view.forms import FORM, UNLOADED, WAS_ERASED, WHOLE, Style
 from ..view.seals import traits
 from ..view.tokens import number_of
-from .listening import Heard
+from .listening import Heard, mark
 
 if TYPE_CHECKING:
     from .pending import Pending
@@ -100,6 +100,10 @@ class Call:
         names = [re.sub(r":[^|]*", "", self.ns), first, agent, labels]
         return replace(self, agent=agent, line=number_of(names) % 2**32 if any(names) else 0)
 
+    def is_asked_in(self, heard: Heard) -> bool:
+        """Whether a model's request ended with this one's last message, or a few after it."""
+        return bool(self.bodies) and mark(self.bodies[-1].message()) in heard.ending
+
     @property
     def model(self) -> str | None:
         named = self.answer.response_metadata.get("model_name") if self.answer else None
@@ -108,7 +112,7 @@ class Call:
     @property
     def usage(self) -> Any:
         saved = None if self.overhearer else getattr(self.answer, "usage_metadata", None)
-        return billed(self.heard.usage or saved)
+        return None if self.heard.is_relay else billed(self.heard.usage or saved)
 
     def spent(self) -> Spent | None:
         payer, model = payer_of(self.purpose, self.agent), self.model or self.asked
@@ -429,8 +433,8 @@ def _in_messages(tree: Tree, before: Sent, data: CallData, call: Call) -> Iterat
         return loaded[before.bodies[index]]
 
     def is_new_summary(body: Body) -> bool:
-        mark = mark_of(body.value)  # An older summary comes into view only with its branch.
-        return body.digest not in earlier and (mark is None or mark.newest >= data.last_node)
+        made = mark_of(body.value)  # An older summary comes into view only with its branch.
+        return body.digest not in earlier and (made is None or made.newest >= data.last_node)
 
     def cause(otherwise: PrefixChange) -> PrefixChange:
         if any(is_new_summary(body) for body in call.bodies if body.role == SUMMARY):

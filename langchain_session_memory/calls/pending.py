@@ -31,7 +31,7 @@ from ..view.seals import Preamble, SealedView, Traits, sealed, traits
 from ..view.tokens import followed_by, message_digest
 from ..view.tool_pairs import drop_lone_server_blocks
 from ..view.view import Rendered
-from .listening import Heard, Listener, mark
+from .listening import Heard, Listener
 from .log import Call, CallLog
 
 logger = logging.getLogger(__name__)
@@ -96,6 +96,10 @@ class Pending:
 
     def add(self, call: Call) -> None:
         with self._lock:
+            # If its agent went on, a call was cut short by a timeout, and gets no partial answer.
+            for old in () if call.is_open else self._calls:
+                if (old.ns, old.line) == (call.ns, call.line) and old.heard.seconds is not None:
+                    old.is_open = False
             self._calls.append(call)
 
     def seal(self, new: dict[int, int]) -> None:
@@ -108,17 +112,23 @@ class Pending:
         with self._lock:
             self._overheard.append(heard)
 
-    def hand_over(self, call: Call) -> None:
-        """Give a record the overheard call that made its answer, or else that had its messages."""
-        saved, last = call.answer, call.bodies and mark(call.bodies[-1].message())
+    def hand_over(self, call: Call, items: Sequence[WindowItem]) -> None:
+        """Give a record the overheard call that made its answer, or else that had its messages.
+
+        Parallel nodes send the same messages, so the calls of its own agent come first.
+        """
+        saved = call.answer
         with self._lock:
             free = [heard for heard in self._overheard if not heard.is_recorded]
-            made = [h for h in free if saved and h.answer and h.answer.id == saved.id]
-            if found := made or [h for h in free if h.ns == call.ns and last in h.ending]:
+            asked = [heard for heard in free if heard.ns == call.ns and call.is_asked_in(heard)]
+            own = [heard for heard in asked if heard.agent == call.agent]
+            made = [h for h in own or free if saved and h.answer and h.answer.id == saved.id]
+            if found := made or own or asked:
                 call.heard = heard = found[0]
                 heard.is_recorded = True
-                if heard.answer:  # A parser's text is saved under a new id.
-                    call.answer = heard.answer.model_copy(update={"id": saved and saved.id})
+                if heard.answer:
+                    other = saved.id if saved else None
+                    call.answer = _saved_as(heard.answer, items[-_LOOK_BACK:], other)
 
     def heard(
         self, first: Call, preamble: Preamble, result: Sequence[BaseMessage], listener: Listener
@@ -128,8 +138,16 @@ class Pending:
         A later middleware may drop an answer, or return several, as for a turn that Claude paused.
         """
         made, ids = listener.ended(), [message.id for message in result]
+        # That middleware may also ask a model something else, as a guard does.
+        dropped = [heard for heard in made if heard.answer and heard.answer.id not in ids]
+        if len(asides := [h for h in dropped if not first.is_asked_in(h)]) < len(made):
+            made = [heard for heard in made if heard not in asides]
+            for heard in asides:
+                self.add(Call.other(heard))
         places = [place for place, message in enumerate(result) if message.type == "ai"]
-        source = {heard.answer.id: heard for heard in made if heard.answer}
+        # A router's call and the one inside it give one answer, which belongs to the one that paid.
+        payer_last = sorted(made, key=lambda heard: bool(heard.usage) and not heard.is_relay)
+        source = {heard.answer.id: heard for heard in payer_last if heard.answer}
         kept = {source[ids[place]]: place for place in places if ids[place] in source}
         if places and ids[places[0]] not in source:  # That middleware has written its own answer.
             kept[next((h for h in reversed(made) if h not in kept), Heard())] = places[0]
@@ -154,7 +172,10 @@ class Pending:
                     are_rivals = old.address == new.address and old.address.id and old.call
                     differs = (old.digest, old.preamble) != (new.digest, new.preamble)
                     new.ambiguous = bool(are_rivals and (differs or old.ambiguous))
-                    self._close(old)
+                    if are_rivals and _can_be_told_apart(old.call, new.call):
+                        old.ambiguous = new.ambiguous
+                    else:
+                        self._close(old)
             self._awaited.append(new)
 
     def refused(self, call: Call) -> None:
@@ -171,7 +192,8 @@ class Pending:
                 if call := awaited.call:
                     if not following or following[0].body.role != "ai":
                         continue
-                    call.answer = _saved_as(call.answer, following)
+                    first = following[0].body
+                    call.answer = _saved_as(call.answer or first.message(), following, first.id)
                     following = following[:1]
                     self._close(awaited)
                 for own in (traits(item.body) for item in following if not awaited.ambiguous):
@@ -202,13 +224,13 @@ class Pending:
         """Remove and return the calls that have ended, and the unsaved seals."""
         ns = at.ns if at else ""
         with self._lock:
-            self.find_answers(ns, tree.cached(ns).items)
+            self.find_answers(ns, items := tree.cached(ns).items)
             for awaited in list(self._awaited):
                 if awaited.call and (at is None or awaited.is_before(at)):
                     self._close(awaited)
             for call in self._calls:
                 if call.overhearer and not (call.is_open or call.heard.is_recorded):
-                    call.overhearer.hand_over(call)
+                    call.overhearer.hand_over(call, items)
             calls = sorted(self._calls + self._others(), key=lambda call: call.heard.created_at)
             seals = self._unsaved
             self._calls, self._unsaved = [], {}
@@ -230,13 +252,15 @@ class Pending:
             self._calls.append(awaited.call)
 
 
-def _saved_as(heard: BaseMessage | None, following: Sequence[WindowItem]) -> BaseMessage:
-    """The answer under the id that it is saved with. A parser's text is saved with a new one."""
-    first = following[0].body
-    if heard is None:
-        return first.message()
-    is_saved = any(item.body.id == heard.id for item in following)
-    return heard if is_saved else heard.model_copy(update={"id": first.id})
+def _can_be_told_apart(one: Call | None, other: Call | None) -> bool:
+    """Whether a leased run is going to hear which answer is whose, in one step of a graph."""
+    return bool(one and other and one.overhearer and one.agent != other.agent)
+
+
+def _saved_as(answer: BaseMessage, items: Sequence[WindowItem], other: str | None) -> BaseMessage:
+    """The answer under the id that it is saved with. A parser's text is saved with an `other`."""
+    is_saved = any(item.body.id == answer.id for item in items)
+    return answer.model_copy(update={} if is_saved else {"id": other})
 
 
 @dataclass

@@ -33,17 +33,13 @@ from ..tree.cache import Cache
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
 from ..view.tokens import Tokens, estimate
-from .listening import Heard, Hearing, is_followed, mark
+from .listening import Hearing, is_followed
 from .log import Call, CallLog, accounts_of, payer_of, spent, with_numbers
 from .pending import Pending
 
 logger = logging.getLogger(__name__)
 
 By = Literal["model", "agent"]
-_LAST_FEW = 8
-"""A node may add so many messages to what `prompt()` gave it, and the record is still that one."""
-
-
 _ambient: ContextVar[BaseCallbackHandler | None] = ContextVar("session_memory_meter", default=None)
 register_configure_hook(_ambient, inheritable=False)
 
@@ -74,13 +70,8 @@ class Meter(Hearing):
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
     ) -> None:
-        self.hear(run_id, messages[0], given.get("metadata")).live = self._live(run_id)
+        self.begin(run_id, messages[0], given.get("metadata")).live = self._live(run_id)
         self._requests[run_id] = messages[0], (given.get("invocation_params") or {}).get("tools")
-
-    def hear(self, run_id: UUID, request: list[BaseMessage], metadata: Any) -> Heard:
-        heard = self.begin(run_id, metadata)
-        heard.ending = set(map(mark, request[-_LAST_FEW:]))
-        return heard
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         super().on_llm_end(response, run_id=run_id)
@@ -150,7 +141,7 @@ class _Ambient(BaseCallbackHandler):
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
     ) -> None:
         if not is_followed(run_id) and (meter := enclosing_meter()):
-            meter.hear(run_id, messages[0], given.get("metadata"))
+            meter.begin(run_id, messages[0], given.get("metadata"))
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         if meter := enclosing_meter():

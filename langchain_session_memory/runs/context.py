@@ -14,8 +14,8 @@ from ..errors import InvalidInputError, OwnershipError
 from ..langgraph_compat import (
     AUTHENTICATED,
     CHECKPOINTER,
-    NS_SEP,
     agent_name,
+    graph_ns,
     runtime_of,
     server_user,
 )
@@ -201,12 +201,11 @@ class RunContext:
         session_id = session_id_of(in_history, *names)
         owner = owner_of(field_of(history, "user_id"), field_of(session, "groups") or {})
         caller = caller_of(config, trees, session_id, {**(bound or {}), **owner})
-        agent = agent_name(config.get("metadata") or {})
+        agent = agent_name(config.get("metadata") or {}, config)
         if (info := runtime_of(config).execution_info) is None or in_history:
             run_state = caller.run_state or field_of(history, "run_state")
             return cls(session_id, replace(caller, run_state=run_state), agent=agent)
-        # A task's namespace is its graph's, with one more part at the end.
-        ns = (configurable.get("checkpoint_ns") or "").rpartition(NS_SEP)[0]
+        ns = graph_ns(configurable.get("checkpoint_ns") or "")
         ours = configurable.get(CHECKPOINTER) and caller.run_state and caller.run_state.checkpointed
         address = Address(ns, info.checkpoint_id if ours else None)
         return cls(session_id, caller, address, not ours, agent)
