@@ -255,12 +255,12 @@ def test_only_a_new_thread_takes_a_clients_answers(memory):
 
 def test_a_page_that_still_shows_an_erased_question_does_not_bring_it_back(memory):
     client = client_of(agent_of(memory, Streaming(otherwise=lambda _: "ok")), memory)
-    events(post(client, user("My PIN is 4711", "q")))
+    events(post(client, user("My PIN is 4711096385", "q")))
     messages = history(client)
     memory.session("t").erase("q")
 
     for sent in ([*messages, user("Next")], messages[:1]):
-        assert "4711" not in post(client, *sent).text
+        assert "4711096385" not in post(client, *sent).text
     assert texts(memory.session("t").transcript()) == ["[erased]", "ok"]
 
 

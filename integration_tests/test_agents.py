@@ -245,7 +245,7 @@ def test_the_session_freezes_and_refreshes_the_prompts_of_named_agents(memory):
 
 def test_erasing_a_block_reaches_every_agents_prompt(memory):
     session, model = memory.session("t"), Scripted()
-    session.write_block("notes", "The code is 48151.")
+    session.write_block("notes", "The code is 4815162342.")
     chosen = (["notes"], ["notes", "plan"], None)
     agents = [agent_of(memory, model, middleware=[memory.middleware(blocks=b)]) for b in chosen]
     for agent in agents:
@@ -255,8 +255,8 @@ def test_erasing_a_block_reaches_every_agents_prompt(memory):
     for agent in agents:
         talk(agent, 1)
 
-    assert ["48151" in str(sent) for sent in model.requests] == [True] * 3 + [False] * 3
-    assert "48151" not in str([session.view(call) for call in session.calls()])
+    assert ["4815162342" in str(sent) for sent in model.requests] == [True] * 3 + [False] * 3
+    assert "4815162342" not in str([session.view(call) for call in session.calls()])
 
 
 def in_a_line(memory, **models):

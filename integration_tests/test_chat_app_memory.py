@@ -115,7 +115,10 @@ def test_what_is_remembered_twice_is_listed_once(app, ada):
 
 @pytest.mark.parametrize(
     ("label", "said"),
-    [("memory", "Remember that my locker code is 4711"), ("notes", "Note locker: code 4711")],
+    [
+        ("memory", "Remember that my locker code is 4711096385"),
+        ("notes", "Note locker: code 4711096385"),
+    ],
 )
 def test_what_was_erased_does_not_come_back_in_another_chat(app, ada, label, said):
     def recalled():
@@ -126,12 +129,12 @@ def test_what_was_erased_does_not_come_back_in_another_chat(app, ada, label, sai
         return "".join([*ada.texts("#messages"), *(message.text for message in chat.view())])
 
     ada.say(said)
-    assert "4711" in recalled()
+    assert "4711096385" in recalled()
     ada.use("#open-memory")
     ada.use(f".{label} .erase")
     ada.use("#confirm-yes")
     ada.shows("#notice", ["Erased."])
-    assert "4711" not in recalled()
+    assert "4711096385" not in recalled()
 
 
 def test_a_save_that_fails_is_explained_beside_its_button_and_keeps_the_text(app, ada):

@@ -7,7 +7,7 @@ from integration_tests.scripted import Scripted, agent_of, calling, thread
 from integration_tests.writing import named, noting, one_database, results, turn
 from langchain_session_memory import Block, DatabaseSearch, Facts
 
-SAID = "Remember that my locker code is 4711"
+SAID = "Remember that my locker code is 4711096385"
 
 
 def extract(messages, known):
@@ -39,23 +39,28 @@ def recalled(memory, name="new"):
 @pytest.mark.parametrize(
     ("write", "erased"),
     [
-        (noting("my locker code is 4711"), ["notes"]),
-        (calling("set_context", block="cards", key="locker", content="4711"), ["cards", "locker"]),
-        (calling("set_context", block="cards", key="locker", content="4711"), ["cards"]),
+        (noting("my locker code is 4711096385"), ["notes"]),
+        (
+            calling("set_context", block="cards", key="locker", content="4711096385"),
+            ["cards", "locker"],
+        ),
+        (calling("set_context", block="cards", key="locker", content="4711096385"), ["cards"]),
     ],
 )
 def test_neither_the_request_nor_an_answer_that_repeats_it_is_recalled(memory, write, erased):
     turn(memory, write, say=SAID, config=chat("first"))
     turn(memory, say="The locker room is upstairs, by my office", config=chat("first"))
-    turn(memory, AIMessage("Your locker code is 4711."), say="Remind me", config=chat("second"))
+    turn(
+        memory, AIMessage("Your locker code is 4711096385."), say="Remind me", config=chat("second")
+    )
     user = memory.user("ada")
     user.learn()
-    assert "4711" in recalled(memory, "before")
+    assert "4711096385" in recalled(memory, "before")
 
     user.erase_block(*erased)
     for name in ("new", "before"):
-        assert "4711" not in (shown := recalled(memory, name)) and "upstairs" in shown
-    assert "4711" not in named(memory.session("first"))["search_history"].invoke("locker")
+        assert "4711096385" not in (shown := recalled(memory, name)) and "upstairs" in shown
+    assert "4711096385" not in named(memory.session("first"))["search_history"].invoke("locker")
     assert [fact.text for fact in user.facts()] == ["The locker room is upstairs, by my office"]
     assert user.learn() == 0
     assert memory.session("first").transcript()[0].text == SAID
@@ -63,20 +68,20 @@ def test_neither_the_request_nor_an_answer_that_repeats_it_is_recalled(memory, w
 
 @one_database
 def test_an_answer_that_repeats_what_the_program_wrote_is_not_recalled(memory):
-    memory.user("ada").write_block("notes", "Locker code 4711\nTea")
-    turn(memory, AIMessage("It is 4711, for the locker."), config=chat("first"))
+    memory.user("ada").write_block("notes", "Locker code 4711096385\nTea")
+    turn(memory, AIMessage("It is 4711096385, for the locker."), config=chat("first"))
     turn(memory, AIMessage("Tea is in the locker."), config=chat("first"))
     memory.user("ada").erase_block("notes")
-    assert "4711" not in (shown := recalled(memory)) and "Tea is in" in shown
+    assert "4711096385" not in (shown := recalled(memory)) and "Tea is in" in shown
 
 
 @one_database
 def test_nor_is_an_earlier_turn_that_said_it(memory):
-    turn(memory, say="So my locker code is 4711", config=chat("first"))
-    turn(memory, noting("Locker code: 4711"), say="Remember that", config=chat("first"))
+    turn(memory, say="So my locker code is 4711096385", config=chat("first"))
+    turn(memory, noting("Locker code: 4711096385"), say="Remember that", config=chat("first"))
     assert memory.user("ada").learn() == 1
     memory.user("ada").erase_block("notes")
-    assert "4711" not in recalled(memory)
+    assert "4711096385" not in recalled(memory)
 
 
 @one_database

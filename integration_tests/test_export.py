@@ -206,13 +206,13 @@ def test_a_file_in_another_encoding_is_refused(tmp_path):
 def test_an_erased_message_stays_erased_when_it_is_sent_to_the_imported_session(
     url, memory, original, export
 ):
-    said = [{"role": "user", "content": "My code is 48151.", "id": "code"}]
+    said = [{"role": "user", "content": "My code is 4815162342.", "id": "code"}]
     agent_of(original).invoke({"messages": said}, thread(user_id="ann"))
-    original.session("t").erase(containing="48151")
+    original.session("t").erase(containing="4815162342")
     assert run("import", export(), "--db", url).ok
 
     agent_of(memory).invoke({"messages": [*said, "Still there?"]}, thread())
 
     assert texts(memory.session("t").transcript())[:3] == ["[erased]", "[erased]", "Still there?"]
-    assert "48151" not in run("export", "--db", url).ok
+    assert "4815162342" not in run("export", "--db", url).ok
     assert run("check", "--db", url).ok

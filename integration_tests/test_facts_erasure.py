@@ -328,6 +328,8 @@ def test_answers_after_a_forgetting_do_not_give_the_fact_away(open_memory, url, 
         tell(old, "unread", "My flat here in Oslo is cold")
         old.session("unread").checkout(None)
         old.learn()
+    # Forgetting has the background read again at once, and the jam is to stay unread until later.
+    with SessionMemory(tmp_path / "old.db", **about(lambda *_: 1 / 0)) as old:
         delete = calling(
             "set_context", block="about", action="delete", key=old.user("ada").facts()[0].id
         )

@@ -148,12 +148,18 @@ def test_a_groups_block_is_shared_within_it_and_a_users_follows_the_user(tenants
     acme = memory.group("tenant_id", "acme")
     acme.write_block("glossary", "Anvil means the gateway")
     memory.user("ann").write_block("profile", "Likes tea")
-    say(memory, "a", "ann", ACME, calling("set_context", block="kb", key="k", content="Port 4711"))
+    say(
+        memory,
+        "a",
+        "ann",
+        ACME,
+        calling("set_context", block="kb", key="k", content="Port 4711096385"),
+    )
     look = calling("search_context", block="kb", query="port")
 
     bobs, anns = say(memory, "b", "bob", ACME, look), say(memory, "g", "ann", GLOBEX, look)
-    assert "Anvil" in bobs and "4711" in bobs and "Likes tea" not in bobs
-    assert "Anvil" not in anns and "4711" not in anns and "Likes tea" in anns
+    assert "Anvil" in bobs and "4711096385" in bobs and "Likes tea" not in bobs
+    assert "Anvil" not in anns and "4711096385" not in anns and "Likes tea" in anns
     acme.write_block("glossary", "Rocket means the queue")
     assert "Rocket" in say(memory, "b", "bob", {})
     assert "Rocket" not in say(memory, "g", "ann", GLOBEX)
@@ -439,23 +445,23 @@ def test_an_import_that_is_run_again_takes_a_group_that_the_first_did_not_know(t
 @one_database
 def test_a_group_that_the_memory_does_not_know_hides_nothing_from_recall(tenants):
     imported = tenants(groups=["tenant_id", "ticket_id"])
-    imported.session("old", "ann", {**ACME, "ticket_id": 7}).append("The code is 4711")
+    imported.session("old", "ann", {**ACME, "ticket_id": 7}).append("The code is 4711096385")
 
     look = calling("search_history", query="code")
-    assert "4711" in say(tenants(recall="user"), "t", "ann", ACME, look)
+    assert "4711096385" in say(tenants(recall="user"), "t", "ann", ACME, look)
 
 
 async def test_a_groups_usage_and_erasure_cover_all_its_users_and_no_other_group(tenants):
     memory, usage = tenants(), {"input_tokens": 9, "output_tokens": 1, "total_tokens": 10}
     answer = AIMessage("Noted", usage_metadata=usage, response_metadata={"model_name": "m"})
     for name, user, groups in (("a", "ann", ACME), ("b", "bob", ACME), ("g", "ann", GLOBEX)):
-        say(memory, name, user, groups, answer, text="Code 4711")
+        say(memory, name, user, groups, answer, text="Code 4711096385")
     acme = memory.group("tenant_id", "acme")
 
     assert (await acme.ausage())["m"]["total_tokens"] == 20
-    await acme.aerase(containing="4711")
+    await acme.aerase(containing="4711096385")
     firsts = [memory.session(name).transcript()[0].text for name in "abg"]
-    assert firsts == ["[erased]", "[erased]", "Code 4711"]
+    assert firsts == ["[erased]", "[erased]", "Code 4711096385"]
 
 
 def test_facts_can_be_listed_and_forgotten_for_one_tenant(open_memory):

@@ -180,10 +180,10 @@ def test_a_note_is_in_no_transcript_index_summary_or_extraction(open_memory, mem
 
 
 def test_erasing_one_quoted_message_takes_only_its_line(memory, url):
-    other = tell(memory, "older", "The dog's name tag is blue")
-    assert "blue" in note(memory)
+    other = tell(memory, "older", "The dog's name tag is turquoise")
+    assert "turquoise" in note(memory)
     memory.session("older").erase(other.id)
-    assert b"blue" not in stored_bytes(url)
+    assert b"turquoise" not in stored_bytes(url)
     later = ask(memory, "new", "thanks", recall_tokens=1000)[0]
     assert DOG in later and "\n[erased]\n" in later
 

@@ -123,11 +123,11 @@ def test_reasoning_from_before_an_erasure_is_not_sent(memory, models, stand_ins,
     )
     talk(agent, [0])
     service.steps = 1
-    secret = agent.invoke({"messages": "The PIN is 4711."}, thread())["messages"][2]
+    secret = agent.invoke({"messages": "The PIN is 4711096385."}, thread())["messages"][2]
 
     session.erase(secret.id)
     talk(agent, [1])
-    assert "4711" not in service.read
+    assert "4711096385" not in service.read
     assert reasoning() == 1  # The first answer is older than what was erased.
     assert service.read.count("Z2VtaW5p") == (provider == "gemini")  # Its signature.
     assert "rs_" not in str([message.content for message in session.view()[2:]])
@@ -140,7 +140,11 @@ def test_reasoning_from_before_an_erasure_is_not_sent(memory, models, stand_ins,
 def test_an_opaque_summary_that_another_checkpointer_holds_is_not_sent_after_an_erasure(memory):
     model = Scripted(replies=[summarising(SUMMARIES["openai"])])
     agent = create_agent(model, checkpointer=InMemorySaver(), middleware=[memory.middleware()])
-    messages = [HumanMessage("The PIN is 4711.", id="pin"), *long_chat(20)[1:], HumanMessage("So?")]
+    messages = [
+        HumanMessage("The PIN is 4711096385.", id="pin"),
+        *long_chat(20)[1:],
+        HumanMessage("So?"),
+    ]
     memory.session("t").append(messages)
     agent.invoke({"messages": memory.session("t").history()}, thread())
 
