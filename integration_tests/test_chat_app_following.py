@@ -154,3 +154,14 @@ def test_the_page_outlives_a_server_that_is_killed_in_mid_answer(app, ada):
     ada.use("#send")
     ada.shows(f"{IDLE} {QUESTIONS}", ["one", "two", "three"])
     assert ada.texts(".problem, .waiting") == []
+
+
+def test_a_change_of_the_chat_that_is_being_left_does_not_bring_it_back(app, open_tab):
+    ada = open_tab()
+    app.pace.hold_after(3)
+    ada.send("Hello")
+    ada.shows(DRAFT)
+    # Stop changes the chat at once, before the browser tells the page of its new address.
+    leave = 'location.hash = ""; document.getElementById("stop").click(); location.hash'
+    assert ada.tab.evaluate(leave) == ""
+    ada.shows("#title", ["New chat"])

@@ -19,8 +19,13 @@ function openChat(id, start) {
   chat?.close();
   chat = new Chat(id, start);
   let listed;
+  let isInAddress = !chat.isNew;
   chat.addEventListener("change", () => {
-    if (!chat.isNew) history.replaceState(null, "", `#${encodeURIComponent(chat.id)}`);
+    // "hashchange" comes a moment late, so the address may already be that of the next chat.
+    if (!isInAddress && !chat.isNew) {
+      isInAddress = true;
+      if (!location.hash) history.replaceState(null, "", `#${encodeURIComponent(chat.id)}`);
+    }
     const latest = JSON.stringify([chat.info?.title, chat.isBusy || chat.leaf, chat.isOffline]);
     if (latest === listed) return;
     listed = latest;
