@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import warnings
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -14,6 +15,7 @@ from langchain.agents.middleware import ModelFallbackMiddleware, wrap_model_call
 from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import UsageMetadataCallbackHandler
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
+from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.runnables.history import RunnableWithMessageHistory
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.config import get_config
@@ -102,7 +104,8 @@ def test_a_deep_agents_own_subagent_counts_under_its_name(memory, turn):
 
 @one_database
 @pytest.mark.parametrize(
-    "kind", ["plain", "middleware", "given config", "batch", "own session", "own lease"]
+    "kind",
+    ["plain", "middleware", "given config", "own config", "batch", "own session", "own lease"],
 )
 def test_an_agent_inside_a_tool_counts_once(memory, kind):
     middleware = [] if kind == "plain" else [memory.middleware()]
@@ -114,6 +117,9 @@ def test_an_agent_inside_a_tool_counts_once(memory, kind):
             return invoke(memory.session("side", "ann"), inner, QUESTION)
         if kind == "given config":
             return inner.invoke(QUESTION, get_config())
+        if kind == "own config":
+            side = thread("side", user_id="ann")["configurable"]
+            return inner.invoke(QUESTION, {**get_config(), "configurable": side})
         if kind == "batch":
             return inner.batch([QUESTION])
         return inner.invoke(QUESTION, thread("side", user_id="ann") if saver else None)
@@ -479,12 +485,13 @@ def test_a_model_that_passes_on_anothers_answer_is_not_paid_for_again(memory, tu
 
 
 @one_database
-@pytest.mark.parametrize("refuses", [False, True])
-def test_the_call_of_a_guard_that_is_listed_after_ours_is_no_answer(memory, refuses):
+@pytest.mark.parametrize(("refuses", "quotes"), [(False, False), (False, True), (True, False)])
+def test_the_call_of_a_guard_that_is_listed_after_ours_is_no_answer(memory, refuses, quotes):
     @wrap_model_call
     def guard(request, handler):
         response = handler(request)
-        Scripted(replies=[billed(1, model="judge")]).invoke("Is this safe?")
+        asked = ["Is this safe?", *(request.messages if quotes else ())]
+        Scripted(replies=[billed(1, model="judge")]).invoke(asked)
         return AIMessage("No.") if refuses else response
 
     agent = agent_of(memory, costing(10), middleware=[memory.middleware(), guard])
@@ -498,7 +505,8 @@ def test_the_call_of_a_guard_that_is_listed_after_ours_is_no_answer(memory, refu
 
 
 @one_database
-def test_parallel_nodes_that_call_their_models_each_get_their_own_record(memory):
+@pytest.mark.parametrize("saved", [lambda a: a, lambda a: AIMessage(a.text)], ids=["as is", "text"])
+def test_parallel_nodes_that_call_their_models_each_get_their_own_record(memory, saved):
     asked, answered = threading.Event(), threading.Event()
 
     def slow(_):
@@ -507,13 +515,14 @@ def test_parallel_nodes_that_call_their_models_each_get_their_own_record(memory)
         return billed(1, "Slow.", model="slow")
 
     def first(state):
-        return {"messages": [Scripted(otherwise=slow).invoke(memory.prompt().invoke(state))]}
+        answer = Scripted(otherwise=slow).invoke(memory.prompt().invoke(state))
+        return {"messages": [saved(answer)]}
 
     def second(state):
         assert asked.wait(30)
         answer = Scripted(replies=[billed(2, "Quick.")]).invoke(memory.prompt().invoke(state))
         answered.set()
-        return {"messages": [answer]}
+        return {"messages": [saved(answer)]}
 
     builder = StateGraph(MessagesState).add_node(first).add_node(second)
     graph = builder.add_edge(START, "first").add_edge(START, "second").compile(memory.checkpointer)
@@ -546,3 +555,62 @@ def test_a_try_that_timed_out_keeps_its_place_among_the_calls(memory):
 
     records = [(call.usage, call.prefix_change) for call in session.calls()]
     assert records == [(None, None), (used(10), None)] * 2
+
+
+@one_database
+@pytest.mark.parametrize("ours", [True, False], ids=["prompt", "none"])
+def test_a_nested_node_with_a_timeout_counts_under_its_name(memory, ours):
+    async def timed(state):
+        model = memory.prompt() | costing(10) if ours else costing(10)
+        return {"messages": [await model.ainvoke(state["messages"])]}
+
+    inner = StateGraph(MessagesState).add_node(timed, timeout=300).add_edge(START, "timed")
+    outer = StateGraph(MessagesState).add_node("sub", inner.compile()).add_edge(START, "sub")
+    ainvoke(session := memory.session("t"), outer.compile(memory.checkpointer), QUESTION)
+
+    assert inputs(session, by="agent") == {"timed": 10}
+
+
+def by_events(session, agent, given):
+    with session.run() as leased, warnings.catch_warnings(action="ignore"):
+        list(agent.stream_events(given, leased.config, version="v3"))
+
+
+@one_database
+@pytest.mark.parametrize("turn", [stream, by_events])
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_stream_that_a_router_passes_on_counts_once(open_memory, turn, stops):
+    class Router(Streaming):
+        def _stream(self, messages, *_, **__):
+            yield from (ChatGenerationChunk(message=chunk) for chunk in inner.stream(messages))
+
+    memory = open_memory(recall=None)
+    session, last = memory.session("t"), AIMessageChunk(".", usage_metadata=used(70))
+    inner = Streaming(replies=[["a" * 40, *([session.stop, "b"] if stops else []), last]])
+    turn(session, agent_of(memory, Router()), QUESTION)
+
+    assert session.usage() == {"unknown": estimated(6, 10) if stops else used(70)}
+
+
+@one_database
+@pytest.mark.parametrize("turn", [stream, by_events])
+def test_the_arguments_of_a_tool_call_that_is_stopped_are_estimated(open_memory, turn):
+    memory = open_memory(recall=None)
+    session, call = memory.session("t"), {"name": "pay", "id": "c", "index": 0}
+    start = AIMessageChunk("", tool_call_chunks=[call | {"args": '{"a":"' + "x" * 394}])
+    model = Streaming(replies=[[start, session.stop, "more"]])
+    turn(session, agent_of(memory, model), QUESTION)
+
+    assert session.usage() == {"unknown": estimated(6, 100)}
+
+
+@one_database
+@pytest.mark.parametrize("how", ["batch", "generate"])
+def test_calls_side_by_side_with_the_same_answer_all_count(memory, how):
+    with (session := memory.session("t")).run() as leased:
+        if how == "batch":
+            costing(10).batch(["a", "b", "c"], leased.config)
+        else:
+            costing(10).generate([[HumanMessage("a")]] * 3, callbacks=leased.config["callbacks"])
+
+    assert inputs(session) == {"m": 30}

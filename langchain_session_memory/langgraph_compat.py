@@ -2,6 +2,7 @@
 
 The names are imported, not spelled out, so that one which LangGraph removes fails here, at import.
 Attributes are read with no default for the same reason: a lost one must not read as "no user".
+An agent's name is the exception, as it has a second source.
 """
 
 import dis
@@ -133,16 +134,15 @@ def agent_name(metadata: Mapping[str, Any], config: RunnableConfig) -> str:
     nodes = (part.partition(NS_END)[0] for part in reversed(path) if not part.isdecimal())
     own = (node for node in nodes if node not in _STOCK_NODES and not node.endswith(HOOKS))
     # A tool that passes its config on to an agent puts its own agent's name into that one's runs.
-    nested = _bound_metadata(config) if len(path) > 1 else {}
-    return str(nested.get(_AGENT_NAME) or metadata.get(_AGENT_NAME) or next(own, ""))
+    return str(_graphs_own_name(config) or metadata.get(_AGENT_NAME) or next(own, ""))
 
 
-def _bound_metadata(config: RunnableConfig) -> Mapping[str, Any]:
-    """What the graph that runs a task was built with. Only a method of its loop leads to it."""
-    if not (call := (config.get("configurable") or {}).get(CALL)):
-        return {}
-    graph = call.keywords["schedule_task"].__self__._migrate_checkpoint.__self__
-    return (graph.config or {}).get("metadata") or {}
+def _graphs_own_name(config: RunnableConfig) -> Any:
+    """The agent's name that a task's graph was built with. Only its loop leads to the graph."""
+    with suppress(AttributeError, KeyError, TypeError):  # A node with a timeout hides the loop.
+        loop = config["configurable"][CALL].keywords["schedule_task"].__self__
+        return loop._migrate_checkpoint.__self__.config["metadata"][_AGENT_NAME]
+    return None
 
 
 def has_tasks(values: Mapping[str, Any]) -> bool:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, get_args
 
 from langchain_core.messages import BaseMessage, SystemMessage
+from langchain_core.runnables import ensure_config
 
 from ..blocks.frozen_prompt import Lookup, Refresh
 from ..blocks.stored_prompt import Frozen
@@ -15,6 +16,7 @@ from ..calls.log import Call
 from ..calls.pending import RunCalls
 from ..calls.usage import enclosing_meter
 from ..errors import InvalidInputError
+from ..langgraph_compat import task_ns
 from ..messages import SUMMARY
 from ..runs.context import PlacedMessages, RunContext
 from ..session.parts import Parts
@@ -150,7 +152,8 @@ class Request:
     def awaited_call(self) -> Call:
         """A new record, whose answer will be found in the next list of messages."""
         call, placed, preamble = self.call(), self.view.placed, self.added.preamble
-        call.overhearer = meter.pending if (meter := enclosing_meter()) else None
+        if meter := enclosing_meter():
+            call.overhearer, call.task = meter.pending, task_ns(ensure_config()["metadata"])
         self.calls.expect(placed, self.sealed, preamble, call)
         if self.given.blind:
             self.calls.leave_request(placed, self.sealed, preamble)

@@ -44,8 +44,10 @@ class Heard:
     """The class of the exception with which it failed. A stop is no failure."""
     ending: set[object] = field(default_factory=set)
     """The `mark` of each of the last messages of its request."""
-    inner_answers: set[str | None] = field(default_factory=set)
-    """The ids of the answers to the calls that it may have made itself."""
+    opening: object = None
+    """The `mark` of its request's first message, which is usually the system's."""
+    inner: list["Heard"] = field(default_factory=list)
+    """The calls that began in its context while it ran."""
     live: LiveCall | None = None
     """In a leased run, what it has sent so far."""
     estimate: UsageMetadata | None = None
@@ -60,12 +62,22 @@ class Heard:
         return graph_ns(self.task)
 
     @property
+    def text(self) -> str:
+        return self.answer.text if self.answer else self.live.text if self.live else ""
+
+    @property
+    def is_cut_before_its_report(self) -> bool:
+        """Whether a stop or a cancel ended a stream that had sent something, but no usage."""
+        is_cut = self.live and self.live.received and (self.live.halt or not self.answer)
+        return bool(is_cut) and not (self.usage or self.error)
+
+    @property
     def is_relay(self) -> bool:
         """Whether it passed on another model's answer, as a router does. That call has the cost."""
-        return bool(self.answer and self.answer.id in self.inner_answers)
-
-    def may_contain(self, other: "Heard") -> bool:
-        return self.task == other.task and self.seconds is None and self.began < other.began
+        return any(
+            inner.text.startswith(self.text) and (self.estimate or _total(inner) == _total(self))
+            for inner in self.inner
+        )
 
     @property
     def usage(self) -> Any:
@@ -84,12 +96,33 @@ class Heard:
             self.error = type(error).__name__ if error and is_failure(error) else None
 
 
+def _total(heard: Heard) -> object:
+    return heard.usage and heard.usage.get("total_tokens")
+
+
 def mark(message: BaseMessage) -> object:
     """What a message is known by. A chain's question has no id until it is stored."""
     return message.id or hash(message.text)
 
 
 _by_run: WeakValueDictionary[UUID, Heard] = WeakValueDictionary()
+_last_begun: ContextVar[UUID | None] = ContextVar("session_memory_call", default=None)
+
+
+def _begun(run_id: UUID, request: list[BaseMessage], given: dict[str, Any]) -> Heard:
+    about = given.get("metadata") or {}
+    heard = Heard(
+        agent_name(about, var_child_runnable_config.get() or {}),
+        task_ns(about),
+        about.get("ls_model_name"),
+        ending=set(map(mark, request[-_LAST_FEW:])),
+        opening=mark(request[0]) if request else None,
+    )
+    if (last := _last_begun.get()) and (outer := _by_run.get(last)) and outer.seconds is None:
+        outer.inner.append(heard)
+    if given.get("batch_size", 1) == 1:  # The calls of a batch begin together, side by side.
+        _last_begun.set(run_id)
+    return heard
 
 
 class Hearing(BaseCallbackHandler):
@@ -99,12 +132,8 @@ class Hearing(BaseCallbackHandler):
     def __init__(self) -> None:
         self.calls: dict[UUID, Heard] = {}
 
-    def begin(self, run_id: UUID, request: list[BaseMessage], metadata: Any) -> Heard:
-        if not (heard := _by_run.get(run_id)):
-            about, ending = metadata or {}, set(map(mark, request[-_LAST_FEW:]))
-            agent = agent_name(about, var_child_runnable_config.get() or {})
-            new = Heard(agent, task_ns(about), about.get("ls_model_name"), ending=ending)
-            heard = _by_run.setdefault(run_id, new)
+    def begin(self, run_id: UUID, request: list[BaseMessage], given: dict[str, Any]) -> Heard:
+        heard = _by_run.get(run_id) or _by_run.setdefault(run_id, _begun(run_id, request, given))
         return self.calls.setdefault(run_id, heard)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
@@ -112,9 +141,6 @@ class Hearing(BaseCallbackHandler):
             first = next((choices[0] for choices in response.generations if choices), None)
             if isinstance(first, ChatGeneration):
                 heard.answer = first.message
-                for other in list(self.calls.values()):
-                    if heard.usage and other.may_contain(heard):
-                        other.inner_answers.add(first.message.id)
             heard.end()
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
@@ -144,7 +170,7 @@ class Listener(Hearing):
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
     ) -> None:
         self.requests += messages
-        self.begin(run_id, messages[0], given.get("metadata")).is_recorded = True
+        self.begin(run_id, messages[0], given).is_recorded = True
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         super().on_llm_error(error, run_id=run_id)

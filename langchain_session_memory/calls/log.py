@@ -72,6 +72,8 @@ class Call:
     """Messages that a later middleware sent after `bodies`, to have the model go on from them."""
     overhearer: "Pending | None" = None
     """Where a leased run puts the calls that it hears. Its usage then comes only from there."""
+    task: str = ""
+    """The namespace of the task that asked for the request, if its call is to be overheard."""
     agent: str = ""
     line: int = 0
     """Which series of calls it continues: each agent has its own, and one with no name has 0."""

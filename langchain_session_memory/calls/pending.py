@@ -9,7 +9,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from itertools import accumulate
+from itertools import accumulate, chain
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -115,20 +115,20 @@ class Pending:
     def hand_over(self, call: Call, items: Sequence[WindowItem]) -> None:
         """Give a record the overheard call that made its answer, or else that had its messages.
 
-        Parallel nodes send the same messages, so the calls of its own agent come first.
+        Parallel nodes send the same messages, so the calls of its own task come first.
         """
         saved = call.answer
         with self._lock:
             free = [heard for heard in self._overheard if not heard.is_recorded]
             asked = [heard for heard in free if heard.ns == call.ns and call.is_asked_in(heard)]
-            own = [heard for heard in asked if heard.agent == call.agent]
+            own = [heard for heard in asked if heard.task == call.task]
             made = [h for h in own or free if saved and h.answer and h.answer.id == saved.id]
             if found := made or own or asked:
                 call.heard = heard = found[0]
                 heard.is_recorded = True
                 if heard.answer:
-                    other = saved.id if saved else None
-                    call.answer = _saved_as(heard.answer, items[-_LOOK_BACK:], other)
+                    newer = [item for item in items[-_LOOK_BACK:] if item.seq > call.last_node]
+                    call.answer = _saved_as(heard.answer, newer, saved.id if saved else None)
 
     def heard(
         self, first: Call, preamble: Preamble, result: Sequence[BaseMessage], listener: Listener
@@ -137,13 +137,14 @@ class Pending:
 
         A later middleware may drop an answer, or return several, as for a turn that Claude paused.
         """
+        with self._lock:  # A save on another thread takes all of them or none, to keep their order.
+            self._add_heard(first, preamble, result, listener)
+
+    def _add_heard(
+        self, first: Call, preamble: Preamble, result: Sequence[BaseMessage], listener: Listener
+    ) -> None:
         made, ids = listener.ended(), [message.id for message in result]
-        # That middleware may also ask a model something else, as a guard does.
-        dropped = [heard for heard in made if heard.answer and heard.answer.id not in ids]
-        if len(asides := [h for h in dropped if not first.is_asked_in(h)]) < len(made):
-            made = [heard for heard in made if heard not in asides]
-            for heard in asides:
-                self.add(Call.other(heard))
+        made = self._without_asides(first, made, ids)
         places = [place for place, message in enumerate(result) if message.type == "ai"]
         # A router's call and the one inside it give one answer, which belongs to the one that paid.
         payer_last = sorted(made, key=lambda heard: bool(heard.usage) and not heard.is_relay)
@@ -163,6 +164,19 @@ class Pending:
                 call = replace(first, continued=before, digests=[*first.digests[:-1], *more])
                 self.seal(preamble.seals(call.digests[-1], Traits.of(result[place])))
             self.add(replace(call.made_as(heard), answer=result[place].model_copy()))
+
+    def _without_asides(self, first: Call, made: list[Heard], ids: list[str | None]) -> list[Heard]:
+        """Add the calls in which a later middleware asked something else, and return the rest.
+
+        The tries of a request are by one agent, and open alike. A guard's call does not.
+        """
+        answering = [heard for heard in made if heard.answer and heard.answer.id in ids]
+        sure = answering or list(filter(first.is_asked_in, made)) or made
+        openings = {(heard.agent, heard.opening) for heard in sure}
+        tries = [heard for heard in made if (heard.agent, heard.opening) in openings]
+        for heard in (heard for heard in made if heard not in tries):
+            self.add(Call.other(heard))
+        return tries
 
     def expect(self, new: Awaited) -> None:
         """Await an answer. The list before this one in its namespace can get none any more."""
@@ -249,18 +263,22 @@ class Pending:
     def _close(self, awaited: Awaited) -> None:
         self._awaited.remove(awaited)
         if awaited.call:
-            self._calls.append(awaited.call)
+            self.add(awaited.call)
 
 
 def _can_be_told_apart(one: Call | None, other: Call | None) -> bool:
     """Whether a leased run is going to hear which answer is whose, in one step of a graph."""
-    return bool(one and other and one.overhearer and one.agent != other.agent)
+    return bool(one and other and one.overhearer and one.task != other.task)
 
 
 def _saved_as(answer: BaseMessage, items: Sequence[WindowItem], other: str | None) -> BaseMessage:
-    """The answer under the id that it is saved with. A parser's text is saved with an `other`."""
-    is_saved = any(item.body.id == answer.id for item in items)
-    return answer.model_copy(update={} if is_saved else {"id": other})
+    """The answer under the id that it is saved with. A node may save its text in a new message."""
+    answers = [item.body for item in items if item.body.role == "ai"]
+    same = chain(
+        (body.id for body in answers if body.id == answer.id),
+        (body.id for body in answers if body.message().text == answer.text),
+    )
+    return answer.model_copy(update={"id": next(same, other)})
 
 
 @dataclass

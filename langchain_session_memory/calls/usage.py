@@ -4,6 +4,7 @@ A call is counted when its record is stored. One whose record cannot be goes thr
 """
 
 import logging
+import math
 import zlib
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -70,7 +71,7 @@ class Meter(Hearing):
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
     ) -> None:
-        self.begin(run_id, messages[0], given.get("metadata")).live = self._live(run_id)
+        self.begin(run_id, messages[0], given).live = self._live(run_id)
         self._requests[run_id] = messages[0], (given.get("invocation_params") or {}).get("tools")
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
@@ -84,7 +85,7 @@ class Meter(Hearing):
     def end_cancelled(self) -> None:
         """A cancelled call tells no callback. One that has sent nothing may never have begun."""
         for run_id, heard in list(self.calls.items()):
-            if heard.live and (heard.live.parts or heard.usage):
+            if heard.live and (heard.live.parts or heard.live.received or heard.usage):
                 heard.end()
                 self._close(run_id)
 
@@ -95,20 +96,18 @@ class Meter(Hearing):
     def _close(self, run_id: UUID) -> None:
         request = self._requests.pop(run_id, None)
         if heard := self.calls.pop(run_id, None):
-            if request and (live := heard.live) and live.parts and not (heard.usage or heard.error):
-                is_cut_short = live.halt or not heard.answer
-                heard.estimate = _estimate(*request, live.parts) if is_cut_short else None
+            if request and heard.live and heard.is_cut_before_its_report:
+                heard.estimate = _estimate(*request, heard.live.received)
             self._ended.append((Call.other(heard).spent(), heard.counted_in))
             if not heard.is_recorded:
                 self.pending.overheard(heard)
 
 
-def _estimate(messages: list[BaseMessage], tools: Any, chunks: list[str]) -> UsageMetadata:
+def _estimate(messages: list[BaseMessage], tools: Any, received: int) -> UsageMetadata:
     """Most providers report at a stream's end, so without this a late stop would make it free."""
     tokens = Tokens(estimate, Cache(0))  # This may run on an event loop, so it loads no tokenizer.
     read = sum(map(tokens.message, messages)) + (estimate(to_json(tools)) if tools else 0)
-    # A chunk of thinking or of a tool call has no text, and is at least a token.
-    written = estimate("".join(chunks)) + chunks.count("")
+    written = math.ceil(received / 4)
     report: Any = {
         "input_tokens": read,
         "output_tokens": written,
@@ -141,7 +140,7 @@ class _Ambient(BaseCallbackHandler):
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **given: Any
     ) -> None:
         if not is_followed(run_id) and (meter := enclosing_meter()):
-            meter.begin(run_id, messages[0], given.get("metadata"))
+            meter.begin(run_id, messages[0], given)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         if meter := enclosing_meter():

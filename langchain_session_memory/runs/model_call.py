@@ -80,6 +80,8 @@ class LiveCall:
     model_name: str | None = None
     usage: UsageMetadata | None = None
     parts: list[str] = field(default_factory=list)
+    received: int = 0
+    """How many bytes of text, thinking and arguments it has sent."""
     is_plain: bool = True
     """Whether it has sent nothing but text."""
     sends_events: bool = False
@@ -107,15 +109,18 @@ class LiveCall:
         if not self.sends_events:  # Some models send both chunks and events.
             self.id = self.id or chunk.id
             self.parts.append(chunk.text)
-            self.is_plain = self.is_plain and all(b["type"] == "text" for b in chunk.content_blocks)
+            for block in chunk.content_blocks:
+                self.is_plain &= block["type"] == "text"
+                self.received += _size(block)
 
     def hear_event(self, event: Mapping[str, Any]) -> None:
         if event["event"] == "message-start":
-            self.id, self.parts, self.sends_events = event.get("id"), [], True
+            self.id, self.parts, self.received, self.sends_events = event.get("id"), [], 0, True
         if event["event"] != "message-finish":
             self.check()
         if (delta := event.get("delta") or {}).get("type") == "text-delta":
             self.parts.append(delta["text"])
+        self.received += _size(delta)
 
     def hear_whole(self, result: ChatResult) -> ChatResult:
         if result.generations and isinstance(whole := result.generations[0].message, AIMessage):
@@ -179,6 +184,11 @@ class LiveCall:
                 yield
             finally:
                 watcher.cancel()
+
+
+def _size(block: Mapping[str, Any]) -> int:
+    texts = (str(block.get(name) or "") for name in ("text", "reasoning", "args"))
+    return sum(len(text.encode(errors="replace")) for text in texts)
 
 
 class CallFollower(BaseCallbackHandler):
