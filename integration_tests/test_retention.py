@@ -1,14 +1,18 @@
 """Pruning in the background. Most tests take a round by hand, so that they need not wait."""
 
 import gc
+import operator
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
+from typing import Annotated
 
 import psycopg
 import pytest
 from deepagents import create_deep_agent
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 
 from integration_tests.command import run, sql
@@ -247,3 +251,71 @@ def test_the_workers_lock_is_not_counted_as_a_block(memory, url, pruning):
     talk(agent_of(memory, Scripted()))
     pruning(keep_checkpoints=1)()
     assert count(memory) == 1 and run("stats", "--db", url, "--json").json["blocks"] == 0
+
+
+@pytest.mark.parametrize("keep", [3, 4, 7, 20])
+def test_a_subgraphs_own_memory_rewinds_as_far_as_the_checkpoints_that_stay(memory, pruning, keep):
+    class Shop(MessagesState):
+        cart: Annotated[list, operator.add]
+
+    def add(state):
+        return {"cart": [state["messages"][-1].text]}
+
+    def tell(state):
+        return {"messages": [AIMessage("".join(state["cart"]))]}
+
+    steps = [("add", add), *((f"think {n}", lambda _: {}) for n in range(8)), ("tell", tell)]
+    shop = StateGraph(Shop).add_sequence(steps).add_edge(START, "add").compile(checkpointer=True)
+    builder = StateGraph(MessagesState).add_node("shop", shop).add_edge(START, "shop")
+    graph, session = builder.compile(memory.checkpointer), memory.session("t")
+    for item in (items := "ABCDEFGH"):
+        graph.invoke({"messages": HumanMessage(item, id=item)}, thread())
+    before = len(list(memory.checkpointer.list(thread(checkpoint_ns="shop"))))
+
+    pruning(keep_checkpoints=keep)()
+
+    assert len(list(memory.checkpointer.list(thread(checkpoint_ns="shop")))) < before
+    oldest = len(items) - (keep + 1) // 3  # A turn has three, and an edit starts from the second.
+    with session.run(at=items[oldest]) as leased:
+        state = graph.invoke({"messages": HumanMessage("X", id=items[oldest])}, leased.config)
+    assert state["messages"][-1].text == f"{items[:oldest]}X"
+
+
+def approving(memory, effect):
+    """A graph that is paused after two turns, and whose approved step adds no message."""
+
+    def pay(state):
+        if len(state["messages"]) > 1:
+            interrupt("Sure?")
+            effect()
+
+    builder = StateGraph(MessagesState).add_node(pay).add_edge(START, "pay")
+    talk(graph := builder.compile(memory.checkpointer), turns=2)
+    return graph
+
+
+def test_an_approval_that_comes_late_is_neither_pruned_under_nor_deleted_after(
+    memory, pruning, url
+):
+    def effect():
+        until(lambda: "__resume__" in str(memory.checkpointer.get_tuple(thread()).pending_writes))
+        take_round()
+        during.append(count(memory))
+
+    take_round, during = pruning(keep_checkpoints=1, idle_for=timedelta(days=1)), []
+    graph = approving(memory, effect)
+    before = count(memory)
+    sql(url, "UPDATE sm_sessions SET updated_at = 1")
+
+    graph.invoke(Command(resume="yes"), thread())
+    take_round()
+
+    assert during == [before] and count(memory) == 1
+
+
+def test_a_session_that_failed_after_its_approval_is_idle_like_any_other(memory, pruning, url):
+    with pytest.raises(ZeroDivisionError):
+        approving(memory, lambda: 1 / 0).invoke(Command(resume="yes"), thread())
+    sql(url, "UPDATE sm_sessions SET updated_at = 1")
+    pruning(idle_for=timedelta(days=1))()
+    assert memory.sessions() == []

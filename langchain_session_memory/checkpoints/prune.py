@@ -6,7 +6,7 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from ..langgraph_compat import COUNTERS, NS_END, TRIGGERS
+from ..langgraph_compat import COUNTERS, TRIGGERS
 from ..storage import schema, strays
 from ..storage.tables import blobs, sessions
 from ..storage.tables.checkpoints import CheckpointRow, Link
@@ -15,6 +15,7 @@ from ..tree.unit_of_work import Progress, Trees
 from ..tree.window import EMPTY
 from ..validation import check_count
 from .delta import replayed
+from .edits import is_lasting
 from .values import CheckpointData, blob_of, data_of, packed_write
 
 Choice = Callable[[list[Link]], list[Link]]
@@ -42,17 +43,19 @@ def prune_checkpoints(trees: Trees, keep: int, dry_run: bool, progress: Progress
 
 
 def _older_than_newest(tree: Tree, keep: int) -> Choice:
-    """Keep the newest root checkpoints, and those of the subgraphs that have run since."""
-    spaces: dict[str, list[str]] = defaultdict(list)
-    for link in tree.checkpoints.links():
-        if not link.pruned:
-            spaces[link.ns].append(link.id)
-    oldest_kept = min(spaces[""][-keep:], default="")
+    """Keep the newest root checkpoints, and what a run from any of them needs of the subgraphs."""
+    roots = [link for link in tree.checkpoints.links() if not (link.ns or link.pruned)]
+    kept = roots[-keep:]
 
     def choose(links: list[Link]) -> list[Link]:
-        # A colon marks a namespace that served one task. Other subgraphs use their state again.
-        finished = links and NS_END in links[-1].ns and links[-1].id < oldest_kept
-        return links if finished else links[:-keep]
+        if not (links and links[0].ns and kept):
+            return links[:-keep]
+        if is_lasting(links[0].ns):
+            # A run from the oldest of them starts the subgraph at its last checkpoint before that.
+            earlier = [link for link in links if link.order < kept[0].order]
+            return links[:-keep][: len(earlier[:-1])]
+        is_finished = links[-1].id < min(root.id for root in kept)
+        return links if is_finished else links[:-keep]
 
     return choose
 

@@ -41,14 +41,14 @@ def preparation(
     """The change that the session needs before a run with the loop's input, if it needs any."""
     given, run_id = loop.input, saved.metadata.get("run_id")
     if isinstance(given, Command) and given.resume is not None:
-        return None if _is_paused(saved) else _take_up
+        return _take_up
     if saved.checkpoint["id"] != head:
         return lambda tree: edits.start_from(tree, saved.checkpoint["id"])
     if run_id and run_id == loop.config.get("metadata", {}).get("run_id"):
         return None  # LangGraph takes this for the same run, and ignores the input.
-    if not _is_paused(saved):
-        return _take_up if is_resuming(loop) and _has_tasks(saved) else None
     if is_resuming(loop):
+        return _take_up if _is_paused(saved) or _has_tasks(saved) else None
+    if not _is_paused(saved):
         return None
     fields = given if isinstance(given, dict) else getattr(given, "__dict__", {})
     new = fields.get(messages_key)

@@ -122,7 +122,7 @@ def _place(tx: Transaction, before: object) -> Place | None:
 
 Status = Literal["idle", "running", "paused", "failed"]
 
-_CONDITIONS: dict[Status, tuple[Any, ...]] = {
+STATUS_IS: dict[Status, tuple[Any, ...]] = {
     "running": (leases.IS_RUNNING,),
     "failed": (~leases.IS_RUNNING, FAILED),
     "paused": (~leases.IS_RUNNING, text("NOT failed"), checkpoints.IS_PAUSED),
@@ -156,13 +156,13 @@ def newest_sessions(
     status: Status | None,
 ) -> list[SessionInfo]:
     check_count(limit, "limit", 0)
-    if status not in (None, *_CONDITIONS):
-        raise InvalidInputError(f"status is one of {', '.join(_CONDITIONS)}, not {status!r:.80}.")
+    if status not in (None, *STATUS_IS):
+        raise InvalidInputError(f"status is one of {', '.join(STATUS_IS)}, not {status!r:.80}.")
     codec, wanted = trees.codec, {} if having is None else metadata.checked(having)
 
     def work(tx: Transaction) -> list[SessionInfo]:
         where, bound = tagged(tx, metadata.wanted_tags(wanted, codec.opaque)), _bound(tx, before)
-        where += _CONDITIONS[status] if status else ()
+        where += STATUS_IS[status] if status else ()
         if not (codec.opaque and wanted):
             return _infos(tx, codec, sessions.newest(tx, whose, limit, bound, where))
         found: list[SessionRow] = []

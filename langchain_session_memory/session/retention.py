@@ -9,22 +9,25 @@ from datetime import datetime, timedelta
 from functools import partial
 from itertools import count
 
+from langgraph.checkpoint.serde.types import RESUME
+from sqlalchemy import and_
+
 from ..checkpoints import prune
 from ..checkpoints.values import channel_values, data_of
 from ..concurrency import finishes, require_wanted, reset_after_fork
 from ..erasure.erasure import Erasure, idle_since
 from ..errors import InvalidInputError, SessionMemoryError, UnavailableError
-from ..langgraph_compat import TRIGGERS, has_tasks
+from ..langgraph_compat import NULL_TASK_ID, TRIGGERS, has_tasks
 from ..runs import lease
 from ..search.backlog import Backlog
 from ..storage import inventory
 from ..storage.locks import SharedLock
-from ..storage.tables import checkpoints, sessions
+from ..storage.tables import sessions
 from ..times import to_micros
-from ..tracing import untraced
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
 from ..validation import check_count
+from .records import STATUS_IS, info_of
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +50,8 @@ class Retention:
 
     Args:
         keep_checkpoints: How many of each session's newest checkpoints stay. Messages always do.
-        idle_for: A session whose messages have not changed for so long is destroyed, unless it is
-            paused at an interrupt.
+        idle_for: A session with no run or change of its messages for so long is destroyed, unless
+            its status is "paused".
     """
 
     keep_checkpoints: int | None = None
@@ -81,14 +84,13 @@ class Pruner:
 
     def _round(self, _kind: None, _keys: list[None]) -> None:
         database = self._trees.database
-        with untraced():
-            jobs = self._due() if inventory.is_current(database) else []
-            lock = SharedLock(database, "retention", "", _LOCK_SECONDS)
-            if jobs and lock.hold():
-                try:
-                    self._work_off(jobs, lock)
-                finally:
-                    lock.release()
+        jobs = self._due() if inventory.is_current(database) else []
+        lock = SharedLock(database, "retention", "", _LOCK_SECONDS)
+        if jobs and lock.hold():
+            try:
+                self._work_off(jobs, lock)
+            finally:
+                lock.release()
         require_wanted()
         self._backlog.add(None, None)
 
@@ -98,7 +100,7 @@ class Pruner:
         self._resting = {name: until for name, until in self._resting.items() if until > now}
         idle = []
         if idle_for:
-            where = sessions.unchanged_since(idle_since(idle_for)), ~checkpoints.IS_PAUSED
+            where = sessions.unchanged_since(idle_since(idle_for)), ~and_(*STATUS_IS["paused"])
             idle = read(partial(sessions.ids, where=where))
         grown = read(partial(sessions.holding_more, checkpoints=keep)) if keep else []
         jobs: list[Job] = [(name, self._delete) for name in idle]
@@ -130,7 +132,7 @@ class Pruner:
 
         def is_due(tree: Tree) -> bool:
             is_old = tree.session.updated_at < since
-            return is_old and not (tree.checkpoints.is_paused() or _is_running(tree))
+            return is_old and info_of(tree).status != "paused" and not _is_running(tree)
 
         if self._erasure.delete_if(name, is_due):
             yield
@@ -172,7 +174,9 @@ def _is_running(tree: Tree) -> bool:
     fields, _, values = data_of(tree, row)
     triggers = {name: value for name, value in values.items() if name.startswith(TRIGGERS)}
     is_due = has_tasks(channel_values(tree, row, triggers, remember=False))
-    if not is_due or tree.checkpoints.is_paused():
+    # An answer is stored as a run takes it up, and again for its task if that pauses once more.
+    answers = {write.task_id for write in tree.checkpoints.writes_at("", [row.id], [RESUME])}
+    if not is_due or (tree.checkpoints.is_paused() and answers != {NULL_TASK_ID}):
         return False
     began = max(to_micros(datetime.fromisoformat(fields["ts"])), tree.session.updated_at)
     return began > idle_since(_LONGEST_STEP)
