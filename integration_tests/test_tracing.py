@@ -2,13 +2,16 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 import pytest
+from langchain_core.embeddings import DeterministicFakeEmbedding
 from opentelemetry.instrumentation.psycopg import PsycopgInstrumentor
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from integration_tests.command import sql
 from integration_tests.compacting import exchanges, on_demand
 from integration_tests.learning import about
 from integration_tests.scripted import Scripted, agent_of, calling, texts, thread
@@ -63,10 +66,23 @@ def test_two_traced_workers_take_turns_and_their_polling_makes_no_trace(traced, 
             assert traced[1].get_finished_spans() == ()
 
 
+def test_indexing_in_the_background_makes_no_trace(traced, postgres_url):
+    tracer, exporter = traced
+    with SessionMemory(postgres_url, embeddings=DeterministicFakeEmbedding(size=8)) as memory:
+        memory.sessions()
+        exporter.clear()
+        with tracer.start_as_current_span("turn") as turn:
+            agent_of(memory).invoke({"messages": "Hello there"}, thread())
+
+    traces = {span.context.trace_id for span in exporter.get_finished_spans()}
+    assert traces == {turn.context.trace_id}
+    assert sql(postgres_url, "SELECT 1 FROM sm_message_vectors")
+
+
 @one_database
 def test_side_work_has_spans_with_no_text(traced, open_memory):
     summariser = Scripted(replies=[OSError("aardvark"), "A aardvark summary."])
-    memory = open_memory(**on_demand(summariser), blocks=about()["blocks"])
+    memory = open_memory(**on_demand(summariser) | about())
     session, exporter = memory.session("t", "ann"), traced[1]
     session.append([*exchanges(6), "I keep a aardvark."])
     searching = Scripted(replies=[calling("search_context", block="about", query="aardvark")])
@@ -89,6 +105,9 @@ def test_side_work_has_spans_with_no_text(traced, open_memory):
         lambda: memory.store([]).search((), query="aardvark"),
     ):
         assert spans_of("search_memory", work) == [search]
+    (history,) = (tool for tool in session.tools() if tool.name == "search_history")
+    for work in (session.search, history.invoke):
+        assert spans_of("search_memory", partial(work, "aardvark")) == [own | search]
     turn = ({"messages": "Look"}, thread())
     assert spans_of("search_memory", lambda: agent_of(memory, searching).invoke(*turn)) == [
         own | search

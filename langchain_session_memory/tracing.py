@@ -31,5 +31,5 @@ def span(name: str, session_id: str | None = None) -> Iterator[None]:
 
 
 def untraced() -> AbstractContextManager[object]:
-    """For polling, where each query would be a trace of its own. Samplers follow the parent."""
+    """For the background, where each query would be its own trace. Samplers follow the parent."""
     return trace.use_span(_UNSAMPLED, record_exception=False, set_status_on_exception=False)

@@ -24,7 +24,6 @@ from ..storage.tables import marks, sessions
 from ..storage.tables.marks import Unread
 from ..storage.tables.sessions import Whose
 from ..times import SECOND, ZoneOf, now
-from ..tracing import untraced
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Progress, Trees
 from .batch import next_batch
@@ -119,9 +118,8 @@ class Learner:
     def _sweep(self) -> None:
         database, idle_since = self._trees.database, now() - int(self._idle * SECOND)
         waiting = partial(marks.waiting_users, since=max(idle_since, 0))
-        with untraced():
-            for user_id in database.read(waiting) if inventory.is_current(database) else ():
-                self._backlog.add(_USER, user_id, 0)
+        for user_id in database.read(waiting) if inventory.is_current(database) else ():
+            self._backlog.add(_USER, user_id, 0)
         require_wanted()
         self._backlog.add(_SWEEP, "", self._period)
 

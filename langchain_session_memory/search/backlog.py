@@ -18,6 +18,7 @@ from langchain_core.utils.iter import batch_iterate
 
 from ..backoff import Backoff
 from ..concurrency import in_background, later, leave_loop, require_wanted, reset_after_fork
+from ..tracing import untraced
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -123,7 +124,8 @@ class Backlog(Generic[Kind, Key]):
     def _attempt(self, kind: Kind, keys: list[Key]) -> bool:
         try:
             if work := self._work():
-                work(kind, keys)
+                with untraced():
+                    work(kind, keys)
         except (Exception, CancelledError) as error:  # An async model may cancel its own call.
             require_wanted()
             message = "%s failed, and will be tried again. No message is lost. %s"

@@ -19,7 +19,6 @@ from ..storage.sql import Transaction
 from ..storage.tables import blocks, sessions
 from ..storage.tables.blocks import BlockRow, EntryRow
 from ..times import ALL_TIME, time_range
-from ..tracing import SEARCH, span
 from ..tree.unit_of_work import Progress, Trees
 from ..validation import check_count
 from . import indexing
@@ -78,7 +77,6 @@ class Searcher:
         self._backlogs.add(backlog := Backlog(work, delay, name))
         return backlog
 
-    @span(SEARCH)
     def messages(
         self,
         scope: Scope,
