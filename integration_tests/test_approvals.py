@@ -241,3 +241,25 @@ def test_a_paused_branch_does_not_bring_back_a_text_that_was_updated(lite):
         session.switch(call.id)
     session.checkout(call.id)
     assert texts(graph.get_state(thread()).values["messages"]) == ["[hidden]", ""] and not paid
+
+
+def test_an_answer_that_a_rival_beats_to_its_pause_does_not_approve_the_next(memory):
+    def approving(name):
+        return name, lambda _: paid.append((name, interrupt(name)))
+
+    def rival_first(*arguments, **options):
+        del trees.write
+        graph.invoke(Command(resume="rival"), thread())
+        return trees.write(*arguments, **options)
+
+    paid, trees = [], memory.checkpointer.trees
+    builder = StateGraph(MessagesState).add_sequence([approving("small"), approving("large")])
+    graph = builder.add_edge(START, "small").compile(memory.checkpointer)
+    graph.invoke({"messages": "Pay"}, thread())
+
+    trees.write = rival_first
+    with pytest.raises(SessionBusyError):
+        graph.invoke(Command(resume="late"), thread())
+
+    assert "large" not in dict(paid)
+    assert [pause.value for pause in graph.get_state(thread()).interrupts] == ["large"]

@@ -41,7 +41,13 @@ from ..runs.context import (
 )
 from ..runs.own_edits import OwnEdits
 from ..runs.saving import checkpoint_write, task_write
-from ..runs.starting import give_input_to_rewound, is_resuming, preparation, refuse_late_answer
+from ..runs.starting import (
+    give_input_to_rewound,
+    is_resuming,
+    preparation,
+    refuse_late_answer,
+    take_up,
+)
 from ..runs.state import OPERATOR, Caller, RunState, store_new_session
 from ..runs.unfinished import EARLY
 from ..storage.codec import Codec
@@ -257,8 +263,10 @@ class SessionCheckpointer(BaseCheckpointSaver[str]):
             store_new_session(self.trees, session_id, caller)
         if saved and loop and (work := preparation(saved, head, loop, key)):
             self.trees.write(session_id, work, caller)
-            address = Address("", None) if saved.checkpoint["id"] == head else address
-            saved, head = self._load(session_id, address, caller)
+            # An answer is for the pause that it found. By now a rival may have reached the next.
+            if work is not take_up:
+                address = Address("", None) if saved.checkpoint["id"] == head else address
+                saved, head = self._load(session_id, address, caller)
         state = caller.run_state or RunState()
         heads = state.heads
         heads.ids.add(head)

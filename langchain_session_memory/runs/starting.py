@@ -41,13 +41,13 @@ def preparation(
     """The change that the session needs before a run with the loop's input, if it needs any."""
     given, run_id = loop.input, saved.metadata.get("run_id")
     if isinstance(given, Command) and given.resume is not None:
-        return _take_up
+        return take_up
     if saved.checkpoint["id"] != head:
         return lambda tree: edits.start_from(tree, saved.checkpoint["id"])
     if run_id and run_id == loop.config.get("metadata", {}).get("run_id"):
         return None  # LangGraph takes this for the same run, and ignores the input.
     if is_resuming(loop):
-        return _take_up if _is_paused(saved) or _has_tasks(saved) else None
+        return take_up if _is_paused(saved) or _has_tasks(saved) else None
     if not _is_paused(saved):
         return None
     fields = given if isinstance(given, dict) else getattr(given, "__dict__", {})
@@ -78,7 +78,7 @@ def _has_tasks(saved: CheckpointTuple) -> bool:
     return has_tasks(saved.checkpoint["channel_values"])
 
 
-def _take_up(tree: Tree) -> None:
+def take_up(tree: Tree) -> None:
     """A run that goes on saves nothing until its step ends, and its session must not look idle."""
     tree.session.failed, tree.session.updated_at = False, now()
 
