@@ -14,7 +14,7 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import ModelFallbackMiddleware, wrap_model_call
 from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import UsageMetadataCallbackHandler
-from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, SystemMessage
 from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.runnables.history import RunnableWithMessageHistory
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
@@ -605,12 +605,62 @@ def test_the_arguments_of_a_tool_call_that_is_stopped_are_estimated(open_memory,
 
 
 @one_database
-@pytest.mark.parametrize("how", ["batch", "generate"])
+@pytest.mark.parametrize("how", ["batch", "generate", "streams"])
 def test_calls_side_by_side_with_the_same_answer_all_count(memory, how):
     with (session := memory.session("t")).run() as leased:
         if how == "batch":
             costing(10).batch(["a", "b", "c"], leased.config)
+        elif how == "streams":
+            chunks = ["ok", AIMessageChunk("", usage_metadata=used(10))]
+            chunks[1].response_metadata["model_name"] = "m"
+
+            async def read_in_turn():
+                models = [Streaming(replies=[list(chunks)]) for _ in range(3)]
+                streams = [model.astream("a", leased.config) for model in models]
+                while all([await anext(each, None) for each in streams]):
+                    pass
+
+            asyncio.run(read_in_turn())
         else:
             costing(10).generate([[HumanMessage("a")]] * 3, callbacks=leased.config["callbacks"])
 
     assert inputs(session) == {"m": 30}
+
+
+@one_database
+def test_a_router_that_falls_back_and_rewrites_counts_once(memory):
+    def route(request):
+        with suppress(OSError):
+            Scripted(replies=[OSError()]).invoke(request)
+        return costing(10).invoke(request).model_copy(update={"content": "Reworded."})
+
+    invoke(session := memory.session("t"), agent_of(memory, Scripted(otherwise=route)), QUESTION)
+    assert inputs(session) == {"m": 10}
+
+
+@one_database
+def test_a_try_that_a_later_middleware_makes_again_with_another_prompt_keeps_its_view(memory):
+    @wrap_model_call
+    def sterner(request, handler):
+        handler(request)
+        return handler(request.override(system_message=SystemMessage("Do better.")))
+
+    middleware, model = [memory.middleware(), sterner], costing(10)
+    agent_of(memory, model, middleware=middleware, system_prompt="Help.").invoke(QUESTION, thread())
+
+    session = memory.session("t")
+    assert [call.purpose for call in session.calls()] == ["answer", "answer"]
+    assert session.view(session.calls()[0]) == model.requests[0]
+
+
+@one_database
+def test_nodes_that_save_the_same_text_each_have_their_own_record(memory):
+    def node(state):
+        return {"messages": [AIMessage(costing(10).invoke(memory.prompt().invoke(state)).text)]}
+
+    builder = StateGraph(MessagesState).add_sequence([("a", node), ("b", node)])
+    graph = builder.add_edge(START, "a").compile(memory.checkpointer)
+    invoke(session := memory.session("t"), graph, QUESTION)
+
+    answers = [message.id for message in session.transcript()[1:]]
+    assert [call.message_id for call in session.calls()] == answers

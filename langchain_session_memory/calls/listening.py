@@ -47,7 +47,7 @@ class Heard:
     opening: object = None
     """The `mark` of its request's first message, which is usually the system's."""
     inner: list["Heard"] = field(default_factory=list)
-    """The calls that began in its context while it ran."""
+    """The calls that began in its context before it had sent anything, so probably inside it."""
     live: LiveCall | None = None
     """In a leased run, what it has sent so far."""
     estimate: UsageMetadata | None = None
@@ -62,8 +62,8 @@ class Heard:
         return graph_ns(self.task)
 
     @property
-    def text(self) -> str:
-        return self.answer.text if self.answer else self.live.text if self.live else ""
+    def has_sent_nothing(self) -> bool:
+        return self.seconds is None and not (self.live and (self.live.parts or self.live.received))
 
     @property
     def is_cut_before_its_report(self) -> bool:
@@ -74,10 +74,7 @@ class Heard:
     @property
     def is_relay(self) -> bool:
         """Whether it passed on another model's answer, as a router does. That call has the cost."""
-        return any(
-            inner.text.startswith(self.text) and (self.estimate or _total(inner) == _total(self))
-            for inner in self.inner
-        )
+        return any(self.estimate or _total(inner) == _total(self) for inner in self.inner)
 
     @property
     def usage(self) -> Any:
@@ -106,7 +103,8 @@ def mark(message: BaseMessage) -> object:
 
 
 _by_run: WeakValueDictionary[UUID, Heard] = WeakValueDictionary()
-_last_begun: ContextVar[UUID | None] = ContextVar("session_memory_call", default=None)
+_under_way: ContextVar[tuple[UUID, ...]] = ContextVar("session_memory_calls", default=())
+"""The calls that have begun in this context, and may not have ended."""
 
 
 def _begun(run_id: UUID, request: list[BaseMessage], given: dict[str, Any]) -> Heard:
@@ -118,10 +116,12 @@ def _begun(run_id: UUID, request: list[BaseMessage], given: dict[str, Any]) -> H
         ending=set(map(mark, request[-_LAST_FEW:])),
         opening=mark(request[0]) if request else None,
     )
-    if (last := _last_begun.get()) and (outer := _by_run.get(last)) and outer.seconds is None:
+    begun = {name: _by_run.get(name) for name in _under_way.get()}
+    around = {name: outer for name, outer in begun.items() if outer and outer.has_sent_nothing}
+    for outer in around.values():
         outer.inner.append(heard)
     if given.get("batch_size", 1) == 1:  # The calls of a batch begin together, side by side.
-        _last_begun.set(run_id)
+        _under_way.set((*around, run_id))
     return heard
 
 

@@ -24,6 +24,7 @@ from ..tree.tree import Tree
 from ..view.forms import FORM, UNLOADED, WAS_ERASED, WHOLE, Style
 from ..view.seals import traits
 from ..view.tokens import number_of
+from ..view.view import with_prompt
 from .listening import Heard, mark
 
 if TYPE_CHECKING:
@@ -105,6 +106,13 @@ class Call:
     def is_asked_in(self, heard: Heard) -> bool:
         """Whether a model's request ended with this one's last message, or a few after it."""
         return bool(self.bodies) and mark(self.bodies[-1].message()) in heard.ending
+
+    def is_sent_by(self, heard: Heard) -> bool:
+        """Whether its own agent's call also opened as it does, with its system message if any."""
+        first = [body.message() for body in self.bodies[:1]]
+        system, first = with_prompt(self.system, str(self.prompt), first)
+        is_ours = heard.agent == self.agent and self.is_asked_in(heard)
+        return is_ours and heard.opening == mark(system or first[0])
 
     @property
     def model(self) -> str | None:

@@ -127,7 +127,7 @@ class Pending:
                 call.heard = heard = found[0]
                 heard.is_recorded = True
                 if heard.answer:
-                    newer = [item for item in items[-_LOOK_BACK:] if item.seq > call.last_node]
+                    newer = _after(call.bodies[-1].id, items) if call.bodies else ()
                     call.answer = _saved_as(heard.answer, newer, saved.id if saved else None)
 
     def heard(
@@ -170,8 +170,8 @@ class Pending:
 
         The tries of a request are by one agent, and open alike. A guard's call does not.
         """
-        answering = [heard for heard in made if heard.answer and heard.answer.id in ids]
-        sure = answering or list(filter(first.is_asked_in, made)) or made
+        sure = [h for h in made if (h.answer and h.answer.id in ids) or first.is_sent_by(h)]
+        sure = sure or list(filter(first.is_asked_in, made)) or made
         openings = {(heard.agent, heard.opening) for heard in sure}
         tries = [heard for heard in made if (heard.agent, heard.opening) in openings]
         for heard in (heard for heard in made if heard not in tries):
@@ -269,6 +269,11 @@ class Pending:
 def _can_be_told_apart(one: Call | None, other: Call | None) -> bool:
     """Whether a leased run is going to hear which answer is whose, in one step of a graph."""
     return bool(one and other and one.overhearer and one.task != other.task)
+
+
+def _after(message_id: str | None, items: Sequence[WindowItem]) -> Sequence[WindowItem]:
+    ids = [item.body.id for item in items[-_LOOK_BACK:]]
+    return items[-_LOOK_BACK:][ids.index(message_id) + 1 :] if message_id in ids else ()
 
 
 def _saved_as(answer: BaseMessage, items: Sequence[WindowItem], other: str | None) -> BaseMessage:
