@@ -76,11 +76,12 @@ EDITED_CALLS = "hitl_edited_tool_calls"
 GENERATE = BaseChatModel._generate_with_cache.__name__
 AGENERATE = BaseChatModel._agenerate_with_cache.__name__
 """The methods that make one call of a chat model, between its start and end callbacks."""
+AGENT_NAME = "lc_agent_name"
+"""The key, in a run's metadata, of the name that `create_agent` was given."""
 AGENT_NODE, AFTER_MODEL = "model", ".after_model"
 HOOKS = (".before_agent", ".before_model", AFTER_MODEL, ".after_agent")
 """The name of `create_agent`'s node that answers, and how the names of its middleware's end."""
 
-_AGENT_NAME = "lc_agent_name"
 _STOCK_NODES = {AGENT_NODE, "tools", "agent", "pre_model_hook", "post_model_hook"}
 """What `create_agent` and `create_react_agent` call their own nodes."""
 
@@ -134,14 +135,14 @@ def agent_name(metadata: Mapping[str, Any], config: RunnableConfig) -> str:
     nodes = (part.partition(NS_END)[0] for part in reversed(path) if not part.isdecimal())
     own = (node for node in nodes if node not in _STOCK_NODES and not node.endswith(HOOKS))
     # A tool that passes its config on to an agent puts its own agent's name into that one's runs.
-    return str(_graphs_own_name(config) or metadata.get(_AGENT_NAME) or next(own, ""))
+    return str(_graphs_own_name(config) or metadata.get(AGENT_NAME) or next(own, ""))
 
 
 def _graphs_own_name(config: RunnableConfig) -> Any:
     """The agent's name that a task's graph was built with. Only its loop leads to the graph."""
     with suppress(AttributeError, KeyError, TypeError):  # A node with a timeout hides the loop.
         loop = config["configurable"][CALL].keywords["schedule_task"].__self__
-        return loop._migrate_checkpoint.__self__.config["metadata"][_AGENT_NAME]
+        return loop._migrate_checkpoint.__self__.config["metadata"][AGENT_NAME]
     return None
 
 

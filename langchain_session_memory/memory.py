@@ -47,7 +47,6 @@ from .storage.tables.sessions import EVERYONE, Whose
 from .store.ownership import Owned, Ownership
 from .store.store import Store
 from .times import Timezone
-from .tracing import SEARCH, span
 from .transfer.export import export_owner
 from .transfer.report import OwnerOf
 from .transfer.savers import SaverThreads, import_threads
@@ -298,9 +297,7 @@ class SessionMemory:
         until: datetime | None = None,
     ) -> list[Hit]:
         """The best matches in many sessions, chosen by `user_id` and `groups` as in `sessions`."""
-        whose = self._whose(user_id, groups)
-        with span(SEARCH):
-            return self._searcher.messages(whose, query, limit, since, until)
+        return self._searcher.messages(self._whose(user_id, groups), query, limit, since, until)
 
     def delete_user(self, user_id: Id) -> None:
         """Destroy the user's sessions, blocks and items."""

@@ -46,16 +46,18 @@ def _older_than_newest(tree: Tree, keep: int) -> Choice:
     """Keep the newest root checkpoints, and what a run from any of them needs of the subgraphs."""
     roots = [link for link in tree.checkpoints.links() if not (link.ns or link.pruned)]
     kept = roots[-keep:]
+    lowest_id = min((root.id for root in kept), default="")
 
     def choose(links: list[Link]) -> list[Link]:
+        older = links[:-keep]
         if not (links and links[0].ns and kept):
-            return links[:-keep]
+            return older
         if is_lasting(links[0].ns):
-            # A run from the oldest of them starts the subgraph at its last checkpoint before that.
-            earlier = [link for link in links if link.order < kept[0].order]
-            return links[:-keep][: len(earlier[:-1])]
-        is_finished = links[-1].id < min(root.id for root in kept)
-        return links if is_finished else links[:-keep]
+            # A run from the oldest kept root starts the subgraph at its last checkpoint before it.
+            superseded = [link for link in links if link.order < kept[0].order][:-1]
+            return older[: len(superseded)]
+        is_finished = links[-1].id < lowest_id
+        return links if is_finished else older
 
     return choose
 

@@ -20,7 +20,6 @@ from ..storage.tables.nodes import NodeRow
 from ..storage.tables.sessions import SessionRow, Whose
 from ..times import ZoneOf, in_zone, to_datetime
 from ..tools.base import ToolContext, branch_of, make_tool
-from ..tracing import SEARCH, span
 from ..tree.citations import SOURCES
 from ..tree.marks import private_among
 from ..tree.tree import NODE_PREFIX, Tree
@@ -82,8 +81,9 @@ class RecallTools:
         try:
             zone = self._zone_of(run.user_id or owner)
             times = _period(since, until, zone)
-            with span(SEARCH, run.session_id):
-                hits = self._searcher.messages(scope, query, _MAX_HITS, *times, asker)
+            hits = self._searcher.messages(
+                scope, query, _MAX_HITS, *times, asker, session_id=run.session_id
+            )
         except InvalidInputError as error:
             raise RefusedError(str(error)) from error
         quotes = [Quotable(hit.node_id, hit.created_at, hit.message) for hit in hits]

@@ -22,6 +22,7 @@ from langgraph.types import Command, Overwrite
 
 from ..langgraph_compat import (
     AFTER_MODEL,
+    AGENT_NAME,
     AGENT_NODE,
     HOOKS,
     GraphRun,
@@ -300,7 +301,7 @@ class RunProgress(GraphCallbackHandler, CallFollower):
     ) -> None:
         task, call = self._within.get(parent, self._root), self.call(run_id)
         if not task.in_tool:
-            call.name = (given.get("metadata") or {}).get("lc_agent_name")
+            call.name = (given.get("metadata") or {}).get(AGENT_NAME)
             self._classify(call, task, request, given)
         call.check()
 

@@ -19,6 +19,7 @@ from ..storage.sql import Transaction
 from ..storage.tables import blocks, sessions
 from ..storage.tables.blocks import BlockRow, EntryRow
 from ..times import ALL_TIME, time_range
+from ..tracing import SEARCH, span
 from ..tree.unit_of_work import Progress, Trees
 from ..validation import check_count
 from . import indexing
@@ -85,15 +86,19 @@ class Searcher:
         since: datetime | None = None,
         until: datetime | None = None,
         asker: Asker | None = None,
+        *,
+        session_id: str | None = None,
     ) -> list[Hit]:
-        """Return the best matches in the sessions of a scope."""
-        check_count(limit, "limit", 0)
-        ranking = self.ranking(scope, text, time_range(since, until), asker)
-        best = self._best(ranking, self.sessions, partial(self.sessions.read, asker=asker), limit)
-        return [
-            replace(hit, snippet=ranking.query.snippet(said), score=score)
-            for (_, said, hit), score in zip(best, scores_of(best), strict=True)
-        ]
+        """Return the best matches in the sessions of a scope. `session_id` is for the span."""
+        with span(SEARCH, session_id):
+            check_count(limit, "limit", 0)
+            ranking = self.ranking(scope, text, time_range(since, until), asker)
+            read = partial(self.sessions.read, asker=asker)
+            best = self._best(ranking, self.sessions, read, limit)
+            return [
+                replace(hit, snippet=ranking.query.snippet(said), score=score)
+                for (_, said, hit), score in zip(best, scores_of(best), strict=True)
+            ]
 
     def ranking(
         self, scope: Scope, text: str, times: range = ALL_TIME, asker: Asker | None = None

@@ -22,7 +22,6 @@ from ..runs.state import Caller
 from ..search.corpus import Hit
 from ..storage.tables import sessions
 from ..storage.tables.usage import Account
-from ..tracing import SEARCH, span
 from ..validation import Id, check_id, one_or_many
 from .block_access import BlockAccess
 from .parts import Parts
@@ -58,8 +57,7 @@ class OwnerAccess(BlockAccess):
         until: datetime | None = None,
     ) -> list[Hit]:
         """The best matches in the sessions. `until` is exclusive."""
-        with span(SEARCH):
-            return self._parts.searcher.messages(self._whose, query, limit, since, until)
+        return self._parts.searcher.messages(self._whose, query, limit, since, until)
 
     def usage(
         self, since: datetime | None = None, until: datetime | None = None, by: By = "model"

@@ -32,7 +32,7 @@ from ..search.corpus import Hit
 from ..storage.tables.nodes import ROOT, NodeRow
 from ..storage.tables.sessions import SessionRow
 from ..storage.tables.usage import Account
-from ..tracing import SEARCH, span
+from ..tracing import span
 from ..tree import titles
 from ..tree.tree import Tree
 from ..tree.unit_of_work import Trees
@@ -276,9 +276,8 @@ class Session(BlockAccess):
 
         Raises `SearchUnavailableError` with no index.
         """
-        with span(SEARCH, self.id):
-            scope = [self._read(lambda tree: tree.key)]
-            return self._parts.searcher.messages(scope, query, limit, since, until)
+        scope = [self._read(lambda tree: tree.key)]
+        return self._parts.searcher.messages(scope, query, limit, since, until, session_id=self.id)
 
     def tools(self) -> list[StructuredTool]:
         """The memory's tools, bound to this session, so that they need no run config."""
